@@ -1,0 +1,1 @@
+"""Devices, and the arrays and launches that go to them."""

@@ -1,0 +1,155 @@
+"""The interface that a GPU and the simulator share. It follows the CUDA driver API closely.
+
+Addresses are plain integers in one unified space, as in CUDA. Streams and events are integer
+handles, and stream 0 is the default stream.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Dim3 = tuple[int, int, int]
+
+TENSOR_MAP_BYTES = 128
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """What a device is, and its limits."""
+
+    kind: Literal["cuda", "sim"]
+    index: int
+    name: str
+    compute_capability: tuple[int, int]
+    sm_count: int
+    memory_bytes: int
+    l2_bytes: int
+    max_threads_per_block: int
+    max_threads_per_sm: int
+    max_block: Dim3
+    max_grid: Dim3
+    #: With the opt-in for large shared memory.
+    max_shared_bytes_per_block: int
+    shared_bytes_per_sm: int
+    registers_per_sm: int
+
+
+class SharedRegion(NamedTuple):
+    """A named part of a kernel's dynamic shared memory."""
+
+    name: str
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """Code to load. A GPU takes the cubin if there is one; the simulator always takes the PTX."""
+
+    ptx: str
+    cubin: bytes | None = None
+    #: By kernel name, so that a report can say which tensor an address falls in.
+    shared_regions: Mapping[str, tuple[SharedRegion, ...]] = field(default_factory=dict)
+
+
+class LaunchShape(NamedTuple):
+    grid: Dim3
+    block: Dim3
+    cluster: Dim3 = (1, 1, 1)
+    dynamic_shared_bytes: int = 0
+
+
+class TensorMapFields(NamedTuple):
+    """The arguments of `cuTensorMapEncodeTiled`, with axes innermost first as it has them."""
+
+    #: A `CUtensorMapDataType`.
+    data_type: int
+    address: int
+    sizes: tuple[int, ...]
+    #: In bytes, for every axis but the innermost.
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    element_strides: tuple[int, ...]
+    #: The remaining fields are the driver's enumerations of the same names.
+    interleave: int = 0
+    swizzle: int = 0
+    l2_promotion: int = 0
+    oob_fill: int = 0
+
+
+class Device(ABC):
+    """Every method raises an `nvdsl.Error` on failure, and may be called from any thread."""
+
+    info: DeviceInfo
+
+    @abstractmethod
+    def alloc(self, nbytes: int, name: str = "") -> int:
+        """Allocates memory aligned to 256 bytes. `name` is what reports call it."""
+
+    @abstractmethod
+    def free(self, address: int) -> None:
+        """Frees an allocation once the work already queued is done with it."""
+
+    @abstractmethod
+    def copy(self, destination: int, source: int, nbytes: int, stream: int = 0) -> None:
+        """Queues a copy; either address may be the host's or the device's."""
+
+    @abstractmethod
+    def fill(self, address: int, pattern: bytes, count: int, stream: int = 0) -> None:
+        """Queues a write of `count` copies of a pattern of 1, 2 or 4 bytes."""
+
+    @abstractmethod
+    def load(self, image: Image, name: str) -> Any:
+        """Returns a handle to the kernel `name`. An image is loaded once, however often asked."""
+
+    @abstractmethod
+    def encode_tensor_map(self, fields: TensorMapFields) -> bytes:
+        """Returns the 128 opaque bytes that a kernel takes by value."""
+
+    @abstractmethod
+    def launch(self, function: Any, shape: LaunchShape, parameters: int, stream: int = 0) -> None:
+        """Queues a kernel. `parameters` is the host address of one pointer per parameter."""
+
+    @abstractmethod
+    def synchronize(self, stream: int | None = None) -> None:
+        """Waits for one stream, or for all of them."""
+
+    @abstractmethod
+    def create_stream(self) -> int: ...
+
+    @abstractmethod
+    def destroy_stream(self, stream: int) -> None: ...
+
+    @abstractmethod
+    def create_event(self) -> int: ...
+
+    @abstractmethod
+    def destroy_event(self, event: int) -> None: ...
+
+    @abstractmethod
+    def record_event(self, event: int, stream: int = 0) -> None: ...
+
+    @abstractmethod
+    def wait_event(self, event: int, stream: int = 0) -> None:
+        """Makes later work on `stream` wait for the event."""
+
+    @abstractmethod
+    def synchronize_event(self, event: int) -> None: ...
+
+    @abstractmethod
+    def elapsed_ms(self, start: int, end: int) -> float:
+        """The time between two recorded events. The simulator has no clock, and refuses."""
+
+    @abstractmethod
+    def alloc_managed(self, nbytes: int, name: str = "") -> int:
+        """Allocates memory that the host can also read and write at the same address."""
+
+    @abstractmethod
+    def register_host(self, address: int, nbytes: int) -> None:
+        """Pins host memory, and lets kernels reach it at its own address."""
+
+    @abstractmethod
+    def unregister_host(self, address: int) -> None: ...
