@@ -19,6 +19,17 @@ class _LazyModule:
 ir: Any = _LazyModule("mlir.ir")
 passmanager: Any = _LazyModule("mlir.passmanager")
 execution_engine: Any = _LazyModule("mlir.execution_engine")
+arith: Any = _LazyModule("mlir.dialects.arith")
+cf: Any = _LazyModule("mlir.dialects.cf")
+func: Any = _LazyModule("mlir.dialects.func")
+gpu: Any = _LazyModule("mlir.dialects.gpu")
+llvm: Any = _LazyModule("mlir.dialects.llvm")
+memref: Any = _LazyModule("mlir.dialects.memref")
+nvgpu: Any = _LazyModule("mlir.dialects.nvgpu")
+nvvm: Any = _LazyModule("mlir.dialects.nvvm")
+scf: Any = _LazyModule("mlir.dialects.scf")
+ub: Any = _LazyModule("mlir.dialects.ub")
+vector: Any = _LazyModule("mlir.dialects.vector")
 
 
 def new_context() -> Any:
