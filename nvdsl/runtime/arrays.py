@@ -1,0 +1,225 @@
+"""Arrays that stay on the device."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nvdsl.errors import ArgumentError
+from nvdsl.runtime.device import Device
+from nvdsl.runtime.devices import default_device, describe
+from nvdsl.runtime.streams import release_with, stream_handle
+from nvdsl.runtime.views import ArrayView, element_type, numpy_view, row_major_strides
+
+
+class _Allocation:
+    def __init__(self, device: Device, nbytes: int, name: str) -> None:
+        self.address = device.alloc(max(nbytes, 1), name)
+        release_with(self, device.free, self.address)
+
+
+class DeviceArray:
+    """An array in device memory, from `nv.to_device`, `nv.empty` or `nv.zeros`.
+
+    Slices, `.T` and `.reshape` are views, as in NumPy.
+    """
+
+    def __init__(self, view: ArrayView) -> None:
+        assert view.device is not None
+        self._view = view
+        self._device = view.device
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._view.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._view.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In elements."""
+        return self._view.strides
+
+    @property
+    def T(self) -> DeviceArray:
+        return self.transpose()
+
+    def __len__(self) -> int:
+        return len(self._view.as_numpy())
+
+    def __repr__(self) -> str:
+        return f"<DeviceArray {self.shape} of {self.dtype} on {describe(self._device)}>"
+
+    # NumPy works out each view's layout, on an array over device addresses that is never read.
+
+    def __getitem__(self, index: Any) -> DeviceArray:
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(part is None or part is ... or _is_basic(part) for part in parts):
+            raise ArgumentError(
+                "a device array takes only integers and slices as indices",
+                "Copy it to the host with .numpy() first.",
+            )
+        return self._viewed(self._view.as_numpy()[parts if ... in parts else (*parts, ...)])
+
+    def transpose(self, *axes: Any) -> DeviceArray:
+        return self._viewed(self._view.as_numpy().transpose(*axes))
+
+    def reshape(self, *shape: Any) -> DeviceArray:
+        self._require_contiguous("reshaped")
+        return self._viewed(self._view.as_numpy().reshape(*shape))
+
+    def _viewed(self, layout: NDArray[Any]) -> DeviceArray:
+        view = numpy_view(layout, "the view")
+        view.device, view.owner = self._device, self._view.owner
+        return DeviceArray(view)
+
+    def _require_contiguous(self, verb: str) -> None:
+        if not self._view.as_numpy().flags.c_contiguous:
+            raise ArgumentError(
+                f"a view of shape {self.shape} and strides {self.strides} cannot be {verb}",
+                "Use a view whose elements lie one after the other.",
+            )
+
+    def numpy(self, stream: Any = None) -> NDArray[Any]:
+        """Copies the elements to the host: after `stream`'s work, or else after all work."""
+        view, handle = self._view, stream_handle(stream, self._device)
+        if stream is None:
+            self._device.synchronize()
+        span = np.empty(view.high - view.low, np.uint8)
+        if span.size:
+            self._device.copy(span.ctypes.data, view.low, span.size, handle)
+            self._device.synchronize(handle)
+        strides = [stride * view.dtype.itemsize for stride in view.strides]
+        elements = np.ndarray(view.shape, view.dtype, span, view.address - view.low, strides)
+        return elements if view.is_dense else elements.copy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a device array reaches the host only as a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def copy_from(self, source: Any, stream: Any = None) -> None:
+        """Queues a copy from a host or device array of the same shape and type."""
+        view = self._copy_partner(source, "the source")
+        if view.device is None and not view.as_numpy().flags.c_contiguous:
+            view = numpy_view(np.ascontiguousarray(view.as_numpy()), "the source")
+        self._copy(self._view, view, stream)
+
+    def copy_to(self, destination: Any, stream: Any = None) -> None:
+        """Queues a copy into another array. Into pinned memory, it overlaps with the host."""
+        view = self._copy_partner(destination, "the destination")
+        if not view.writable:
+            raise ArgumentError("the destination is read-only", "Pass a writable array.")
+        self._copy(view, self._view, stream)
+
+    def _copy_partner(self, other: Any, name: str) -> ArrayView:
+        view = require_view(other, name)
+        if (view.shape, view.dtype) != (self.shape, self.dtype):
+            raise ArgumentError(
+                f"{name} is {view.shape} of {view.dtype}, "
+                f"but the device array is {self.shape} of {self.dtype}",
+                "A copy needs the same shape and type on both sides.",
+            )
+        if view.device not in (None, self._device):
+            raise ArgumentError(f"{name} is on another device", "Copy by way of the host.")
+        return view
+
+    def _copy(self, destination: ArrayView, source: ArrayView, stream: Any) -> None:
+        if not all(view.as_numpy().flags.c_contiguous for view in (destination, source)):
+            raise ArgumentError(
+                "a queued copy needs arrays whose elements lie one after the other",
+                "Copy whole rows, or use .numpy(), which takes any view.",
+            )
+        if nbytes := source.high - source.low:
+            handle = stream_handle(stream, self._device)
+            self._device.copy(destination.address, source.address, nbytes, handle)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self._device.info.kind != "cuda":
+            raise AttributeError("the simulator's memory is not CUDA memory")
+        return {**self._view.as_numpy().__array_interface__, "typestr": self.dtype.str}
+
+
+def _is_basic(index: Any) -> bool:
+    return isinstance(index, slice | int | np.integer) and not isinstance(index, bool)
+
+
+def view_of(value: Any, name: str) -> ArrayView | None:
+    """The view of an array of any kind that nvdsl reads; None for anything else."""
+    if isinstance(value, DeviceArray):
+        return value._view
+    if isinstance(value, np.ndarray):
+        return numpy_view(value, name)
+    return None
+
+
+def require_view(value: Any, name: str) -> ArrayView:
+    view = view_of(value, name)
+    if view is None:
+        raise ArgumentError(
+            f"{name} is a {type(value).__name__}, not an array",
+            "Pass a NumPy array or a device array.",
+        )
+    return view
+
+
+def _sizes(shape: Any) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, tuple | list) else (shape,)))
+    except TypeError:
+        sizes = (-1,)
+    if any(size < 0 for size in sizes):
+        raise ArgumentError(f"{shape!r} is not a shape", "Give integers that are 0 or more.")
+    return sizes
+
+
+def allocate(shape: Any, dtype: Any, device: Device | None = None) -> DeviceArray:
+    sizes, element = _sizes(shape), element_type(dtype, "the array")
+    device = device or default_device()
+    owner = _Allocation(device, math.prod(sizes) * element.itemsize, f"{element}{list(sizes)}")
+    strides = row_major_strides(sizes)
+    return DeviceArray(ArrayView(owner.address, sizes, strides, element, device, True, owner))
+
+
+def allocate_zeros(shape: Any, dtype: Any, device: Device | None = None) -> DeviceArray:
+    array = allocate(shape, dtype, device)
+    if array.size:
+        array._device.fill(array._view.address, b"\0", array.size * array.dtype.itemsize)
+        # Streams do not wait for the default one, and the array may go to any of them.
+        array._device.synchronize(0)
+    return array
+
+
+def to_device(array: Any, stream: Any = None) -> DeviceArray:
+    """Copies an array to the device. With a `stream`, the copy is only queued there."""
+    view = require_view(array, "the array")
+    result = allocate(view.shape, view.dtype, view.device)
+    result.copy_from(array, stream)
+    if stream is None:
+        result._device.synchronize(0)
+    return result
+
+
+def pinned(shape: Any, dtype: Any) -> NDArray[Any]:
+    """A NumPy array of zeros in page-locked memory, so that its copies overlap with kernels."""
+    array = np.zeros(_sizes(shape), element_type(dtype, "the array"))
+    if array.size:
+        device = default_device()
+        device.register_host(array.ctypes.data, array.nbytes)
+        release_with(array, device.unregister_host, array.ctypes.data)
+    return array

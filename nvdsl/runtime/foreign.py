@@ -1,0 +1,222 @@
+"""Launching PTX that another compiler made."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from nvdsl.errors import ArgumentError, CompileError
+from nvdsl.runtime import devices, launch, tensor_maps
+from nvdsl.runtime.arrays import view_of
+from nvdsl.runtime.device import Device, Image, LaunchShape
+from nvdsl.runtime.spans import spans_of
+from nvdsl.runtime.streams import release_quietly, stream_handle
+from nvdsl.runtime.views import ArrayView
+
+_COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_ENTRY = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^)]*)\))?([^{;]*)\{")
+_PARAMETER = re.compile(r"\.(bf|[bsuf])(8|16|32|64|128)\b.*?([\w$%]+)\s*(?:\[\s*(\d+)\s*\])?\s*$")
+_CLUSTER = re.compile(r"\.reqnctapercluster\s+(\d+(?:\s*,\s*\d+)*)")
+_TARGET = re.compile(r"\.target\s+sm_(\d+)(\d)(a?)")
+_FLOATS = {
+    ("f", 2): np.float16,
+    ("bf", 2): ml_dtypes.bfloat16,
+    ("f", 4): np.float32,
+    ("f", 8): np.float64,
+}
+
+
+class _Parameter(NamedTuple):
+    name: str
+    #: PTX's letter for the type: b, s, u, f or bf.
+    kind: str
+    nbytes: int
+
+    def pack(self, value: Any) -> bytes:
+        if isinstance(value, np.void):
+            value = value.tobytes()
+        elif isinstance(value, np.generic) and self.kind == "b" and value.nbytes == self.nbytes:
+            # An untyped parameter: the scalar's own type says what the bits mean.
+            value = value.tobytes()
+        elif isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, bytes) and len(value) == self.nbytes:
+            return value
+        real = _FLOATS.get(("f" if self.kind == "b" else self.kind, self.nbytes))
+        if real and isinstance(value, float if self.kind == "b" else float | int):
+            return bytes(np.array(value, real).tobytes())
+        if isinstance(value, int) and self.kind in "bsu" and self.nbytes <= 16:
+            # Compilers declare signed parameters as .u32 too, so either reading may fit.
+            bits = 8 * self.nbytes
+            if -(1 << bits - 1) <= value < 1 << bits:
+                return (value % (1 << bits)).to_bytes(self.nbytes, "little")
+        given = f"{len(value)} bytes" if isinstance(value, bytes) else repr(value)
+        raise ArgumentError(
+            f"{self.name} is a .{self.kind} parameter of {self.nbytes} bytes, and cannot hold {given}",
+            "Check the order and the types of the arguments against the .entry line.",
+        )
+
+
+def _parse_parameter(declaration: str) -> _Parameter:
+    match = _PARAMETER.search(" ".join(declaration.split()))
+    if match is None:
+        raise CompileError(f"cannot read the PTX parameter {declaration.strip()!r}")
+    kind, bits, name, count = match.groups()
+    return _Parameter(name, "b" if count else kind, int(bits) // 8 * int(count or 1))
+
+
+class PtxKernel:
+    """A kernel of a `PtxModule`, launched as `kernel[grid, block](*args)`."""
+
+    def __init__(self, module: PtxModule, name: str, parameters: str, directives: str) -> None:
+        self.name = name
+        self._module = module
+        self._parameters = [_parse_parameter(p) for p in parameters.split(",") if p.strip()]
+        cluster = _CLUSTER.search(directives)
+        self._cluster = cluster and tuple(map(int, cluster[1].split(",")))
+
+    def __getitem__(self, subscript: Any) -> Callable[..., None]:
+        grid, block = launch.grid_and_block(subscript)
+        return self.configure(grid=grid, block=block)
+
+    def configure(
+        self,
+        *,
+        grid: Any,
+        block: Any,
+        cluster: Any = None,
+        stream: Any = None,
+        shared_bytes: int = 0,
+    ) -> Callable[..., None]:
+        clusters = launch.cluster_shape(cluster or self._cluster)
+        shape = LaunchShape(
+            launch.grid_shape(grid, clusters),
+            launch.block_shape(block),
+            clusters,
+            launch.shared_byte_count(shared_bytes),
+        )
+        return functools.partial(self._launch, shape, stream)
+
+    def _launch(self, shape: LaunchShape, stream: Any, *arguments: Any) -> None:
+        if len(arguments) != len(self._parameters):
+            raise ArgumentError(
+                f"{self.name} has {len(self._parameters)} parameters, but got {len(arguments)}",
+                "Pass one argument for each .param; None is a null pointer.",
+            )
+        arrays = {}
+        for position, argument in enumerate(arguments):
+            if isinstance(argument, tensor_maps.MappedArray):
+                arrays[position] = argument._source
+            elif view := view_of(argument, self._parameters[position].name):
+                arrays[position] = view
+        views, names = list(arrays.values()), [self._parameters[p].name for p in arrays]
+        device = launch.common_device(views, names) or self._module._default_device()
+        if shape.dynamic_shared_bytes > (limit := device.info.max_shared_bytes_per_block):
+            raise ArgumentError(
+                f"shared_bytes is {shape.dynamic_shared_bytes}, and the limit is {limit}",
+                "Use smaller tiles or fewer stages.",
+            )
+        if 0 in shape.grid:
+            return
+        handle = stream_handle(stream, device)
+        function = device.load(self._module._image, self.name)
+        with _on_device(device, views, names, handle) as addresses:
+            values = [0 if argument is None else argument for argument in arguments]
+            for (position, view), address in zip(arrays.items(), addresses, strict=True):
+                if isinstance(mapped := arguments[position], tensor_maps.MappedArray):
+                    values[position] = tensor_maps.encode(device, mapped._layout, view, address)
+                else:
+                    values[position] = address.to_bytes(8, "little")
+            packed = launch.PackedParameters(list(map(_Parameter.pack, self._parameters, values)))
+            device.launch(function, shape, packed.address, handle)
+
+
+@contextlib.contextmanager
+def _on_device(
+    device: Device, views: Sequence[ArrayView], names: Sequence[str], stream: int
+) -> Iterator[list[int]]:
+    """Gives each array's device address. PTX does not say what it writes, so all come back."""
+    addresses = [view.address for view in views]
+    spans = [span for span in spans_of(views) if span.on_host]
+    results = []
+    with contextlib.ExitStack() as allocations:
+        for span in spans:
+            start = device.alloc(max(span.nbytes, 1), ", ".join(names[i] for i in span.members))
+            allocations.callback(release_quietly, device.free, start)
+            if span.nbytes:
+                device.copy(start, span.open(written=()), span.nbytes, stream)
+                results.append((span, start))
+            for index in span.members:
+                addresses[index] = start + span.offset_of(index)
+        yield addresses
+        if spans:
+            device.synchronize(stream)
+        copies = [np.empty(span.nbytes, np.uint8) for span, _ in results]
+        for (span, start), copy in zip(results, copies, strict=True):
+            device.copy(copy.ctypes.data, start, span.nbytes, stream)
+            device.synchronize(stream)
+    updates = [
+        (names[index], view, view.as_numpy(copy.ctypes.data + span.offset_of(index)))
+        for (span, _), copy in zip(results, copies, strict=True)
+        for index, view in span.members.items()
+    ]
+    for name, view, result in updates:
+        if not view.writable and result.tobytes() != view.as_numpy().tobytes():
+            raise ArgumentError(f"{name} is read-only, but the kernel wrote it", "Pass a copy.")
+    for _, view, result in updates:
+        if view.writable:
+            view.as_numpy()[...] = result
+
+
+class PtxModule(Mapping[str, PtxKernel]):
+    """The kernels of a piece of PTX, by name."""
+
+    def __init__(self, text: str) -> None:
+        self._image = Image(text)
+        code = _COMMENT.sub(" ", text)
+        self._target = _TARGET.search(code)
+        self._kernels = {entry[0]: PtxKernel(self, *entry) for entry in _ENTRY.findall(code)}
+        if not self._kernels:
+            # The simulator's parser can say on which line the text goes wrong.
+            devices.simulator().load(self._image, "")
+
+    def _default_device(self) -> Device:
+        device = devices.default_device()
+        if self._target and device.info.kind == "cuda" and devices.device_setting() == "auto":
+            major, minor, exact = self._target.groups()
+            needed, present = (int(major), int(minor)), device.info.compute_capability
+            if needed != present if exact else needed > present:
+                return devices.simulator_instead(f"the {device.info.name} cannot run this PTX")
+        return device
+
+    def __getitem__(self, name: str) -> PtxKernel:
+        if name not in self._kernels:
+            raise _NoSuchKernel(
+                f"the PTX has no kernel {name!r}", f"It has: {', '.join(self._kernels)}."
+            )
+        return self._kernels[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._kernels)
+
+    def __len__(self) -> int:
+        return len(self._kernels)
+
+
+class _NoSuchKernel(ArgumentError, KeyError):
+    """Also a KeyError, as `in` and `get` of a mapping expect."""
+
+
+def load_ptx(text: str) -> PtxModule:
+    """Loads another compiler's PTX. `load_ptx(text)[name][grid, block](*args)` launches it."""
+    if not isinstance(text, str):
+        raise ArgumentError(
+            f"load_ptx got a {type(text).__name__}", "Pass the PTX itself, as in path.read_text()."
+        )
+    return PtxModule(text)

@@ -1,0 +1,181 @@
+"""Tensor maps on the host: the rules that TMA sets, and their encoding."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nvdsl.errors import ArgumentError
+from nvdsl.runtime.arrays import require_view
+from nvdsl.runtime.device import Device, TensorMapFields
+from nvdsl.runtime.views import ArrayView
+
+MAX_RANK = 5
+MAX_BOX_SIDE = 256
+MAX_SIDE = 2**31 - 1
+TMA_ALIGNMENT = 16
+
+# CUtensorMapSwizzle, by the span in bytes.
+SWIZZLE_MODES = {None: 0, 32: 1, 64: 2, 128: 3}
+_L2_PROMOTION_128B = 2
+# CUtensorMapDataType. A type that it lacks moves as the unsigned type of its size.
+_DATA_TYPES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
+_UNSIGNED_DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+
+
+class BoxLayout(NamedTuple):
+    """The part of a tensor map that a kernel is specialised on."""
+
+    dtype: np.dtype[Any]
+    box: tuple[int, ...]
+    swizzle: int | None
+
+    @property
+    def copy_box(self) -> tuple[int, ...]:
+        """What one TMA instruction moves. A box wider than its swizzle span takes several."""
+        if self.swizzle is None:
+            return self.box
+        return (*self.box[:-1], self.swizzle // self.dtype.itemsize)
+
+    @property
+    def data_type(self) -> int:
+        return _DATA_TYPES.get(self.dtype.name, _UNSIGNED_DATA_TYPES[self.dtype.itemsize])
+
+
+def box_layout(dtype: np.dtype[Any], rank: int, box: Any, swizzle: int | None) -> BoxLayout:
+    try:
+        sides = tuple(map(operator.index, box if isinstance(box, tuple | list) else (box,)))
+    except TypeError:
+        raise ArgumentError(f"the box is {box!r}", "Give one integer for each axis.") from None
+    return _checked_layout(BoxLayout(dtype, sides, swizzle or None), rank)
+
+
+@functools.lru_cache(maxsize=1024)
+def _checked_layout(layout: BoxLayout, rank: int) -> BoxLayout:
+    dtype, box, swizzle = layout
+    if not 1 <= rank <= MAX_RANK:
+        raise ArgumentError(
+            f"the array has {rank} axes, and a tensor map takes 1 to {MAX_RANK}", "Reshape it."
+        )
+    if len(box) != rank:
+        raise ArgumentError(
+            f"the box {box} has {len(box)} axes, but the array has {rank}",
+            "Give one side for each axis of the array.",
+        )
+    if swizzle not in SWIZZLE_MODES:
+        raise ArgumentError(f"swizzle is {swizzle!r}", "Use 128, 64, 32 or None.")
+    if min(box) < 1 or max(layout.copy_box) > MAX_BOX_SIDE:
+        raise ArgumentError(
+            f"the box is {box}, but TMA moves 1 to {MAX_BOX_SIDE} elements along an axis",
+            "Use a smaller box, and load it several times.",
+        )
+    row_bytes = box[-1] * dtype.itemsize
+    if row_bytes % (swizzle or TMA_ALIGNMENT):
+        fitting = [span for span in (64, 32) if row_bytes % span == 0]
+        raise ArgumentError(
+            f"a row of the box is {box[-1]} elements of {dtype}, or {row_bytes} bytes, which is "
+            + (
+                f"not a multiple of the {swizzle}-byte swizzle"
+                if swizzle
+                else "not a multiple of 16"
+            ),
+            f"Change the box, or pass swizzle={max(fitting, default=None)}."
+            if row_bytes % TMA_ALIGNMENT == 0
+            else "Make the box's last side a multiple of 16 bytes.",
+        )
+    return layout
+
+
+def check_mappable(view: ArrayView) -> None:
+    """Refuses an array whose layout TMA cannot describe."""
+    size = view.dtype.itemsize
+    if max(view.shape) > MAX_SIDE:
+        raise ArgumentError(
+            f"the array's shape is {view.shape}, and TMA coordinates end at {MAX_SIDE}",
+            "Reshape it, or map a part at a time.",
+        )
+    if view.low == view.high:
+        return
+    if view.shape[-1] > 1 and view.strides[-1] != 1:
+        raise ArgumentError(
+            f"the array's last axis has stride {view.strides[-1]}, and TMA needs 1",
+            "Map the transpose, or a contiguous copy.",
+        )
+    for axis, stride in enumerate(view.strides[:-1]):
+        if view.shape[axis] > 1 and (stride < 0 or stride * size % TMA_ALIGNMENT):
+            raise ArgumentError(
+                f"axis {axis} of the array has a stride of {stride} elements, or {stride * size} "
+                f"bytes, and TMA needs a multiple of {TMA_ALIGNMENT} bytes that is not negative",
+                f"Pad each row to a multiple of {TMA_ALIGNMENT // size} elements, "
+                "and map a slice of the padded array.",
+            )
+    if view.device is not None:
+        check_map_address(view.address)
+
+
+def check_map_address(address: int) -> None:
+    if address % TMA_ALIGNMENT:
+        raise ArgumentError(
+            f"the array starts {address % TMA_ALIGNMENT} bytes past a multiple of "
+            f"{TMA_ALIGNMENT}, and TMA needs it to start on one",
+            "Map a view that starts on such a multiple, or a copy.",
+        )
+
+
+def encoded_extents(view: ArrayView) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Sizes and element strides that the driver accepts, for the same elements.
+
+    It refuses a size of 0, and checks even the stride of an axis that has one element.
+    """
+    neutral = TMA_ALIGNMENT // view.dtype.itemsize
+    empty = view.low == view.high
+    sizes = tuple(1 if empty else size for size in view.shape)
+    outer = zip(sizes[:-1], view.strides, strict=False)
+    return sizes, (*(stride if size > 1 else neutral for size, stride in outer), 1)
+
+
+def encode(device: Device, layout: BoxLayout, view: ArrayView, address: int) -> bytes:
+    return _encode(device, layout, address, *encoded_extents(view))
+
+
+@functools.lru_cache(maxsize=4096)
+def _encode(
+    device: Device,
+    layout: BoxLayout,
+    address: int,
+    sizes: tuple[int, ...],
+    strides: tuple[int, ...],
+) -> bytes:
+    check_map_address(address)
+    return device.encode_tensor_map(
+        TensorMapFields(
+            layout.data_type,
+            address,
+            sizes[::-1],
+            tuple(stride * layout.dtype.itemsize for stride in reversed(strides[:-1])),
+            layout.copy_box[::-1],
+            element_strides=(1,) * len(sizes),
+            swizzle=SWIZZLE_MODES[layout.swizzle],
+            l2_promotion=_L2_PROMOTION_128B,
+        )
+    )
+
+
+class MappedArray:
+    """The host's half of `nv.TensorMap`: an array, and the box that TMA moves."""
+
+    def __init__(self, array: Any, box: int | tuple[int, ...], swizzle: int | None = 128) -> None:
+        self._source: Any = require_view(array, "the tensor map's array")
+        self._layout = box_layout(self._source.dtype, len(self._source.shape), box, swizzle)
+        check_mappable(self._source)
+
+    @property
+    def box(self) -> tuple[int, ...]:
+        return self._layout.box
+
+    @property
+    def swizzle(self) -> int | None:
+        return self._layout.swizzle

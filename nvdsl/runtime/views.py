@@ -1,0 +1,129 @@
+"""Where an array's elements lie, whoever owns them."""
+
+from __future__ import annotations
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from nvdsl.errors import ArgumentError
+from nvdsl.runtime.device import Device
+
+ELEMENT_TYPES = frozenset(
+    np.dtype(element)
+    for element in (
+        *"? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split(),  # noqa: SIM905
+        ml_dtypes.bfloat16,
+        ml_dtypes.float8_e4m3fn,
+        ml_dtypes.float8_e5m2,
+    )
+)
+
+
+class ArrayView:
+    """An array as a launch sees it. `device` is None for the host's memory."""
+
+    __slots__ = (
+        "address",
+        "device",
+        "dtype",
+        "high",
+        "low",
+        "owner",
+        "shape",
+        "strides",
+        "writable",
+    )
+
+    def __init__(
+        self,
+        address: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: np.dtype[Any],
+        device: Device | None,
+        writable: bool,
+        owner: object,
+    ) -> None:
+        self.address = address
+        self.shape = shape
+        self.dtype = dtype
+        self.device = device
+        self.writable = writable
+        self.owner = owner
+        #: In elements.
+        self.strides = strides
+        low, high = 0, 1
+        for size, stride in zip(shape, strides, strict=True):
+            if size == 0:
+                low = high = 0
+                break
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
+        #: The addresses of the first byte that it covers, and of the one after the last.
+        self.low = address + low * dtype.itemsize
+        self.high = address + high * dtype.itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements fill the bytes from `low` to `high`, each exactly once."""
+        expected = 1
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if size > 1 and stride != expected:
+                return 0 in self.shape
+            expected *= size
+        return True
+
+    def as_numpy(self, address: int | None = None) -> NDArray[Any]:
+        """A NumPy array of this layout over memory that the caller keeps alive."""
+        interface = {
+            "version": 3,
+            "data": (self.address if address is None else address, False),
+            "shape": self.shape,
+            "strides": tuple(stride * self.dtype.itemsize for stride in self.strides),
+            # The interface has no code for bf16 or fp8, so the type is put back afterwards.
+            "typestr": f"|V{self.dtype.itemsize}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface)).view(self.dtype)
+
+
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def element_type(dtype: Any, name: str) -> np.dtype[Any]:
+    try:
+        element: np.dtype[Any] = np.dtype(dtype)
+    except TypeError:
+        raise ArgumentError(f"{name}: {dtype!r} is not a type", "Use one such as nv.f32.") from None
+    if element in ELEMENT_TYPES:
+        return element
+    if not element.isnative:
+        raise ArgumentError(
+            f"{name} is big-endian ({element.str})",
+            "Convert it with .astype(x.dtype.newbyteorder('=')).",
+        )
+    raise ArgumentError(
+        f"{name} has elements of type {element}, which kernels do not have",
+        "Use a bool, integer or real floating-point type of at most 64 bits.",
+    )
+
+
+def numpy_view(array: NDArray[Any], name: str) -> ArrayView:
+    dtype = element_type(array.dtype, name)
+    if isinstance(array, np.ma.MaskedArray):
+        raise ArgumentError(f"{name} is a masked array", "Pass .filled(value), or .data and .mask.")
+    if not array.flags.aligned:
+        raise ArgumentError(
+            f"{name} has elements that do not lie on multiples of their {dtype.itemsize} bytes",
+            "Pass a copy, made with np.array(x).",
+        )
+    strides = tuple(stride // dtype.itemsize for stride in array.strides)
+    address, read_only = array.__array_interface__["data"]
+    return ArrayView(address, array.shape, strides, dtype, None, not read_only, array)
