@@ -1,0 +1,128 @@
+"""What a conformance case is: a kernel, a launch, its inputs, and what NumPy says must come out."""
+
+import functools
+import itertools
+import json
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import nvdsl as nv
+
+PTX_FOLDER = Path(__file__).parent / "ptx"
+#: Starts the line on which a Triton or Gluon program records how it must be launched.
+LAUNCH_NOTE = "// launch: "
+
+
+@dataclass(frozen=True)
+class Output:
+    """An array that the kernel writes. With no tolerance, PTX defines it bit for bit."""
+
+    array: np.ndarray
+    want: np.ndarray
+    rtol: float = 0
+    atol: float = 0
+    #: Removes what depends on scheduling, such as the order in which atomics drew their tickets.
+    settle: Callable = np.asarray
+
+    @property
+    def exact(self):
+        return self.rtol == self.atol == 0
+
+    @property
+    def got(self):
+        return self.settle(self.array)
+
+    def mismatches(self, got, want):
+        """Where two results differ by more than PTX allows. It leaves a NaN's payload open."""
+        want = np.asarray(want)
+        assert got.shape == want.shape, f"shapes {got.shape} and {want.shape}"
+        with np.errstate(all="ignore"):
+            if not self.exact:
+                got, want = got.astype(np.float64), want.astype(np.float64)
+                return ~np.isclose(got, want, self.rtol, self.atol, equal_nan=True)
+            want = want.astype(got.dtype)
+            bits = f"u{got.itemsize}"
+            return (got.view(bits) != want.view(bits)) & ~((got != got) & (want != want))
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One launch, with fresh arguments."""
+
+    kernel: str
+    args: tuple
+    outputs: list[Output]
+    grid: int | tuple = 1
+    block: int | tuple = 128
+    cluster: int | tuple = 1
+    shared_bytes: int = 0
+    #: Arrays whose element i alone decides element i of each output; a failure shows them.
+    operands: tuple = ()
+
+    def launch(self, ptx):
+        nv.load_ptx(ptx)[self.kernel].configure(
+            grid=self.grid, block=self.block, cluster=self.cluster, shared_bytes=self.shared_bytes
+        )(*self.args)
+
+    def check(self, references=None):
+        """Compares the outputs with NumPy's, or with those of another device."""
+        references = references or [output.want for output in self.outputs]
+        for number, (output, want) in enumerate(zip(self.outputs, references, strict=True)):
+            got, want = output.got, np.asarray(want)
+            wrong = np.argwhere(output.mismatches(got, want))
+            examples = [
+                f"\n  at {at}: got {got[at]!s}, want {want[at]!s}"
+                + "".join(f", from {operand[at[0]]!s}" for operand in self.operands)
+                for at in map(tuple, wrong[:5].tolist())
+            ]
+            if examples:
+                summary = f"{len(wrong)} of {got.size} elements of output {number} differ"
+                raise AssertionError(f"{self.kernel}: {summary}{''.join(examples)}")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    ptx: Callable[[], str]
+    build: Callable[[np.random.Generator], Trial]
+
+    def trial(self):
+        """The same inputs every time, on every machine."""
+        with np.errstate(all="ignore"):
+            return self.build(np.random.default_rng(zlib.crc32(self.name.encode())))
+
+    def run(self):
+        trial = self.trial()
+        trial.launch(self.ptx())
+        return trial
+
+
+#: Filled by importing `tests.conformance.cases`.
+COMPILED: list[Case] = []
+
+
+@functools.cache
+def read_ptx(program):
+    return (PTX_FOLDER / f"{program}.ptx").read_text()
+
+
+def launch_note(program):
+    return json.loads(read_ptx(program).partition(LAUNCH_NOTE)[2].partition("\n")[0])
+
+
+def case(program, **choices):
+    """Adds `build(rng, **choice)` for each combination of choices. `program` may use them."""
+
+    def register(build):
+        for values in itertools.product(*choices.values()):
+            choice = dict(zip(choices, values, strict=True))
+            name = "-".join([program.partition("/")[0], build.__name__, *map(str, values)])
+            ptx = functools.partial(read_ptx, program.format(**choice))
+            COMPILED.append(Case(name, ptx, functools.partial(build, **choice)))
+        return build
+
+    return register

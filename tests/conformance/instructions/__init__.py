@@ -1,0 +1,5 @@
+"""One kernel for each form of each scalar instruction, checked against exact Python arithmetic."""
+
+from tests.conformance.instructions import conversions, floats, integers
+
+FORMS = [*integers.forms(), *floats.forms(), *conversions.forms()]

@@ -1,0 +1,73 @@
+"""Rebuilds ptx/ from sources/. It needs the `corpus` extra and a C++ compiler, but no GPU.
+
+python -m tests.conformance.regenerate [PATTERN ...]        such as "triton/*" or cuda/tma
+"""
+
+import argparse
+import fnmatch
+import functools
+import json
+import re
+import subprocess
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+from cuda.pathfinder import find_nvidia_binary_utility
+
+from tests.conformance.case import LAUNCH_NOTE, PTX_FOLDER
+from tests.conformance.sources import gluon_kernels, triton_kernels
+
+SOURCES = Path(__file__).parent / "sources"
+
+
+def tidy(ptx):
+    """Drops comments, padding and debug information, which holds paths."""
+    ptx = re.split(r"^\s*\.section\s+\.debug", ptx, maxsplit=1, flags=re.M)[0]
+    lines = (" ".join(line.partition("//")[0].split()) for line in ptx.splitlines())
+    debug = re.compile(r"\.loc |\.file |\$L__(tmp|func_begin|func_end)\d+:")
+    return "".join(f"{line}\n" for line in lines if line and not debug.match(line))
+
+
+def from_triton(build):
+    ptx, launch = build.compile()
+    return f"// Triton {metadata.version('triton')}\n{LAUNCH_NOTE}{json.dumps(launch)}\n{tidy(ptx)}"
+
+
+def from_nvcc(source):
+    cutlass = metadata.distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
+    flags = ["-ptx", "-arch=sm_90a", "-std=c++17", "-DNDEBUG", "--expt-relaxed-constexpr", "-w"]
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "out.ptx")
+        nvcc = find_nvidia_binary_utility("nvcc")
+        subprocess.run([nvcc, *flags, f"-I{cutlass}", source, "-o", output], check=True)
+        ptx = tidy(output.read_text())
+    # nvcc states its newest version whatever it uses; ptxas refuses a file that needs more.
+    ptx = re.sub(r"^\.version .*", ".version 9.0", ptx, flags=re.M)
+    return f"// nvcc {metadata.version('nvidia-cuda-nvcc')}\n{ptx}"
+
+
+def recipes():
+    for compiler, module in [("triton", triton_kernels), ("gluon", gluon_kernels)]:
+        for name, build in module.BUILDS.items():
+            yield f"{compiler}/{name}", functools.partial(from_triton, build)
+    for source in sorted(SOURCES.glob("*.cu")):
+        yield f"cuda/{source.stem}", functools.partial(from_nvcc, source)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("patterns", nargs="*", default=["*"])
+    patterns = parser.parse_args().patterns
+    for program, make in recipes():
+        if any(fnmatch.fnmatch(program, pattern) for pattern in patterns):
+            path = PTX_FOLDER / f"{program}.ptx"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(make())
+            ptxas = find_nvidia_binary_utility("ptxas")
+            subprocess.run([ptxas, "-arch=sm_90a", path, "-o", "/dev/null"], check=True)
+            print(f"{program}: {path.stat().st_size // 1024} KiB", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""Other compilers' kernels give NumPy's answers, and raise no report."""
+
+import subprocess
+
+import pytest
+from cuda.pathfinder import find_nvidia_binary_utility
+
+from tests.conformance.case import PTX_FOLDER
+from tests.conformance.corpus import CASES, COMPILED, FORMS
+from tests.conformance.instructions.form import HEADER
+from tests.conformance.ptx_text import kernel_names
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(name):
+    CASES[name].run().check()
+
+
+def test_no_case_hides_another():
+    assert len(CASES) == len(COMPILED) + len(FORMS)
+
+
+def test_every_kept_kernel_has_a_case():
+    launched = {(case.ptx(), case.trial().kernel) for case in COMPILED}
+    texts = {path.name: path.read_text() for path in PTX_FOLDER.glob("*/*.ptx")}
+    idle = [
+        f"{file}: {kernel}"
+        for file, ptx in texts.items()
+        for kernel in kernel_names(ptx)
+        if (ptx, kernel) not in launched
+    ]
+    assert texts and not idle
+
+
+def test_ptxas_accepts_every_instruction_form(tmp_path):
+    source = tmp_path / "forms.ptx"
+    source.write_text(HEADER + "".join(form.entry() for form in FORMS))
+    command = [find_nvidia_binary_utility("ptxas"), "-arch=sm_90a", "-O0", source]
+    ptxas = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert ptxas.returncode == 0, ptxas.stderr
