@@ -19,6 +19,7 @@ class _LazyModule:
 ir: Any = _LazyModule("mlir.ir")
 passmanager: Any = _LazyModule("mlir.passmanager")
 execution_engine: Any = _LazyModule("mlir.execution_engine")
+rewrite: Any = _LazyModule("mlir.rewrite")
 arith: Any = _LazyModule("mlir.dialects.arith")
 cf: Any = _LazyModule("mlir.dialects.cf")
 func: Any = _LazyModule("mlir.dialects.func")

@@ -1,0 +1,94 @@
+"""What nvdsl's own passes need from MLIR's bindings."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from nvdsl._mlir import ir, rewrite
+
+_GENERIC_OP = re.compile(r'"(\w+\.[\w.]+)"\(')
+
+
+def find_ops(root: Any, *names: str) -> list[Any]:
+    """The ops of these names inside `root`, inner ops first and otherwise in order.
+
+    A pattern that never applies lets MLIR do the walk, so Python sees only the ops it asked for.
+    """
+    found: list[Any] = []
+
+    def note(op: Any, rewriter: Any) -> bool:
+        found.append(op.operation)
+        return True
+
+    patterns = rewrite.RewritePatternSet(root.context)
+    for name in names:
+        patterns.add(name, note)
+    rewrite.walk_and_apply_patterns(root.operation, patterns.freeze())
+    return found
+
+
+def all_ops(root: Any) -> list[Any]:
+    """Every op inside `root` and then `root`, inner ops first. Slow on a large kernel."""
+    found: list[Any] = []
+
+    def note(op: Any) -> Any:
+        found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(note)
+    return found
+
+
+def generic_text(op: Any) -> str:
+    """`op` with its locations, in the form that can be printed even if it is not valid."""
+    return str(op.operation.get_asm(enable_debug_info=True, print_generic_op_form=True))
+
+
+def op_names(text: str) -> set[str]:
+    """The names of the ops in a `generic_text`."""
+    return set(_GENERIC_OP.findall(text))
+
+
+def children(op: Any, *names: str) -> list[Any]:
+    """The ops directly in the body of a module, or just those of the given names."""
+    ops = (child.operation for child in op.operation.regions[0].blocks[0].operations)
+    return [child for child in ops if not names or child.name in names]
+
+
+def symbol_name(op: Any) -> str:
+    return str(op.attributes["sym_name"].value)
+
+
+def attribute(op: Any, name: str) -> Any:
+    """The attribute `name` of `op`, or None."""
+    return op.attributes[name] if name in op.attributes else None  # noqa: SIM401
+
+
+def defining_op(value: Any) -> Any:
+    """The op whose result is `value`; None for a block's argument."""
+    owner = value.owner
+    return None if isinstance(owner, ir.Block) else owner.operation
+
+
+def module_of(ops: Iterable[Any], location: Any) -> Any:
+    """A new `builtin.module` that holds copies of `ops`."""
+    module = ir.Module.create(location)
+    for op in ops:
+        op.operation.clone(ir.InsertionPoint(module.body))
+    return module
+
+
+def emit(name: str, result: Any = None, *operands: Any, **attributes: Any) -> Any:
+    """Builds an op at the current insertion point, and returns its result if it has one."""
+    results = [] if result is None else [result]
+    op = ir.Operation.create(name, results, list(operands), attributes)
+    return op.result if results else op
+
+
+def replace(op: Any, *values: Any) -> None:
+    """Puts `values` in the place of the results of `op`, and erases it."""
+    for result, value in zip(op.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    op.erase()

@@ -1,0 +1,115 @@
+"""Finds and runs NVIDIA's tools: those of the pip packages, else those of a CUDA toolkit."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from nvdsl.errors import CompileError
+
+_PACKAGES = {
+    "ptxas": "nvidia-cuda-nvcc",
+    "fatbinary": "nvidia-cuda-nvcc",
+    "nvdisasm": "nvidia-cuda-nvdisasm",
+}
+
+
+def _package_folders(package: str) -> list[Path]:
+    spec = importlib.util.find_spec(package)
+    return [Path(folder) for folder in spec.submodule_search_locations or ()] if spec else []
+
+
+def _from_packages(relative: str) -> Path | None:
+    # Looked up directly: importing cuda.pathfinder costs as much as compiling a small kernel.
+    candidates = (folder / "cu13" / relative for folder in _package_folders("nvidia"))
+    return next((path for path in candidates if path.is_file()), None)
+
+
+@functools.cache
+def tool(name: str) -> Path:
+    if path := _from_packages(f"bin/{name}"):
+        return path
+    from cuda import pathfinder
+
+    if found := pathfinder.find_nvidia_binary_utility(name):
+        return Path(found)
+    raise CompileError(f"{name} is not installed", f"Run: pip install {_PACKAGES[name]}")
+
+
+def ptxas() -> Path:
+    chosen = os.environ.get("NVDSL_PTXAS")
+    if not chosen:
+        return tool("ptxas")
+    if found := shutil.which(chosen):
+        return Path(found).absolute()
+    raise CompileError(
+        f"NVDSL_PTXAS is {chosen!r}, which is not a program",
+        "Set it to the path of a ptxas, or unset it to use the one installed with nvdsl.",
+    )
+
+
+@functools.cache
+def libdevice() -> Path:
+    if path := _from_packages("nvvm/libdevice/libdevice.10.bc"):
+        return path
+    from cuda import pathfinder
+
+    try:
+        return Path(pathfinder.find_bitcode_lib("device"))
+    except pathfinder.BitcodeLibNotFoundError:
+        raise CompileError("libdevice is not installed", "Run: pip install nvidia-nvvm") from None
+
+
+def run(*command: str | Path, folder: str | Path | None = None) -> tuple[int, str]:
+    """Runs a tool, and returns its exit status and all that it printed."""
+    try:
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
+    except OSError as error:
+        raise CompileError(f"{command[0]} cannot be run: {error.strerror}") from None
+    return done.returncode, done.stdout
+
+
+def output_of(*command: str | Path, folder: str | Path | None = None) -> str:
+    """Runs a tool that is expected to succeed."""
+    status, output = run(*command, folder=folder)
+    if status:
+        raise CompileError(f"{Path(command[0]).name} failed with status {status}:\n{output}")
+    return output
+
+
+def ptxas_version() -> tuple[int, ...]:
+    """The version of the ptxas in use, such as (13, 0, 88)."""
+    return _version(ptxas())
+
+
+@functools.cache
+def _version(program: Path) -> tuple[int, ...]:
+    match = re.search(r"\bV(\d+)\.(\d+)\.(\d+)", output_of(program, "--version"))
+    if not match:
+        raise CompileError(f"{program} does not report a CUDA version")
+    return tuple(map(int, match.groups()))
+
+
+def identity() -> str:
+    """Changes whenever a tool does. It reads file stamps, as asking for versions is slow."""
+    files = (ptxas(), libdevice(), *_mlir_libraries())
+    return repr([(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files])
+
+
+@functools.cache
+def _mlir_libraries() -> list[Path]:
+    folders = _package_folders("mlir")
+    return sorted(file for folder in folders for file in folder.glob("_mlir_libs/libMLIR*"))
