@@ -1,0 +1,55 @@
+"""The host pipeline: from a module's functions to the LLVM dialect."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nvdsl.compiler.addressing import allow_signed_strides, mark_signed_strides
+from nvdsl.compiler.host.checks import check_statuses
+from nvdsl.compiler.host.gpu_ops import KERNELS, lower_gpu_ops
+from nvdsl.compiler.host.types import convert_types
+from nvdsl.compiler.pipeline import Step, needed, refuse_unlowered, run_steps, verify
+from nvdsl.compiler.rewriting import children, generic_text, module_of, op_names
+
+
+def _refuse_unlowered(module: Any) -> None:
+    refuse_unlowered(module, ("llvm.",), "the host")
+
+
+#: docs/pipeline.md gives the reason for each step.
+HOST_STEPS = (
+    Step("symbol-dce"),
+    Step("nvdsl-convert-host-types", convert_types),
+    Step("nvdsl-lower-gpu-ops", lower_gpu_ops),
+    Step("convert-vector-to-scf", only_for=("vector.",)),
+    Step("expand-strided-metadata"),
+    Step("lower-affine"),
+    Step("convert-scf-to-cf"),
+    Step("nvdsl-mark-signed-strides", mark_signed_strides),
+    Step("convert-vector-to-llvm", only_for=("vector.",)),
+    Step("convert-to-llvm"),
+    Step("reconcile-unrealized-casts"),
+    Step("nvdsl-allow-signed-strides", allow_signed_strides),
+    Step("nvdsl-refuse-unlowered", _refuse_unlowered),
+    Step("nvdsl-check-statuses", check_statuses),
+)
+
+
+def host_part(module: Any) -> Any:
+    """A copy of a `builtin.module` without its kernels."""
+    ops = [op for op in children(module) if op.name != "gpu.module"]
+    return module_of(ops, module.operation.location)
+
+
+def lower_host(module: Any) -> Any:
+    """Returns the host part of a `builtin.module`, which is left unchanged, in the LLVM dialect."""
+    verify(module)
+    host = host_part(module)
+    run_steps(host, needed(HOST_STEPS, op_names(generic_text(host))))
+    verify(host)
+    return host
+
+
+def launched_kernels(host: Any) -> list[tuple[str, str]]:
+    """The `gpu.module` and the kernel that each kernel number of a lowered program stands for."""
+    return [(kernel.value[0], kernel.value[-1]) for kernel in host.operation.attributes[KERNELS]]

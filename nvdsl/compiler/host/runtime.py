@@ -1,0 +1,168 @@
+"""The runtime interface on a `Device`. `interface.py` lists its functions."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from nvdsl.errors import ArgumentError, Error, KernelError, Place
+from nvdsl.runtime.device import TENSOR_MAP_BYTES, Device, LaunchShape, TensorMapFields
+
+#: Further chains share a stream. That is always right, as program order respects every token.
+MAX_SIDE_STREAMS = 16
+
+
+class Runtime:
+    """The state of one run of a host program: its streams, and all that it holds."""
+
+    def __init__(
+        self, device: Device, kernels: Sequence[Any], stream: int, names: Sequence[str]
+    ) -> None:
+        self.site = b""
+        self._device = device
+        self._kernels = kernels
+        self._names = names
+        self._stream = stream
+        self._side_streams: list[int] = []
+        self._busy: set[int] = set()
+        self._start: int | None = None
+        self._allocations: dict[int, None] = {}
+        self._registered: dict[int, int] = {}
+
+    @property
+    def place(self) -> Place | None:
+        """The line of the op that is being run."""
+        file, _, line = self.site.decode().rpartition(":")
+        return Place(file, int(line)) if file else None
+
+    def caller_stream(self) -> int:
+        return self._stream
+
+    def begin_chain(self) -> int:
+        """A stream that no open chain is on: the caller's if it is free."""
+        if self._start is None:
+            # Other streams wait for the caller's earlier work, but not for the first chain.
+            self._start = self._device.create_event()
+            self._device.record_event(self._start, self._stream)
+        idle = [s for s in (self._stream, *self._side_streams) if s not in self._busy]
+        if not idle and len(self._side_streams) < MAX_SIDE_STREAMS:
+            self._side_streams.append(self._device.create_stream())
+            idle = self._side_streams[-1:]
+            self._device.wait_event(self._start, idle[0])
+        stream = idle[0] if idle else self._stream
+        self._busy.add(stream)
+        return stream
+
+    def order(self, stream: int, after: int) -> None:
+        if stream != after:
+            event = self._device.create_event()
+            try:
+                self._device.record_event(event, after)
+                self._device.wait_event(event, stream)
+            finally:
+                self._device.destroy_event(event)
+
+    def wait(self, stream: int) -> None:
+        self._device.synchronize(stream)
+        self._busy.discard(stream)
+
+    def wait_all(self) -> None:
+        for stream in (self._stream, *self._side_streams):
+            self.wait(stream)
+
+    def alloc(self, nbytes: int, managed: int, buffer: int, name: bytes) -> int:
+        if nbytes < 0:
+            raise ArgumentError(f"cannot allocate {nbytes} bytes")
+        if nbytes == 0:
+            return 0
+        label = self._names[buffer] if 0 <= buffer < len(self._names) else name.decode()
+        allocate = self._device.alloc_managed if managed else self._device.alloc
+        address = allocate(nbytes, label or f"the gpu.alloc at {self.site.decode() or '?'}")
+        self._allocations[address] = None
+        return address
+
+    def free(self, address: int) -> None:
+        if address:
+            self._allocations.pop(address, None)
+            self._device.free(address)
+
+    def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
+        if nbytes:
+            self._device.copy(destination, source, nbytes, stream)
+
+    def fill(self, address: int, pattern: int, width: int, count: int, stream: int) -> None:
+        data = pattern.to_bytes(8, "little", signed=True)[:width]
+        if count and width <= 4:
+            self._device.fill(address, data, count, stream)
+        elif count:
+            # A device fills with at most four bytes: write one element, then keep doubling it.
+            self._device.fill(address, data[:4], 1, stream)
+            self._device.fill(address + 4, data[4:], 1, stream)
+            done, total = width, width * count
+            while done < total:
+                self._device.copy(address + done, address, min(done, total - done), stream)
+                done *= 2
+
+    def register_host(self, address: int, nbytes: int) -> None:
+        """Ranges that overlap become one, as the driver registers a byte only once."""
+        end = address + nbytes
+        if not nbytes or any(a <= address and end <= b for a, b in self._registered.items()):
+            return
+        for start, stop in list(self._registered.items()):
+            if start < end and address < stop:
+                self.unregister_host(start)
+                address, end = min(address, start), max(end, stop)
+        self._device.register_host(address, end - address)
+        self._registered[address] = end
+
+    def unregister_host(self, address: int) -> None:
+        if address in self._registered:
+            self.wait_all()
+            del self._registered[address]
+            self._device.unregister_host(address)
+
+    def encode_tensor_map(
+        self, out: int, data_type: int, address: int, rank: int, axes: int, *modes: int
+    ) -> None:
+        sizes, strides, box = map(tuple, (ctypes.c_int64 * rank * 3).from_address(axes))
+        fields = TensorMapFields(data_type, address, sizes, strides[1:], box, (1,) * rank, *modes)
+        ctypes.memmove(out, self._device.encode_tensor_map(fields), TENSOR_MAP_BYTES)
+
+    def launch(self, kernel: int, *arguments: int) -> None:
+        gx, gy, gz, bx, by, bz, cx, cy, cz, shared_bytes, parameters, stream = arguments
+        if min(gx, gy, gz) < 0:
+            raise ArgumentError(f"the grid is ({gx}, {gy}, {gz}), and no size may be negative")
+        if gx and gy and gz:
+            shape = LaunchShape((gx, gy, gz), (bx, by, bz), (cx, cy, cz), shared_bytes)
+            self._device.launch(self._kernels[kernel], shape, parameters, stream)
+
+    def fail(self, message: bytes) -> None:
+        raise KernelError("assert", message.decode() or "assertion failed")
+
+    def write(self, text: bytes) -> None:
+        sys.stdout.write(text.decode(errors="replace"))
+
+    def finish(self) -> None:
+        """Makes the caller's stream wait for the chains that were left open."""
+        for stream in self._busy - {self._stream}:
+            self.order(self._stream, stream)
+        if self._registered:
+            self.wait_all()
+
+    def release(self) -> None:
+        """Gives back all that the program still holds, even if the device has failed."""
+        device = self._device
+        steps: list[Callable[[], None]] = [
+            *(partial(device.free, address) for address in self._allocations),
+            *(partial(device.unregister_host, address) for address in self._registered),
+            *(partial(device.destroy_stream, stream) for stream in self._side_streams),
+            *([] if self._start is None else [partial(device.destroy_event, self._start)]),
+        ]
+        for step in steps:
+            # After a fault on a GPU every call fails, and the first error is the one to report.
+            with contextlib.suppress(Error):
+                step()
