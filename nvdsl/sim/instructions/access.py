@@ -1,0 +1,217 @@
+"""Loads, stores, fences, and conversions between state spaces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from nvdsl.errors import KernelError
+from nvdsl.sim.decoder import Instruction, Unsupported, instruction
+from nvdsl.sim.hardware import RANK_SHIFT, WINDOW_BYTES, WINDOWS
+from nvdsl.sim.lanes import Group
+from nvdsl.sim.ordering import STRONG, WEAK
+from nvdsl.sim.races import Access
+from nvdsl.sim.scalars import B64, PRED, U32, Array, columns, join, split
+from nvdsl.sim.syntax import Variable
+
+SCOPES = ("cta", "cluster", "gpu", "sys")
+_SPACES = {
+    **{name: name for name in ("global", "shared", "shared::cluster", "local", "const", "param")},
+    "shared::cta": "shared",
+    "param::entry": "param",
+    "param::func": "param",
+}
+_EVICTION = ("evict_normal", "evict_unchanged", "evict_first", "evict_last", "no_allocate")
+CACHE_HINTS = (
+    *("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "L2::64B", "L2::128B", "L2::256B"),
+    *(f"L{level}::{priority}" for level in (1, 2) for priority in _EVICTION),
+)
+_OFFSET_MASK = (1 << RANK_SHIFT) - 1
+
+
+def state_space(ins: Instruction) -> str:
+    return _SPACES.get(ins.option(*_SPACES), "generic")
+
+
+def expect_with_policy(ins: Instruction, *counts: int) -> int:
+    """The number of operands, less the cache policy that may end them."""
+    policy = ins.flag("L2::cache_hint")
+    ins.expect(*(count + policy for count in counts))
+    return len(ins.operands) - policy
+
+
+class Semantics(NamedTuple):
+    access: Access
+    #: The scope, if the instruction releases.
+    releases: str
+
+    def before(self, g: Group) -> None:
+        if self.releases and g.batch.launch.checks_races:
+            g.batch.clocks.release(g.lanes.warps, self.releases)
+
+
+def semantics(ins: Instruction, strength: int = WEAK) -> Semantics:
+    """Volatile loads and unqualified atomics acquire, as code older than the memory model expects."""
+    order = ins.option("weak", "volatile", "relaxed", "acquire", "release", "acq_rel")
+    scope = ins.option(*SCOPES, default="gpu")
+    ins.ignore("mmio")
+    strength = strength or (STRONG if order not in ("", "weak") else WEAK)
+    access = Access(strength, acquires=order in ("", "volatile", "acquire", "acq_rel"))
+    return Semantics(access, scope if order in ("release", "acq_rel") else "")
+
+
+def note_poll(ins: Instruction) -> Callable[[Group], None]:
+    """For a read that may be a loop's way of waiting for another thread."""
+
+    def explain(g: Group) -> KernelError:
+        g.batch.site = ins.site
+        cause = f"deadlock: `{ins.site.opcode}` spins on a value that no thread will change"
+        return g.batch.error("deadlock", cause, "Check the thread that should set it.", g.ids[0])
+
+    def note(g: Group) -> None:
+        g.polls(explain)
+        g.batch.memory_polls += 1
+
+    return note
+
+
+def _vector_length(ins: Instruction) -> int:
+    return int(ins.option("v2", "v4", "v8", default="v1")[1])
+
+
+@instruction("ld", "ldu")
+def _load(ins: Instruction) -> None:
+    space, access, count, type_ = (
+        state_space(ins),
+        semantics(ins).access,
+        _vector_length(ins),
+        ins.type(),
+    )
+    ins.ignore(*CACHE_HINTS)
+    expect_with_policy(ins, 2)
+    address, nbytes, poll = ins.address(1, space), count * type_.nbytes, note_poll(ins)
+    if nbytes > 16:
+        raise Unsupported("an H100 moves at most 16 bytes for each thread")
+    write = ins.write(0, type_) if count == 1 else ins.write_table(0, type_, count)
+
+    def run(g: Group) -> None:
+        if access.strength:
+            poll(g)
+        values = g.batch.memory.load(space, address(g), nbytes, g.ids, access)
+        write(g, values if count == 1 else split(values, type_.storage))
+
+    ins.do(run)
+
+
+@instruction("st")
+def _store(ins: Instruction) -> None:
+    space, how, count, type_ = state_space(ins), semantics(ins), _vector_length(ins), ins.type()
+    ins.ignore(*CACHE_HINTS)
+    expect_with_policy(ins, 2)
+    if count * type_.nbytes > 16:
+        raise Unsupported("an H100 moves at most 16 bytes for each thread")
+    address, readers = ins.address(0, space), [ins.read(x, type_) for x in ins.items(1, count)]
+
+    def run(g: Group) -> None:
+        values = readers[0](g) if count == 1 else join(columns([read(g) for read in readers]))
+        how.before(g)
+        for check in g.batch.store_checks:
+            check(g)
+        g.batch.memory.store(space, address(g), values, g.ids, how.access)
+
+    ins.do(run)
+
+
+@instruction("fence", "membar")
+def _fence(ins: Instruction) -> None:
+    scope = ins.choice(*SCOPES, "gl")
+    order = ins.option("sc", "acq_rel", "acquire", "release")
+    # These restricted fences order only what cluster barriers are taken to order anyway.
+    if ins.option("mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"):
+        ins.do(lambda g: None)
+    else:
+        releases, acquires = order != "acquire", order != "release"
+        ins.do(lambda g: g.batch.clocks.fence(g.lanes, scope, releases, acquires))
+
+
+@instruction("fence.proxy", "membar.proxy")
+def _proxy_fence(ins: Instruction) -> None:
+    proxy = ins.choice("async", "async::generic", "alias", "tensormap::generic")
+    covers_shared = state_space(ins) != "global"
+    ins.ignore(*SCOPES, "acquire", "release")
+    ins.ignore("sync_restrict::shared::cta", "sync_restrict::shared::cluster")
+    if proxy.startswith("async") and covers_shared:
+        ins.do(lambda g: g.batch.clocks.proxy_fence(g.lanes.warps))
+    else:
+        ins.do(lambda g: None)
+
+
+@instruction("cvta")
+def _convert_address(ins: Instruction) -> None:
+    sign, space, type_ = -1 if ins.flag("to") else 1, state_space(ins), ins.type("u64")
+    window = WINDOWS.get(space.partition("::")[0], 0)
+    if sign > 0 and isinstance(variable := ins.symbol(1), Variable):
+        window = ins.kernel.window_of(variable)
+    shift = np.uint64(sign * window % 2**64)
+    ins.compute((lambda a: a + shift) if window else np.asarray, type_, type_)
+
+
+@instruction("isspacep")
+def _is_in_space(ins: Instruction) -> None:
+    space = state_space(ins)
+    ins.expect(2)
+    write, read = ins.write(0, PRED), ins.read(1, B64)
+    numbers = {name: start // WINDOW_BYTES for name, start in WINDOWS.items()}
+
+    def run(g: Group) -> None:
+        window = read(g) // WINDOW_BYTES
+        if space == "global":
+            # Kernel parameters lie within the global window.
+            write(g, ~np.isin(window, [numbers[each] for each in ("shared", "local", "const")]))
+        elif space == "shared":
+            write(g, (window == numbers[space]) & (_rank_of(g, read(g)) == _own_rank(g)))
+        else:
+            write(g, window == numbers.get(space.partition("::")[0]))
+
+    ins.do(run)
+
+
+def _own_rank(g: Group) -> Array:
+    return g.batch.clocks.rank[g.ids >> 5]
+
+
+def _rank_of(g: Group, addresses: Array) -> Array:
+    rank = (addresses >> RANK_SHIFT & 0xFF).astype(np.int64)
+    return np.where(rank > 0, rank - 1, _own_rank(g))
+
+
+@instruction("mapa")
+def _map_to_block(ins: Instruction) -> None:
+    ins.ignore("shared::cluster")
+    type_ = ins.type("u32", "u64")
+    keep = ~type_.dtype.type(0xFFFFFFFF ^ _OFFSET_MASK)
+    ins.compute(lambda a, rank: a & keep | rank + 1 << RANK_SHIFT, type_, type_, U32)
+
+
+@instruction("getctarank")
+def _block_of_address(ins: Instruction) -> None:
+    ins.ignore("shared::cluster")
+    ins.expect(2)
+    write, read = ins.write(0, U32), ins.read(1, ins.type("u32", "u64"))
+    ins.do(lambda g: write(g, _rank_of(g, read(g)).astype(np.uint32)))
+
+
+@instruction("prefetch", "prefetchu", "applypriority", "discard")
+def _cache_control(ins: Instruction) -> None:
+    ins.ignore("L1", "L2", "tensormap", *CACHE_HINTS)
+    ins.address(0, state_space(ins))
+    ins.do(lambda g: None)
+
+
+@instruction("createpolicy")
+def _create_policy(ins: Instruction) -> None:
+    ins.ignore("range", "fractional", "cvt", "global", "L2", *CACHE_HINTS)
+    write, policy = ins.write(0, ins.type("b64")), np.zeros(1, np.uint64)
+    ins.do(lambda g: write(g, policy))

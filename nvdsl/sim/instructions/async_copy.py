@@ -1,0 +1,109 @@
+"""`cp.async`, and the groups in which asynchronous work is waited for.
+
+Data moves when a copy is issued. A kernel that fails to wait is caught by the race checks.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nvdsl.sim.batch import Batch
+from nvdsl.sim.decoder import Instruction, instruction
+from nvdsl.sim.instructions.access import CACHE_HINTS, expect_with_policy
+from nvdsl.sim.lanes import Group
+from nvdsl.sim.races import Access
+from nvdsl.sim.scalars import PRED, U32, UNITS, Array, split
+from nvdsl.sim.syntax import Register
+
+#: A wait that leaves more groups than this pending waits for nothing.
+_DEPTH = 64
+
+
+class CommitGroups:
+    """The ticks at which each thread committed its latest groups."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.count = np.zeros(batch.size, int)
+        self.ticks = np.zeros((_DEPTH, batch.size), np.int32)
+        self.timeline = batch.launch.timeline
+
+    def commit(self, ids: Array) -> None:
+        self.ticks[self.count[ids] % _DEPTH, ids] = self.timeline.now
+        self.count[ids] += 1
+
+    def finished(self, ids: Array, pending: int) -> Array:
+        """The tick up to which each thread's work is done, if so many groups may be left."""
+        last = self.count[ids] - pending - 1
+        return np.asarray(self.ticks[last % _DEPTH, ids] * ((last >= 0) & (pending < _DEPTH)))
+
+    def finished_by_warp(self, g: Group, pending: int) -> Array:
+        return np.maximum.reduceat(self.finished(g.ids, pending), g.lanes.starts)
+
+
+class _CopyGroups(CommitGroups):
+    pass
+
+
+@instruction("cp.async")
+def _copy(ins: Instruction) -> None:
+    ins.kernel.features.add("cp.async")
+    ins.choice("ca", "cg")
+    ins.choice("shared", "shared::cta")
+    ins.choice("global")
+    ins.ignore(*CACHE_HINTS)
+    limited = expect_with_policy(ins, 3, 4) == 4
+    target, source, nbytes = ins.address(0, "shared"), ins.address(1, "global"), ins.immediate(2)
+    if nbytes not in (4, 8, 16):
+        raise ins.error(f"`cp.async` copies 4, 8 or 16 bytes, not {nbytes}")
+    fourth = ins.symbol(3) if limited else None
+    skips = isinstance(fourth, Register) and fourth.type is PRED
+    limit = ins.read(3 if limited else 2, PRED if skips else U32)
+
+    def run(g: Group) -> None:
+        batch, memory, ids = g.batch, g.batch.memory, g.ids
+        sizes = g.spread(~limit(g) * nbytes if skips else limit(g))
+        if (sizes > nbytes).any():
+            cause = f"`cp.async` is to read {sizes.max()} bytes for a copy of {nbytes}"
+            raise batch.error("illegal", cause, "Clamp the source size.", ids[sizes.argmax()])
+        authors, addresses = batch.clocks.async_authors("cp.async", ids), g.spread(source(g))
+        values = np.zeros(g.size, UNITS[nbytes])
+        if len(at := np.flatnonzero(sizes == nbytes)):
+            access = Access(authors=authors[at])
+            values[at] = memory.load("global", addresses[at], nbytes, ids[at], access)
+        if len(at := np.flatnonzero(sizes % nbytes)):
+            memory.check("global", addresses[at], 1, ids[at], "reads", align=nbytes)
+            values[at] = load_prefixes(
+                batch, addresses[at], sizes[at], nbytes, ids[at], authors[at]
+            )
+        memory.store("shared", target(g), values, ids, Access(authors=authors))
+
+    ins.do(run)
+
+
+def load_prefixes(
+    batch: Batch, addresses: Array, sizes: Array, nbytes: int, ids: Array, authors: Array
+) -> Array:
+    """Units of global memory of which only the first `sizes` bytes are read; the rest is zero."""
+    common = int(np.bitwise_or.reduce(sizes))
+    piece, values = common & -common, np.zeros(len(ids), UNITS[nbytes])
+    rows, pieces = np.nonzero(np.arange(0, nbytes, piece) < sizes[:, None])
+    split(values, UNITS[piece])[rows, pieces] = batch.memory.load(
+        "global", addresses[rows] + pieces * piece, piece, ids[rows], Access(authors=authors[rows])
+    )
+    return values
+
+
+@instruction("cp.async.commit_group", "cp.async.wait_group", "cp.async.wait_all")
+def _copy_groups(ins: Instruction) -> None:
+    commits, waits = not ins.opcode.endswith("wait_group"), "wait" in ins.opcode
+    ins.expect(int(not commits))
+    pending = 0 if commits else ins.immediate(0)
+
+    def run(g: Group) -> None:
+        groups = g.batch.unit(_CopyGroups)
+        if commits:
+            groups.commit(g.ids)
+        if waits:
+            g.batch.clocks.complete("cp.async", g.lanes.warps, groups.finished_by_warp(g, pending))
+
+    ins.do(run)

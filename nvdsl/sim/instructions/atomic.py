@@ -1,0 +1,122 @@
+"""Atomics. Lanes that meet at one address take their turns in the order of their threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nvdsl.sim import rounding
+from nvdsl.sim.decoder import Instruction, instruction
+from nvdsl.sim.instructions.access import expect_with_policy, note_poll, semantics, state_space
+from nvdsl.sim.instructions.bits import LOGIC
+from nvdsl.sim.instructions.floating import extreme
+from nvdsl.sim.instructions.integer import lanewise
+from nvdsl.sim.lanes import Group, run_starts
+from nvdsl.sim.memory import Update
+from nvdsl.sim.ordering import COMPARE_AND_SWAP, STRONG
+from nvdsl.sim.scalars import F32, Array, Scalar, split
+
+Combine = Callable[[Array, Array], Any]
+
+REDUCTIONS: dict[str, Combine] = {
+    **LOGIC,
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
+    "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
+}
+
+
+def _replace(old: Array, new: Array) -> Array:
+    return new
+
+
+def reduction(name: str, type_: Scalar, operands: Array) -> Update:
+    combine = REDUCTIONS.get(name, _replace)
+    if type_.kind == "float" and name in ("min", "max"):
+        combine = lambda a, b: extreme(a, b, name == "max")  # noqa: E731
+    combine = lanewise(combine, type_)
+    return lambda data, units, which: _in_turn(
+        combine, data.view(type_.dtype), units, operands[which].view(type_.dtype)
+    ).view(data.dtype)
+
+
+def _in_turn(combine: Combine, data: Array, units: Array, operands: Array) -> Array:
+    order = np.argsort(units, kind="stable")
+    units, operands = units[order], operands[order]
+    starts = run_starts(units)
+    lengths, seen = np.diff(starts, append=len(units)), np.empty_like(operands)
+    if isinstance(combine, np.ufunc) and len(starts) < lengths.max():
+        for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
+            chain = np.concatenate((data[units[start], None], operands[start : start + length]))
+            chain = combine.accumulate(chain, dtype=chain.dtype)
+            seen[start : start + length], data[units[start]] = chain[:-1], chain[-1]
+    elif combine is _replace:
+        seen[1:] = operands[:-1]
+        seen[starts], data[units] = data[units[starts]], operands
+    else:
+        for turn in range(lengths.max()):
+            at = starts[lengths > turn] + turn
+            seen[at] = data[units[at]]
+            data[units[at]] = combine(seen[at], operands[at])
+    result = np.empty_like(seen)
+    result[order] = seen
+    return result
+
+
+def _compare_and_swap(expected: Array, new: Array) -> Update:
+    def swap(data: Array, units: Array, which: Array | slice) -> Array:
+        wanted, values = split(expected[which], np.uint8), new[which]
+        seen, pending = data[units], np.argsort(units, kind="stable")
+        # In each round the first lane that can change an address does; those before it are done.
+        while len(pending):
+            at = units[pending]
+            seen[pending] = current = data[at]
+            bytes_now = split(current, np.uint8)
+            wins = (bytes_now == wanted[pending]).all(axis=1)
+            wins &= (bytes_now != split(values[pending], np.uint8)).any(axis=1)
+            starts, earlier = run_starts(at), wins.cumsum() - wins
+            earlier -= earlier[starts].repeat(np.diff(starts, append=len(at)))
+            winners = pending[wins & (earlier == 0)]
+            data[units[winners]] = values[winners]
+            pending = pending[earlier > 0]
+        return np.asarray(seen)
+
+    return swap
+
+
+@instruction("atom", "red")
+def _atomic(ins: Instruction) -> None:
+    returns = ins.opcode == "atom"
+    space, name = state_space(ins), ins.choice(*REDUCTIONS, *["exch", "cas"] * returns)
+    how = semantics(ins, COMPARE_AND_SWAP if name == "cas" else STRONG)
+    access = how.access._replace(acquires=how.access.acquires and returns)
+    ins.ignore("noftz")
+    count, type_ = int(ins.option("v2", "v4", "v8", default="v1")[1]), ins.type()
+    expect_with_policy(ins, 2 + returns + (name == "cas"))
+    address, operand = ins.address(returns, space), ins.read_table(returns + 1, type_, count)
+    new = ins.read(3, type_) if name == "cas" else None
+    write, poll = ins.write_table(0, type_, count) if returns else None, note_poll(ins)
+    offsets, flushes = np.arange(count) * type_.nbytes, type_ is F32 and space == "global"
+    ins.site.flops = count * (type_.kind == "float")
+
+    def run(g: Group) -> None:
+        memory, addresses, values = g.batch.memory, g.spread(address(g)), operand(g).ravel()
+        values = rounding.flush(values) if flushes else values
+        change = (
+            _compare_and_swap(values, g.spread(new(g))) if new else reduction(name, type_, values)
+        )
+        if count > 1:
+            memory.check(space, addresses, count * type_.nbytes, g.ids, "updates")
+            addresses = (addresses[:, None] + offsets).ravel()
+        if write:
+            poll(g)
+        how.before(g)
+        seen = memory.update(space, addresses, type_.nbytes, g.ids.repeat(count), change, access)
+        if write:
+            write(g, seen.reshape(-1, count))
+
+    ins.do(run)

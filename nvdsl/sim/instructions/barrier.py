@@ -1,0 +1,278 @@
+"""A block's sixteen named barriers, and the cluster barrier."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nvdsl.errors import KernelError
+from nvdsl.sim.batch import Batch
+from nvdsl.sim.decoder import Instruction, instruction
+from nvdsl.sim.flow import Gate
+from nvdsl.sim.instructions.warp import converge
+from nvdsl.sim.lanes import LANE_BITS, Group, run_starts
+from nvdsl.sim.scalars import PRED, U32, Array
+from nvdsl.sim.sites import Site
+
+BARRIERS = 16
+_NONE = -1
+
+
+class NamedBarriers:
+    """A barrier counts whole warps. Barrier `n` of block `b` has the index `16 * b + n`."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.warps_per_block = batch.launch.warps_per_block
+        count = batch.blocks * BARRIERS
+        self.arrived = np.zeros(count, int)
+        #: In warps; 0 stands for all that have not exited.
+        self.expected = np.zeros(count, int)
+        self.clocks: dict[int, Array] = {}
+        #: The barrier that each lane waits at, and that each warp has been counted for.
+        self.awaited = np.full(batch.size, _NONE)
+        self.counted = np.full(batch.size >> 5, _NONE)
+        #: Each lane's part in a reduction, and its outcome: how many voted, and how many for.
+        self.votes = np.zeros(batch.size, bool)
+        self.tally = np.zeros((2, batch.size), np.uint32)
+
+    def open(self, g: Group, numbers: Array, threads: Array) -> Array:
+        """Checks the operands, and gives each lane's barrier."""
+        batch = self.batch
+        if (bad := (numbers >= BARRIERS) | (threads % 32 != 0) | (threads > batch.stride)).any():
+            first = bad.argmax()
+            cause = (
+                f"barrier {g.spread(numbers)[first]} cannot count {g.spread(threads)[first]}"
+                f" threads in a block of {batch.launch.threads}"
+            )
+            remedy = "Barriers are numbered 0 to 15, and count a multiple of 32 threads."
+            kind = "deadlock" if g.spread(threads)[first] > batch.stride else "illegal"
+            raise batch.error(kind, cause, remedy, g.ids[first])  # type: ignore[arg-type]
+        barriers = batch.block_of[g.ids] * BARRIERS + numbers
+        self.expected[barriers] = threads // 32
+        return np.asarray(barriers)
+
+    def count(self, warps: Array, barriers: Array) -> None:
+        order = np.argsort(barriers, kind="stable")
+        warps, barriers = warps[order], barriers[order]
+        starts = run_starts(barriers)
+        self.arrived[barriers[starts]] += np.diff(starts, append=len(warps))
+        joined = np.maximum.reduceat(self.batch.clocks.publish(warps), starts)
+        for barrier, clock in zip(barriers[starts].tolist(), joined, strict=True):
+            self.clocks[barrier] = np.maximum(clock, self.clocks.get(barrier, 0))
+        self.batch.changes += 1
+
+    def running_warps(self) -> Array:
+        return np.count_nonzero(self.batch.alive.reshape(self.batch.blocks, -1), axis=1)
+
+    def settle(self) -> None:
+        """Counts each warp whose running lanes have all arrived, and opens full barriers."""
+        batch, awaited = self.batch, self.awaited.reshape(-1, 32)
+        waiting = np.packbits(awaited != _NONE, axis=1, bitorder="little").view(np.uint32)[:, 0]
+        warps = np.flatnonzero((waiting == batch.alive) & (waiting != 0) & (self.counted == _NONE))
+        if len(warps):
+            self.counted[warps] = awaited[warps].max(axis=1)
+            self.count(warps, self.counted[warps])
+        needed = np.where(self.expected, self.expected, self.running_warps().repeat(BARRIERS))
+        if len(full := np.flatnonzero((self.arrived > 0) & (self.arrived >= needed))):
+            self._release(full)
+
+    def _release(self, full: Array) -> None:
+        batch = self.batch
+        warps = np.flatnonzero(np.isin(self.counted, full))
+        position = np.searchsorted(full, self.counted[warps])
+        clocks = np.stack([self.clocks.pop(barrier) for barrier in full.tolist()])
+        batch.clocks.learn(warps, clocks[position])
+        if len(everyone := full[self.expected[full] == 0] // BARRIERS):
+            batch.clocks.sync_blocks(everyone)
+        ids, voted = warps[:, None] * 32 + np.arange(32), batch.alive[warps, None] & LANE_BITS != 0
+        for tally, votes in zip(self.tally, (voted, voted & self.votes[ids]), strict=True):
+            tally[ids] = np.bincount(position, votes.sum(axis=1), len(full))[position, None]
+        self.awaited[ids] = self.counted[warps] = _NONE
+        self.arrived[full] = 0
+        batch.changes += 1
+
+    def explain(self, g: Group) -> KernelError:
+        lane = g.ids[(self.awaited[g.ids] != _NONE).argmax()]
+        barrier = self.awaited[lane]
+        block, number = divmod(int(barrier), BARRIERS)
+        here = np.count_nonzero(self.awaited == barrier)
+        arrived = max(self.arrived[barrier] * 32, here) if self.expected[barrier] else here
+        needed = self.expected[barrier] * 32 or self.batch.running[block]
+        cause = (
+            f"deadlock: barrier {number} has {arrived} of its {needed} threads,"
+            f" and the other {needed - arrived} never arrive"
+        )
+        remedy = "Every thread that a barrier counts must reach it: keep it out of divergent code."
+        return self.batch.error("deadlock", cause, remedy, lane)
+
+
+@instruction("bar", "barrier")
+def _barrier(ins: Instruction) -> None:
+    ins.ignore("cta")
+    kind, aligned = ins.choice("sync", "arrive", "red"), ins.flag("aligned") or ins.opcode == "bar"
+    reduces = kind == "red"
+    ins.expect(*((3, 4) if reduces else (1, 2)))
+    number, zero = ins.read(int(reduces), U32), np.zeros(1, np.uint32)
+    has_count = len(ins.operands) == (4 if reduces else 2)
+    threads = ins.read(reduces + 1, U32) if has_count else lambda g: zero
+    vote = ins.read(len(ins.operands) - 1, PRED) if reduces else None
+    if aligned or kind == "arrive":
+        converge(ins)
+
+    def arrive(g: Group) -> None:
+        batch, numbers, counts = g.batch, number(g), threads(g)
+        everyone = g.size == batch.live and len(numbers) == len(counts) == 1 and kind == "sync"
+        if everyone and numbers[0] < BARRIERS and counts[0] in (0, g.size / batch.blocks):
+            return batch.clocks.sync_blocks()
+        unit = batch.unit(NamedBarriers)
+        barriers = unit.open(g, numbers, counts)
+        if kind == "arrive":
+            unit.count(g.lanes.warps, barriers[g.lanes.starts])
+        else:
+            unit.awaited[g.ids] = barriers
+            unit.votes[g.ids] = vote(g) if vote else False
+        unit.settle()
+        if not has_count:
+            batch.unit(Skips).arrive(g)
+
+    def ready(g: Group) -> Array | None:
+        unit = g.batch.existing(NamedBarriers)
+        if unit is None or unit.awaited.take(g.ids).max() == _NONE:
+            return None
+        unit.settle()
+        return np.asarray(unit.awaited.take(g.ids) == _NONE)
+
+    ins.do(arrive)
+    if kind != "arrive":
+        ins.do(Gate(ready, lambda g: g.batch.unit(NamedBarriers).explain(g)))
+    if reduces:
+        _reduction(ins)
+
+
+def _reduction(ins: Instruction) -> None:
+    name = ins.choice("popc", "and", "or")
+    write = ins.write(0, ins.type("u32" if name == "popc" else "pred"))
+
+    def run(g: Group) -> None:
+        voters, votes = g.batch.unit(NamedBarriers).tally[:, g.ids]
+        write(g, votes if name == "popc" else votes == voters if name == "and" else votes > 0)
+
+    ins.do(run)
+
+
+class Skips:
+    """Tells a barrier in divergent code from an early exit, which hardware treats alike.
+
+    A thread skipped the barrier if, while others wait there, it stores in the code that follows
+    the barrier and then exits.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        #: For each lane, its index in `sites` if it is past a barrier that others wait at.
+        self.skipped = np.full(batch.size, _NONE)
+        self.sites: list[Site] = []
+        #: For each block, the same index for the barrier that it last stopped at.
+        self.waits_at = np.full(batch.blocks, _NONE)
+        self.following: list[set[Site]] = []
+        batch.exit_checks.append(self.check_exit)
+        batch.store_checks.append(self.note_store)
+
+    def arrive(self, g: Group) -> None:
+        if (site := self.batch.site) not in self.sites:
+            self.sites.append(site)
+            self.following.append(g.frame.routine.sites_after(g.pc))
+        self.skipped[g.ids] = _NONE
+        self.waits_at[self.batch.block_of[g.ids]] = self.sites.index(site)
+
+    def note_store(self, g: Group) -> None:
+        batch = self.batch
+        if g.size == batch.live or ((at := batch.site.statement.location) and at.merged):
+            return
+        barriers = batch.unit(NamedBarriers)
+        for index, following in enumerate(self.following):
+            if batch.site in following:
+                awaited = barriers.awaited.reshape(batch.blocks, -1).max(axis=1)
+                waiting = (awaited != _NONE) & (barriers.expected[awaited] == 0)
+                blocks = waiting & (self.waits_at == index)
+                self.skipped[g.ids[blocks[batch.block_of[g.ids]]]] = index
+
+    def check_exit(self, g: Group) -> None:
+        if (skipped := self.skipped[g.ids]).max() != _NONE:
+            batch = self.batch
+            batch.site = self.sites[skipped.max()]
+            cause = (
+                "this barrier is in divergent code: other threads wait at it, and this one skips it"
+            )
+            remedy = (
+                "Move the barrier out of the branch, so that every thread of the block runs it."
+            )
+            batch.fault(batch.error("deadlock", cause, remedy, g.ids[skipped.argmax()]))
+
+
+class ClusterBarrier:
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.size = batch.launch.cluster_size
+        clusters = batch.blocks // self.size
+        self.phase = np.zeros(clusters, int)
+        #: The phase that each lane has arrived for, plus one; and the same for its last wait.
+        self.arrivals, self.waits = np.zeros((2, batch.size), int)
+        self.pending, self.done = np.zeros((2, clusters, *batch.clocks.shape), np.int32)
+
+    def cluster_of(self, ids: Array) -> Array:
+        return ids // (self.size * self.batch.stride)
+
+    def check_turn(self, g: Group, ahead: int) -> None:
+        if (wrong := self.arrivals[g.ids] - self.waits[g.ids] != ahead).any():
+            cause = "a thread must arrive at the cluster barrier and wait for it in turn"
+            remedy = "Pair each `barrier.cluster.arrive` with one `barrier.cluster.wait`."
+            kind = "deadlock" if ahead else "illegal"
+            raise self.batch.error(kind, cause, remedy, g.ids[wrong.argmax()])  # type: ignore[arg-type]
+
+    def arrive(self, g: Group) -> None:
+        self.check_turn(g, ahead=0)
+        self.arrivals[g.ids] += 1
+        clusters = self.cluster_of(g.lanes.warps * 32)
+        starts = run_starts(clusters)
+        joined = np.maximum.reduceat(self.batch.clocks.publish(g.lanes.warps), starts)
+        self.pending[clusters[starts]] = np.maximum(self.pending[clusters[starts]], joined)
+        self.batch.changes += 1
+
+    def missing(self) -> Array:
+        running = (self.batch.alive[:, None] & LANE_BITS != 0).reshape(len(self.phase), -1)
+        behind = self.arrivals.reshape(running.shape) <= self.phase[:, None]
+        return np.count_nonzero(running & behind, axis=1)
+
+    def ready(self, g: Group) -> Array:
+        self.check_turn(g, ahead=1)
+        full = (self.missing() == 0) & (
+            self.arrivals.reshape(len(self.phase), -1).max(1) > self.phase
+        )
+        self.done[full] = self.pending[full]
+        self.phase += full
+        return np.asarray(self.arrivals[g.ids] <= self.phase[self.cluster_of(g.ids)])
+
+    def leave(self, g: Group) -> None:
+        self.waits[g.ids] += 1
+        self.batch.clocks.learn(g.lanes.warps, self.done[self.cluster_of(g.lanes.warps * 32)])
+
+    def explain(self, g: Group) -> KernelError:
+        missing = self.missing()[self.cluster_of(g.ids[0])]
+        cause = f"deadlock: {missing} threads of the cluster never arrive at its barrier"
+        remedy = "Every thread of every block in the cluster must arrive."
+        return self.batch.error("deadlock", cause, remedy, g.ids[0])
+
+
+@instruction("barrier.cluster")
+def _cluster_barrier(ins: Instruction) -> None:
+    ins.ignore("release", "relaxed", "acquire")
+    ins.expect(0)
+    if ins.flag("aligned"):
+        converge(ins)
+    if ins.choice("arrive", "wait") == "arrive":
+        ins.do(lambda g: g.batch.unit(ClusterBarrier).arrive(g))
+    else:
+        unit = ClusterBarrier
+        ins.do(Gate(lambda g: g.batch.unit(unit).ready(g), lambda g: g.batch.unit(unit).explain(g)))
+        ins.do(lambda g: g.batch.unit(unit).leave(g))

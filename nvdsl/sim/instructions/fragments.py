@@ -1,0 +1,138 @@
+"""How the lanes of a warp hold a matrix, and the arithmetic of the tensor cores.
+
+Lane `4q + p` holds part of row `q` of each tile of 8 rows: the `p`th quarter of it.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from nvdsl.sim.decoder import Instruction
+from nvdsl.sim.scalars import SCALARS, Array, Scalar, split
+
+
+class Element(NamedTuple):
+    """The type of a matrix operand, which may be narrower than any register type."""
+
+    name: str
+    bits: int
+
+    @property
+    def is_float(self) -> bool:
+        return self.name in SCALARS and SCALARS[self.name].kind == "float"
+
+    def values(self, data: Array) -> Array:
+        """The numbers packed along the last axis, in a type that multiplies them exactly."""
+        data = np.ascontiguousarray(data)
+        if self.name in _TABLES:
+            return _TABLES[self.name].take(data.view(f"u{self.bits // 8}"))
+        if self.name == "tf32":
+            # The tensor cores ignore the 13 lowest bits.
+            return (data.view(np.uint32) & 0xFFFFE000).view(np.float32)
+        if self.bits >= 8:
+            numbers = data.view(SCALARS[self.name].dtype)
+            return numbers if self.is_float else numbers.astype(np.float64)
+        fields = data.view(np.uint8)[..., None] >> np.arange(0, 8, self.bits) & 2**self.bits - 1
+        fields = (fields ^ 8) - 8 if self.name == "s4" else fields
+        return fields.reshape(*data.shape[:-1], -1).astype(np.float64)
+
+
+def _table(type_: Scalar) -> Array:
+    with np.errstate(invalid="ignore"):
+        return np.arange(2**type_.bits, dtype=type_.storage).view(type_.dtype).astype(np.float32)
+
+
+_TABLES = {name: _table(SCALARS[name]) for name in ("f16", "bf16", "e4m3", "e5m2")}
+ELEMENTS = {
+    name: Element(name, SCALARS[name].bits if name in SCALARS else int(name[1:]))
+    for name in (*_TABLES, "tf32", "f32", "f64", "s32", "s8", "u8", "s4", "u4", "b1")
+}
+
+
+def element(ins: Instruction) -> Element:
+    return ELEMENTS[ins.choice(*ELEMENTS)]
+
+
+def shape(ins: Instruction) -> tuple[int, int, int]:
+    for modifier in ins.modifiers:
+        if found := re.fullmatch(r"m([1-9]\d?)n([1-9]\d{0,2})k([1-9]\d{0,2})", modifier):
+            ins.option(modifier)
+            return int(found[1]), int(found[2]), int(found[3])
+    raise ins.error(f"`{ins.opcode}` needs a shape such as .m16n8k16")
+
+
+def operand_matrix(registers: Array, type_: Element, rows: int) -> Array:
+    """From a row of registers for each lane to a matrix for each warp, with K along its rows.
+
+    The registers go down the tiles of 8 rows first, then along K.
+    """
+    halves = rows // 8
+    values = type_.values(registers).reshape(
+        len(registers) // 32, 8, 4, -1, halves, max(32 // type_.bits, 1)
+    )
+    return values.transpose(0, 4, 1, 3, 2, 5).reshape(len(values), rows, -1)
+
+
+def to_accumulators(matrices: Array) -> Array:
+    """From a matrix for each warp to the layout of accumulators: a row of lanes for each element.
+
+    Element `4j + 2h + e` is at row `8h + q` and column `8j + 2p + e`.
+    """
+    warps, rows, width = matrices.shape
+    tiles = matrices.reshape(warps, rows // 8, 8, width // 8, 4, 2)
+    return tiles.transpose(3, 1, 5, 0, 2, 4).reshape(-1, warps * 32)
+
+
+def unpack_accumulators(registers: Array, type_: Element) -> Array:
+    """From a row of lanes for each register to one for each element."""
+    if type_.name != "f16":
+        return registers.view(SCALARS[type_.name].dtype)
+    halves = split(registers, np.float16).transpose(0, 2, 1)
+    return halves.reshape(-1, registers.shape[1]).astype(np.float32)
+
+
+def pack_accumulators(elements: Array, type_: Element, saturates: bool = False) -> Array:
+    if type_.name == "s32":
+        whole = elements.astype(np.int64)
+        return (np.clip(whole, -(2**31), 2**31 - 1) if saturates else whole).astype(np.uint32)
+    if type_.name != "f16":
+        return elements.astype(SCALARS[type_.name].dtype, copy=False).view(f"u{type_.bits // 8}")
+    pairs = elements.astype(np.float16).reshape(-1, 2, elements.shape[1]).transpose(0, 2, 1)
+    return np.ascontiguousarray(pairs).view(np.uint32)[..., 0]
+
+
+def product(a: Array, b: Array, bitwise: str = "") -> Array:
+    """`a` times `b`, both with K along their rows. For bits, `xor` counts those that differ."""
+    result: Array = a @ b.swapaxes(-1, -2)
+    if bitwise == "xor":
+        return np.asarray(a.sum(axis=-1)[..., None] + b.sum(axis=-1)[..., None, :] - 2 * result)
+    return result
+
+
+def expand_sparse(kept: Array, metadata: Array, selector: int, type_: Element) -> Array:
+    """Spreads each warp's 16 rows to twice the width, as the lanes' metadata says.
+
+    Each 4 bits name the two quarters of a piece of a row that are not zero.
+    """
+    warps, rows, width = kept.shape
+    # A quarter is a pair of 4-bit elements, and half of a tf32 one.
+    unit = 2 if type_.bits == 4 else 1
+    pieces = width if type_.bits == 32 else width // (2 * unit)
+    nibbles = metadata.reshape(warps, 8, 4, 1) >> np.arange(0, 32, 4, dtype=np.uint32) & 15
+    lanes = pieces // 4
+    chosen = nibbles[:, :, selector * lanes : (selector + 1) * lanes]
+    if type_.bits >= 16:
+        by_row = chosen.reshape(warps, 8, lanes, 2, 4).transpose(0, 3, 1, 2, 4)
+    else:
+        by_row = chosen.reshape(warps, 8, lanes // 2, 2, 8).transpose(0, 3, 1, 2, 4)
+    codes = by_row.reshape(warps, rows, pieces, 1, 1).astype(int)
+    if type_.bits == 32:
+        places, size = codes >> 1 & 1, 2
+    else:
+        places, size = np.concatenate((codes & 3, codes >> 2), axis=3), 4
+    dense = np.zeros((warps, rows, pieces, size, unit), kept.dtype)
+    np.put_along_axis(dense, places, kept.reshape(warps, rows, pieces, -1, unit), axis=3)
+    return dense.reshape(warps, rows, -1)

@@ -1,0 +1,351 @@
+"""A batch's view of every state space. All accesses pass through here, and are checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from nvdsl.errors import KernelError
+from nvdsl.sim.hardware import RANK_SHIFT, SHARED_START, WINDOW_BYTES, WINDOWS
+from nvdsl.sim.heap import Allocation, Segment
+from nvdsl.sim.lanes import LOCAL_START, Frame
+from nvdsl.sim.layout import Layout, Range
+from nvdsl.sim.races import ORDINARY, Access, Shadow, Touch
+from nvdsl.sim.scalars import UNITS, Array, round_up
+
+if TYPE_CHECKING:
+    from nvdsl.sim.batch import Batch
+
+_BOUNDS_REMEDY = "Check the index against the size, and guard the threads that fall outside."
+_WINDOW_SPACES = {
+    start // WINDOW_BYTES: "shared::cluster" if space == "shared" else space
+    for space, start in WINDOWS.items()
+}
+#: Takes the units of a segment, the indices to change and which accesses these are. Changes them,
+#: and returns what each access saw.
+Update = Callable[[Array, Array, Array | slice], Array]
+
+
+class Part(NamedTuple):
+    """Those of an instruction's accesses that fall in one segment."""
+
+    segment: Segment
+    space: str
+    which: Array | slice
+    offsets: Array
+
+
+class Memory:
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.launch = launch = batch.launch
+        self.shared_stride = round_up(max(launch.shared_layout.end - SHARED_START, 0) + 1, 1024)
+        self.shared = Segment(batch.blocks * self.shared_stride, written=False)
+        self.shared_base = batch.block_of * self.shared_stride - SHARED_START
+        self.shared_shadow = Shadow(len(self.shared.data), launch.timeline)
+        self.local_stride = 0
+        self.local = Segment(0)
+
+    def grow_stack(self, frame: Frame) -> None:
+        stride = round_up(frame.top - LOCAL_START, 16)
+        if stride > self.local_stride:
+            old = self.stacks
+            self.local_stride = max(stride, 2 * self.local_stride)
+            self.local = Segment(self.batch.size * self.local_stride)
+            self.stacks[:, : old.shape[1]] = old
+
+    @property
+    def stacks(self) -> Array:
+        return self.local.data.reshape(self.batch.size, self.local_stride)
+
+    def load(
+        self, space: str, addresses: Array, nbytes: int, ids: Array, access: Access = ORDINARY
+    ) -> Array:
+        """One unit for each lane in `ids`, or one for all if that is sure to be the same."""
+        parts = self.resolve(space, addresses, nbytes, ids, "reads")
+        result = np.empty(len(ids) if len(parts) > 1 else 0, UNITS[nbytes])
+        for part in parts:
+            units = part.offsets >> nbytes.bit_length() - 1
+            values = part.segment.data.view(UNITS[nbytes]).take(units)
+            if tracked := self._touch(part, units, nbytes, ids, access):
+                tracked[0].read(tracked[1])
+            self._check_written(part, units, nbytes, ids)
+            if len(parts) == 1:
+                return values
+            result[part.which] = values
+        return result
+
+    def store(
+        self, space: str, addresses: Array, values: Array, ids: Array, access: Access = ORDINARY
+    ) -> None:
+        values = _each(values.view(UNITS[values.itemsize]), len(ids))
+        for part in self.resolve(space, _each(addresses, len(ids)), values.itemsize, ids, "writes"):
+            self._store(part, values[part.which], ids, access)
+
+    def _store(self, part: Part, values: Array, ids: Array, access: Access) -> None:
+        nbytes = values.itemsize
+        units, data = part.offsets >> nbytes.bit_length() - 1, part.segment.data.view(values.dtype)
+        tracked = self._touch(part, units, nbytes, ids, access)
+        before = data.take(units) if tracked or access.strength else values
+        data[units] = values
+        if part.segment.written is not None:
+            part.segment.written.view(values.dtype)[units] = _ONES[nbytes]
+        self.batch.changes += not access.strength or not _same(before, values).all()
+        if tracked:
+            tracked[0].store(
+                tracked[1], lambda: _same(before, values), lambda: _same(data.take(units), values)
+            )
+
+    def update(
+        self, space: str, addresses: Array, nbytes: int, ids: Array, change: Update, access: Access
+    ) -> Array:
+        """An atomic read-modify-write by each lane in turn. Returns what each one saw."""
+        result = np.empty(len(ids), UNITS[nbytes])
+        for part in self.resolve(space, _each(addresses, len(ids)), nbytes, ids, "updates"):
+            units = part.offsets >> nbytes.bit_length() - 1
+            data = part.segment.data.view(UNITS[nbytes])
+            if tracked := self._touch(part, units, nbytes, ids, access):
+                shadow, touch = tracked
+                nothing = np.zeros(len(units), bool).copy
+                shadow.store(touch, nothing, nothing)
+                if access.authors is None:
+                    now = np.full(len(units), self.launch.timeline.now)
+                    self.batch.clocks.observe(touch.ids, now, access.acquires)
+            self._check_written(part, units, nbytes, ids)
+            before = data.take(units)
+            result[part.which] = change(data, units, part.which)
+            self.batch.changes += not _same(before, data.take(units)).all()
+        return result
+
+    def _touch(
+        self, part: Part, units: Array, nbytes: int, ids: Array, access: Access
+    ) -> tuple[Shadow, Touch] | None:
+        if not self.launch.checks_races or part.space not in ("shared", "global"):
+            return None
+        is_shared = part.space == "shared"
+        shadow = self.shared_shadow if is_shared else self.launch.shadow_of(part.segment)
+        ids = ids[part.which]
+        if access.authors is not None:
+            access = access._replace(authors=access.authors[part.which])
+        self.launch.timeline.advance(self.batch.site)
+        return shadow, Touch(
+            self.batch,
+            _each(units, len(ids)),
+            nbytes,
+            ids,
+            access,
+            is_shared,
+            lambda offset: self.describe(part.segment, offset),
+        )
+
+    def _check_written(self, part: Part, units: Array, nbytes: int, ids: Array) -> None:
+        written = part.segment.written
+        if (
+            written is not None
+            and not (flags := written.view(UNITS[nbytes]).take(units).view("u1")).all()
+        ):
+            first = int(flags.argmin())
+            offset = int(part.offsets[first // nbytes]) + first % nbytes
+            buffer, where = self.describe(part.segment, offset)
+            cause = f"`{self.batch.site.opcode}` reads {where}, which nothing has written"
+            remedy = "Write it first. If another thread does, put a barrier between the two."
+            lane = ids[part.which][first // nbytes]
+            self.batch.fault(self.batch.error("uninitialized", cause, remedy, lane, buffer))
+
+    def describe(self, segment: Segment, offset: int) -> tuple[str, str]:
+        """The name of the buffer at an offset, and words for that place."""
+        if isinstance(segment, Allocation):
+            name, start = segment.name, segment.start - segment.origin
+            return name, f"byte {offset - start} of `{name}`"
+        address = offset % self.shared_stride + SHARED_START
+        name, start, _ = self.launch.shared_range(address) or ("shared memory", 0, 0)
+        return name, f"byte {address - start} of shared `{name}`"
+
+    def resolve(
+        self, space: str, addresses: Array, nbytes: int, ids: Array, verb: str
+    ) -> list[Part]:
+        parts = self.check(space, addresses, nbytes, ids, verb)
+        if self.launch.profile:
+            self.launch.profile.count_access(self.batch.site, parts, nbytes, ids)
+        return parts
+
+    def check(
+        self, space: str, addresses: Array, nbytes: int, ids: Array, verb: str, align: int = 0
+    ) -> list[Part]:
+        """Finds where each access falls, and refuses those out of bounds or misaligned."""
+        parts = list(self._parts(space, addresses, nbytes, ids, verb, slice(None)))
+        align = align or nbytes
+        if align > 1 and np.bitwise_or.reduce(addresses) & align - 1:
+            for part in parts:
+                self._check_aligned(part, align, ids, verb)
+        return parts
+
+    def _check_aligned(self, part: Part, align: int, ids: Array, verb: str) -> None:
+        origin = part.segment.origin if isinstance(part.segment, Allocation) else 0
+        if len(odd := np.flatnonzero(part.offsets + origin & align - 1)):
+            buffer, where = None, f"{part.space} memory"
+            if part.space in ("shared", "global"):
+                buffer, where = self.describe(part.segment, int(part.offsets[odd[0]]))
+            cause = (
+                f"`{self.batch.site.opcode}` {verb} {where},"
+                f" at an address that is not a multiple of {align}"
+            )
+            remedy = f"Align the buffer and the offset to {align} bytes."
+            raise self.batch.error("misaligned", cause, remedy, ids[part.which][odd[0]], buffer)
+
+    def _parts(
+        self, space: str, addresses: Array, nbytes: int, ids: Array, verb: str, which: Array | slice
+    ) -> Iterator[Part]:
+        low, high = int(addresses.min()), int(addresses.max())
+        if space in ("generic", "global"):
+            window = low // WINDOW_BYTES
+            allocation = self.launch.heap.at_or_below(low)
+            if allocation and high + nbytes <= allocation.end:
+                yield Part(allocation, "global", which, addresses - allocation.origin)
+                return
+            if space == "global" or window not in _WINDOW_SPACES or high // WINDOW_BYTES != window:
+                yield from self._scattered(space, addresses, nbytes, ids, verb, which)
+                return
+            space, base = _WINDOW_SPACES[window], window * WINDOW_BYTES
+            addresses, low, high = addresses - base, low - base, high - base
+        if space == "param" and low >= LOCAL_START:
+            space = "local"
+        if space in ("param", "const"):
+            yield self._read_only(space, addresses, nbytes, ids, verb, which)
+        elif space == "local":
+            layout = self.batch.frame.layout
+            if not layout.covers(low, high + nbytes):
+                self._check_bounds(layout, "local", addresses, nbytes, ids, verb)
+            yield Part(self.local, space, which, ids * self.local_stride + addresses - LOCAL_START)
+        else:
+            base = self.shared_base.take(ids)
+            if high >> RANK_SHIFT and low >= 0:
+                base = self._remote_base(space, addresses, ids)
+                addresses = addresses & (1 << RANK_SHIFT) - 1
+                low, high = int(addresses.min()), int(addresses.max())
+            layout = self.launch.shared_layout
+            if not layout.covers(low, high + nbytes):
+                padded = low >= SHARED_START and high + nbytes <= SHARED_START + self.shared_stride
+                self._check_bounds(layout, "shared", addresses, nbytes, ids, verb, padded)
+            yield Part(self.shared, "shared", which, base + addresses)
+
+    def _read_only(
+        self, space: str, addresses: Array, nbytes: int, ids: Array, verb: str, which: Array | slice
+    ) -> Part:
+        kernel = self.launch.kernel
+        if verb != "reads":
+            cause = f"`{self.batch.site.opcode}` {verb} {space} memory, which is read-only"
+            raise self.batch.error("illegal", cause, "Copy it to a local variable first.", ids[0])
+        layout = kernel.param_layout if space == "param" else kernel.program.const_layout
+        if not layout.covers(int(addresses.min()), int(addresses.max()) + nbytes):
+            self._check_bounds(layout, space, addresses, nbytes, ids, verb)
+        segment = self.launch.parameters if space == "param" else kernel.program.constants
+        return Part(segment, space, which, addresses)
+
+    def _remote_base(self, space: str, addresses: Array, ids: Array) -> Array:
+        batch, size = self.batch, self.launch.cluster_size
+        own, rank = batch.block_of[ids], (addresses >> RANK_SHIFT) - 1
+        blocks = np.where(rank < 0, own, own - own % size + rank)
+        stray = np.broadcast_to(rank >= size, blocks.shape) | (space == "shared") & (blocks != own)
+        if stray.any():
+            first = stray.argmax()
+            address = _each(addresses, len(ids))[first]
+            cause = f"{address:#x} is not an address in the {space} window of this block"
+            if space != "shared":
+                cause += f", whose cluster has {size} block{'s' * (size > 1)}"
+            raise batch.error("out-of-bounds", cause, _BOUNDS_REMEDY, ids[first])
+        if (gone := batch.running[blocks] == 0).any():
+            other = self.launch.block_at(batch.first_block + int(blocks[gone.argmax()]))
+            cause = (
+                f"`{batch.site.opcode}` reaches the shared memory of block {other}, which exited"
+            )
+            remedy = "Keep every block alive until its cluster is done: end with a cluster barrier."
+            batch.fault(batch.error("race", cause, remedy, ids[gone.argmax()]))
+        return blocks * self.shared_stride - SHARED_START
+
+    def _scattered(
+        self, space: str, addresses: Array, nbytes: int, ids: Array, verb: str, which: Array | slice
+    ) -> Iterator[Part]:
+        """Takes one allocation or window at a time."""
+        addresses, pending = _each(addresses, len(ids)), np.arange(len(ids))
+        while len(pending):
+            left = addresses[pending]
+            first = int(left[0])
+            allocation = self.launch.heap.at_or_below(first)
+            if space == "generic" and first // WINDOW_BYTES in _WINDOW_SPACES:
+                inside = left // WINDOW_BYTES == first // WINDOW_BYTES
+                at = pending[inside]
+                yield from self._parts(space, left[inside], nbytes, ids[at], verb, at)
+            elif allocation and first + nbytes <= allocation.end:
+                inside = (left >= allocation.start) & (left <= allocation.end - nbytes)
+                yield Part(allocation, "global", pending[inside], left[inside] - allocation.origin)
+            else:
+                error = self._global_error(first, nbytes, ids[pending[0]], verb)
+                if not allocation or first + nbytes > allocation.padded_end:
+                    raise error
+                self.batch.fault(error)
+                inside = (left >= allocation.start) & (left <= allocation.padded_end - nbytes)
+                yield Part(allocation, "global", pending[inside], left[inside] - allocation.origin)
+            pending = pending[~inside]
+
+    def _global_error(self, address: int, nbytes: int, lane: int, verb: str) -> KernelError:
+        near = self.launch.heap.nearest(address)
+        found = (near.name, near.start, near.end - near.start) if near else None
+        return self._bounds_error("global", found, address, nbytes, lane, verb)
+
+    def _check_bounds(
+        self,
+        layout: Layout,
+        space: str,
+        addresses: Array,
+        nbytes: int,
+        ids: Array,
+        verb: str,
+        padded: bool = False,
+    ) -> None:
+        if (stray := layout.outside(addresses, nbytes)).any():
+            address = int(addresses[stray.argmax()])
+            near = (
+                self.launch.shared_range(address) if space == "shared" else layout.nearest(address)
+            )
+            error = self._bounds_error(space, near, address, nbytes, ids[stray.argmax()], verb)
+            if not padded:
+                raise error
+            self.batch.fault(error)
+
+    def _bounds_error(
+        self, space: str, near: Range | None, address: int, nbytes: int, lane: int, verb: str
+    ) -> KernelError:
+        if near:
+            name, start, size = near
+            kind = "" if space == "global" else f"{space} "
+            where = f"offset {address - start} of {kind}`{name}`, which has {size} bytes"
+        else:
+            where = f"address {address % 2**64:#x}, which is in no live {space} allocation"
+        cause = f"out of bounds: `{self.batch.site.opcode}` {verb} {nbytes} bytes at {where}"
+        return self.batch.error("out-of-bounds", cause, _BOUNDS_REMEDY, lane, near and near[0])
+
+    def read_string(self, address: int, lane: int) -> bytes:
+        """A C string at a generic address."""
+        ids = np.array([lane])
+        (part,) = self.check("generic", np.array([address]), 1, ids, "reads")
+        rest = part.segment.data[part.offsets[0] :]
+        length = int((rest[:4096] == 0).argmax() if 0 in rest[:4096] else (rest == 0).argmax())
+        self.check("generic", np.array([address + length]), 1, ids, "reads")
+        return rest[:length].tobytes()
+
+
+_ONES = {nbytes: np.ones(nbytes, np.uint8).view(unit)[0] for nbytes, unit in UNITS.items()}
+
+
+def _each(values: Array, count: int) -> Array:
+    return values if len(values) == count else values.repeat(count)
+
+
+def _same(first: Array, second: Array) -> Array:
+    if first.itemsize < 16:
+        return np.asarray(first == second)
+    halves = first.view(np.uint64) == np.ascontiguousarray(second).view(np.uint64)
+    return np.asarray(halves[::2] & halves[1::2])

@@ -1,0 +1,239 @@
+"""Runs a batch's groups, earliest in the program first, so that diverged lanes meet again.
+
+A group that cannot go on is parked: at a gate, or at the head of a loop that polls. When nothing
+else can run, all parked groups are tried again. If such a round changes nothing at all, no later
+one will either.
+"""
+
+from __future__ import annotations
+
+import zlib
+from enum import Enum, auto
+
+import numpy as np
+
+from nvdsl.errors import KernelError
+from nvdsl.sim.batch import Batch
+from nvdsl.sim.flow import Block, Call, Jump, members
+from nvdsl.sim.hardware import MAX_STACK_BYTES
+from nvdsl.sim.lanes import LOCAL_START, Frame, Group, Lanes, Subgroup
+from nvdsl.sim.scalars import Array
+
+#: A loop that polls and also changes things still lets others run this often.
+_POLLS_PER_TURN = 16
+#: Rounds of polling after which other batches and streams get a turn.
+_ROUNDS_PER_TURN = 256
+_STEPS_PER_HEARTBEAT = 2000
+_MAX_CALL_DEPTH = 1024
+
+Key = tuple[int, ...]
+
+
+class Outcome(Enum):
+    DONE = auto()
+    #: Still polling, and perhaps getting somewhere.
+    BUSY = auto()
+    #: Only a change from outside can help.
+    STUCK = auto()
+
+
+def _key(g: Group) -> Key:
+    return (*g.frame.path, g.pc)
+
+
+class Scheduler:
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.launch = batch.launch
+        first = Group(batch, batch.frame, batch.everyone, 0)
+        self.ready: dict[Key, Group] = {_key(first): first}
+        self.parked: dict[Key, Group] = {}
+        self.polls = 0
+        self.heartbeat = 0
+        #: Gates that are to let their lanes through once, whatever they wait for.
+        self.forced: set[Key] = set()
+
+    def run(self) -> Outcome:
+        batch, idle, rounds, fingerprint = self.batch, 0, 0, None
+        while True:
+            changes, polls = batch.changes, batch.memory_polls
+            self.ready, self.parked = self.ready or self.parked, {}
+            while self.ready:
+                self._advance(self.ready.pop(min(self.ready)))
+            if not self.parked:
+                return Outcome.DONE
+            idle = idle + 1 if batch.changes == changes else 0
+            # A fingerprint is costly, so only rounds 2 and 3, 4 and 5, 8 and 9, ... are compared.
+            if idle > 1 and (idle & -2).bit_count() == 1:
+                previous, fingerprint = fingerprint, self._fingerprint()
+                if idle % 2 and previous == fingerprint:
+                    return Outcome.STUCK
+            rounds += batch.memory_polls != polls
+            if rounds >= _ROUNDS_PER_TURN:
+                return Outcome.BUSY
+
+    def _fingerprint(self) -> list[tuple[Key, int]]:
+        found = []
+        for key, g in sorted(self.parked.items()):
+            checksum, frame, pc = zlib.crc32(g.ids.tobytes()), g.frame, g.pc
+            for register in members(frame.routine.blocks[pc].live):
+                checksum = zlib.crc32(g.spread(g[register]).tobytes(), checksum)
+            while frame.caller:
+                frame = frame.caller
+                for values in frame.registers.values():
+                    checksum = zlib.crc32(values[g.ids].tobytes(), checksum)
+            found.append((key, checksum))
+        return found
+
+    def _add(self, g: Group, table: dict[Key, Group]) -> None:
+        key = _key(g)
+        table[key] = table[key].merge(g) if key in table else g
+
+    def _advance(self, g: Group) -> None:
+        """Runs a group until it ends, splits, waits, or overtakes another."""
+        batch, blocks = self.batch, g.frame.routine.blocks
+        batch.frame = g.frame
+        while True:
+            block = blocks[g.pc]
+            if block.gate:
+                if (passed := self._pass_gate(g, block)) is None:
+                    return
+                g = passed
+            self._execute(g, block)
+            end, origin = block.end, g.pc
+            batch.site = block.steps[-1].site
+            if end is None or isinstance(end, Jump):
+                choices = end.choose(g) if end and end.choose else None
+                if choices is not None and len(choices) > 1 and (choices != choices[0]).any():
+                    self._diverge(g, block, choices)
+                    return
+                g.pc = block.successors[0 if choices is None else int(choices[0])]
+                if g.poll and g.pc <= origin and self._yields(g):
+                    self._add(g, self.parked)
+                    return
+                if self.ready and _key(g) >= min(self.ready):
+                    self._add(g, self.ready)
+                    return
+            elif isinstance(end, Call):
+                return self._call(g, block, end)
+            elif end.exits or g.frame.caller is None:
+                return batch.retire(g)
+            else:
+                return self._return(g, g.frame.caller)
+
+    def _execute(self, g: Group, block: Block) -> None:
+        batch, profile = self.batch, self.launch.profile
+        for run, site, guard, dead, counted in block.operations:
+            batch.site = site
+            active: Group | None = g
+            if guard is None or (count := np.count_nonzero(mask := guard(g))) == len(mask):
+                run(g)
+            elif count:
+                active = Subgroup(g, mask)
+                run(active)
+                active.write_back()
+            else:
+                active = None
+            if profile and counted:
+                profile.count_instruction(site, g, active)
+            for register in dead:
+                g.pop(register, None)
+        if profile and block.steps[-1].counted and not callable(block.steps[-1].action):
+            profile.count_instruction(block.steps[-1].site, g, g)
+        batch.steps += len(block.steps)
+        if batch.steps > self.heartbeat:
+            self._beat(g, block)
+
+    def _beat(self, g: Group, block: Block) -> None:
+        batch, limit = self.batch, self.launch.step_limit
+        if batch.steps > limit:
+            batch.site = block.steps[-1].site
+            cause = (
+                f"the kernel is still running after {limit} steps, and may be in an endless loop"
+            )
+            remedy = "If it is only long, raise the limit with NVDSL_SIM_STEP_LIMIT."
+            raise batch.error("deadlock", cause, remedy, g.ids[0])
+        self.heartbeat = min(batch.steps + _STEPS_PER_HEARTBEAT, limit)
+        self.launch.show_progress()
+
+    def _pass_gate(self, g: Group, block: Block) -> Group | None:
+        assert block.gate
+        key = _key(g)
+        if key in self.parked:
+            g = self.parked.pop(key).merge(g)
+        self.batch.site = block.steps[0].site
+        mask = block.gate.ready(g)
+        if mask is None or mask.all() or key in self.forced:
+            self.forced.discard(key)
+            return g
+        if not mask.any():
+            self.parked[key] = g
+            return None
+        passed, self.parked[key] = g.divide([(mask, g.pc), (~mask, g.pc)])
+        return passed
+
+    def _yields(self, g: Group) -> bool:
+        self.polls += 1
+        if g.polled_at == self.batch.changes or self.polls % _POLLS_PER_TURN == 0:
+            g.last_poll, g.poll = g.poll, None
+            return True
+        g.poll = None
+        return False
+
+    def _diverge(self, g: Group, block: Block, choices: Array) -> None:
+        taken = (0, 1) if choices.dtype == bool else np.unique(choices).tolist()
+        for part in g.divide([(choices == each, block.successors[each]) for each in taken]):
+            waits = part.poll and part.pc <= g.pc and self._yields(part)
+            self._add(part, self.parked if waits else self.ready)
+
+    def _call(self, g: Group, block: Block, call: Call) -> None:
+        caller = g.frame
+        g.save_live(caller.routine.blocks[block.successors[0]].live)
+        for routine, mask in call.callees(g):
+            if (frame := caller.callees.get((g.pc, routine))) is None:
+                frame = caller.callees[g.pc, routine] = Frame(routine, caller, g.pc)
+                if (
+                    len(frame.path) > 2 * _MAX_CALL_DEPTH
+                    or frame.top - LOCAL_START > MAX_STACK_BYTES
+                ):
+                    cause = f"stack overflow, {len(frame.path) // 2} calls deep"
+                    raise self.batch.error("illegal", cause, "Bound the recursion.", g.ids[0])
+                self.batch.memory.grow_stack(frame)
+            source = g if mask is None else Subgroup(g, mask)
+            inner = Group(self.batch, frame, source.lanes, 0)
+            inner.poll, inner.polled_at = g.poll, g.polled_at
+            call.pass_arguments(source, inner)
+            self._add(inner, self.ready)
+
+    def _return(self, g: Group, caller: Frame) -> None:
+        block = caller.routine.blocks[g.frame.call_pc]
+        assert isinstance(block.end, Call)
+        outer = Group(self.batch, caller, Lanes(g.ids), block.successors[0])
+        outer.poll, outer.polled_at = g.poll, g.polled_at
+        block.end.take_results(outer, g)
+        self._add(outer, self.ready)
+
+    def reports(self) -> list[KernelError]:
+        """What each parked group waits for."""
+        found = []
+        for _, g in sorted(self.parked.items()):
+            block = g.frame.routine.blocks[g.pc]
+            self.batch.frame, self.batch.site = g.frame, block.steps[0].site
+            if block.gate and (mask := block.gate.ready(g)) is not None and not mask.all():
+                found.append(block.gate.explain(g))
+            elif g.last_poll:
+                found.append(g.last_poll(g))
+            else:
+                found.append(self.batch.error("deadlock", "this thread spins", "", g.ids[0]))
+        return found
+
+    def force(self) -> bool:
+        """Lets lanes past a wait that hardware would likely get past, and reports it."""
+        for key, g in sorted(self.parked.items()):
+            block = g.frame.routine.blocks[g.pc]
+            if block.gate and block.gate.yields:
+                self.batch.site = block.steps[0].site
+                self.batch.fault(block.gate.explain(g))
+                self.forced.add(key)
+                return True
+        return any(rescue() for rescue in self.batch.rescues)

@@ -1,0 +1,183 @@
+"""The simulator as a `Device`."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from nvdsl.errors import DeviceError, KernelError, Place
+from nvdsl.runtime.device import Device, Image, LaunchShape, TensorMapFields
+from nvdsl.sim import tensor_map
+from nvdsl.sim.hardware import DEVICE_START, H100
+from nvdsl.sim.heap import Allocation, Heap, host_bytes
+from nvdsl.sim.launch import Launch
+from nvdsl.sim.profile import Counter, LaunchProfile
+from nvdsl.sim.program import Kernel, Program
+from nvdsl.sim.streams import Marker, Streams
+
+#: What the host gets for device memory that nothing wrote: NaN in every float type.
+_POISON = 0xFF
+
+
+class Simulator(Device):
+    """An H100 that runs PTX on the CPU, and checks it.
+
+    A fault is raised as a `KernelError` from the call that ran the kernel. With `on_fault`, faults
+    that hardware would most likely survive are passed to it instead, once for each line and kind,
+    and the run carries on.
+    """
+
+    info = H100
+
+    def __init__(self, *, on_fault: Callable[[KernelError], None] | None = None) -> None:
+        self._on_fault = on_fault
+        self._reported: set[tuple[str, Place | None]] = set()
+        self._lock = threading.RLock()
+        self._heap = Heap()
+        self._streams = Streams()
+        self._programs: weakref.WeakKeyDictionary[Image, Program] = weakref.WeakKeyDictionary()
+        self._launch_numbers = count(1)
+        self._profiles: list[LaunchProfile] | None = None
+
+    def alloc(self, nbytes: int, name: str = "") -> int:
+        with self._lock:
+            return self._heap.allocate(nbytes, name).start
+
+    def alloc_managed(self, nbytes: int, name: str = "") -> int:
+        with self._lock:
+            return self._heap.allocate(nbytes, name, managed=True).start
+
+    def free(self, address: int) -> None:
+        with self._lock:
+            allocation = self._heap.starting_at(address)
+            self._streams.when_idle(lambda: self._heap.release(allocation))
+
+    def register_host(self, address: int, nbytes: int) -> None:
+        with self._lock:
+            self._heap.adopt(address, nbytes)
+
+    def unregister_host(self, address: int) -> None:
+        with self._lock:
+            self.synchronize()
+            self._heap.release(self._heap.starting_at(address))
+
+    def copy(self, destination: int, source: int, nbytes: int, stream: int = 0) -> None:
+        if not nbytes:
+            return
+        with self._lock:
+            target, to = self._heap.span(destination, nbytes)
+            origin, at = self._heap.span(source, nbytes)
+            data = origin.data[at : at + nbytes] if origin else host_bytes(source, nbytes)
+            if origin is None and not self._streams.is_idle(stream):
+                data = data.copy()
+            space = target.data[to : to + nbytes] if target else host_bytes(destination, nbytes)
+
+            def move() -> None:
+                space[:] = data
+                written = None if origin is None else origin.written
+                if written is None or written[at : at + nbytes].all():
+                    if target:
+                        target.mark_written(to, to + nbytes)
+                elif target and target.start > DEVICE_START:
+                    target.flags()[to : to + nbytes] = written[at : at + nbytes]
+                elif self._on_fault is None:
+                    space[written[at : at + nbytes] == 0] = _POISON
+
+            self._streams.submit(stream, move)
+
+    def fill(self, address: int, pattern: bytes, count: int, stream: int = 0) -> None:
+        nbytes = len(pattern) * count
+        if not nbytes:
+            return
+        with self._lock:
+            target, to = self._heap.span(address, nbytes)
+            if target is None or len(pattern) not in (1, 2, 4) or address % len(pattern):
+                raise DeviceError(f"cannot fill {address:#x} with a {len(pattern)}-byte pattern")
+
+            def write(target: Allocation = target) -> None:
+                unit = f"u{len(pattern)}"
+                target.data[to : to + nbytes].view(unit)[:] = np.frombuffer(pattern, unit)
+                target.mark_written(to, to + nbytes)
+
+            self._streams.submit(stream, write)
+
+    def load(self, image: Image, name: str) -> Any:
+        with self._lock:
+            if image not in self._programs:
+                self._programs[image] = Program(image, self._heap)
+            return self._programs[image].kernel(name)
+
+    def encode_tensor_map(self, fields: TensorMapFields) -> bytes:
+        return tensor_map.encode(fields)
+
+    def launch(self, function: Any, shape: LaunchShape, parameters: int, stream: int = 0) -> None:
+        if not isinstance(function, Kernel) or function.program.heap is not self._heap:
+            raise DeviceError("this kernel was not loaded by this simulator")
+        with self._lock:
+            report = self._report_once if self._on_fault else None
+            launch = Launch(function, shape, parameters, next(self._launch_numbers), report)
+            if self._profiles is not None:
+                self._profiles.append(LaunchProfile(function.name, launch.shape))
+                launch.profile = Counter(self._profiles[-1])
+            self._streams.submit(stream, launch)
+
+    def _report_once(self, error: KernelError) -> None:
+        if self._on_fault and (error.kind, error.place) not in self._reported:
+            self._reported.add((error.kind, error.place))
+            self._on_fault(error)
+
+    @contextmanager
+    def profile(self) -> Iterator[list[LaunchProfile]]:
+        """Counts what each launch in the `with` block does, line by line."""
+        outer, self._profiles = self._profiles, (profiles := list[LaunchProfile]())
+        try:
+            yield profiles
+        finally:
+            self._profiles = outer
+            if outer is not None:
+                outer += profiles
+
+    def synchronize(self, stream: int | None = None) -> None:
+        with self._lock:
+            self._streams.run_until(lambda: self._streams.is_idle(stream))
+
+    def create_stream(self) -> int:
+        with self._lock:
+            return self._streams.create()
+
+    def destroy_stream(self, stream: int) -> None:
+        with self._lock:
+            self._streams.destroy(stream)
+
+    def create_event(self) -> int:
+        with self._lock:
+            return self._streams.create_event()
+
+    def destroy_event(self, event: int) -> None:
+        with self._lock:
+            self._streams.marker(event)
+            del self._streams.events[event]
+
+    def record_event(self, event: int, stream: int = 0) -> None:
+        with self._lock:
+            self._streams.marker(event)
+            self._streams.events[event] = marker = Marker()
+            self._streams.submit(stream, marker.reach)
+
+    def wait_event(self, event: int, stream: int = 0) -> None:
+        with self._lock:
+            self._streams.submit(stream, self._streams.marker(event))
+
+    def synchronize_event(self, event: int) -> None:
+        with self._lock:
+            marker = self._streams.marker(event)
+            self._streams.run_until(lambda: marker.reached)
+
+    def elapsed_ms(self, start: int, end: int) -> float:
+        raise DeviceError("the simulator has no clock", "Measure times on a GPU.")
