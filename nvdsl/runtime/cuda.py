@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from cuda.bindings import driver as cu
-from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from nvdsl.errors import ArgumentError, CompileError, DeviceError, Error, FaultKind, KernelError
 from nvdsl.runtime.device import (
@@ -83,11 +82,16 @@ def _check(function: Callable[..., Any], *args: Any, failure: str = "") -> Any:
     return results[0] if results else None
 
 
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
 def device_count() -> int:
     """0 where there is no driver or no GPU. A driver that is there but fails is a DeviceError."""
     try:
-        load_nvidia_dynamic_lib("cuda")
-    except DynamicLibNotFoundError:
+        _library()
+    except OSError:
         return 0
     (status,) = cu.cuInit(0)
     # A toolkit's stub library is there to be linked against, and is no driver.
@@ -116,7 +120,7 @@ def device_of(address: int) -> int:
 
 def _describe(handle: Any, index: int) -> DeviceInfo:
     def ask(name: str) -> int:
-        attribute = cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(_check(cu.cuDeviceGetAttribute, attribute, handle))
 
     return DeviceInfo(
@@ -146,6 +150,28 @@ def _outside_any_capture() -> Iterator[None]:
         yield
     finally:
         _check(cu.cuThreadExchangeStreamCaptureMode, previous)
+
+
+def _encode_tiled(fields: TensorMapFields) -> tuple[Any, bytes]:
+    """cuda.h wants the result on 64 bytes, and the bindings put theirs on only 16."""
+    space = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
+    result = ctypes.addressof(space) + -ctypes.addressof(space) % TENSOR_MAP_BYTES
+    longs, words = ctypes.c_uint64 * len(fields.sizes), ctypes.c_uint32 * len(fields.sizes)
+    status = _library().cuTensorMapEncodeTiled(
+        ctypes.c_void_p(result),
+        fields.data_type,
+        len(fields.sizes),
+        ctypes.c_void_p(fields.address),
+        longs(*fields.sizes),
+        longs(*fields.strides),
+        words(*fields.box),
+        words(*fields.element_strides),
+        fields.interleave,
+        fields.swizzle,
+        fields.l2_promotion,
+        fields.oob_fill,
+    )
+    return cu.CUresult(status), ctypes.string_at(result, TENSOR_MAP_BYTES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -261,7 +287,7 @@ class CudaDevice(Device):
         handle = self._call(cu.cuModuleGetFunction, module, name.encode(), failure=failure)
 
         def ask(attribute: str) -> int:
-            key = cu.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{attribute}"]
+            key = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{attribute}")
             return int(self._call(cu.cuFuncGetAttribute, key, handle))
 
         return _Function(
@@ -274,23 +300,8 @@ class CudaDevice(Device):
         )
 
     def encode_tensor_map(self, fields: TensorMapFields) -> bytes:
-        encoded = self._call(
-            cu.cuTensorMapEncodeTiled,
-            cu.CUtensorMapDataType(fields.data_type),
-            len(fields.sizes),
-            fields.address,
-            [*map(cu.cuuint64_t, fields.sizes)],
-            # The driver refuses null strides even at rank 1, where it reads none.
-            [*map(cu.cuuint64_t, fields.strides or (0,))],
-            [*map(cu.cuuint32_t, fields.box)],
-            [*map(cu.cuuint32_t, fields.element_strides)],
-            cu.CUtensorMapInterleave(fields.interleave),
-            cu.CUtensorMapSwizzle(fields.swizzle),
-            cu.CUtensorMapL2promotion(fields.l2_promotion),
-            cu.CUtensorMapFloatOOBfill(fields.oob_fill),
-            failure=f"the {self.info.name} cannot take the tensor map {fields}",
-        )
-        return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
+        failure = f"the {self.info.name} cannot take the tensor map {fields}"
+        return bytes(self._call(_encode_tiled, fields, failure=failure))
 
     def launch(self, function: Any, shape: LaunchShape, parameters: int, stream: int = 0) -> None:
         config = self._launch_config(function, shape, stream)
@@ -341,7 +352,7 @@ class CudaDevice(Device):
             self._opt_in(function, "NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
 
     def _opt_in(self, function: _Function, attribute: str, value: int) -> None:
-        key = cu.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{attribute}"]
+        key = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{attribute}")
         self._call(cu.cuFuncSetAttribute, function.handle, key, value)
 
     def synchronize(self, stream: int | None = None) -> None:

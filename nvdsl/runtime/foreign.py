@@ -58,7 +58,8 @@ class _Parameter(NamedTuple):
                 return (value % (1 << bits)).to_bytes(self.nbytes, "little")
         given = f"{len(value)} bytes" if isinstance(value, bytes) else repr(value)
         raise ArgumentError(
-            f"{self.name} is a .{self.kind} parameter of {self.nbytes} bytes, and cannot hold {given}",
+            f"{self.name} is a .{self.kind} parameter of {self.nbytes} bytes, "
+            f"and cannot hold {given}",
             "Check the order and the types of the arguments against the .entry line.",
         )
 

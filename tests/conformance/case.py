@@ -36,9 +36,9 @@ class Output:
     def got(self):
         return self.settle(self.array)
 
-    def mismatches(self, got, want):
-        """Where two results differ by more than PTX allows. It leaves a NaN's payload open."""
-        want = np.asarray(want)
+    def mismatches(self):
+        """Where the result is further off than PTX allows. It leaves a NaN's payload open."""
+        got, want = self.got, self.want
         assert got.shape == want.shape, f"shapes {got.shape} and {want.shape}"
         with np.errstate(all="ignore"):
             if not self.exact:
@@ -68,12 +68,10 @@ class Trial:
             grid=self.grid, block=self.block, cluster=self.cluster, shared_bytes=self.shared_bytes
         )(*self.args)
 
-    def check(self, references=None):
-        """Compares the outputs with NumPy's, or with those of another device."""
-        references = references or [output.want for output in self.outputs]
-        for number, (output, want) in enumerate(zip(self.outputs, references, strict=True)):
-            got, want = output.got, np.asarray(want)
-            wrong = np.argwhere(output.mismatches(got, want))
+    def check(self):
+        for number, output in enumerate(self.outputs):
+            got, want = output.got, output.want
+            wrong = np.argwhere(output.mismatches())
             examples = [
                 f"\n  at {at}: got {got[at]!s}, want {want[at]!s}"
                 + "".join(f", from {operand[at[0]]!s}" for operand in self.operands)

@@ -5,15 +5,21 @@ import subprocess
 import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
 
+from tests.conformance import hardware
 from tests.conformance.case import PTX_FOLDER
 from tests.conformance.corpus import CASES, COMPILED, FORMS
 from tests.conformance.instructions.form import HEADER
 from tests.conformance.ptx_text import kernel_names
 
 
+@pytest.fixture(scope="module")
+def recorded():
+    return hardware.recordings()
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_case(name):
-    CASES[name].run().check()
+def test_case(name, recorded):
+    hardware.verify(CASES[name], recorded)
 
 
 def test_no_case_hides_another():

@@ -1,0 +1,47 @@
+"""The whole path of the GPU comparison, with the stand-in driver in the GPU's place."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.conformance import hardware
+from tests.conformance.corpus import CASES
+from tests.driver import stand_in
+
+
+def compare(*arguments, **settings):
+    command = [sys.executable, "-m", "tests.conformance.compare", *arguments]
+    environment = stand_in.environment(**settings)
+    return subprocess.run(
+        command, env=environment, cwd=stand_in.ROOT, capture_output=True, text=True
+    )
+
+
+@pytest.mark.simulator
+def test_saved_outputs_are_checked_from_then_on(tmp_path):
+    done = compare("triton-softmax", "cuda-wgmma-k_128", "ptx-add_s32", "--save", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "3 are identical" in done.stdout
+    (recording,) = hardware.recordings(tmp_path)
+    assert set(recording.cases) == {"triton-softmax", "ptx-add_s32"}, "the third is too large"
+
+    case = CASES["ptx-add_s32"]
+    hardware.verify(case, [recording])
+    recording.cases[case.name][1][0][40] ^= 1
+    with pytest.raises(AssertionError, match=r"1 of \d+ elements"):
+        hardware.verify(case, [recording])
+    assert recording.outputs_for(case.name, CASES["ptx-sub_s32"].trial()) is None
+
+
+def test_a_fault_on_the_gpu_is_reported_and_the_rest_still_run():
+    # Each new process meets the failure at its first tensor map, which only the first case has.
+    failure = {"fail_at": "cuTensorMapEncodeTiled", "failure": "ILLEGAL_INSTRUCTION"}
+    done = compare("cuda-tma_load-1-None", "ptx-add_s32", **failure)
+    assert done.returncode == 1
+    assert "1 failed on the GPU" in done.stdout and "1 are identical" in done.stdout
+
+
+def test_the_stand_in_cannot_pass_for_hardware():
+    done = compare("ptx-add_s32", "--save")
+    assert done.returncode == 1 and "not hardware" in done.stderr

@@ -1,0 +1,159 @@
+"""Modules, functions and launches."""
+
+import ctypes
+import math
+from dataclasses import dataclass
+
+from cuda.bindings import driver as cu
+
+import nvdsl as nv
+from nvdsl.runtime.device import Image, LaunchShape
+from tests.driver.model import memory, streams
+from tests.driver.model.binaries import Binary, Kernel
+from tests.driver.model.contexts import MAX_BLOCK, MAX_GRID, SHARED_KIB
+from tests.driver.model.state import Context, Refusal, call, put, read, require
+
+DYNAMIC_SHARED, LARGE_CLUSTERS = (
+    "MAX_DYNAMIC_SHARED_SIZE_BYTES",
+    "NON_PORTABLE_CLUSTER_SIZE_ALLOWED",
+)
+
+
+@dataclass(eq=False)
+class Module:
+    context: Context
+    binary: Binary
+    image: Image
+    functions: dict
+
+
+@dataclass(eq=False)
+class Function:
+    context: Context
+    image: Image
+    name: str
+    kernel: Kernel
+    attributes: dict
+
+
+@call()
+def cuModuleLoadData(driver, context, out, address):
+    require(address, "the image is null")
+    binary = Binary(address, context.capability, driver.settings.version)
+    put(out, driver.new_handle(Module(context, binary, Image(binary.ptx), {})))
+
+
+@call()
+def cuModuleLoadDataEx(driver, context, out, address, count, keys, values):
+    names = [cu.CUjit_option(key).name for key in read(keys, ctypes.c_int, count)]
+    options = dict(zip(names, read(values, ctypes.c_uint64, count), strict=True))
+    try:
+        cuModuleLoadData(driver, context, out, address)
+    except Refusal as refusal:
+        if log := options.get("CU_JIT_ERROR_LOG_BUFFER"):
+            size = options["CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES"] % 2**32
+            text = refusal.rule.encode()[: size - 1] + b"\0"
+            ctypes.memmove(log, text, len(text))
+        raise
+
+
+@call()
+def cuModuleUnload(driver, context, handle):
+    module = driver.find(Module, handle, context)
+    streams.drain(driver, context)
+    for each in [handle, *module.functions.values()]:
+        del driver.objects[each]
+
+
+@call()
+def cuModuleGetFunction(driver, context, out, handle, name):
+    module, name = driver.find(Module, handle, context), ctypes.string_at(name).decode()
+    if name not in module.functions:
+        kernel = module.binary.kernel(name)
+        # Each quarter of an SM has 16,384 registers, which warps take 8 a thread at a time.
+        threads = 4 * 32 * (16384 // (32 * -(-kernel.registers // 8) * 8))
+        attributes = {
+            "MAX_THREADS_PER_BLOCK": min(
+                threads, math.prod(kernel.directives.get("maxntid", [1024]))
+            ),
+            "NUM_REGS": kernel.registers,
+            "SHARED_SIZE_BYTES": kernel.static_shared_bytes,
+            DYNAMIC_SHARED: 48 * 1024 - kernel.static_shared_bytes,
+            LARGE_CLUSTERS: 0,
+        }
+        function = Function(context, module.image, name, kernel, attributes)
+        module.functions[name] = driver.new_handle(function)
+    put(out, module.functions[name])
+
+
+def attribute_name(key):
+    return cu.CUfunction_attribute(key).name.removeprefix("CU_FUNC_ATTRIBUTE_")
+
+
+@call()
+def cuFuncGetAttribute(driver, context, out, key, handle):
+    attributes, name = driver.find(Function, handle, context).attributes, attribute_name(key)
+    require(name in attributes, f"the stand-in has no attribute {name}", "NOT_SUPPORTED")
+    put(out, attributes[name], ctypes.c_int)
+
+
+@call()
+def cuFuncSetAttribute(driver, context, handle, key, value):
+    function, name = driver.find(Function, handle, context), attribute_name(key)
+    most_shared = SHARED_KIB[context.capability] * 1024 - function.kernel.static_shared_bytes
+    limits = {DYNAMIC_SHARED: most_shared, LARGE_CLUSTERS: 1}
+    require(value <= limits.get(name, -1), f"{name} cannot be set to {value}")
+    function.attributes[name] = value
+
+
+def check_shape(function, grid, block, cluster, shared_bytes):
+    """Returns the cluster that the launch gets."""
+    attributes, directives = function.attributes, function.kernel.directives
+    sides = zip((*grid, *block), (*MAX_GRID, *MAX_BLOCK), strict=True)
+    require(all(0 < side <= most for side, most in sides), "a side is 0 or too long")
+    require(math.prod(block) <= math.prod(directives.get("maxntid", [1024])), "too many threads")
+    require(block == directives.get("reqntid", block), "the kernel requires another block")
+    fits = math.prod(block) <= attributes["MAX_THREADS_PER_BLOCK"]
+    require(fits, "the block needs too many registers", "LAUNCH_OUT_OF_RESOURCES")
+    require(shared_bytes <= attributes[DYNAMIC_SHARED], "that much shared memory needs the opt-in")
+    require(not cluster or function.context.capability >= 90, "no clusters", "NOT_SUPPORTED")
+
+    required = directives.get("reqnctapercluster")
+    cluster = cluster or required or (1, 1, 1)
+    for condition, rule in [
+        (cluster == (required or cluster), "the kernel requires another cluster"),
+        (all(c and g % c == 0 for g, c in zip(grid, cluster, strict=True)), "a cluster is cut"),
+        (math.prod(cluster) <= (16 if attributes[LARGE_CLUSTERS] else 8), "too large a cluster"),
+    ]:
+        require(condition, rule, "INVALID_CLUSTER_SIZE")
+    return cluster
+
+
+@call()
+def cuLaunchKernelEx(driver, context, handle, stream, parameters, extra, shared_bytes, *sides):
+    function = driver.find(Function, handle, context)
+    stream = streams.find_stream(driver, context, stream)
+    grid, block, cluster = (tuple(sides[first : first + 3]) for first in (0, 3, 6))
+    cluster = check_shape(function, grid, block, cluster, shared_bytes)
+    sizes = function.kernel.parameter_sizes
+    require(not extra, "the stand-in takes only a table of parameters", "NOT_SUPPORTED")
+    require(parameters or not sizes, "the parameters are null")
+    # The values are copied now, and the caller may reuse their storage.
+    values = list(map(ctypes.string_at, read(parameters, ctypes.c_uint64, len(sizes)), sizes))
+
+    def run():
+        for value in values:
+            target = len(value) == 8 and memory.holder(driver, int.from_bytes(value, "little"))
+            if target and target.kind == memory.DEVICE and target.context is not context:
+                raise nv.KernelError("out-of-bounds", "a parameter points into another GPU")
+        table = (ctypes.c_char_p * len(values))(*values)
+        loaded = driver.simulator.load(function.image, function.name)
+        shape = LaunchShape(grid, block, cluster, shared_bytes)
+        driver.simulator.launch(loaded, shape, ctypes.addressof(table))
+
+    streams.enqueue(stream, run)
+
+
+@call()
+def cuLaunchKernel(*args):
+    cuLaunchKernelEx(*args)
