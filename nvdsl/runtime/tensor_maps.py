@@ -18,8 +18,9 @@ MAX_BOX_SIDE = 256
 MAX_SIDE = 2**31 - 1
 TMA_ALIGNMENT = 16
 
-# CUtensorMapSwizzle, by the span in bytes.
-SWIZZLE_MODES = {None: 0, 32: 1, 64: 2, 128: 3}
+# CUtensorMapSwizzle, by the span in bytes. A span of 16 exchanges nothing, but cuts the tile into
+# the narrow panels that wgmma reads when there is no swizzle.
+SWIZZLE_MODES = {None: 0, 16: 0, 32: 1, 64: 2, 128: 3}
 _L2_PROMOTION_128B = 2
 # CUtensorMapDataType. A type that it lacks moves as the unsigned type of its size.
 _DATA_TYPES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
@@ -66,7 +67,7 @@ def _checked_layout(layout: BoxLayout, rank: int) -> BoxLayout:
             "Give one side for each axis of the array.",
         )
     if swizzle not in SWIZZLE_MODES:
-        raise ArgumentError(f"swizzle is {swizzle!r}", "Use 128, 64, 32 or None.")
+        raise ArgumentError(f"swizzle is {swizzle!r}", "Use 128, 64, 32, 16 or None.")
     if min(box) < 1 or max(layout.copy_box) > MAX_BOX_SIDE:
         raise ArgumentError(
             f"the box is {box}, but TMA moves 1 to {MAX_BOX_SIDE} elements along an axis",
@@ -97,8 +98,6 @@ def check_mappable(view: ArrayView) -> None:
             f"the array's shape is {view.shape}, and TMA coordinates end at {MAX_SIDE}",
             "Reshape it, or map a part at a time.",
         )
-    if view.low == view.high:
-        return
     if view.shape[-1] > 1 and view.strides[-1] != 1:
         raise ArgumentError(
             f"the array's last axis has stride {view.strides[-1]}, and TMA needs 1",
@@ -126,15 +125,10 @@ def check_map_address(address: int) -> None:
 
 
 def encoded_extents(view: ArrayView) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Sizes and element strides that the driver accepts, for the same elements.
-
-    It refuses a size of 0, and checks even the stride of an axis that has one element.
-    """
+    """Sizes and element strides. The driver checks even the stride of an axis of one element."""
     neutral = TMA_ALIGNMENT // view.dtype.itemsize
-    empty = view.low == view.high
-    sizes = tuple(1 if empty else size for size in view.shape)
-    outer = zip(sizes[:-1], view.strides, strict=False)
-    return sizes, (*(stride if size > 1 else neutral for size, stride in outer), 1)
+    outer = zip(view.shape[:-1], view.strides, strict=False)
+    return view.shape, (*(stride if size > 1 else neutral for size, stride in outer), 1)
 
 
 def encode(device: Device, layout: BoxLayout, view: ArrayView, address: int) -> bytes:
@@ -168,9 +162,15 @@ class MappedArray:
     """The host's half of `nv.TensorMap`: an array, and the box that TMA moves."""
 
     def __init__(self, array: Any, box: int | tuple[int, ...], swizzle: int | None = 128) -> None:
-        self._source: Any = require_view(array, "the tensor map's array")
-        self._layout = box_layout(self._source.dtype, len(self._source.shape), box, swizzle)
-        check_mappable(self._source)
+        view = require_view(array, "the tensor map's array")
+        self.shape: tuple[Any, ...] = view.shape
+        self._layout = box_layout(view.dtype, len(view.shape), box, swizzle)
+        if view.low == view.high:
+            # The driver refuses an empty array, whose every load gives zeros.
+            zeros = np.zeros(TMA_ALIGNMENT // view.dtype.itemsize, view.dtype)
+            view = require_view(zeros.reshape(*[1] * (len(view.shape) - 1), -1), "zeros")
+        check_mappable(view)
+        self._source: Any = view
 
     @property
     def box(self) -> tuple[int, ...]:

@@ -1,0 +1,1 @@
+"""From a Python function to MLIR: decorators, control flow, specialisation, host programs."""

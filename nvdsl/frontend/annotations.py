@@ -1,0 +1,55 @@
+"""What a parameter's annotation asks of its argument."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Annotated, Any, TypeVar
+
+from nvdsl.language import types
+from nvdsl.language.hopper.tma import TensorMap
+from nvdsl.language.tensors import Tensor
+
+T = TypeVar("T")
+
+COMPILE_TIME = "known at compile time"
+
+#: Marks a parameter whose value is part of the kernel: each new one compiles it anew.
+Const = Annotated[T, COMPILE_TIME]
+
+_MEANINGS: dict[str, Any] = {
+    "Const": COMPILE_TIME,
+    "Tensor": Tensor,
+    "TensorMap": TensorMap,
+    "int": types.i64,
+    "bool": types.bool_,
+    "float": float,
+    **{dtype.__name__: dtype for dtype in types._BY_NUMPY.values()},
+}
+
+
+def meaning_of(annotation: Any, namespace: dict[str, Any]) -> Any:
+    """COMPILE_TIME, a type of number, `float`, `Tensor`, `TensorMap`, or None for no demand."""
+    if isinstance(annotation, str):
+        with contextlib.suppress(Exception):
+            annotation = eval(annotation, namespace)
+    if isinstance(annotation, str):
+        # A postponed annotation may name what only an enclosing function could see.
+        return _MEANINGS.get(annotation.partition("[")[0].rpartition(".")[2])
+    if COMPILE_TIME in getattr(annotation, "__metadata__", ()):
+        return COMPILE_TIME
+    if annotation is int or annotation is bool:
+        return _MEANINGS[annotation.__name__]
+    return annotation if any(annotation is known for known in _MEANINGS.values()) else None
+
+
+def field_meanings(kind: type) -> dict[str, Any]:
+    """The same for the fields of a dataclass or a named tuple."""
+    return {
+        name: meaning_of(
+            getattr(annotation, "__forward_arg__", annotation),
+            getattr(sys.modules.get(base.__module__), "__dict__", {}),
+        )
+        for base in reversed(kind.__mro__)
+        for name, annotation in getattr(base, "__annotations__", {}).items()
+    }

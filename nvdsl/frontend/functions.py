@@ -1,0 +1,76 @@
+"""Python functions that are traced: what kernels, host programs and `@nv.func` helpers share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any, TypeVar
+
+from nvdsl.errors import ArgumentError, CompileError, Place
+from nvdsl.frontend.reach import CellHolder, names_in
+from nvdsl.frontend.rewrite import is_rewritten, rewritten
+from nvdsl.frontend.source import Source
+from nvdsl.language.tracing import current, tracing
+from nvdsl.runtime.tensor_maps import MappedArray
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Traceable:
+    """A function, with the rewrite of its control flow made at first use."""
+
+    __wrapped__: Any
+    __name__: str
+
+    def __init__(self, function: Any, decorator: str) -> None:
+        if isinstance(function, Func | staticmethod):
+            function = function.__wrapped__
+        if not isinstance(function, FunctionType):
+            raise ArgumentError(
+                f"@nv.{decorator} is on a {type(function).__name__}",
+                "Put it directly on a function, and give any options by keyword.",
+            )
+        functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
+        self._source = Source(function)
+
+    @functools.cached_property
+    def _rewritten(self) -> FunctionType:
+        function: FunctionType = self.__wrapped__
+        return function if is_rewritten(function) else rewritten(function, self._source)
+
+    def _traceable(self) -> FunctionType:
+        current().keep(self, self._refuse_captured_arrays)
+        return self._rewritten
+
+    def _refuse_captured_arrays(self) -> None:
+        function = self.__wrapped__
+        code = function.__code__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        for name, line in names_in(code)[0].items():
+            cell = cells.get(name)
+            value = (
+                CellHolder(cell, name).read().get(None) if cell else function.__globals__.get(name)
+            )
+            is_map = isinstance(value, MappedArray) and not is_rewritten(function)
+            if is_map or hasattr(type(value), "__dlpack__") or hasattr(type(value), "copy_from"):
+                raise CompileError(
+                    f"`{name}` is an array from outside {self.__name__}",
+                    "Pass it as an argument; a few fixed values can be a tuple.",
+                    Place(code.co_filename, line),
+                )
+
+
+class Func(Traceable):
+    """A helper that is inlined where a kernel calls it. Elsewhere it is the plain function."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self._traceable() if tracing() else self.__wrapped__)(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
+def func(function: F) -> F:
+    """Lets a helper branch, loop and return on run-time values."""
+    return Func(function, "func")  # type: ignore[return-value]

@@ -1,0 +1,157 @@
+"""Device memory as a host program sees it: buffers of bytes, and the ops that move them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from nvdsl._mlir import ir
+from nvdsl.compiler.rewriting import find_ops
+from nvdsl.errors import CompileError
+from nvdsl.language import types, values
+from nvdsl.language.arithmetic import require
+from nvdsl.language.builder import create, emit, memref, named_type
+from nvdsl.language.conversion import integer, raw_index
+from nvdsl.language.memory import Memory, Space, Storage
+from nvdsl.language.tensors import Tensor
+from nvdsl.language.tracing import Scope, assigned_name, current, tracing
+from nvdsl.language.types import DType
+from nvdsl.runtime import arrays
+from nvdsl.runtime.spans import VECTOR_BYTES
+from nvdsl.runtime.views import row_major_strides
+
+
+def bytes_type() -> Any:
+    return named_type("memref<?xi8>")
+
+
+def segments(*sizes: int) -> dict[str, Any]:
+    return {"operandSegmentSizes": ir.DenseI32ArrayAttr.get(list(sizes))}
+
+
+class Queue:
+    """The chain of tokens that puts a host program's device work in order, on one stream."""
+
+    def __init__(self) -> None:
+        self._token_type = named_type("!gpu.async.token")
+        self._newest: dict[Scope, Any] = {current().body: emit("gpu.wait", [], self._token_type)}
+
+    def _token(self) -> Any:
+        return next(self._newest[s] for s in current().scope.outwards() if s in self._newest)
+
+    def add(self, name: str, operands: Sequence[Any], *results: Any, **attributes: Any) -> Any:
+        """Queues an op after the earlier ones, and returns its first result."""
+        operation = create(
+            name, [self._token(), *operands], [*results, self._token_type], **attributes
+        )
+        self._newest[current().scope] = operation.results[len(results)]
+        return operation.results[0]
+
+    def wait(self) -> None:
+        create("gpu.wait", [self._token()])
+        self._newest[current().scope] = emit("gpu.wait", [], self._token_type)
+
+    def end(self) -> None:
+        create("gpu.wait", [self._token()])
+
+    def allocate(self, nbytes: Any, **attributes: Any) -> Any:
+        return self.add("gpu.alloc", [nbytes], bytes_type(), **segments(1, 1, 0), **attributes)
+
+
+def queue() -> Queue:
+    return current().keep(Queue, Queue)
+
+
+class Buffer(Memory):
+    """Bytes on the device. The host reaches an element by a copy, and so waits for the device."""
+
+    def __init__(
+        self,
+        mlir: Any,
+        space: Space,
+        alignment: int,
+        storage: Storage | None = None,
+        origin: Any = None,
+    ) -> None:
+        super().__init__(mlir, space, alignment, storage)
+        #: What tells this allocation from others; None once a branch or loop has chosen it.
+        self._origin = origin
+
+    def may_overlap(self, other: Memory) -> bool:
+        assert isinstance(other, Buffer)
+        return self._origin is None or other._origin is None or self._origin is other._origin
+
+    @staticmethod
+    def carried_type(space: Space) -> Any:
+        return bytes_type()
+
+    def carried(self) -> Any:
+        return self.mlir
+
+    def view(self, mlir_type: Any, offset: Any) -> Any:
+        return memref.view(mlir_type, self.mlir, raw_index(offset), [])
+
+    def _staging(self, offset: Any, nbytes: int) -> tuple[Memory, Any]:
+        """Bytes on the host's stack, and those of the device that they stand for."""
+        kind = named_type(f"memref<{nbytes}xi8>")
+        with current().prologue():
+            staging = memref.alloca(kind, [], [], alignment=VECTOR_BYTES)
+        return Memory(staging, "local", VECTOR_BYTES), self.view(kind, offset)
+
+    def load(self, offset: Any, dtype: DType, count: int | None, alignment: int, cache: Any) -> Any:
+        staging, source = self._staging(offset, dtype.itemsize * (count or 1))
+        queue().add("gpu.memcpy", [staging.mlir, source])
+        queue().wait()
+        return staging.load(0, dtype, count, VECTOR_BYTES, None)
+
+    def store(self, offset: Any, value: values.Value, alignment: int, cache: Any) -> None:
+        self.storage.mark("written")
+        count = value._layout.length if value._layout else 1
+        staging, destination = self._staging(offset, value.dtype.itemsize * count)
+        staging.store(0, value, VECTOR_BYTES, None)
+        queue().add("gpu.memcpy", [destination, staging.mlir])
+        queue().wait()
+
+
+def _temporary(shape: Any, dtype: Any) -> Tensor:
+    if current().target is not None:
+        raise CompileError(
+            "a kernel cannot allocate global memory",
+            "Use nv.shared or nv.local, or pass an array from the host.",
+        )
+    element = types.as_dtype(dtype)
+    sides = tuple(
+        integer(s, "a side") for s in (shape if isinstance(shape, tuple | list) else [shape])
+    )
+    for side in sides:
+        require(side >= 0, "a side of the array's shape is negative")
+    name = {"nvdsl.name": ir.StringAttr.get(assigned_name("a temporary"))}
+    mlir = queue().allocate(raw_index(math.prod(sides) * element.itemsize), **name)
+    memory = Buffer(mlir, "global", VECTOR_BYTES, origin=object())
+    return Tensor(memory, element, sides, row_major_strides(sides))
+
+
+def free_temporaries(function: Any) -> None:
+    """Each goes at the end of its block. One that leaves its block lasts as long as the program."""
+    for allocation in find_ops(function, "gpu.alloc"):
+        buffer = allocation.results[0]
+        if "nvdsl.name" in allocation.attributes and not any(
+            use.owner.operation.name.startswith("scf.") for use in buffer.uses
+        ):
+            end = ir.InsertionPoint.at_block_terminator(allocation.block)
+            ir.Operation.create("gpu.dealloc", [], [buffer], loc=allocation.location, ip=end)
+
+
+def empty(shape: Any, dtype: Any) -> Any:
+    """An array on the device, whose contents start undefined."""
+    return _temporary(shape, dtype) if tracing() else arrays.allocate(shape, dtype)
+
+
+def zeros(shape: Any, dtype: Any) -> Any:
+    """An array of zeros on the device."""
+    if not tracing():
+        return arrays.allocate_zeros(shape, dtype)
+    tensor = _temporary(shape, dtype)
+    queue().add("gpu.memset", [tensor._memory.mlir, values.raw(values.constant(0, types.u8))])
+    return tensor

@@ -1,0 +1,164 @@
+"""Tracing a host program: copies in, the user's launches, copies back.
+
+The function's parameters are, in order:
+- a `memref<?xi8>` for each span of bytes, on the host or already on the device;
+- for each run-time argument, a number; or an array's byte offset in its span, its sizes and its
+  strides; after those, for a tensor map, the sizes that the kernel sees;
+- the grid, if the program is one kernel's launch;
+- if it returns run-time numbers, a `memref<?xi8>` that gets them, eight bytes apart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from nvdsl._mlir import ir
+from nvdsl.errors import CompileError, Place
+from nvdsl.frontend.arguments import Arguments
+from nvdsl.frontend.builds import Build
+from nvdsl.frontend.guards import Guards
+from nvdsl.frontend.host_launch import launched
+from nvdsl.frontend.host_memory import Buffer, bytes_type, free_temporaries, queue
+from nvdsl.frontend.specs import ArraySpec, MapSpec, NumberSpec, Spec
+from nvdsl.frontend.tracer import Tracer, add_parameter, add_symbol, new_module, set_signature
+from nvdsl.language import forms, types, values
+from nvdsl.language.builder import create, emit, integer_attribute, named_type
+from nvdsl.language.conversion import convert, raw_index
+from nvdsl.language.hopper.tma import TensorMap
+from nvdsl.language.memory import Memory
+from nvdsl.language.tensors import Tensor
+from nvdsl.language.tracing import current
+from nvdsl.language.warps import map_numbers
+from nvdsl.runtime.spans import VECTOR_BYTES
+
+RESULT_BYTES = 8
+#: The key under which a host trace keeps the architecture that its kernels are compiled for.
+ARCH = "arch"
+
+
+class Returned(NamedTuple):
+    """Where a run-time number of the result is stored."""
+
+    offset: int
+    dtype: types.DType
+
+
+class TracedProgram(NamedTuple):
+    module: Any
+    entry: str
+    kernels: dict[Build, str]
+    #: Places among the run-time arguments.
+    written: tuple[int, ...]
+    #: What the function returns, with a list of one `Returned` for each run-time number.
+    result: Any
+    result_bytes: int
+    guards: Guards
+
+
+def integer_parameter(multiple: int = 1) -> Any:
+    mlir = add_parameter(current().entry, named_type("i64"))
+    return values.wrap(mlir, types.i64, form=forms.opaque(multiple))
+
+
+def trace_program(
+    name: str,
+    place: Place,
+    roots: Iterable[Any],
+    arguments: Arguments,
+    arch: str,
+    body: Callable[[list[Any]], Any],
+) -> TracedProgram:
+    """`body` gets the run-time arguments as the program's own values."""
+    tracer, entry_name = Tracer(place, roots), f"{name}_host"
+    with new_module(place) as module:
+        function, entry = add_symbol("func.func", entry_name, module.body)
+        with tracer.tracing(None, module.body, entry) as trace:
+            trace.keep(ARCH, lambda: arch)
+            spans = [add_parameter(entry, bytes_type()) for _ in arguments.spans]
+            on_device = [
+                _copy_in(mlir, number) if span.on_host else mlir
+                for number, (span, mlir) in enumerate(zip(arguments.spans, spans, strict=True))
+            ]
+            buffers = {
+                position: Buffer(mlir, "global", VECTOR_BYTES, origin=span)
+                for span, mlir in zip(arguments.spans, on_device, strict=True)
+                for position in span.members
+            }
+            received = [_receive(s, buffers.get(at)) for at, s in enumerate(arguments.specs)]
+            result, result_bytes = _store_result(body(received))
+            written = tuple(at for at, b in buffers.items() if b.storage.is_marked("written"))
+            copies = [
+                (host, device, any(position in written for position in span.members))
+                for span, host, device in zip(arguments.spans, spans, on_device, strict=True)
+                if span.on_host
+            ]
+            _copy_back(copies)
+            kernels = launched()
+            create("func.return", [])
+        set_signature(function)
+        free_temporaries(function)
+    guards = tracer.guards()
+    return TracedProgram(module, entry_name, kernels, written, result, result_bytes, guards)
+
+
+def _copy_in(host: Any, number: int) -> Any:
+    nbytes = emit("memref.dim", [host, raw_index(0)], ir.IndexType.get())
+    device = queue().allocate(nbytes, **{"nvdsl.buffer": integer_attribute(number)})
+    queue().add("gpu.memcpy", [device, host])
+    return device
+
+
+def _copy_back(copies: Sequence[tuple[Any, Any, bool]]) -> None:
+    if not copies:
+        return
+    if any(is_written for _, _, is_written in copies):
+        # A kernel that fails must be found out before anything of the host's is overwritten.
+        queue().wait()
+    for host, device, is_written in copies:
+        if is_written:
+            queue().add("gpu.memcpy", [host, device])
+    queue().end()
+    for _, device, _ in copies:
+        create("gpu.dealloc", [device])
+
+
+def _receive(spec: Spec, buffer: Buffer | None) -> Any:
+    if isinstance(spec, NumberSpec):
+        mlir = add_parameter(current().entry, types.register_type(spec.dtype))
+        return values.wrap(mlir, spec.dtype, weak=spec.weak)
+    assert buffer is not None
+    array: ArraySpec = spec.array if isinstance(spec, MapSpec) else spec
+    offset = integer_parameter(array.alignment)
+    shape = [integer_parameter() for _ in range(array.rank)]
+    strides = [1 if m is None else integer_parameter(m) for m in array.stride_multiples()]
+    tensor = Tensor(buffer, array.element, shape, strides, offset)
+    if isinstance(spec, ArraySpec):
+        return tensor
+    mapped = TensorMap(tensor, spec.layout.box, spec.layout.swizzle)
+    mapped.shape = tuple(integer_parameter() for _ in shape)
+    return mapped
+
+
+def _store_result(result: Any) -> tuple[Any, int]:
+    stored: list[Any] = []
+
+    def note(value: Any) -> Any:
+        if isinstance(value, values.Scalar):
+            stored.append(convert(value, types.storage_dtype(value.dtype)))
+            return [Returned((len(stored) - 1) * RESULT_BYTES, value.dtype)]
+        if value is None or values.is_literal(value) or isinstance(value, str):
+            return value
+        if values.is_number(value) and not isinstance(value, values.Value):
+            return value
+        raise CompileError(
+            f"a host program returns numbers or tuples of them, not {values.describe(value)}",
+            "For an array, pass one in and write to it.",
+        )
+
+    noted = map_numbers(note, result)
+    if stored:
+        memory = Memory(add_parameter(current().entry, bytes_type()), "local", RESULT_BYTES)
+        for number, value in enumerate(stored):
+            memory.store(number * RESULT_BYTES, value, value.dtype.itemsize, None)
+    return noted, len(stored) * RESULT_BYTES

@@ -1,0 +1,182 @@
+"""Turns `break`, `continue` and `return` into flags, since `scf` has no jumps.
+
+A jump sets its flags, and whatever follows a statement that may have jumped goes under an `if` on
+them. On compile-time conditions the flags stay Python bools, and cost nothing.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from dataclasses import dataclass
+
+from nvdsl.frontend.syntax import (
+    FRAME,
+    RESULT,
+    RETURNED,
+    assign,
+    load,
+    method_call,
+    own_nodes,
+    placed,
+)
+
+
+@dataclass
+class LoopFlags:
+    #: Set to leave the loop.
+    stop: str
+    #: Set to pass over the rest of this round.
+    skip: str
+    can_stop: bool = False
+
+
+class Loop(ast.For):
+    """A loop with no jumps and no `else`. Without a `range`, it runs until its stop flag is set."""
+
+    flags: LoopFlags
+    is_while: bool
+
+
+def lower_jumps(body: list[ast.stmt]) -> list[ast.stmt]:
+    if not any(isinstance(node, ast.Return) for node in own_nodes(body)):
+        return _Lowering().block(body)
+    lowered = _Lowering().block([*body, *placed([ast.Return(None)], body[-1])])
+    return placed([assign(RETURNED, False), *lowered, ast.Return(load(RESULT))], body[-1])
+
+
+def _breaks(statements: list[ast.stmt], kinds: tuple[type, ...] = (ast.Break,)) -> bool:
+    """Whether the statements hold a jump that belongs to the loop around them."""
+    for statement in statements:
+        if isinstance(statement, kinds):
+            return True
+        inner = (
+            [statement.orelse] if isinstance(statement, ast.For | ast.While) else _blocks(statement)
+        )
+        if any(_breaks(block, kinds) for block in inner):
+            return True
+    return False
+
+
+def _blocks(statement: ast.stmt) -> list[list[ast.stmt]]:
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return []
+    owners = [statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
+    fields = ("body", "orelse", "finalbody")
+    return [getattr(owner, field) for owner in owners for field in fields if hasattr(owner, field)]
+
+
+def _may_jump(statement: ast.stmt) -> bool:
+    returns = any(isinstance(node, ast.Return) for node in own_nodes([statement]))
+    return returns or _breaks([statement], (ast.Break, ast.Continue))
+
+
+def _is_true(test: ast.expr) -> bool:
+    return isinstance(test, ast.Constant) and bool(test.value)
+
+
+class _Lowering:
+    def __init__(self) -> None:
+        self._loops: list[LoopFlags] = []
+        self._numbers = itertools.count()
+
+    @property
+    def _skip(self) -> str:
+        return self._loops[-1].skip if self._loops else RETURNED
+
+    def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        lowered: list[ast.stmt] = []
+        for position, statement in enumerate(statements):
+            may_jump = _may_jump(statement)
+            never_ends = (
+                isinstance(statement, ast.While)
+                and _is_true(statement.test)
+                and not _breaks(statement.body)
+            )
+            lowered += placed(self._statement(statement), statement)
+            rest = statements[position + 1 :]
+            if may_jump and never_ends:
+                return lowered + placed(self._leave_function(), statement)
+            if isinstance(statement, ast.Return | ast.Break | ast.Continue):
+                break
+            if may_jump and rest:
+                return lowered + placed([self._unless(self._skip, rest)], rest[0])
+        return lowered
+
+    def _unless(self, flag: str, statements: list[ast.stmt]) -> ast.If:
+        # Setting the flag to what it must be in each arm lets the trace know that too.
+        return self._marked(
+            ast.If(load(flag), [assign(flag, True)], [assign(flag, False), *self.block(statements)])
+        )
+
+    def _marked(self, branch: ast.If) -> ast.If:
+        branch.skip_flag = self._skip  # type: ignore[attr-defined]
+        return branch
+
+    def _leave_function(self) -> list[ast.stmt]:
+        flags = [RETURNED]
+        for loop in self._loops:
+            loop.can_stop = True
+            flags += [loop.stop, loop.skip]
+        return [assign(flag, True) for flag in flags]
+
+    def _statement(self, statement: ast.stmt) -> list[ast.stmt]:
+        if isinstance(statement, ast.Return):
+            return [assign(RESULT, statement.value or ast.Constant(None)), *self._leave_function()]
+        if isinstance(statement, ast.Break | ast.Continue):
+            loop = self._loops[-1]
+            loop.can_stop |= isinstance(statement, ast.Break)
+            flags = [loop.skip, loop.stop] if isinstance(statement, ast.Break) else [loop.skip]
+            noted = ast.Expr(method_call(FRAME, "note_jump", loop.stop))
+            return [noted, *(assign(flag, True) for flag in flags)]
+        if isinstance(statement, ast.For | ast.While):
+            return self._loop(statement)
+        if (
+            isinstance(statement, ast.Try)
+            and statement.orelse
+            and any(map(_may_jump, statement.body))
+        ):
+            blocks, statement.orelse = (
+                _blocks(statement),
+                [self._unless(self._skip, statement.orelse)],
+            )
+            blocks.pop(1)
+            placed(statement.orelse, statement)
+        else:
+            blocks = _blocks(statement)
+        for block in blocks:
+            block[:] = self.block(block)
+        return [self._marked(statement) if isinstance(statement, ast.If) else statement]
+
+    def _loop(self, statement: ast.For | ast.While) -> list[ast.stmt]:
+        number = next(self._numbers)
+        flags = LoopFlags(f"@stop{number}", f"@skip{number}")
+        before, body, broke = [assign(flags.stop, False)], statement.body, flags.stop
+        if isinstance(statement, ast.For):
+            loop = Loop(statement.target, statement.iter, [], [])
+        else:
+            loop = Loop(
+                ast.Name("@round", ast.Store()), ast.Constant(_is_unrolled(statement.test)), [], []
+            )
+            ending: list[ast.stmt] = [ast.Break()]
+            if statement.orelse:
+                # The loop's own end is a break as well, and `else` must tell the two apart.
+                broke = f"@stop{number}.early"
+                before.append(assign(broke, True))
+                ending.insert(0, assign(broke, False))
+            body = placed([ast.If(statement.test, body, ending)], statement)
+        loop.flags, loop.is_while = flags, isinstance(statement, ast.While)
+        self._loops.append(flags)
+        loop.body = [assign(flags.skip, False), *self.block(body)]
+        self._loops.pop()
+        if not statement.orelse:
+            return [*before, loop]
+        return [
+            *before,
+            loop,
+            self._marked(ast.If(load(broke), [ast.Pass()], self.block(statement.orelse))),
+        ]
+
+
+def _is_unrolled(test: ast.expr) -> bool:
+    return isinstance(test, ast.Call) and ast.unparse(test.func).rpartition(".")[2] == "unroll"

@@ -1,0 +1,254 @@
+"""`@nv.kernel`: a function that is traced, compiled and launched."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn, overload
+
+from nvdsl.compiler import Options
+from nvdsl.errors import ArgumentError, CompileError, Error
+from nvdsl.frontend import limits
+from nvdsl.frontend.arguments import Arguments
+from nvdsl.frontend.builds import Build
+from nvdsl.frontend.compiled import CompiledKernel
+from nvdsl.frontend.diagnosis import for_the_caller
+from nvdsl.frontend.direct import launch_directly
+from nvdsl.frontend.entry_points import EntryPoint, on_some_device
+from nvdsl.frontend.host_launch import emit_launch
+from nvdsl.frontend.host_trace import ARCH, integer_parameter, trace_program
+from nvdsl.frontend.kernel_trace import trace_kernel
+from nvdsl.frontend.programs import Program, is_dumping, placement_of
+from nvdsl.language.conversion import integer, static_integer
+from nvdsl.language.indexing import bounds_are_checked_by_default
+from nvdsl.language.printing import has_run_time_part
+from nvdsl.language.tracing import Target, current, tracing
+from nvdsl.runtime import launch
+from nvdsl.runtime.device import Dim3, LaunchShape
+from nvdsl.runtime.streams import stream_handle
+
+
+class Kernel(EntryPoint):
+    """A function that runs on the device. Launch it as `kernel[grid, block](*args)`."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        check_bounds: bool | None = None,
+        blocks_per_sm: int | None = None,
+        max_registers: int | None = None,
+    ) -> None:
+        super().__init__(function, "kernel")
+        self._check_bounds = check_bounds
+        self._hints = (
+            _option(blocks_per_sm, "blocks_per_sm", 1, 32),
+            _option(max_registers, "max_registers", 24, 255),
+        )
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.__name__}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        remedy = f"Write {self.__name__}[grid, block](...). A helper for kernels takes @nv.func."
+        raise for_the_caller(ArgumentError("a kernel is launched, not called", remedy))
+
+    def __getitem__(self, subscript: Any) -> Callable[..., None]:
+        try:
+            grid, block = launch.grid_and_block(subscript)
+        except Error as error:
+            raise for_the_caller(error) from None
+        return self.configure(grid=grid, block=block)
+
+    def configure(
+        self,
+        *,
+        grid: Any,
+        block: Any,
+        cluster: Any = None,
+        stream: Any = None,
+        shared_bytes: int = 0,
+    ) -> Callable[..., None]:
+        """The long form of a launch. The kernel gets at least `shared_bytes` of dynamic memory."""
+        if tracing():
+            return functools.partial(
+                self._emit, _traced_shape(grid, block, cluster, stream, shared_bytes)
+            )
+        try:
+            clusters = launch.cluster_shape(cluster)
+            shape = LaunchShape(
+                launch.grid_shape(grid, clusters),
+                launch.block_shape(block),
+                clusters,
+                launch.shared_byte_count(shared_bytes),
+            )
+        except Error as error:
+            raise for_the_caller(error) from None
+        return functools.partial(self._launch, shape, stream)
+
+    def compile(
+        self,
+        /,
+        *args: Any,
+        block: Any = 128,
+        cluster: Any = None,
+        arch: str = "sm_90a",
+        **kwargs: Any,
+    ) -> CompiledKernel:
+        """Compiles for arguments like these, with no device."""
+        try:
+            arguments = self._bind(args, kwargs)
+            shape = launch.block_shape(block), launch.cluster_shape(cluster)
+            build = self._build(arguments, *shape, Options(arch).arch)
+        except Error as error:
+            raise for_the_caller(error) from error.__cause__
+        return CompiledKernel(build, functools.partial(_program, build, arguments, 0))
+
+    def _build(self, arguments: Arguments, block: Dim3, cluster: Dim3, arch: str) -> Build:
+        checks = (
+            bounds_are_checked_by_default() if self._check_bounds is None else self._check_bounds
+        )
+
+        def make() -> Build:
+            target = Target(arch, block, cluster, checks, *self._hints)
+            build = Build(trace_kernel(self, self._parameters, arguments, target))
+            if is_dumping() and not tracing():
+                _program(build, arguments, 0).dump()
+            return build
+
+        return self._cached((arguments.key, block, cluster, arch, checks), make)
+
+    def _launch(self, shape: LaunchShape, stream: Any, /, *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        if tracing():
+            self._emit(
+                _traced_shape(*shape[:3], stream, shape.dynamic_shared_bytes), *args, **kwargs
+            )
+            return
+        try:
+            self._run(shape, stream, self._bind(args, kwargs))
+        except Error as error:
+            raise for_the_caller(error) from error.__cause__
+
+    def _run(self, shape: LaunchShape, stream: Any, arguments: Arguments) -> None:
+        grid, block, cluster, shared_bytes = shape
+        prepare = functools.partial(self._build, arguments, block, cluster)
+        device, build = on_some_device(arguments, prepare)
+        traced, handle = build.traced, stream_handle(stream, device)
+        arguments.require_writable(traced.written)
+        for position in traced.stored_by_tma:
+            mapped = arguments.values[position]
+            limits.check_stored_rows(
+                arguments.names[position], mapped.shape[-1], mapped.dtype.itemsize
+            )
+        if shared_bytes > (limit := device.info.max_shared_bytes_per_block):
+            raise ArgumentError(
+                f"shared_bytes is {shared_bytes}, and the limit is {limit}",
+                "Leave it out: a traced kernel sizes its own shared memory.",
+            )
+        if 0 in grid:
+            return
+        if any(span.on_host for span in arguments.spans):
+            _program(build, arguments, shared_bytes).run(device, arguments, handle, grid)
+            return
+        shared_bytes = max(shared_bytes, traced.dynamic_shared_bytes)
+        launch_directly(
+            device, build, arguments, LaunchShape(grid, block, cluster, shared_bytes), handle
+        )
+        if not arguments.spans and stream is None:
+            # With no array to wait on, nothing would bring its output or its faults to light.
+            device.synchronize(handle)
+
+    def _emit(self, shape: LaunchShape, /, *args: Any, **kwargs: Any) -> None:
+        arguments, arch = self._bind(args, kwargs), current().keep(ARCH, str)
+        build = self._build(arguments, shape.block, shape.cluster, arch)
+        emit_launch(build, shape.grid, arguments.values, shape.dynamic_shared_bytes)
+
+
+def _option(value: Any, name: str, least: int, most: int) -> int | None:
+    if value is not None and not (isinstance(value, int) and least <= value <= most):
+        error = ArgumentError(f"{name} is {value!r}", f"Give an integer from {least} to {most}.")
+        raise for_the_caller(error)
+    return value
+
+
+def _traced_shape(
+    grid: Any, block: Any, cluster: Any, stream: Any, shared_bytes: Any
+) -> LaunchShape:
+    """A launch's shape inside a host program, where the grid may be a run-time one."""
+    if current().target is not None:
+        raise CompileError(
+            "a kernel cannot launch a kernel", "Launch both from an @nv.host program."
+        )
+    if stream is not None:
+        raise CompileError(
+            "a host program runs on one stream",
+            "Give it to the program, with program.configure(stream=...).",
+        )
+    if has_run_time_part([block, cluster]):
+        raise CompileError(
+            "the block and the cluster must be known at compile time",
+            "Use a literal, or a parameter marked nv.Const[int].",
+        )
+    clusters = launch.cluster_shape(cluster)
+    sides = [
+        integer(s, "a side of the grid")
+        for s in (grid if isinstance(grid, tuple | list) else [grid])
+    ]
+    known = [
+        s if isinstance(s, int) else c for s, c in zip(sides, (*clusters, *sides), strict=False)
+    ]
+    launch.grid_shape(known, clusters)
+    x, y, z = (*sides, 1, 1)[:3]
+    shared_bytes = static_integer(shared_bytes, "shared_bytes")
+    return LaunchShape((x, y, z), launch.block_shape(block), clusters, shared_bytes)
+
+
+def _program(build: Build, arguments: Arguments, shared_bytes: int) -> Program:
+    """The host program that launches one kernel."""
+    key, traced = (placement_of(arguments), shared_bytes), build.traced
+
+    def body(received: list[Any]) -> None:
+        emit_launch(build, [integer_parameter() for _ in "xyz"], received, shared_bytes)
+
+    if key not in build.programs:
+        arch = traced.target.arch
+        build.programs[key] = Program(
+            trace_program(traced.name, traced.place, [], arguments, arch, body)
+        )
+    program: Program = build.programs[key]
+    return program
+
+
+@overload
+def kernel(
+    function: Callable[..., Any],
+    *,
+    check_bounds: bool | None = None,
+    blocks_per_sm: int | None = None,
+    max_registers: int | None = None,
+) -> Kernel: ...
+@overload
+def kernel(
+    *,
+    check_bounds: bool | None = None,
+    blocks_per_sm: int | None = None,
+    max_registers: int | None = None,
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(
+    function: Callable[..., Any] | None = None,
+    *,
+    check_bounds: bool | None = None,
+    blocks_per_sm: int | None = None,
+    max_registers: int | None = None,
+) -> Any:
+    """Makes a function a kernel.
+
+    `check_bounds` compiles in a check of every index against its own axis; by default
+    `NVDSL_CHECK_BOUNDS` decides. `blocks_per_sm` and `max_registers` bound the registers that
+    ptxas gives each thread.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Kernel:
+        return Kernel(function, check_bounds, blocks_per_sm, max_registers)
+
+    return decorate if function is None else decorate(function)

@@ -1,0 +1,225 @@
+"""Rewrites a function so that its control flow asks a `Frame` what to do.
+
+The code stays in its own Python frame and keeps its lines, and Python still runs all of it.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+import inspect
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from nvdsl.errors import CompileError, Place
+from nvdsl.frontend import syntax
+from nvdsl.frontend.frames import Frame
+from nvdsl.frontend.jumps import Loop, lower_jumps
+from nvdsl.frontend.liveness import Site, find_sites
+from nvdsl.frontend.source import Source
+from nvdsl.frontend.syntax import FRAME, load, method_call, placed
+
+_NEW_FRAME = "@new_frame"
+_RENAMED = "@function"
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def is_rewritten(function: FunctionType) -> bool:
+    return _NEW_FRAME in function.__code__.co_freevars
+
+
+def rewritten(function: FunctionType, source: Source) -> FunctionType:
+    original = function.__code__
+    if original.co_flags & _SUSPENDS:
+        raise CompileError(
+            f"{function.__name__} is a generator or a coroutine",
+            "Make it a plain function.",
+            source.place,
+        )
+    node, class_name = source.definition()
+    sites: list[Site] = []
+    definition = _Rewriter(sites, original.co_filename).function(_bare_definition(node))
+    # The wrappers exist only to be compiled: they make free names free, and private names mangled.
+    inner: ast.stmt = definition
+    if class_name:
+        inner = ast.ClassDef(class_name, [], [], [definition], [])  # type: ignore[call-arg, unused-ignore]
+    outer = ast.FunctionDef(
+        "@outer", syntax.parameters([*original.co_freevars, _NEW_FRAME]), [inner], []
+    )  # type: ignore[call-overload, unused-ignore]
+    if class_name and class_name not in original.co_freevars:
+        outer.body.insert(0, ast.Global([class_name]))
+    module = ast.fix_missing_locations(ast.Module(placed([outer], node), []))
+    code = _find_code(compile(module, original.co_filename, "exec", dont_inherit=True))
+    cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
+    cells[_NEW_FRAME] = CellType(lambda *described: Frame(sites, *described))
+    result = FunctionType(
+        code.replace(co_name=original.co_name, co_qualname=original.co_qualname),
+        function.__globals__,
+        function.__name__,
+        function.__defaults__,
+        tuple(cells[name] for name in code.co_freevars),
+    )
+    result.__kwdefaults__ = function.__kwdefaults__
+    return result
+
+
+def _bare_definition(node: ast.FunctionDef | ast.Lambda) -> ast.FunctionDef:
+    """A copy without the parts that Python has already evaluated."""
+    node = copy.deepcopy(node)
+    body = placed([ast.Return(node.body)], node) if isinstance(node, ast.Lambda) else node.body
+    node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
+    for argument in ast.iter_child_nodes(node.args):
+        argument.annotation = None  # type: ignore[attr-defined]
+    definition: ast.FunctionDef = ast.FunctionDef(_RENAMED, node.args, body, [])  # type: ignore[call-overload, unused-ignore]
+    return ast.copy_location(definition, node)
+
+
+def _find_code(code: CodeType) -> CodeType:
+    while code.co_name != _RENAMED:
+        code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return code
+
+
+def _frame(method: str, *arguments: Any) -> ast.Call:
+    return method_call(FRAME, method, *arguments)
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, sites: list[Site], filename: str) -> None:
+        self._sites, self._filename = sites, filename
+        self._found: dict[ast.AST, Site] = {}
+
+    def function(self, node: ast.FunctionDef) -> ast.FunctionDef:
+        declarations = [
+            n for n in syntax.own_nodes(node.body) if isinstance(n, ast.Global | ast.Nonlocal)
+        ]
+        outer = {name for declaration in declarations for name in declaration.names}
+        body = lower_jumps(node.body)
+        self._found |= find_sites(body)
+        own = {*syntax.parameter_names(node), *syntax.assigned_names(body)} - outer
+        # Naming a variable in a closure makes it a cell, which the frame can read and write.
+        named = sorted((own | outer | syntax.read_names(body)) - {FRAME, "super", "__class__"})
+        probe = syntax.thunk(ast.Tuple([load(name) for name in named], ast.Load()))
+        start = syntax.assign(
+            FRAME, ast.Call(load(_NEW_FRAME), [probe, ast.Constant(tuple(own))], [])
+        )  # type: ignore[arg-type, unused-ignore]
+        node.body = [*copy.deepcopy(declarations), *placed([start], node), *self._block(body)]
+        return node
+
+    def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        visited = (self.visit(statement) for statement in statements)
+        return [
+            new for result in visited for new in (result if isinstance(result, list) else [result])
+        ]
+
+    def _site(self, node: ast.AST) -> int:
+        self._sites.append(self._found[node])
+        return len(self._sites) - 1
+
+    def visit(self, node: ast.AST) -> Any:
+        result = super().visit(node)
+        if result is not node:
+            placed(result if isinstance(result, list) else [result], node)
+        return result
+
+    # Statements
+
+    def visit_Global(self, node: ast.AST) -> ast.stmt:
+        # Declarations were moved to the top, ahead of the frame's probe.
+        return ast.Pass()
+
+    visit_Nonlocal = visit_Global
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.stmt:
+        if any(isinstance(n, ast.Yield | ast.YieldFrom) for n in syntax.own_nodes(node.body)):
+            return node
+        return self.function(node)
+
+    def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> ast.stmt:
+        raise CompileError(
+            "a kernel cannot define a coroutine", "", Place(self._filename, node.lineno)
+        )
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.stmt:
+        node.body = [
+            self.visit(part) if isinstance(part, ast.FunctionDef) else part for part in node.body
+        ]
+        return node
+
+    def visit_If(self, node: ast.If) -> list[ast.stmt]:
+        site = self._site(node)
+        branch = f"@branch{site}"
+        return [
+            syntax.assign(branch, _frame("branch", site, self._truth(node.test))),
+            ast.If(method_call(branch, "then"), self._block(node.body), []),
+            ast.If(method_call(branch, "otherwise"), self._block(node.orelse) or [ast.Pass()], []),
+            ast.Expr(method_call(branch, "end")),
+        ]
+
+    def visit_Loop(self, node: Loop) -> ast.stmt:
+        rounds = _frame(
+            "while_loop" if node.is_while else "for_loop", self._site(node), self.visit(node.iter)
+        )
+        return ast.For(self.visit(node.target), rounds, self._block(node.body), [])
+
+    def visit_Assert(self, node: ast.Assert) -> ast.stmt:
+        text = ast.unparse(node.test)
+        message = syntax.thunk(self.visit(node.msg)) if node.msg else None
+        return ast.Expr(_frame("check", self._truth(node.test), text, message))
+
+    # Expressions
+
+    def _truth(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth matters, so that `a and b` needs no common type."""
+        if isinstance(node, ast.BoolOp):
+            chain = self._short_circuit(node.op, [self._truth(value) for value in node.values])
+            return placed([chain], node)[0]  # type: ignore[no-any-return]
+        return placed([_frame("truth", self.visit(node))], node)[0]  # type: ignore[no-any-return]
+
+    def _choice(self, test: ast.expr, if_true: ast.expr, if_false: ast.expr) -> ast.expr:
+        arms = [(_frame("choose", test), if_true), (_frame("otherwise"), if_false)]
+        return _frame(
+            "chosen", *(ast.BoolOp(ast.And(), [taken, _frame("give", v)]) for taken, v in arms)
+        )
+
+    def _short_circuit(self, operator: ast.boolop, operands: list[ast.expr]) -> ast.expr:
+        if len(operands) == 1:
+            return operands[0]
+        rest, first = self._short_circuit(operator, operands[1:]), _frame("tested")
+        if isinstance(operator, ast.And):
+            return self._choice(operands[0], rest, first)
+        return self._choice(operands[0], first, rest)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        return self._short_circuit(node.op, [self.visit(value) for value in node.values])
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        return self._choice(self._truth(node.test), self.visit(node.body), self.visit(node.orelse))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if isinstance(node.op, ast.Not):
+            return _frame("negate", self._truth(node.operand))
+        return self.generic_visit(node)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        left, links = self.visit(node.left), []
+        for position, (operator, comparator) in enumerate(
+            zip(node.ops, node.comparators, strict=True)
+        ):
+            right = self.visit(comparator)
+            right = _frame("hold", right) if position < len(node.ops) - 1 else right
+            links.append(_frame("compare", type(operator).__name__, left, right))
+            left = _frame("held")
+        return self._short_circuit(ast.And(), list(links))
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        node.func = placed([_frame("callee", node.func)], node)[0]
+        return node
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
+        return _frame("join_text", *(self.visit(part) for part in node.values))
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
+        spec = self.visit(node.format_spec) if node.format_spec else ""
+        return _frame("format_value", self.visit(node.value), node.conversion, spec)

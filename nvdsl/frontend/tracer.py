@@ -1,0 +1,85 @@
+"""Running a Python function under a trace, into a function of MLIR's."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from nvdsl._mlir import ir, new_context
+from nvdsl.errors import CompileError, Place
+from nvdsl.frontend.diagnosis import explained
+from nvdsl.frontend.guards import Guards
+from nvdsl.frontend.reach import Reach
+from nvdsl.frontend.state import Surroundings
+from nvdsl.language.tracing import Target, Trace
+
+# Making a context takes longer than tracing a small kernel, so all traces share one.
+_context = functools.cache(new_context)
+
+
+def symbol_for(name: str) -> str:
+    """A Python name as PTX and C can spell it."""
+    plain = re.sub(r"\W", "_", name.strip("<>"), flags=re.ASCII)
+    return plain if plain[0].isalpha() else f"kernel{plain}"
+
+
+@contextlib.contextmanager
+def new_module(place: Place) -> Iterator[Any]:
+    with _context(), ir.Location.file(place.file, place.line, 0):
+        module = ir.Module.create()
+        module.operation.attributes["gpu.container_module"] = ir.UnitAttr.get()
+        yield module
+
+
+def add_symbol(kind: str, name: str, parent: Any) -> tuple[Any, Any]:
+    """A named operation at the end of a block, and its body."""
+    attributes = {"sym_name": ir.StringAttr.get(name)}
+    operation = ir.Operation.create(
+        kind, None, None, attributes, None, 1, ip=ir.InsertionPoint(parent)
+    )
+    return operation, operation.regions[0].blocks.append()
+
+
+def add_parameter(entry: Any, mlir_type: Any) -> Any:
+    return entry.add_argument(mlir_type, ir.Location.current)
+
+
+def set_signature(function: Any) -> None:
+    inputs = [argument.type for argument in function.regions[0].blocks[0].arguments]
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, []))
+
+
+class Tracer:
+    """One trace. `roots` are the Python objects that it starts from."""
+
+    def __init__(self, place: Place, roots: Iterable[Any]) -> None:
+        self._place = place
+        self._outside = Reach(("", root) for root in roots)
+
+    @contextlib.contextmanager
+    def tracing(self, target: Target | None, symbols: Any, entry: Any) -> Iterator[Trace]:
+        trace, known = Trace(target, symbols, entry), Surroundings(self._outside)
+        holders = self._outside.holders
+        arrays = [
+            (holder, holder.read()) for holder in holders if isinstance(holder.owner, np.ndarray)
+        ]
+        with explained(self._place, known.reasons), trace.active():
+            trace.keep(Surroundings, lambda: known)
+            yield trace
+            trace.require_innermost(trace.body)
+            known.check_frozen()
+            for holder, contents in arrays:
+                if not holder.holds(contents):
+                    raise CompileError(
+                        f"this writes to `{holder.label}`, an array from outside the kernel",
+                        "Pass it as an argument.",
+                    )
+
+    def guards(self) -> Guards:
+        """Taken after the trace, since an impure call runs once and is not a reason to run again."""
+        return Guards(self._outside)

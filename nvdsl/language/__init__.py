@@ -1,0 +1,1 @@
+"""What a kernel can say. Each operation checks its operands in Python, then builds MLIR."""

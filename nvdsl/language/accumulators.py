@@ -1,0 +1,126 @@
+"""`acc += a @ b`, on a warpgroup's wgmma or on a warp's mma.sync."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn, Self
+
+from nvdsl.errors import CompileError
+from nvdsl.language import mma, types, values
+from nvdsl.language.conversion import static_integer
+from nvdsl.language.fragments import Fragment, FragmentLayout, fragment_layout
+from nvdsl.language.hopper import wgmma
+from nvdsl.language.moulds import Compound, sketch
+from nvdsl.language.tensors import Tensor
+from nvdsl.language.tracing import device_target, hopper_target
+
+
+class Product:
+    """`a @ b`, which has a value only once it is added to an accumulator."""
+
+    _not_a_number = "Add the product to an accumulator: acc += a @ b."
+
+    def __init__(self, a: Tensor | Fragment, b: Any) -> None:
+        if not isinstance(b, Tensor) or len(a.shape) != 2 or b.ndim != 2:
+            raise CompileError(
+                f"this multiplies {sketch(a)} by {sketch(b)}",
+                "The left side is a matrix or a fragment, and the right side a matrix in memory.",
+            )
+        m, k, b_rows, n = (
+            static_integer(side, "a side of a matrix product", 1) for side in (*a.shape, *b.shape)
+        )
+        if k != b_rows:
+            raise CompileError(
+                f"this multiplies {m}x{k} by {b_rows}x{n}",
+                "Make the inner sides agree; .T transposes.",
+            )
+        self.a, self.b, self.shape = a, b, (m, n)
+
+    def __radd__(self, other: Any) -> NoReturn:
+        raise CompileError(
+            f"a matrix product is added to {sketch(other)}",
+            "Start from nv.accumulator(shape, dtype), or from nv.accumulator(fragment).",
+        )
+
+
+class Accumulator(Compound):
+    """A sum of matrix products that may still be in flight. `wait()` gives its value."""
+
+    _not_a_number = "Its products may be in flight. Read it with acc.wait()."
+
+    def __init__(self, sum_so_far: Fragment, is_zero: bool = False) -> None:
+        self._sum = sum_so_far
+        self._is_zero = is_zero
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._sum.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self._sum.dtype
+
+    def __repr__(self) -> str:
+        return f"an accumulator of {self.shape[0]}x{self.shape[1]} {self.dtype}"
+
+    def _parts(self) -> tuple[Any, Sequence[Any]]:
+        return (self._sum._layout, self.dtype), [self._sum]
+
+    @classmethod
+    def _from_parts(cls, fixed: Any, parts: Sequence[Any]) -> Self:
+        return cls(parts[0])
+
+    def __add__(self, product: Any) -> Accumulator:
+        if not isinstance(product, Product):
+            self._refuse_reading()
+        if product.shape != self.shape:
+            raise CompileError(
+                f"a product of {product.shape[0]}x{product.shape[1]} is added to {self!r}",
+                "Slice the tiles, or change the accumulator's shape.",
+            )
+        layout: FragmentLayout = self._sum._layout
+        if isinstance(product.a, Fragment) and product.a._layout.scope != layout.scope:
+            raise CompileError(
+                f"the left side is {product.a._layout}, but the accumulator is a {layout.scope}'s",
+                "Give both the same scope.",
+            )
+        if layout.scope == "warp":
+            return Accumulator(mma.multiply_add(self._sum, product.a, product.b))
+        return Accumulator(wgmma.multiply_add(self._sum, product.a, product.b, self._is_zero))
+
+    def wait(self, pending: int = 0) -> Fragment:
+        """Waits until all but the newest `pending` of this warpgroup's `+=` are done.
+
+        This accumulator's own must be among those waited for.
+        """
+        if self._sum._layout.scope == "warp":
+            return self._sum
+        wgmma.wait_products(pending)
+        return wgmma.pinned(self._sum)
+
+    def _refuse_reading(self, *operands: Any) -> NoReturn:
+        raise CompileError(
+            "an accumulator in flight cannot be read", "Use acc.wait() in its place."
+        )
+
+    __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = _refuse_reading
+    __getitem__ = __matmul__ = store = astype = sum = max = min = _refuse_reading
+
+
+def accumulator(shape: Any, dtype: Any = types.f32, *, scope: str = "warpgroup") -> Accumulator:
+    """A matrix of zeros to add products to; or, given a fragment, one that starts from it.
+
+    A "warpgroup" uses Hopper's wgmma, and a "warp" uses mma.sync on sm_80 and later.
+    """
+    is_zero = not isinstance(shape, Fragment)
+    layout = fragment_layout(shape, scope) if is_zero else shape._layout
+    if layout.scope == "warp":
+        device_target("mma.sync", sm=80)
+    else:
+        hopper_target("wgmma (a warpgroup's accumulator)")
+    if 1 in (layout.rows, layout.columns):
+        raise CompileError(f"an accumulator cannot be {layout}", "Give it whole rows and columns.")
+    start = (
+        values.broadcast(values.constant(0, types.as_dtype(dtype)), layout) if is_zero else shape
+    )
+    return Accumulator(start, is_zero)

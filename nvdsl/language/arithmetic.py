@@ -1,0 +1,284 @@
+"""Python's operators on run-time values, with Python's answers."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from nvdsl._mlir import ir
+from nvdsl.errors import CompileError
+from nvdsl.language import forms, types, values
+from nvdsl.language.builder import attribute, create, emit, integer_attribute
+from nvdsl.language.conversion import common_dtype, convert, truth, typed, unify
+from nvdsl.language.tracing import current
+from nvdsl.language.types import DType, bool_, f32, i64
+from nvdsl.language.values import Value, VectorLayout, form_of, is_literal, raw, wrap
+
+Operation = Callable[[Any, Any], Any]
+
+# For signed integers, unsigned integers and floats.
+_PREDICATES: dict[Operation, tuple[int, int, int]] = {
+    operator.eq: (0, 0, 1),
+    operator.ne: (1, 1, 13),
+    operator.lt: (2, 6, 4),
+    operator.le: (3, 7, 5),
+    operator.gt: (4, 8, 2),
+    operator.ge: (5, 9, 3),
+}
+_BITWISE = {operator.and_: "arith.andi", operator.or_: "arith.ori", operator.xor: "arith.xori"}
+_INTEGER = {operator.add: "arith.addi", operator.sub: "arith.subi", operator.mul: "arith.muli"}
+_FLOAT = {operator.add: "arith.addf", operator.sub: "arith.subf", operator.mul: "arith.mulf"}
+_NEUTRAL = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}
+
+
+def apply(name: str, *operands: Value, **attributes: Any) -> Any:
+    """An operation whose result is like its operands."""
+    first = operands[0]
+    mlir = [raw(operand) for operand in operands]
+    return wrap(emit(name, mlir, mlir[0].type, **attributes), first.dtype, first._layout)
+
+
+def require(condition: Any, message: str) -> None:
+    """Stops the kernel with `message` in any thread where the condition is false."""
+    if condition is not True:
+        holds = functools.reduce(operator.and_, values.elements(typed(condition)))
+        create("cf.assert", [raw(holds)], msg=ir.StringAttr.get(message))
+
+
+def binary(operation: Operation, left: Any, right: Any) -> Any:
+    dtype, weak = common_dtype((left, right))
+    if dtype is bool_ and operation not in _BITWISE and operation not in _PREDICATES:
+        dtype = i64
+    known = right if is_literal(right) else None
+    if not dtype.is_float and (
+        operation is operator.truediv or (operation is operator.pow and (known or 0) < 0)
+    ):
+        dtype = f32
+    if known == 0 and not dtype.is_float and operation in (operator.floordiv, operator.mod):
+        raise CompileError("this divides an integer by zero", "Check the divisor.")
+    if dtype.is_integer and known is not None and _NEUTRAL.get(operation) == known:
+        return convert(left, dtype)
+    if dtype.is_integer and is_literal(left) and left == 0 and operation is operator.add:
+        return convert(right, dtype)
+    a, b = unify((left, right), dtype)
+    if dtype in types.FP8:
+        result = binary(operation, convert(a, f32), convert(b, f32))
+        return result if operation in _PREDICATES else convert(result, dtype)
+    if operation in _PREDICATES:
+        result = _compare(operation, a, b)
+    elif dtype.is_float:
+        result = _float_binary(operation, a, b, known)
+        return wrap(raw(result), dtype, weak=True) if weak else result
+    else:
+        result = _integer_binary(operation, a, b, known)
+    if result._layout is None and not dtype.is_float:
+        return wrap(
+            raw(result), result.dtype, form=forms.binary(operation, dtype, form_of(a), form_of(b))
+        )
+    return result
+
+
+def _compare(operation: Operation, a: Value, b: Value) -> Any:
+    signed, unsigned, real = _PREDICATES[operation]
+    name = "arith.cmpf" if a.dtype.is_float else "arith.cmpi"
+    predicate = real if a.dtype.is_float else signed if a.dtype.is_signed else unsigned
+    result = values.mlir_type(bool_, a._layout)
+    mlir = emit(name, [raw(a), raw(b)], result, predicate=integer_attribute(predicate))
+    return wrap(mlir, bool_, a._layout)
+
+
+def _float_binary(operation: Operation, a: Any, b: Any, known: float | None) -> Any:
+    if operation in _FLOAT:
+        return apply(_FLOAT[operation], a, b, fastmath=attribute("#arith.fastmath<contract>"))
+    if operation is operator.truediv:
+        return apply("arith.divf", a, b)
+    if operation not in (operator.floordiv, operator.mod, operator.pow):
+        raise CompileError(
+            f"bit operations need integers, and this is {a.dtype}",
+            "Convert with int(...), or read the float's bits with nv.bitcast.",
+        )
+    if a.dtype.bits < 32:
+        return convert(_float_binary(operation, convert(a, f32), convert(b, f32), known), a.dtype)
+    if operation is operator.pow:
+        return a * a if known == 2 else apply("math.powf", a, b)
+    remainder = apply("arith.remf", a, b)
+    wrong_sign = (remainder != 0) & ((remainder < 0) != (b < 0))
+    zero = values.broadcast(values.constant(0.0, a.dtype), a._layout)
+    if operation is operator.mod:
+        exact = where(remainder == 0, apply("math.copysign", zero, b), remainder)
+        return where(wrong_sign, remainder + b, exact)
+    # As Python does it: floor(a / b) would be one too large where a / b rounds up to an integer.
+    quotient = (a - remainder) / b
+    quotient = where(wrong_sign, quotient - 1, quotient)
+    floor = apply("math.floor", quotient)
+    floor = where(quotient - floor > 0.5, floor + 1, floor)
+    return where(b == 0, a / b, where(quotient == 0, apply("math.copysign", zero, a / b), floor))
+
+
+def _integer_binary(operation: Operation, a: Any, b: Any, known: Any) -> Any:
+    if name := _INTEGER.get(operation) or _BITWISE.get(operation):
+        return apply(name, a, b)
+    if operation is operator.pow:
+        return _integer_power(a, b, known)
+    if operation in (operator.lshift, operator.rshift):
+        return _shift(operation is operator.lshift, a, b, known)
+    if known is not None and known > 0 and known & known - 1 == 0:
+        return a >> known.bit_length() - 1 if operation is operator.floordiv else a & known - 1
+    return _floor_divide(operation is operator.floordiv, a, b, known)
+
+
+def _floor_divide(wants_quotient: bool, a: Any, b: Any, known: int | None) -> Any:
+    target = current().target
+    if known is None and (target is None or target.check_bounds):
+        require(b != 0, "integer division by zero")
+    if not a.dtype.is_signed:
+        return apply("arith.divui" if wants_quotient else "arith.remui", a, b)
+    # The least integer divided by -1 is undefined in LLVM, and here it wraps.
+    negates = b == -1 if known is None else known == -1
+    divisor = where(negates, 1, b)
+    quotient = apply("arith.divsi", a, divisor)
+    remainder = a - quotient * divisor
+    # Written on the operands' signs, which LLVM often knows, so that it can drop the correction.
+    rounded_up = ((a ^ b) < 0) & (remainder != 0)
+    if wants_quotient:
+        return where(negates, -a, quotient - rounded_up)
+    return where(rounded_up, remainder + b, remainder)
+
+
+def _shift(leftwards: bool, a: Any, b: Any, known: int | None) -> Any:
+    """A shift by the whole width or more moves every bit out, which LLVM leaves undefined."""
+    if known is not None and known < 0:
+        raise CompileError(f"this shifts by {known}", "A shift count cannot be negative.")
+    bits = a.dtype.bits
+    within = known < bits if known is not None else convert(b, types.UNSIGNED[bits]) < bits
+    if not leftwards and a.dtype.is_signed:
+        return apply("arith.shrsi", a, where(within, b, bits - 1))
+    return where(within, apply("arith.shli" if leftwards else "arith.shrui", a, b), 0)
+
+
+def _integer_power(base: Any, exponent: Any, known: int | None) -> Any:
+    result = values.broadcast(values.constant(1, base.dtype), base._layout)
+    if known is None and base.dtype.is_signed:
+        require(exponent >= 0, "an integer to a negative power is not an integer")
+    for bit in range(base.dtype.bits if known is None else known.bit_length()):
+        is_set = (exponent >> bit & 1) != 0 if known is None else bool(known >> bit & 1)
+        result = where(is_set, result * base, result)
+        base = base * base
+    return result
+
+
+def unary(operation: Callable[[Any], Any], value: Any) -> Any:
+    dtype: DType = value.dtype
+    if dtype is bool_:
+        if operation is operator.invert and value._layout:
+            return value ^ True
+        if operation is operator.invert:
+            raise CompileError("~ of a bool is -1 or -2 in Python, and always true", "Use `not`.")
+        return unary(operation, convert(value, i64))
+    if operation is operator.pos:
+        return value
+    if operation is operator.invert:
+        return value ^ (-1 if dtype.is_signed else (1 << dtype.bits) - 1)
+    if dtype in types.FP8:
+        return convert(unary(operation, convert(value, f32)), dtype)
+    if dtype.is_float:
+        result = apply("arith.negf" if operation is operator.neg else "math.absf", value)
+        result._weak = value._weak
+        return result
+    if operation is operator.neg:
+        return 0 - value
+    return where(value < 0, -value, value) if dtype.is_signed else value
+
+
+def logical_not(value: Any) -> Any:
+    holds = truth(value)
+    return not holds if isinstance(holds, bool) else holds ^ True
+
+
+def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """Chooses element by element. Unlike `a if c else b`, it computes both sides."""
+    if not any(isinstance(operand, Value) for operand in (condition, if_true, if_false)):
+        return if_true if condition else if_false
+    dtype, weak = common_dtype((if_true, if_false))
+    layout = values.common_layout((condition, if_true, if_false))
+    a, b = (values.broadcast(convert(side, dtype), layout) for side in (if_true, if_false))
+    if not isinstance(condition, Value):
+        return wrap(raw(a if condition else b), dtype, layout, weak=weak and not layout)
+    test = convert(condition, bool_)
+    test = values.broadcast(test, layout) if test._layout else test
+    mlir = emit("arith.select", [raw(test), raw(a), raw(b)], raw(a).type)
+    form = None
+    if dtype.is_integer and layout is None:
+        form = forms.opaque(min(values.multiple_of(a), values.multiple_of(b)))
+    return wrap(mlir, dtype, layout, weak=weak and not layout, form=form)
+
+
+def _extreme(side: str, float_suffix: str, left: Any, right: Any) -> Any:
+    if not isinstance(left, Value) and not isinstance(right, Value):
+        if left != left or right != right:
+            return (
+                (left if left != left else right)
+                if float_suffix == "imumf"
+                else (right if left != left else left)
+            )
+        return min(left, right) if side == "min" else max(left, right)
+    dtype, weak = common_dtype((left, right))
+    a, b = unify((left, right), dtype)
+    if dtype in types.FP8:
+        return convert(_extreme(side, float_suffix, convert(a, f32), convert(b, f32)), dtype)
+    suffix = float_suffix if dtype.is_float else "si" if dtype.is_signed else "ui"
+    result = apply(f"arith.{side}{suffix}", a, b)
+    result._weak = weak
+    if dtype.is_integer and a._layout is None:
+        result._form = forms.opaque(min(values.multiple_of(a), values.multiple_of(b)))
+    return result
+
+
+def minimum(a: Any, b: Any) -> Any:
+    """The smaller number; NaN if either is NaN. This is what `min` does in a kernel."""
+    return _extreme("min", "imumf", a, b)
+
+
+def maximum(a: Any, b: Any) -> Any:
+    """The larger number; NaN if either is NaN. This is what `max` does in a kernel."""
+    return _extreme("max", "imumf", a, b)
+
+
+def fmin(a: Any, b: Any) -> Any:
+    """The smaller number, passing over a NaN."""
+    return _extreme("min", "numf", a, b)
+
+
+def fmax(a: Any, b: Any) -> Any:
+    """The larger number, passing over a NaN."""
+    return _extreme("max", "numf", a, b)
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    """`a / b` rounded up, for a positive `b`. It works on the host too."""
+    return a // b + (a % b != 0)
+
+
+def assume_multiple(value: Any, multiple: int) -> Any:
+    """Promises that an integer is a multiple of a power of two, which allows wider accesses."""
+    if not isinstance(value, Value):
+        if value % multiple:
+            raise CompileError(f"{value} is not a multiple of {multiple}", "Correct the promise.")
+        return value
+    target = current().target
+    if target and target.check_bounds:
+        require(value % multiple == 0, f"the value is not a multiple of {multiple}")
+    known = max(values.multiple_of(multiple), values.multiple_of(value))
+    return wrap(raw(value), value.dtype, value._layout, form=forms.opaque(known))
+
+
+def make_vector(items: Iterable[Any], dtype: Any = None) -> Any:
+    """A vector of the given numbers."""
+    scalars = list(items)
+    if not scalars or values.common_layout(scalars):
+        raise CompileError("a vector is made of one or more scalars", "Pass a list of numbers.")
+    element, weak = common_dtype(scalars)
+    element = types.as_dtype(dtype) if dtype is not None else f32 if weak else element
+    return values.from_elements([convert(s, element) for s in scalars], VectorLayout(len(scalars)))

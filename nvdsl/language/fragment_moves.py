@@ -1,0 +1,166 @@
+"""Moving fragments between registers and memory."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from nvdsl.errors import CompileError
+from nvdsl.language import types, values
+from nvdsl.language.allocation import local
+from nvdsl.language.arithmetic import logical_not, maximum, minimum
+from nvdsl.language.builder import attribute, named_type, nvvm, only_if, struct_type, unpack_struct
+from nvdsl.language.conversion import convert, for_store, integer
+from nvdsl.language.fragments import Fragment, FragmentLayout, fragment_layout, packed_words
+from nvdsl.language.indices import lane_idx
+from nvdsl.language.tensors import Tensor, is_same, require_tensor
+from nvdsl.language.tracing import device_target
+from nvdsl.language.values import Value, VectorLayout, raw
+from nvdsl.runtime.spans import VECTOR_BYTES
+
+
+def _guard(condition: Any) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if condition is True else only_if(raw(condition))
+
+
+class _Placement:
+    """Where one thread's part of a fragment lies in a tensor."""
+
+    def __init__(self, layout: FragmentLayout, tensor: Any, origin: Any) -> None:
+        self.layout, self.tensor = layout, require_tensor(tensor, "a fragment's place")
+        if tensor.ndim != 2 or not isinstance(origin, tuple | list) or len(origin) != 2:
+            raise CompileError(
+                f"a fragment needs a matrix and a (row, column) in it, and got {tensor!r}",
+                "Index the other axes away, or add one with x[None, :] or x[:, None].",
+            )
+        self.row, self.column = (integer(position, "the origin") for position in origin)
+        corners = zip(
+            (self.row, self.column), (layout.rows, layout.columns), tensor.shape, strict=True
+        )
+        fitting = [start + extent <= side for start, extent, side in corners]
+        if any(isinstance(start, int) and start < 0 for start in (self.row, self.column)):
+            raise CompileError("a fragment's origin is negative", "Count from the tensor's start.")
+        if tensor._memory.space != "global":
+            if any(fits is False for fits in fitting):
+                raise CompileError(
+                    f"{layout} does not fit in {tensor!r} there", "Move or slice it."
+                )
+            fitting = [True, True]
+        self.inside = False if any(fits is False for fits in fitting) else operator.and_(*fitting)
+
+    def runs(self) -> Iterator[tuple[Tensor, list[int]]]:
+        """Yields each run of neighbouring elements, and its registers, under the guard it needs."""
+        thread_row, thread_column = self.layout.origin()
+        row, column = self.row + thread_row, self.column + thread_column
+        if self.inside is not False:
+            with _guard(self.inside):
+                yield from self._whole(row, column)
+        if self.inside is not True:
+            with _guard(logical_not(self.inside)):
+                yield from self._clipped(row, column)
+
+    def _rows(self) -> Iterator[tuple[int, list[int]]]:
+        for row, places in itertools.groupby(sorted(self.layout.offsets), operator.itemgetter(0)):
+            yield row, [column for _, column in places]
+
+    def _line(self, row: Any, column: Any) -> Tensor:
+        rest = self.tensor.at(row, slice(column, None))
+        # Its true length would make each constant slice of it a run-time computation.
+        rest.shape = (self.layout.columns,)
+        return rest
+
+    def _whole(self, row: Any, column: Any) -> Iterator[tuple[Tensor, list[int]]]:
+        width = min(2, self.layout.columns)
+        for down, columns in self._rows():
+            line = self._line(row + down, column)
+            for across in columns[::width]:
+                first = self.layout.offsets[down, across]
+                yield line.at(slice(across, across + width)), list(range(first, first + width))
+
+    def _clipped(self, row: Any, column: Any) -> Iterator[tuple[Tensor, list[int]]]:
+        height, width = self.tensor.shape
+        room = convert(maximum(minimum(width - column, self.layout.columns), 0), types.i32)
+        for down, columns in self._rows():
+            with only_if(raw(convert(row + down < height, types.bool_))):
+                line = self._line(row + down, column)
+                for across in columns:
+                    with only_if(raw(room > across)):
+                        yield (
+                            line.at(slice(across, across + 1)),
+                            [self.layout.offsets[down, across]],
+                        )
+
+
+def store_fragment(fragment: Fragment, tensor: Tensor, origin: Any) -> None:
+    layout = fragment._layout
+    placement = _Placement(layout, tensor, origin)
+    scalars = values.elements(for_store(fragment, tensor.dtype))
+    if _suits_matrix_instructions(placement) and device_target("a fragment").sm >= 90:
+        _store_matrices(placement, scalars)
+        return
+    # Of the threads that hold copies of a broadcast side, one writes.
+    thread_row, thread_column = FragmentLayout(layout.scope, 2, 2).origin()
+    writes = (layout.rows > 1 or thread_row == 0) & (layout.columns > 1 or thread_column == 0)
+    with _guard(writes):
+        for run, registers in placement.runs():
+            run.store(
+                values.from_elements([scalars[r] for r in registers], VectorLayout(len(registers)))
+            )
+
+
+def load_fragment(
+    tensor: Tensor, origin: tuple[Any, Any], shape: tuple[int, int], *, scope: str = "warpgroup"
+) -> Any:
+    """Reads a fragment from `origin`. In global memory, what lies past the far edges is zero."""
+    layout = fragment_layout(shape, scope)
+    placement = _Placement(layout, tensor, origin)
+    registers = local(layout.length, tensor.dtype)
+    for run, (first, *rest) in placement.runs():
+        registers[first : first + 1 + len(rest)] = run.load()
+    return values.from_elements(list(registers), layout)
+
+
+def has_aligned_rows(tensor: Tensor) -> bool:
+    """Whether ldmatrix and stmatrix can move a shared matrix in runs of 16 bytes."""
+    swizzle = tensor._swizzle
+    contiguous = is_same(tensor.strides[1], 1) and (swizzle is None or swizzle.axis == 1)
+    return (
+        tensor._memory.space == "shared" and contiguous and tensor._row_alignment() == VECTOR_BYTES
+    )
+
+
+def _suits_matrix_instructions(placement: _Placement) -> bool:
+    layout, tensor = placement.layout, placement.tensor
+    aligned = has_aligned_rows(tensor) and values.multiple_of(placement.column) % 8 == 0
+    return aligned and tensor.dtype.bits == 16 and layout.rows > 1 and layout.columns % 16 == 0
+
+
+def _matrix_attributes(transposed: bool = False) -> tuple[Any, Any, Any]:
+    return (
+        attribute(f"#nvvm.mma_layout<{'col' if transposed else 'row'}>"),
+        attribute("#nvvm.ld_st_matrix_shape<m = 8, n = 8>"),
+        attribute("#nvvm.ld_st_matrix_elt_type<b16>"),
+    )
+
+
+def _store_matrices(placement: _Placement, scalars: list[Value]) -> None:
+    """stmatrix writes 16x16 at a time, and lane 8i+r gives the address of row r of 8x8 part i."""
+    layout, tensor = placement.layout, placement.tensor
+    warp_row = layout.origin()[0] - lane_idx // 4
+    row, column = placement.row + warp_row + lane_idx % 16, placement.column + lane_idx // 16 * 8
+    for band in range(0, layout.rows, layout.band):
+        for across in range(0, layout.columns, 16):
+            first = layout.offsets[band, across]
+            address = tensor.at(row + band, column + across)._pointer()
+            nvvm.stmatrix(address, packed_words(scalars[first : first + 8]), *_matrix_attributes())
+
+
+def load_matrices(row_start: Tensor, count: int, transposed: bool) -> list[Any]:
+    """ldmatrix, as MLIR i32s. Lane 8i+r passes the first element of row r of matrix i."""
+    members = [named_type("i32")] * count
+    result = struct_type(members) if count > 1 else members[0]
+    loaded = nvvm.ldmatrix(result, row_start._pointer(), count, *_matrix_attributes(transposed))
+    return unpack_struct(loaded, members) if count > 1 else [loaded]

@@ -1,0 +1,1 @@
+"""Hopper's features, one to a file."""

@@ -1,0 +1,178 @@
+"""mbarriers: counters in shared memory that threads and TMA arrive at.
+
+A barrier starts in phase 0. When its arrivals and its expected bytes have all come, that phase is
+complete and the next begins. `wait(phase)` looks only at the phase's parity.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from nvdsl._mlir import ir
+from nvdsl.errors import CompileError
+from nvdsl.language import types
+from nvdsl.language.allocation import reserve_shared
+from nvdsl.language.builder import assembly, named_type, nvgpu, nvvm, only_if
+from nvdsl.language.conversion import (
+    choice,
+    convert,
+    integer,
+    raw_index,
+    raw_integer,
+    static_integer,
+)
+from nvdsl.language.hopper.clusters import cluster_size, remote_memory, sync_cluster
+from nvdsl.language.indexing import select
+from nvdsl.language.indices import thread_rank, threads_that_may_reach
+from nvdsl.language.memory import Memory, cast
+from nvdsl.language.moulds import Compound
+from nvdsl.language.synchronization import sync_threads
+from nvdsl.language.tracing import assigned_name, current, device_target
+from nvdsl.language.values import raw, wrap
+
+BARRIER_BYTES = 8
+MAX_COUNT = 2**20 - 1
+#: How long one attempt of a wait may leave the thread suspended, in nanoseconds.
+_SUSPEND_HINT = 10_000_000
+
+
+class MBarrier(Compound):
+    """One barrier, from `nv.mbarrier()` or out of `nv.mbarriers(n)`."""
+
+    def __init__(self, memory: Memory, index: Any) -> None:
+        self._memory, self._index = memory, index
+
+    def __repr__(self) -> str:
+        return "an mbarrier"
+
+    def _parts(self) -> tuple[Any, Sequence[Any]]:
+        return None, (self._memory, self._index)
+
+    @classmethod
+    def _from_parts(cls, fixed: Any, parts: Sequence[Any]) -> Self:
+        return cls(*parts)
+
+    def _group_and_index(self) -> tuple[Any, Any]:
+        """The barrier as nvgpu's ops name it."""
+        barriers = self._memory.mlir
+        if not isinstance(barriers.type, ir.MemRefType):
+            barriers = self._memory.window(0, (1,), types.i64)
+        count = barriers.type.shape[0]
+        space = "#gpu.address_space<workgroup>"
+        group = named_type(f"!nvgpu.mbarrier.group<memorySpace = {space}, num_barriers = {count}>")
+        return cast(barriers, group), raw_index(self._index)
+
+    def _address(self, block: Any = None) -> Any:
+        memory = self._memory if block is None else remote_memory(self._memory, block)
+        return raw(memory.shared_address(self._index * BARRIER_BYTES))
+
+    def arrive(self, *, expect_bytes: Any = None, block: Any = None) -> None:
+        """Counts this thread's arrival, which publishes its earlier writes.
+
+        `expect_bytes` first adds to the bytes that TMA must deliver in this phase. `block` names
+        the same barrier in another block of the cluster.
+        """
+        count = None if expect_bytes is None else _byte_count(expect_bytes)
+        if block is not None:
+            self._arrive_at(block, ".release.cluster", count)
+            return
+        group, index = self._group_and_index()
+        if count is None:
+            nvgpu.mbarrier_arrive(group, index)
+        else:
+            nvgpu.mbarrier_arrive_expect_tx(group, raw_index(count), index)
+
+    def _arrive_at(self, block: Any, ordering: str = "", count: Any = None) -> None:
+        extra = [] if count is None else [raw_integer(count, "expect_bytes")]
+        text = f"mbarrier.arrive{'.expect_tx' * len(extra)}{ordering}.shared::cluster.b64 _, [$0]"
+        assembly(
+            text + ", $1" * len(extra) + ";",
+            "r" + ",r" * len(extra),
+            [self._address(block), *extra],
+            [],
+        )
+
+    def expect_bytes(self, count: Any) -> None:
+        """Adds to the bytes that TMA must deliver in this phase, without arriving."""
+        pointer = self._memory.pointer(self._index * BARRIER_BYTES)
+        nvvm.mbarrier_expect_tx(pointer, raw_integer(_byte_count(count), "the byte count"))
+
+    def arrive_after_copies(self) -> None:
+        """Arrives once this thread's earlier `nv.copy_async` calls are done, without waiting."""
+        assembly("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", "r", [self._address()], [])
+
+    def wait(self, phase: Any, *, scope: str = "block") -> None:
+        """Waits until `phase` is complete. Phase -1 is complete from the start.
+
+        With `scope="cluster"`, writes that other blocks published by arriving become visible.
+        """
+        parity = convert(integer(phase, "the phase") & 1, types.bool_)
+        if choice(scope, "scope", ("block", "cluster")) == "block":
+            group, index = self._group_and_index()
+            nvgpu.mbarrier_try_wait_parity(group, raw(parity), raw_index(_SUSPEND_HINT), index)
+            return
+        attempt = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$0], $1;"
+        text = f"{{ .reg .pred done; again: {attempt} @!done bra again; }}"
+        assembly(text, "r,r", [self._address(), raw_integer(parity, "the phase")], [])
+
+    def test(self, phase: Any) -> Any:
+        """Whether `phase` is complete, without waiting."""
+        operands = [self._address(), raw_integer(integer(phase, "the phase") & 1, "the phase")]
+        text = "mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;"
+        return wrap(assembly(text, "=b,r,r", operands, [named_type("i1")])[0], types.bool_)
+
+
+def _byte_count(count: Any) -> Any:
+    count = integer(count, "the byte count")
+    return (
+        static_integer(count, "the byte count", 0, MAX_COUNT) if isinstance(count, int) else count
+    )
+
+
+class MBarriers:
+    """Barriers side by side, which a run-time index can choose among."""
+
+    def __init__(self, name: str, count: int, arrivals: int) -> None:
+        device_target("an mbarrier", sm=90)
+        self._count = static_integer(count, "the number of barriers", 1, 1024)
+        self._arrivals = static_integer(arrivals, "arrivals", 1, MAX_COUNT)
+        self._memory = reserve_shared(name, (self._count,), types.i64, BARRIER_BYTES)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> MBarrier:
+        return MBarrier(self._memory, select(integer(index, "the index"), self._count, 0).start)
+
+    def __iter__(self) -> Iterator[MBarrier]:
+        return (self[index] for index in range(self._count))
+
+
+def initialize(*sets: MBarriers) -> None:
+    """One thread sets the barriers up, and all the others wait for it."""
+    if not threads_that_may_reach(current().scope)[0].all():
+        raise CompileError(
+            "every thread of the block must make a barrier, and only some get here",
+            "Make it before the threads part ways.",
+        )
+    in_cluster = cluster_size() > 1
+    with only_if(raw(thread_rank == 0)):
+        for barriers in sets:
+            for barrier in barriers:
+                group, index = barrier._group_and_index()
+                nvgpu.mbarrier_init(group, raw_index(barriers._arrivals), index)
+        nvvm.fence_mbarrier_init()
+    sync_cluster() if in_cluster else sync_threads()
+
+
+def mbarriers(count: int, arrivals: int = 1) -> MBarriers:
+    """`count` barriers, whose phases each take `arrivals` arrivals. It synchronises the block."""
+    barriers = MBarriers(assigned_name("barriers"), count, arrivals)
+    initialize(barriers)
+    return barriers
+
+
+def mbarrier(arrivals: int = 1) -> MBarrier:
+    """A barrier whose phases each take `arrivals` arrivals. It synchronises the block."""
+    return mbarriers(1, arrivals)[0]

@@ -1,0 +1,74 @@
+"""PTX written by hand: the way out for what the language does not say."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from nvdsl.errors import CompileError
+from nvdsl.language import types, values
+from nvdsl.language.builder import assembly
+from nvdsl.language.conversion import typed
+from nvdsl.language.memory import REGISTER_LETTERS
+from nvdsl.language.tensors import Tensor
+from nvdsl.language.tracing import device_target
+from nvdsl.language.types import DType
+from nvdsl.language.values import raw, wrap
+
+_LETTERS = {types.bool_: "b", types.f32: "f", types.f64: "d"}
+
+
+def _letter(dtype: DType) -> str:
+    if dtype.bits == 8:
+        raise CompileError(f"PTX has no registers of {dtype}", "Convert to a 16-bit type.")
+    return _LETTERS.get(dtype) or REGISTER_LETTERS[dtype.bits]
+
+
+def _input(operand: Any) -> tuple[str, Any]:
+    if isinstance(operand, Tensor):
+        memory, offset = operand._memory, operand._byte_offset([0] * operand.ndim)
+        memory.storage.mark("written")
+        if memory.space in ("shared", "remote"):
+            return "r", raw(memory.shared_address(offset))
+        return "l", memory.pointer(offset) if memory.space == "local" else memory.global_pointer(
+            offset
+        )
+    if isinstance(operand, int) and types.fits(operand, types.i64):
+        return "n", raw(values.constant(operand, types.i64))
+    value = typed(operand)
+    if value._layout:
+        raise CompileError(
+            f"an operand is {values.describe(value)}",
+            "Pass its elements as *v, or pack it with nv.bitcast.",
+        )
+    return _letter(value.dtype), raw(value)
+
+
+def ptx(text: str, *operands: Any, returns: Any = (), pure: bool = False) -> Any:
+    """Emits PTX. `$0`, `$1`, ... are the results, of the types in `returns`, then the operands.
+
+    A Python integer is an immediate, and a tensor is its address in its own state space. Unless
+    it is `pure`, the code stays in order with memory accesses and is never removed.
+    """
+    device_target("nv.ptx")
+    several = isinstance(returns, tuple | list)
+    dtypes = [types.as_dtype(dtype) for dtype in (returns if several else [returns])]
+    inputs = [_input(operand) for operand in operands]
+    count = len(dtypes) + len(inputs)
+    if not isinstance(text, str) or not text.isascii() or "\0" in text:
+        raise CompileError(
+            "the PTX must be a string of ASCII characters", "Correct the first argument."
+        )
+    for number in re.findall(r"\$(\d+)", text):
+        if int(number) >= count:
+            raise CompileError(
+                f"the PTX names ${number}, but has {len(dtypes)} results and {len(inputs)} operands",
+                "Results are numbered first, from $0.",
+            )
+    # The early-clobber mark lets the text write a result before it has read every operand.
+    constraints = [f"=&{_letter(dtype)}" for dtype in dtypes] + [letter for letter, _ in inputs]
+    escaped = re.sub(r"\$(?!\d)", "$$", text)
+    registers = list(map(types.register_type, dtypes))
+    outputs = assembly(escaped, ",".join(constraints), [m for _, m in inputs], registers, pure=pure)
+    results = tuple(map(wrap, outputs, dtypes))
+    return (results or None) if several else results[0]

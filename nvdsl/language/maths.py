@@ -1,0 +1,152 @@
+"""Functions of floats. The precise ones come from libdevice, the fast ones from the hardware.
+
+Each works on scalars, vectors and fragments. An integer becomes f32, and a 16-bit or 8-bit float
+is computed in f32 and rounded back.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from nvdsl.errors import CompileError
+from nvdsl.language import types, values
+from nvdsl.language.arithmetic import apply, where
+from nvdsl.language.builder import assembly, named_type
+from nvdsl.language.conversion import bitcast, common_dtype, convert, typed, unify
+from nvdsl.language.tracing import device_target
+from nvdsl.language.types import f32
+from nvdsl.language.values import raw, wrap
+
+Function = Callable[..., Any]
+
+
+def _in_wide_floats(name: str, arity: int, doc: str, compute: Function) -> Function:
+    def function(*operands: Any) -> Any:
+        if len(operands) != arity:
+            raise CompileError(f"{name} takes {arity} arguments, and got {len(operands)}")
+        dtype, weak = common_dtype(operands)
+        if all(map(values.is_literal, operands)):
+            dtype, weak = types.f64, True
+        dtype = dtype if dtype.is_float else f32
+        wide = unify(unify(operands, dtype), dtype if dtype.bits >= 32 else f32)
+        result = convert(compute(*wide), dtype)
+        return wrap(raw(result), dtype, weak=True) if weak else result
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
+
+
+def _precise(name: str, doc: str, arity: int = 1, op: str = "") -> Function:
+    return _in_wide_floats(name, arity, doc, lambda *xs: apply(op or f"math.{name}", *xs))
+
+
+sqrt = _precise("sqrt", "The square root, correctly rounded.")
+rsqrt = _precise("rsqrt", "`1 / sqrt(x)`.")
+cbrt = _precise("cbrt", "The cube root.")
+exp = _precise("exp", "`e ** x`.")
+exp2 = _precise("exp2", "`2 ** x`.")
+expm1 = _precise("expm1", "`exp(x) - 1`, accurate near 0.")
+log = _precise("log", "The natural logarithm.")
+log2 = _precise("log2", "The logarithm to base 2.")
+log10 = _precise("log10", "The logarithm to base 10.")
+log1p = _precise("log1p", "`log(1 + x)`, accurate near 0.")
+sin = _precise("sin", "The sine of radians.")
+cos = _precise("cos", "The cosine of radians.")
+tan = _precise("tan", "The tangent of radians.")
+asin = _precise("asin", "The inverse sine.")
+acos = _precise("acos", "The inverse cosine.")
+atan = _precise("atan", "The inverse tangent.")
+atan2 = _precise("atan2", "The angle of the point (x, y), given as `atan2(y, x)`.", 2)
+sinh = _precise("sinh", "The hyperbolic sine.")
+cosh = _precise("cosh", "The hyperbolic cosine.")
+tanh = _precise("tanh", "The hyperbolic tangent.")
+asinh = _precise("asinh", "The inverse hyperbolic sine.")
+acosh = _precise("acosh", "The inverse hyperbolic cosine.")
+atanh = _precise("atanh", "The inverse hyperbolic tangent.")
+erf = _precise("erf", "The error function.")
+erfc = _precise("erfc", "`1 - erf(x)`, accurate for large x.")
+copysign = _precise("copysign", "The first number's size with the second's sign.", 2)
+fmod = _precise("fmod", "The remainder with the dividend's sign, as in C.", 2, "arith.remf")
+fma = _precise("fma", "`a * b + c`, rounded once.", 3)
+power = _precise("power", "`x ** y` for floats.", 2, "math.powf")
+
+
+def _hypot(x: Any, y: Any) -> Any:
+    large, small = where(abs(x) > abs(y), abs(x), abs(y)), where(abs(x) > abs(y), abs(y), abs(x))
+    ratio = small / large
+    length = where(large == 0, small, large * sqrt(1 + ratio * ratio))
+    return where(isinf(x) | isinf(y), math.inf, length)
+
+
+hypot = _in_wide_floats("hypot", 2, "`sqrt(x * x + y * y)`, without overflow on the way.", _hypot)
+
+
+def _rounding(name: str, op: str, doc: str) -> Function:
+    on_floats = _precise(name, doc, op=op)
+
+    def function(x: Any) -> Any:
+        return on_floats(x) if common_dtype([x])[0].is_float else x
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
+
+
+floor = _rounding("floor", "math.floor", "Rounds down, keeping the type.")
+ceil = _rounding("ceil", "math.ceil", "Rounds up, keeping the type.")
+trunc = _rounding("trunc", "math.trunc", "Rounds towards zero, keeping the type.")
+rint = _rounding("rint", "math.roundeven", "Rounds to nearest, ties to even, keeping the type.")
+
+
+def _as_float(x: Any) -> Any:
+    x = typed(x, types.f64)
+    return x if x.dtype.is_float and x.dtype.bits > 8 else convert(x, f32)
+
+
+def isnan(x: Any) -> Any:
+    x = _as_float(x)
+    return x != x
+
+
+def isinf(x: Any) -> Any:
+    return abs(_as_float(x)) == math.inf
+
+
+def isfinite(x: Any) -> Any:
+    return abs(_as_float(x)) < math.inf
+
+
+def signbit(x: Any) -> Any:
+    x = _as_float(x)
+    return bitcast(x, types.UNSIGNED[x.dtype.bits]) >> x.dtype.bits - 1 != 0
+
+
+def _approximate(
+    name: str, doc: str, instruction: str, before: float = 1, after: float = 1
+) -> Function:
+    def scalar(x: Any) -> Any:
+        text = f"{instruction}.f32 $0, $1;"
+        return wrap(assembly(text, "=f,f", [raw(x)], [named_type("f32")], pure=True)[0], f32)
+
+    def compute(x: Any) -> Any:
+        device_target(f"nv.{name}")
+        x = convert(x, f32)
+        result = values.map_elements(scalar, x if before == 1 else x * before)
+        return result if after == 1 else result * after
+
+    return _in_wide_floats(name, 1, f"{doc}, from the special function unit.", compute)
+
+
+fast_exp2 = _approximate("fast_exp2", "`2 ** x`", "ex2.approx.ftz")
+fast_exp = _approximate("fast_exp", "`e ** x`", "ex2.approx.ftz", before=math.log2(math.e))
+fast_log2 = _approximate("fast_log2", "The logarithm to base 2", "lg2.approx.ftz")
+fast_log = _approximate("fast_log", "The natural logarithm", "lg2.approx.ftz", after=math.log(2))
+fast_sin = _approximate("fast_sin", "The sine", "sin.approx.ftz")
+fast_cos = _approximate("fast_cos", "The cosine", "cos.approx.ftz")
+fast_tanh = _approximate("fast_tanh", "The hyperbolic tangent", "tanh.approx")
+fast_sqrt = _approximate("fast_sqrt", "The square root", "sqrt.approx.ftz")
+fast_rsqrt = _approximate("fast_rsqrt", "`1 / sqrt(x)`", "rsqrt.approx.ftz")
+fast_reciprocal = _approximate("fast_reciprocal", "`1 / x`", "rcp.approx.ftz")

@@ -1,0 +1,279 @@
+"""How Python objects that hold run-time values cross the edge of a branch or loop.
+
+A mould says which MLIR values stand for an object, and how to rebuild it from them. Two paths
+meet by joining their moulds.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from nvdsl.errors import CompileError
+from nvdsl.language import forms, types, values
+from nvdsl.language.conversion import convert
+from nvdsl.language.types import DType
+from nvdsl.language.values import Value
+
+_MAX_DEPTH = 32
+
+
+class Mismatch(Exception):
+    """Two paths hold things that no one run-time value can stand for."""
+
+
+class Compound:
+    """One of the language's own objects that is made of run-time values."""
+
+    def _parts(self) -> tuple[Any, Sequence[Any]]:
+        """What is fixed at compile time, and the parts that may vary."""
+        raise NotImplementedError
+
+    @classmethod
+    def _from_parts(cls, fixed: Any, parts: Sequence[Any]) -> Self:
+        raise NotImplementedError
+
+
+class Mould:
+    def mlir_types(self) -> list[Any]:
+        return []
+
+    def lower(self, source: Any) -> list[Any]:
+        """The MLIR values for an object, given as the mould that `mould_of` made of it."""
+        return []
+
+    def lift(self, mlir: Iterator[Any]) -> Any:
+        raise NotImplementedError
+
+    def opened(self, in_compound: bool = False) -> Mould:
+        """The mould with which a loop starts, for a variable that its body assigns."""
+        return self
+
+    def detached(self) -> Mould:
+        """The mould that takes an object out of the region that has just ended."""
+        return self
+
+    def join(self, other: Any) -> Mould:
+        """The mould that serves both this and another of the same class."""
+        raise Mismatch
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed(Mould):
+    """The same object on every path, so that nothing needs to cross."""
+
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fixed) and same(self.value, other.value)
+
+    def lift(self, mlir: Iterator[Any]) -> Any:
+        return self.value
+
+    def general(self) -> Mould:
+        value = self.value
+        if hasattr(value, "_mould"):
+            return value._mould()  # type: ignore[no-any-return]
+        if values.is_literal(value):
+            dtype = types.literal_dtype(value)
+            if dtype.is_integer and not types.fits(value, dtype):
+                raise Mismatch
+            multiple = values.multiple_of(value) if dtype.is_integer else 1
+            return Number(dtype, None, False, multiple)
+        if not values.is_number(value):
+            raise Mismatch
+        dtype = types.as_dtype(value.dtype)
+        layout, weak = (value._layout, value._weak) if isinstance(value, Value) else (None, False)
+        multiple = values.multiple_of(value) if dtype.is_integer and not layout else 1
+        return Number(dtype, layout, weak, multiple)
+
+    def detached(self) -> Mould:
+        scope = getattr(self.value, "_scope", None)
+        can_cross = isinstance(self.value, Value) or hasattr(self.value, "_mould")
+        return self.general() if can_cross and scope and scope.trace is None else self
+
+    def opened(self, in_compound: bool = False) -> Mould:
+        # A view's offset rarely changes in a loop, and what is known of it allows wide accesses.
+        if in_compound and isinstance(self.value, int):
+            return self
+        try:
+            mould = self.general()
+        except Mismatch:
+            return self
+        if isinstance(mould, Number) and not in_compound:
+            return dataclasses.replace(mould, multiple=1)
+        return mould
+
+
+@dataclass(frozen=True)
+class Number(Mould):
+    dtype: DType
+    layout: Any
+    weak: bool
+    multiple: int
+
+    def mlir_types(self) -> list[Any]:
+        return [values.mlir_type(self.dtype, self.layout)]
+
+    def lower(self, source: Fixed) -> list[Any]:
+        return [values.raw(values.broadcast(convert(source.value, self.dtype), self.layout))]
+
+    def lift(self, mlir: Iterator[Any]) -> Any:
+        form = forms.opaque(self.multiple)
+        return values.wrap(next(mlir), self.dtype, self.layout, weak=self.weak, form=form)
+
+    def join(self, other: Number) -> Mould:
+        layout = self.layout or other.layout
+        if self.weak and other.weak:
+            return self
+        try:
+            if self.layout and other.layout and self.layout != other.layout:
+                layout = self.layout.broadcast_with(other.layout)
+            left, right = (types.f32 if side.weak else side.dtype for side in (self, other))
+            dtype = types.promote(left, right)
+        except CompileError:
+            raise Mismatch from None
+        multiple = math.gcd(self.multiple, other.multiple) if dtype.is_integer else 1
+        return Number(dtype, layout, False, 1 if layout else multiple)
+
+
+@dataclass(frozen=True)
+class Group(Mould):
+    """A tuple, list, dict, dataclass or compound of other moulds."""
+
+    kind: type
+    fixed: Any
+    members: tuple[Mould, ...]
+    example: Any = dataclasses.field(compare=False)
+    #: Whether every path holds `example` itself, which then keeps its identity.
+    is_one_object: bool = dataclasses.field(compare=False, default=True)
+
+    def _with(self, members: tuple[Mould, ...], is_one_object: bool = True) -> Group:
+        kept = is_one_object and self.is_one_object and members == self.members
+        return Group(self.kind, self.fixed, members, self.example, kept)
+
+    def mlir_types(self) -> list[Any]:
+        return [mlir_type for member in self.members for mlir_type in member.mlir_types()]
+
+    def lower(self, source: Group) -> list[Any]:
+        pairs = zip(self.members, source.members, strict=True)
+        return [mlir for member, part in pairs for mlir in member.lower(part)]
+
+    def lift(self, mlir: Iterator[Any]) -> Any:
+        parts = [member.lift(mlir) for member in self.members]
+        if self.is_one_object:
+            return self.example
+        if issubclass(self.kind, Compound):
+            return self.kind._from_parts(self.fixed, parts)
+        if issubclass(self.kind, tuple):
+            return tuple.__new__(self.kind, parts)
+        if self.kind is list:
+            return parts
+        if self.kind is dict:
+            return dict(zip(self.fixed, parts, strict=True))
+        # A copy, since __init__ and __post_init__ have had their turn.
+        instance = copy.copy(self.example)
+        for name, part in zip(self.fixed, parts, strict=True):
+            object.__setattr__(instance, name, part)
+        return instance
+
+    def opened(self, in_compound: bool = False) -> Mould:
+        in_compound = in_compound or issubclass(self.kind, Compound)
+        return self._with(tuple(member.opened(in_compound) for member in self.members))
+
+    def detached(self) -> Mould:
+        return self._with(tuple(member.detached() for member in self.members))
+
+    def join(self, other: Group) -> Mould:
+        if (self.kind, self.fixed, len(self.members)) != (
+            other.kind,
+            other.fixed,
+            len(other.members),
+        ):
+            raise Mismatch
+        return self._with(
+            tuple(map(join, self.members, other.members)), self.example is other.example
+        )
+
+
+def _taken_apart(value: Any) -> tuple[Any, Sequence[Any]] | None:
+    if isinstance(value, Compound):
+        return value._parts()
+    if isinstance(value, tuple) or type(value) is list:
+        return None, value
+    if type(value) is dict:
+        return tuple(value), list(value.values())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = tuple(getattr(value, "__dict__", ()) or (f.name for f in dataclasses.fields(value)))
+        return names, [getattr(value, name) for name in names]
+    return None
+
+
+def mould_of(value: Any, depth: int = 0) -> Mould:
+    parts = _taken_apart(value) if depth < _MAX_DEPTH else None
+    if parts is None:
+        return Fixed(value)
+    members = tuple(mould_of(part, depth + 1) for part in parts[1])
+    return Group(type(value), parts[0], members, value)
+
+
+def join(left: Mould, right: Mould) -> Mould:
+    if isinstance(left, Fixed) and left == right:
+        return left
+    a, b = (side.general() if isinstance(side, Fixed) else side for side in (left, right))
+    if isinstance(a, Number) and isinstance(b, Number):
+        a, b = _literal_beside(left, a, b), _literal_beside(right, b, a)
+    if type(a) is not type(b):
+        raise Mismatch
+    return a.join(b)
+
+
+def _literal_beside(original: Mould, own: Number, other: Number) -> Number:
+    """A literal's default type gives way where it would refuse u64, or round a Python float."""
+    if isinstance(original, Fixed) and values.is_literal(original.value):
+        is_count = own.dtype is types.i64 and original.value >= 0
+        if other.weak or (other.dtype is types.u64 and is_count):
+            return Number(other.dtype, None, other.weak, own.multiple)
+    return own
+
+
+def same(left: Any, right: Any) -> bool:
+    """Whether two compile-time things are interchangeable. 1, 1.0 and True are not."""
+    if left is right:
+        return True
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, float | np.generic):
+        return repr(left) == repr(right)
+    return isinstance(left, int | str | bytes | range | slice | np.dtype) and bool(left == right)
+
+
+def mutable_groups(value: Any, depth: int = 0) -> Iterator[Any]:
+    """The lists, dicts and dataclasses in an object, which can be changed in place."""
+    if _is_mutable_group(value):
+        yield value
+    parts = _taken_apart(value) if depth < _MAX_DEPTH and not isinstance(value, Compound) else None
+    for part in parts[1] if parts else ():
+        yield from mutable_groups(part, depth + 1)
+
+
+def _is_mutable_group(value: Any) -> bool:
+    if type(value) in (list, dict):
+        return True
+    parameters = getattr(type(value), "__dataclass_params__", None)
+    return parameters is not None and not parameters.frozen
+
+
+def sketch(value: Any) -> str:
+    """Says what a thing is, in enough detail to show why it does not match another."""
+    if isinstance(value, Compound | str | bool | DType):
+        return repr(value)
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} ({', '.join(map(sketch, value[:8]))})"
+    return values.describe(value)

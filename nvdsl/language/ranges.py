@@ -1,0 +1,96 @@
+"""What a run-time loop iterates over, and the mark that unrolls a loop instead."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+from nvdsl.errors import CompileError
+from nvdsl.language.arithmetic import ceil_div, maximum, where
+from nvdsl.language.conversion import integer, static_integer
+from nvdsl.language.tensors import Tensor
+from nvdsl.language.values import Value
+
+MAX_UNROLL = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Range:
+    """A `range` whose bounds may be run-time values."""
+
+    start: Any
+    stop: Any
+    step: Any = 1
+    #: Makes the loop's variable from its counter.
+    item: Callable[[Any], Any] = lambda counter: counter
+    unroll_factor: int | None = None
+
+    @property
+    def length(self) -> Any:
+        distance = where(self.step > 0, self.stop - self.start, self.start - self.stop)
+        return maximum(ceil_div(distance, abs(self.step)), 0)
+
+    def __reversed__(self) -> Any:
+        last = self.start + (self.length - 1) * self.step
+        return replace(self, start=last, stop=self.start - self.step, step=-self.step)
+
+    def enumerated(self, first: Any) -> Range:
+        return Range(
+            0, self.length, 1, lambda n: (first + n, self.item(self.start + n * self.step))
+        )
+
+    def __iter__(self) -> NoReturn:
+        raise CompileError(
+            "this range's length is known only at run time",
+            "Loop over it with a `for` statement, or make its bounds compile-time values.",
+        )
+
+
+def make_range(*bounds: Any) -> Any:
+    if not any(isinstance(bound, Value) for bound in bounds):
+        return range(*bounds)
+    given = [integer(bound, "a bound of range()") for bound in bounds]
+    if len(given) > 3 or (len(given) == 3 and isinstance(given[2], int) and given[2] == 0):
+        raise CompileError(
+            "range() takes a start, a stop and a step that is not 0", "Correct the call."
+        )
+    return Range(0, *given) if len(given) == 1 else Range(*given)
+
+
+def as_run_time_range(iterable: Any) -> Range | None:
+    if isinstance(iterable, range):
+        return Range(iterable.start, iterable.stop, iterable.step)
+    if isinstance(iterable, Tensor) and iterable.ndim:
+        return Range(0, iterable.shape[0], 1, iterable.__getitem__)
+    return iterable if isinstance(iterable, Range) else None
+
+
+def unroll(iterable: Any, factor: int | None = None) -> Any:
+    """Marks a loop to be unrolled: `for i in nv.unroll(range(4))` makes `i` a Python int.
+
+    With a `factor`, the loop stays a run-time one, and its body is repeated so many times.
+    `while nv.unroll(condition)` unrolls a loop whose condition is known at compile time.
+    """
+    if factor is not None:
+        loop = as_run_time_range(iterable)
+        if loop is None:
+            raise CompileError(
+                "only a range or a tensor is unrolled by a factor", "Leave the factor out."
+            )
+        return replace(loop, unroll_factor=static_integer(factor, "the factor", 1, 1024))
+    if isinstance(iterable, range) and len(iterable) > MAX_UNROLL:
+        raise too_long(f"{len(iterable):,}")
+    if isinstance(iterable, Value) and not iterable._layout:
+        raise CompileError(
+            "an unrolled loop's condition must be known at compile time", "Leave nv.unroll out."
+        )
+    unrolled: Iterator[Any] = iter(iterable) if hasattr(iterable, "__iter__") else iterable
+    return unrolled
+
+
+def too_long(count: str) -> CompileError:
+    return CompileError(
+        f"this unrolls a loop {count} times, and the limit is {MAX_UNROLL:,}",
+        "Use a plain `for i in range(n)`, which stays a loop.",
+    )

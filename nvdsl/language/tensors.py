@@ -1,0 +1,411 @@
+"""Tensors: views of global, shared or local memory."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, Self
+
+from nvdsl.errors import CompileError
+from nvdsl.language import indexing, types, values
+from nvdsl.language.arithmetic import require
+from nvdsl.language.builder import memref
+from nvdsl.language.conversion import convert, for_store, integer, raw_index, static_integer
+from nvdsl.language.memory import Memory
+from nvdsl.language.moulds import Compound
+from nvdsl.language.types import DType
+from nvdsl.language.values import Value, VectorLayout, form_of, multiple_of, raw, wrap
+from nvdsl.runtime.spans import VECTOR_BYTES
+
+MAX_VECTOR_LENGTH = 256
+
+
+class Swizzle(NamedTuple):
+    """Hopper's layout of a tile: one axis is cut into panels that are `span` bytes wide.
+
+    Within a panel, each row's 16-byte chunks are exchanged by the row's number, so that a column
+    touches every bank.
+    """
+
+    span: int
+    panel_bytes: int
+    #: The axis that is cut; None once an index has removed it.
+    axis: int | None
+    #: Where the view starts along that axis, in elements.
+    start: Any = 0
+
+
+def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        self.store(operation(self.load(), other.load() if isinstance(other, Tensor) else other))
+        return self
+
+    return method
+
+
+def _refuse_arithmetic(self: Tensor, other: Any = None) -> NoReturn:
+    raise CompileError(
+        f"this computes with {self!r}, which is a view of memory", self._not_a_number
+    )
+
+
+def is_same(left: Any, right: Any) -> bool:
+    """Whether two integers are known at compile time to be equal."""
+    return form_of(left) == form_of(right)
+
+
+class Tensor(Compound):
+    """A view of memory. An index for every axis reads or writes an element; less gives a view."""
+
+    _not_a_number = (
+        "Give an index for every axis, or read a short slice into a vector with .load()."
+    )
+    __array_ufunc__ = None
+
+    def __init__(
+        self,
+        memory: Memory,
+        dtype: DType,
+        shape: Sequence[Any],
+        strides: Sequence[Any],
+        offset: Any = 0,
+        swizzle: Swizzle | None = None,
+        whole: bool = False,
+    ) -> None:
+        self.dtype = dtype
+        self.shape: tuple[Any, ...] = tuple(shape)
+        #: In elements.
+        self.strides: tuple[Any, ...] = tuple(strides)
+        self._memory = memory
+        #: In bytes.
+        self._offset = offset
+        self._swizzle = swizzle
+        #: Whether the memory's own memref has just this shape.
+        self._whole = whole
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        sides = "x".join("?" if isinstance(side, Value) else str(side) for side in self.shape)
+        return f"a {self._memory.space} tensor of {sides or 'one'} {self.dtype}"
+
+    def _parts(self) -> tuple[Any, Sequence[Any]]:
+        swizzle = self._swizzle
+        fixed = self.dtype, swizzle and swizzle._replace(start=0)
+        return fixed, (
+            self._memory,
+            self.shape,
+            self.strides,
+            self._offset,
+            swizzle and swizzle.start,
+        )
+
+    @classmethod
+    def _from_parts(cls, fixed: Any, parts: Sequence[Any]) -> Self:
+        (dtype, swizzle), (memory, shape, strides, offset, start) = fixed, parts
+        return cls(memory, dtype, shape, strides, offset, swizzle and swizzle._replace(start=start))
+
+    # Views
+
+    def at(self, *subscript: Any) -> Tensor:
+        """Like `x[...]`, but always a view: `x.at(i).load(cache="streaming")`."""
+        shape: list[Any] = []
+        strides: list[Any] = []
+        offset, swizzle, axis = self._offset, self._swizzle, 0
+        cut_axis = swizzle.axis if swizzle else None
+        for part in indexing.expand(subscript, self.ndim):
+            if part is None:
+                shape.append(1)
+                strides.append(0)
+                continue
+            start, length, step = indexing.select(part, self.shape[axis], axis)
+            if swizzle and axis == cut_axis:
+                if step != 1:
+                    raise CompileError("a swizzled tile's rows cannot be sliced with a step")
+                if length is None:
+                    offset += self._panel_offset(swizzle.start + start)
+                    swizzle = swizzle._replace(axis=None, start=0)
+                else:
+                    swizzle = swizzle._replace(axis=len(shape), start=swizzle.start + start)
+            elif not (isinstance(start, int) and start == 0):
+                offset += start * self.strides[axis] * self.dtype.itemsize
+            if length is not None:
+                shape.append(length)
+                strides.append(self.strides[axis] * step)
+            axis += 1
+        return Tensor(self._memory, self.dtype, shape, strides, offset, swizzle)
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """Reorders the axes; with no arguments, reverses them."""
+        given = _unpacked(axes) or range(self.ndim)[::-1]
+        order = [static_integer(a, "an axis", -self.ndim, self.ndim - 1) % self.ndim for a in given]
+        if sorted(order) != list(range(self.ndim)):
+            raise CompileError(
+                f"{tuple(given)} is not an order of {self.ndim} axes", "Name each once."
+            )
+        swizzle = self._swizzle
+        if swizzle and swizzle.axis is not None:
+            swizzle = swizzle._replace(axis=order.index(swizzle.axis))
+        shape, strides = ([side[axis] for axis in order] for side in (self.shape, self.strides))
+        return Tensor(self._memory, self.dtype, shape, strides, self._offset, swizzle)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """The same elements in another shape, of which one side may be -1. It never copies."""
+        self._require_unswizzled("reshaped")
+        sides = [integer(side, "a side") for side in _unpacked(shape)]
+        unknown = [i for i, side in enumerate(sides) if isinstance(side, int) and side == -1]
+        if unknown:
+            sides[unknown[0]] = self.size // math.prod(
+                s for i, s in enumerate(sides) if i != unknown[0]
+            )
+        if any(isinstance(side, int) and side < 0 for side in sides):
+            raise CompileError("a side is negative", "Only one side may be -1.")
+        _require_equal(math.prod(sides), self.size, "a reshape must keep the number of elements")
+        axes = [(s, t) for s, t in zip(self.shape, self.strides, strict=True) if not is_same(s, 1)]
+        step = expected = axes[-1][1] if axes else 1
+        for side, stride in reversed(axes):
+            message = "only a view whose rows follow one another can be reshaped"
+            _require_equal(stride, expected, message, unless=side <= 1)
+            expected = expected * side
+        strides = [step * math.prod(sides[axis + 1 :]) for axis in range(len(sides))]
+        return Tensor(self._memory, self.dtype, sides, strides, self._offset)
+
+    def view(self, dtype: Any) -> Tensor:
+        """The same bytes as another type. If its size differs, so does the last axis."""
+        dtype = types.as_dtype(dtype)
+        old, new = self.dtype.itemsize, dtype.itemsize
+        if old == new:
+            return Tensor(
+                self._memory, dtype, self.shape, self.strides, self._offset, self._swizzle
+            )
+        self._require_unswizzled("viewed as a type of another size")
+        if not self.ndim or not is_same(self.strides[-1], 1) or self._row_alignment() % new:
+            raise CompileError(
+                f"{self!r} is not known to have contiguous rows that start on {new} bytes",
+                f"Pass an aligned array, or read a vector with .load() and nv.bitcast it to {dtype}.",
+            )
+        _require_equal(self.shape[-1] * old % new, 0, f"a row must be a whole number of {dtype}")
+        shape = (*self.shape[:-1], self.shape[-1] * old // new)
+        strides = (*(stride * old // new for stride in self.strides[:-1]), 1)
+        return Tensor(self._memory, dtype, shape, strides, self._offset)
+
+    def _require_unswizzled(self, verb: str) -> None:
+        if self._swizzle:
+            raise CompileError(f"a swizzled tile cannot be {verb}", "Index or slice it instead.")
+
+    # Addresses
+
+    def _panel_offset(self, column: Any) -> Any:
+        assert self._swizzle is not None
+        width = self._swizzle.span // self.dtype.itemsize
+        return column // width * self._swizzle.panel_bytes + column % width * self.dtype.itemsize
+
+    def _logical_offset(self, indices: Sequence[Any]) -> Any:
+        """An element's byte offset before the swizzle, which is how TMA and wgmma take it."""
+        offset, swizzle = self._offset, self._swizzle
+        for axis, (index, stride) in enumerate(zip(indices, self.strides, strict=True)):
+            if swizzle and axis == swizzle.axis:
+                offset += self._panel_offset(swizzle.start + index)
+            elif not (isinstance(index, int) and index == 0):
+                offset += index * (stride * self.dtype.itemsize)
+        return offset
+
+    def _byte_offset(self, indices: Sequence[Any]) -> Any:
+        offset = self._logical_offset(indices)
+        if self._swizzle and self._swizzle.span > VECTOR_BYTES:
+            return offset ^ (offset >> 3 & self._swizzle.span - VECTOR_BYTES)
+        return offset
+
+    def _alignment(self, indices: Sequence[Any] | None = None) -> int:
+        """The alignment, up to 16 bytes, that an element is known to have."""
+        size, swizzle = self.dtype.itemsize, self._swizzle
+        steps = [
+            multiple_of(i) * multiple_of(s) * size
+            for i, s in zip(indices or (), self.strides, strict=False)
+        ]
+        steps += [multiple_of(swizzle.start) * size] if swizzle else []
+        known = math.gcd(VECTOR_BYTES, self._memory.alignment, multiple_of(self._offset), *steps)
+        return max(known, size)
+
+    def _row_alignment(self) -> int:
+        """The alignment that the first element of every row is known to have."""
+        return self._alignment([0 if is_same(side, 1) else 1 for side in self.shape[:-1]])
+
+    def _pointer(self) -> Any:
+        return self._memory.pointer(self._byte_offset([0] * self.ndim))
+
+    # Reading and writing
+
+    def _element_indices(self, subscript: Any) -> list[Any] | None:
+        parts = subscript if isinstance(subscript, tuple) else (subscript,)
+        if len(parts) != self.ndim or any(
+            p is None or p is ... or isinstance(p, slice) for p in parts
+        ):
+            return None
+        return [
+            indexing.select(part, self.shape[axis], axis).start for axis, part in enumerate(parts)
+        ]
+
+    def __getitem__(self, subscript: Any) -> Any:
+        indices = self._element_indices(subscript)
+        if indices is None:
+            return self.at(*subscript) if isinstance(subscript, tuple) else self.at(subscript)
+        return self._read(indices)
+
+    def __setitem__(self, subscript: Any, value: Any) -> None:
+        indices = self._element_indices(subscript)
+        if indices is None:
+            self[subscript].store(value)
+        elif isinstance(value, Value) and value._layout:
+            raise CompileError(
+                f"this stores {values.describe(value)} in one element", "Store it in a slice."
+            )
+        else:
+            self._write(indices, for_store(value, self.dtype))
+
+    def _read(self, indices: Sequence[Any], count: int | None = None, cache: Any = None) -> Any:
+        stored, alignment = types.storage_dtype(self.dtype), self._alignment(indices)
+        if self._whole and count is None and cache is None:
+            positions = list(map(raw_index, indices))
+            loaded = wrap(
+                memref.load(self._memory.mlir, positions, **self._hint(alignment)), stored
+            )
+        else:
+            loaded = self._memory.load(self._byte_offset(indices), stored, count, alignment, cache)
+        return convert(loaded, self.dtype)
+
+    def _write(self, indices: Sequence[Any], value: Value, cache: Any = None) -> None:
+        value, alignment = convert(value, types.storage_dtype(self.dtype)), self._alignment(indices)
+        if self._whole and value._layout is None and cache is None:
+            self._memory.storage.mark("written")
+            positions = list(map(raw_index, indices))
+            memref.store(raw(value), self._memory.mlir, positions, **self._hint(alignment))
+        else:
+            self._memory.store(self._byte_offset(indices), value, alignment, cache)
+
+    def _hint(self, alignment: int) -> dict[str, int]:
+        """With it, LLVM can merge neighbouring accesses into one wide one."""
+        return {"alignment": alignment} if alignment > self.dtype.itemsize else {}
+
+    def _chunks(self) -> list[tuple[int, int]]:
+        """The widest accesses, as (first element, count), that cover a one-dimensional view."""
+        if self.ndim != 1:
+            raise CompileError(
+                f"only a row can be moved as a vector, and this is {self!r}",
+                "Index all axes but one, as in x[i, j : j + 4].",
+            )
+        if isinstance(self.shape[0], Value):
+            raise CompileError(
+                "this slice's length is not known at compile time",
+                "Write it as x[a : a + 4], with a constant after the plus.",
+            )
+        length = static_integer(self.shape[0], "the vector's length", 1, MAX_VECTOR_LENGTH)
+        contiguous = is_same(self.strides[0], 1) and (not self._swizzle or self._swizzle.axis == 0)
+        widest = self._alignment() // self.dtype.itemsize if contiguous else 1
+        chunks, first = [], 0
+        while first < length:
+            count = min(widest, 1 << (length - first).bit_length() - 1)
+            chunks.append((first, count))
+            first += count
+        return chunks
+
+    def load(self, *, cache: str | None = None) -> Any:
+        """Reads a short row as a vector, with the widest accesses that are known to be aligned."""
+        if not self.ndim:
+            return self._read([], cache=cache)
+        parts = [
+            self._read([first], count if count > 1 else None, cache)
+            for first, count in self._chunks()
+        ]
+        if len(parts) == 1 and parts[0]._layout:
+            return parts[0]
+        scalars = [scalar for part in parts for scalar in values.elements(part)]
+        return values.from_elements(scalars, VectorLayout(len(scalars)))
+
+    def store(self, value: Any, *, cache: str | None = None) -> None:
+        """Writes a vector, or one number repeated, to a short row."""
+        if isinstance(value, Tensor):
+            if self._is_same_view(value):
+                return
+            value = value.load()
+        elif isinstance(value, tuple | list):
+            scalars = [for_store(item, self.dtype) for item in value]
+            value = values.from_elements(scalars, VectorLayout(len(scalars)))
+        value = for_store(value, self.dtype)
+        chunks = self._chunks() if self.ndim else []
+        layout = VectorLayout(self.shape[0]) if self.ndim else None
+        if value._layout not in (None, layout):
+            raise CompileError(
+                f"this stores {values.describe(value)} in {self!r}",
+                "Give both one length. A fragment has a .store method of its own.",
+            )
+        if not chunks:
+            self._write([], value, cache)
+        value = values.broadcast(value, layout)
+        for first, count in chunks:
+            self._write([first], value[first : first + count] if count > 1 else value[first], cache)
+
+    def _is_same_view(self, other: Tensor) -> bool:
+        mine, theirs = ((t._offset, *t.shape, *t.strides) for t in (self, other))
+        alike = self._memory is other._memory and self.dtype is other.dtype and not self._swizzle
+        return alike and len(mine) == len(theirs) and all(map(is_same, mine, theirs))
+
+    __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
+    __imul__, __itruediv__ = _in_place(operator.mul), _in_place(operator.truediv)
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse_arithmetic
+    __truediv__ = __rtruediv__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse_arithmetic
+    __eq__ = __ne__ = __bool__ = _refuse_arithmetic
+    __hash__ = object.__hash__
+
+    def __matmul__(self, other: Tensor) -> Any:
+        from nvdsl.language.accumulators import Product
+
+        return Product(self, other)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise CompileError(f"{self!r} has no length", "Read it with x[()].")
+        return operator.index(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+
+def _unpacked(arguments: tuple[Any, ...]) -> Sequence[Any]:
+    return (
+        arguments[0]
+        if len(arguments) == 1 and isinstance(arguments[0], tuple | list)
+        else arguments
+    )
+
+
+def _require_equal(left: Any, right: Any, rule: str, unless: Any = False) -> None:
+    if is_same(left, right) or unless is True:
+        return
+    if isinstance(left, int) and isinstance(right, int) and unless is False:
+        raise CompileError(f"{rule}, but this has {left} in place of {right}", "Correct the shape.")
+    require((left == right) | unless, rule)
+
+
+def require_tensor(value: Any, what: str) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise CompileError(
+            f"{what} must be a tensor, and is {values.describe(value)}",
+            "Pass the array or a slice of it; x.at(i) is a view of one element.",
+        )
+    return value
