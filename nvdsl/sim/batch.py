@@ -13,6 +13,8 @@ from nvdsl.sim.lanes import Frame, Group, Lanes
 from nvdsl.sim.memory import Memory
 from nvdsl.sim.ordering import Clocks
 from nvdsl.sim.scalars import Array
+from nvdsl.sim.sites import Site
+from nvdsl.sim.undefined import UndefinedValues
 
 if TYPE_CHECKING:
     from nvdsl.sim.launch import Launch
@@ -47,6 +49,7 @@ class Batch:
         self.memory = Memory(self)
         self.memory.grow_stack(self.frame)
         self.clocks = Clocks(self)
+        self.undefined = UndefinedValues(self)
         self.exit_checks: list[Callable[[Group], None]] = []
         self.store_checks: list[Callable[[Group], None]] = []
         #: Each may end a deadlock that hardware would not have, and says whether it did.
@@ -85,17 +88,28 @@ class Batch:
         for check in self.exit_checks:
             check(g)
 
+    def close(self) -> None:
+        """Frees the arrays now. They refer to the batch, and would wait for the cycle collector."""
+        del self.memory, self.clocks, self.undefined, self.frame, self._units
+        del self.exit_checks, self.store_checks, self.rescues
+
     def where(self, lane: int) -> tuple[Dim3, Dim3]:
         """The block and the thread."""
         block, thread = divmod(int(lane), self.stride)
         return self.launch.block_at(self.first_block + block), self.launch.thread_at(thread)
 
     def error(
-        self, kind: FaultKind, cause: str, remedy: str, lane: int, buffer: str | None = None
+        self,
+        kind: FaultKind,
+        cause: str,
+        remedy: str,
+        lane: int,
+        buffer: str | None = None,
+        site: Site | None = None,
     ) -> KernelError:
-        """A report on the running instruction."""
+        """A report on an instruction: by default, the running one."""
         block, thread = self.where(lane)
-        site = self.site
+        site = site or self.site
         line = f", PTX line {site.ptx.line}" if site.sources else ""
         cause = f"{cause} [`{self.launch.kernel.name}`, block {block}, thread {thread}{line}]"
         error = KernelError(

@@ -14,7 +14,19 @@ import numpy as np
 
 from nvdsl.errors import CompileError
 from nvdsl.sim import special
-from nvdsl.sim.flow import Call, Gate, Jump, Leave, Reader, Routine, Run, Step, Writer
+from nvdsl.sim.flow import (
+    Bypass,
+    Call,
+    Gate,
+    Jump,
+    Leave,
+    Reader,
+    Route,
+    Routine,
+    Run,
+    Step,
+    Writer,
+)
 from nvdsl.sim.lanes import Group
 from nvdsl.sim.scalars import PRED, S64, SCALARS, UNITS, Array, Scalar, columns, join
 from nvdsl.sim.sites import Site
@@ -85,6 +97,9 @@ class Instruction:
         self.actions: list[Run | Gate | Jump | Call | Leave] = []
         self.uses = 0
         self.defines = 0
+        self.is_pure = False
+        self.bypasses: list[Bypass] = []
+        self.route: Route | None = None
         #: Whether it only copies one register to another.
         self.is_copy = False
         #: For a wgmma, its accumulators and the registers that hold A.
@@ -104,11 +119,11 @@ class Instruction:
         raise Unsupported("the instruction is not known")
 
     def steps(self) -> list[Step]:
-        last = len(self.actions) - 1
-        return [
-            Step(self.site, action, self.uses, self.defines * (index == last), None, index == last)
-            for index, action in enumerate(self.actions)
-        ]
+        steps = [Step(self.site, action, self.uses, counted=False) for action in self.actions]
+        last = steps[-1]
+        last.defines, last.counted = self.defines, True
+        last.is_pure, last.bypasses, last.route = self.is_pure, tuple(self.bypasses), self.route
+        return steps
 
     def error(self, cause: str) -> CompileError:
         return self.site.module.error(self.site.statement.line, cause)
@@ -154,6 +169,10 @@ class Instruction:
     def symbol(self, which: int | Operand) -> Symbol | None:
         operand = self.operand(which)
         return self.site.statement.scope.find(operand.text) if isinstance(operand, Name) else None
+
+    def register_index(self, which: int | Operand) -> int | None:
+        symbol = self.symbol(which)
+        return symbol.index if isinstance(symbol, Register) else None
 
     def immediate(self, which: int | Operand) -> int:
         operand = self.operand(which)
@@ -299,6 +318,19 @@ class Instruction:
     def do(self, action: Run | Gate | Jump | Call | Leave) -> None:
         self.actions.append(action)
 
+    def evaluate(self, run: Run) -> None:
+        """Adds a step that only computes registers from the same lane's registers."""
+        self.is_pure = True
+        self.do(run)
+
+    def bypass(self, operand: int, decider: int, when: bool) -> None:
+        """Says that an operand does not matter where the predicate `decider` is `when`."""
+        register, predicate = self.register_index(operand), self.register_index(decider)
+        others = (self.register_index(at) for at in range(1, len(self.operands)) if at != operand)
+        if register is not None and predicate is not None and register not in others:
+            read = self.read(decider, PRED)
+            self.bypasses.append(Bypass(register, predicate, lambda g: read(g) == when))
+
     def compute(self, function: Callable[..., Any], result: Scalar, *sources: Scalar) -> None:
         """The common case: the first operand is a function of the others, lane by lane."""
         self.expect(1 + len(sources))
@@ -306,9 +338,9 @@ class Instruction:
         write, dtype = self.write(0, result), result.dtype
         if len(readers) == 2:
             a, b = readers
-            self.do(lambda g: write(g, function(a(g), b(g)).astype(dtype, copy=False)))
+            self.evaluate(lambda g: write(g, function(a(g), b(g)).astype(dtype, copy=False)))
         else:
-            self.do(
+            self.evaluate(
                 lambda g: write(
                     g, function(*[read(g) for read in readers]).astype(dtype, copy=False)
                 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from nvdsl.errors import KernelError
@@ -50,6 +51,22 @@ class Leave(NamedTuple):
     exits: bool
 
 
+class Bypass(NamedTuple):
+    """Where `applies`, the value of `decider` keeps `register` out of an instruction's result."""
+
+    register: int
+    decider: int
+    applies: Reader
+
+
+class Route(NamedTuple):
+    """An instruction copies `source` to `target` from other lanes, whose ids `lanes` gives."""
+
+    source: int
+    target: int
+    lanes: Reader
+
+
 @dataclass(eq=False, slots=True)
 class Step:
     """One instruction, or one part of an instruction that waits."""
@@ -62,6 +79,11 @@ class Step:
     guard: Reader | None = None
     #: Whether a profile counts it; only one step of an instruction is counted.
     counted: bool = True
+    guard_register: int | None = None
+    #: It only computes registers from registers of the same lane.
+    is_pure: bool = False
+    bypasses: tuple[Bypass, ...] = ()
+    route: Route | None = None
 
 
 class Operation(NamedTuple):
@@ -70,7 +92,7 @@ class Operation(NamedTuple):
     guard: Reader | None
     #: Registers not needed afterwards. Dropping them keeps the working set in the CPU's cache.
     dead: tuple[int, ...]
-    counted: bool
+    step: Step
 
 
 @dataclass(eq=False)
@@ -109,6 +131,14 @@ class Routine:
         later = (self.blocks[index] for index in seen if index > self.blocks[start].loop_end)
         return {step.site for block in later for step in block.steps}
 
+    def leads_to(self, start: int, stop: int) -> bool:
+        """Whether one block can follow another without going round a loop."""
+        reached = {start}
+        for index in range(start, stop):
+            if index in reached:
+                reached.update(each for each in self.blocks[index].successors if each > index)
+        return stop in reached
+
 
 def build_blocks(steps: list[Step]) -> list[Block]:
     """Jumps name steps on the way in, and the last step must leave the function."""
@@ -121,7 +151,7 @@ def build_blocks(steps: list[Step]) -> list[Block]:
             leaders.update(step.action.targets if isinstance(step.action, Jump) else ())
     starts = sorted(leaders | {len(steps)})
     blocks = {}
-    for start, stop in zip(starts, starts[1:], strict=False):
+    for start, stop in pairwise(starts):
         blocks[start] = block = Block(steps[start:stop])
         first, last = block.steps[0].action, block.steps[-1].action
         block.gate = first if isinstance(first, Gate) else None
@@ -202,9 +232,7 @@ def _find_live_registers(blocks: list[Block]) -> None:
         for step in reversed(block.steps):
             if callable(step.action):
                 dead = tuple(members((step.uses | step.defines) & ~live))
-                block.operations.append(
-                    Operation(step.action, step.site, step.guard, dead, step.counted)
-                )
+                block.operations.append(Operation(step.action, step.site, step.guard, dead, step))
             live = _live_before(step, live)
         block.operations.reverse()
 

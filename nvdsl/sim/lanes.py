@@ -43,6 +43,9 @@ class Frame:
         own = [(name, self.base + start, size) for name, start, size in routine.stack]
         self.layout: Layout = Layout([*(caller.layout.ranges if caller else []), *own])
         self.registers: dict[int, Array] = {}
+        #: Which lanes hold undefined values, by register; and those registers, a bit for each.
+        self.marks: dict[int, Array] = {}
+        self.marked = 0
         self.callees: dict[tuple[int, Routine], Frame] = {}
 
 

@@ -16,7 +16,6 @@ from nvdsl.runtime.device import Dim3, LaunchShape
 from nvdsl.sim.batch import Batch
 from nvdsl.sim.hardware import H100, MAX_BLOCKS_PER_SM, MAX_CLUSTER_SIZE
 from nvdsl.sim.heap import Segment, host_bytes
-from nvdsl.sim.layout import Layout, Range
 from nvdsl.sim.ordering import Timeline
 from nvdsl.sim.program import Kernel
 from nvdsl.sim.races import Shadow
@@ -59,11 +58,13 @@ class Launch:
         numbers = np.arange(self.warps_per_block * 32, dtype=np.uint32)
         self.thread_indices = _coordinates(numbers, shape.block)
         self.shared_bytes = kernel.static_shared_bytes + shape.dynamic_shared_bytes
-        dynamic = (kernel.dynamic_name, kernel.dynamic_start, shape.dynamic_shared_bytes)
-        uses_dynamic = any(each.extern for each in kernel.shared)
-        self.shared_layout = Layout([*kernel.static_ranges, *[dynamic] * uses_dynamic])
+        self.shared_layout = kernel.shared_layout(shape.dynamic_shared_bytes)
         self.parameters = _copy_parameters(kernel, parameters)
-        self.timeline = Timeline(self.blocks, self.warps_per_block, kernel.features)
+        self.timeline = Timeline(
+            self.blocks, self.warps_per_block, kernel.features, kernel.entry.blocks[0].steps[0].site
+        )
+        #: Held back for a while: if the write comes later, a race is the better report.
+        self.unwritten_read: KernelError | None = None
         self._shadows: dict[Segment, Shadow] = {}
         self._started = 0
         self._resident: list[Scheduler] = []
@@ -84,23 +85,18 @@ class Launch:
         x, y, z = (int(axis[number]) for axis in self.thread_indices)
         return x, y, z
 
-    def shared_range(self, address: int) -> Range | None:
-        """The variable, or the region of dynamic shared memory, at or nearest to an address."""
-        near, start = self.shared_layout.nearest(address), self.kernel.dynamic_start
-        if near and near[1] == start and self.kernel.regions:
-            regions = Layout((name, start + at, size) for name, at, size in self.kernel.regions)
-            return regions.nearest(address)
-        return near
-
     def shadow_of(self, segment: Segment) -> Shadow:
         if segment not in self._shadows:
             self._shadows[segment] = Shadow(len(segment.data), self.timeline)
         return self._shadows[segment]
 
     def report(self, error: KernelError) -> None:
-        if self.on_fault is None:
+        if self.on_fault:
+            self.on_fault(error)
+        elif error.kind == "uninitialized" and self.checks_races:
+            self.unwritten_read = self.unwritten_read or error
+        else:
             raise error
-        self.on_fault(error)
 
     def show_progress(self, blocks: int = 0) -> None:
         if self._progress is None:
@@ -120,6 +116,11 @@ class Launch:
         try:
             with np.errstate(all="ignore"):
                 return self._advance()
+        except KernelError as error:
+            earlier = self.unwritten_read
+            if earlier is None or (error.kind, error.buffer) == ("race", earlier.buffer):
+                raise
+            raise earlier from None
         finally:
             if self._progress is not None:
                 self._progress.close()
@@ -129,12 +130,16 @@ class Launch:
         while self._resident or self._admit():
             before = self.changes
             outcomes = [each.run() for each in self._resident]
+            if self.unwritten_read:
+                raise self.unwritten_read
             changed = before != self.changes
             waiting = []
             for scheduler, outcome in zip(self._resident, outcomes, strict=True):
                 if outcome is not Outcome.DONE:
                     waiting.append(scheduler)
-                elif self.blocks > scheduler.batch.blocks:
+                    continue
+                scheduler.batch.close()
+                if self.blocks > scheduler.batch.blocks:
                     self.show_progress(scheduler.batch.blocks)
             self._resident = waiting
             if Outcome.DONE in outcomes or (self.polls_memory and self._admit()):

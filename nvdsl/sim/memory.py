@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from nvdsl.errors import KernelError
+from nvdsl.sim.departure import Visitors
 from nvdsl.sim.hardware import RANK_SHIFT, SHARED_START, WINDOW_BYTES, WINDOWS
 from nvdsl.sim.heap import Allocation, Segment
 from nvdsl.sim.lanes import LOCAL_START, Frame
 from nvdsl.sim.layout import Layout, Range
 from nvdsl.sim.races import ORDINARY, Access, Shadow, Touch
 from nvdsl.sim.scalars import UNITS, Array, round_up
+from nvdsl.sim.undefined import Origin
 
 if TYPE_CHECKING:
     from nvdsl.sim.batch import Batch
@@ -26,6 +28,10 @@ _WINDOW_SPACES = {
 #: Takes the units of a segment, the indices to change and which accesses these are. Changes them,
 #: and returns what each access saw.
 Update = Callable[[Array, Array, Array | slice], Array]
+#: Takes over the report on a load: is told, for each access and byte, whether it was unwritten.
+OnUnwritten = Callable[[Array, Origin], None]
+#: What an access adds to the count of steps, in line with what it costs to check.
+_STEPS_PER_ACCESS = 16
 
 
 class Part(NamedTuple):
@@ -61,7 +67,13 @@ class Memory:
         return self.local.data.reshape(self.batch.size, self.local_stride)
 
     def load(
-        self, space: str, addresses: Array, nbytes: int, ids: Array, access: Access = ORDINARY
+        self,
+        space: str,
+        addresses: Array,
+        nbytes: int,
+        ids: Array,
+        access: Access = ORDINARY,
+        on_unwritten: OnUnwritten | None = None,
     ) -> Array:
         """One unit for each lane in `ids`, or one for all if that is sure to be the same."""
         parts = self.resolve(space, addresses, nbytes, ids, "reads")
@@ -71,7 +83,7 @@ class Memory:
             values = part.segment.data.view(UNITS[nbytes]).take(units)
             if tracked := self._touch(part, units, nbytes, ids, access):
                 tracked[0].read(tracked[1])
-            self._check_written(part, units, nbytes, ids)
+            self._check_written(part, units, nbytes, ids, on_unwritten)
             if len(parts) == 1:
                 return values
             result[part.which] = values
@@ -130,6 +142,8 @@ class Memory:
         if access.authors is not None:
             access = access._replace(authors=access.authors[part.which])
         self.launch.timeline.advance(self.batch.site)
+        if is_shared and self.launch.cluster_size > 1 and access.authors is None:
+            self.batch.unit(Visitors).note_threads(part.offsets // self.shared_stride, ids)
         return shadow, Touch(
             self.batch,
             _each(units, len(ids)),
@@ -140,19 +154,37 @@ class Memory:
             lambda offset: self.describe(part.segment, offset),
         )
 
-    def _check_written(self, part: Part, units: Array, nbytes: int, ids: Array) -> None:
+    def _check_written(
+        self,
+        part: Part,
+        units: Array,
+        nbytes: int,
+        ids: Array,
+        on_unwritten: OnUnwritten | None = None,
+    ) -> None:
         written = part.segment.written
-        if (
-            written is not None
-            and not (flags := written.view(UNITS[nbytes]).take(units).view("u1")).all()
-        ):
-            first = int(flags.argmin())
-            offset = int(part.offsets[first // nbytes]) + first % nbytes
-            buffer, where = self.describe(part.segment, offset)
-            cause = f"`{self.batch.site.opcode}` reads {where}, which nothing has written"
+        if written is None or (flags := written.view(UNITS[nbytes]).take(units).view("u1")).all():
+            return
+        unwritten = np.zeros((len(ids), nbytes), bool)
+        unwritten[part.which] = flags.reshape(-1, nbytes) == 0
+        bad = unwritten.any(axis=1)
+        offsets = np.zeros(len(ids), int)
+        offsets[part.which] = part.offsets
+        lanes, offsets = ids[bad], offsets[bad] + unwritten[bad].argmax(axis=1)
+        site, segment = self.batch.site, part.segment
+
+        def origin(lane: int) -> KernelError:
+            # With `ldmatrix`, another lane of the warp gave the address.
+            first = (lanes ^ lane).argmin()
+            buffer, where = self.describe(segment, int(offsets[first]))
+            cause = f"`{site.opcode}` reads {where}, which nothing has written"
             remedy = "Write it first. If another thread does, put a barrier between the two."
-            lane = ids[part.which][first // nbytes]
-            self.batch.fault(self.batch.error("uninitialized", cause, remedy, lane, buffer))
+            return self.batch.error("uninitialized", cause, remedy, lanes[first], buffer, site)
+
+        if on_unwritten:
+            on_unwritten(unwritten, origin)
+        else:
+            self.batch.fault(origin(lanes[0]))
 
     def describe(self, segment: Segment, offset: int) -> tuple[str, str]:
         """The name of the buffer at an offset, and words for that place."""
@@ -160,13 +192,14 @@ class Memory:
             name, start = segment.name, segment.start - segment.origin
             return name, f"byte {offset - start} of `{name}`"
         address = offset % self.shared_stride + SHARED_START
-        name, start, _ = self.launch.shared_range(address) or ("shared memory", 0, 0)
+        name, start, _ = self.launch.shared_layout.nearest(address) or ("shared memory", 0, 0)
         return name, f"byte {address - start} of shared `{name}`"
 
     def resolve(
         self, space: str, addresses: Array, nbytes: int, ids: Array, verb: str
     ) -> list[Part]:
         parts = self.check(space, addresses, nbytes, ids, verb)
+        self.batch.steps += _STEPS_PER_ACCESS
         if self.launch.profile:
             self.launch.profile.count_access(self.batch.site, parts, nbytes, ids)
         return parts
@@ -307,9 +340,7 @@ class Memory:
     ) -> None:
         if (stray := layout.outside(addresses, nbytes)).any():
             address = int(addresses[stray.argmax()])
-            near = (
-                self.launch.shared_range(address) if space == "shared" else layout.nearest(address)
-            )
+            near = layout.nearest(address)
             error = self._bounds_error(space, near, address, nbytes, ids[stray.argmax()], verb)
             if not padded:
                 raise error

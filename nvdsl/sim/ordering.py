@@ -49,14 +49,14 @@ class Stamps(NamedTuple):
 class Timeline:
     """A launch's clock, the format of its stamps, and what its blocks have released."""
 
-    def __init__(self, blocks: int, warps: int, features: set[str]) -> None:
+    def __init__(self, blocks: int, warps: int, features: set[str], start: Site) -> None:
         self.blocks = blocks
         self.warps = warps
         self.strength_shift = _BLOCK_SHIFT + blocks.bit_length()
         self.tick_shift = self.strength_shift + 2
         self.author_mask = (1 << self.strength_shift) - 1
         #: The instruction of each tick. Tick 0 is before the launch.
-        self.sites: list[Site | None] = [None]
+        self.sites = [start]
         sizes = {
             "cp.async": warps,
             "bulk read": warps,

@@ -22,7 +22,7 @@ from nvdsl.sim.hardware import (
 from nvdsl.sim.heap import Heap, Segment
 from nvdsl.sim.instructions.wgmma_hazards import watch_wgmma_registers
 from nvdsl.sim.lanes import Group
-from nvdsl.sim.layout import layout_of, pack
+from nvdsl.sim.layout import Layout, layout_of, pack
 from nvdsl.sim.parser import parse
 from nvdsl.sim.scalars import PRED, Array, round_up
 from nvdsl.sim.sites import Site
@@ -197,6 +197,17 @@ class Kernel:
         self.static_ranges = [(each.name, self.shared[each], each.nbytes) for each in static]
         self.shared.update(dict.fromkeys(dynamic, self.dynamic_start))
 
+    def shared_layout(self, dynamic_bytes: int) -> Layout:
+        """Dynamic memory is its named regions, if it has any, and whatever lies past them."""
+        start, ranges, used = self.dynamic_start, list(self.static_ranges), 0
+        if any(each.extern for each in self.shared):
+            for name, offset, nbytes in self.regions:
+                ranges.append((name, start + offset, max(min(nbytes, dynamic_bytes - offset), 0)))
+                used = max(used, offset + nbytes)
+            if dynamic_bytes > used or not used:
+                ranges.append((self.dynamic_name, start + used, dynamic_bytes - used))
+        return Layout(ranges)
+
     def _decode(self, routine: Routine) -> None:
         function = routine.function
         last = Statement(("ret",), (), None, function.scope, function.line, None)
@@ -225,7 +236,7 @@ class Kernel:
                 remedy = "Run this kernel on a GPU, with NVDSL_DEVICE=cuda."
                 raise g.batch.error("unsupported", cause, remedy, g.ids[0])
 
-            decoded.actions = [refuse]
+            decoded.actions, decoded.is_pure = [refuse], False
         return decoded
 
 
@@ -234,14 +245,16 @@ def _guarded_steps(decoded: Instruction, index: int) -> list[Step]:
     name = decoded.site.statement.guard
     guard = decoded.read(name, PRED) if name else None
     steps = decoded.steps()
-    if guard is None or not steps:
+    if guard is None or name is None:
         return steps
-    first = steps[0].action
+    first, register = steps[0].action, decoded.register_index(name)
     if len(steps) == 1 and callable(first):
-        steps[0].guard = guard
+        steps[0].guard, steps[0].guard_register = guard, register
     elif len(steps) == 1 and isinstance(first, Jump) and first.choose is None:
         steps[0].action = Jump([-1, *first.targets], guard)
     else:
         skip = Jump([index + 1, -1], guard)
-        steps.insert(0, Step(decoded.site, skip, decoded.uses, counted=False))
+        steps.insert(
+            0, Step(decoded.site, skip, 0 if register is None else 1 << register, counted=False)
+        )
     return steps

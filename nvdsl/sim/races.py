@@ -107,7 +107,7 @@ class Shadow:
         if len(bad := self._unordered(touch, written, ids, writes=False)):
             bad = bad[~self._wrote_twin(cells[bad], stamps[bad])]
             self._report(touch, bad, cells, ids, written, "reads", "written")
-        if touch.access.async_proxy and touch.is_shared:
+        if touch.access.async_proxy:
             self._check_proxy_fence(touch, cells, ids, written)
         if touch.access.strength:
             flags = self.timeline.tick_of(written) * (self.timeline.strength_of(written) != WEAK)
@@ -120,7 +120,7 @@ class Shadow:
         self.deferred.clear()
 
     def _record_read(self, cells: Array, stamps: Array) -> None:
-        """Keeps the latest reader, and another: the first of this instruction, or the one before."""
+        """Keeps the latest reader and another: this instruction's first, or the one before."""
         previous = self.reader.take(cells)
         self.reader[cells] = stamps
         if previous.any():
@@ -194,9 +194,13 @@ class Shadow:
         return found
 
     def _check_proxy_fence(self, touch: Touch, cells: Array, ids: Array, written: Array) -> None:
-        at = np.flatnonzero((written > 0) & (written < ASYNC))
-        if len(at):
-            bad = at[~touch.batch.clocks.precede(written[at], ids[at], FENCED)]
+        # Fences of global memory are not followed: any one in the kernel is taken to do.
+        if not touch.is_shared and "global proxy fence" in touch.batch.launch.kernel.features:
+            return
+        bad = np.flatnonzero((written > 0) & (written < ASYNC))
+        if len(bad):
+            if touch.is_shared:
+                bad = bad[~touch.batch.clocks.precede(written[bad], ids[bad], FENCED)]
             remedy = (
                 "TMA and wgmma see a thread's writes only after a proxy fence"
                 " (`fence.proxy.async`): put one after the writes, before the barrier."
@@ -221,7 +225,6 @@ class Shadow:
         batch, first = touch.batch, bad[0]
         tick, _, block, agent, lane = (int(each) for each in self.timeline.unpack(earlier[first]))
         site, feature = self.timeline.sites[tick], self.timeline.feature_of(agent)
-        assert site
         buffer, where = touch.describe(int(cells[first]) * self.cell)
         if feature:
             other, between = f"is being {participle} by `{site.opcode}`", "no wait"

@@ -24,6 +24,8 @@ _POLLS_PER_TURN = 16
 #: Rounds of polling after which other batches and streams get a turn.
 _ROUNDS_PER_TURN = 256
 _STEPS_PER_HEARTBEAT = 2000
+#: How long a report on unwritten memory waits for the write that would make it a race.
+_HEARTBEATS_FOR_A_LATE_WRITE = 25
 _MAX_CALL_DEPTH = 1024
 
 Key = tuple[int, ...]
@@ -41,6 +43,25 @@ def _key(g: Group) -> Key:
     return (*g.frame.path, g.pc)
 
 
+def _checksum(g: Group) -> int:
+    """Of the lanes, and of all the registers that they may yet read."""
+    checksum, frame = zlib.crc32(g.ids.tobytes()), g.frame
+    for register in members(frame.routine.blocks[g.pc].live):
+        checksum = zlib.crc32(g.spread(g[register]).tobytes(), checksum)
+    while frame.caller:
+        frame = frame.caller
+        for values in frame.registers.values():
+            checksum = zlib.crc32(values[g.ids].tobytes(), checksum)
+    return checksum
+
+
+def _endless_loop(g: Group) -> KernelError:
+    cause = "deadlock: this thread is in an endless loop, in which nothing changes"
+    remedy = "Check the loop's condition. To wait for another thread, use an atomic or a barrier."
+    site = g.frame.routine.blocks[g.pc].steps[-1].site
+    return g.batch.error("deadlock", cause, remedy, g.ids[0], site=site)
+
+
 class Scheduler:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
@@ -49,7 +70,11 @@ class Scheduler:
         self.ready: dict[Key, Group] = {_key(first): first}
         self.parked: dict[Key, Group] = {}
         self.polls = 0
-        self.heartbeat = 0
+        self.heartbeat = min(_STEPS_PER_HEARTBEAT, self.launch.step_limit)
+        self.patience = _HEARTBEATS_FOR_A_LATE_WRITE
+        #: The states that heartbeats have found since the count of changes was `quiet_since`.
+        self.states: set[tuple[Key, int]] = set()
+        self.quiet_since = -1
         #: Gates that are to let their lanes through once, whatever they wait for.
         self.forced: set[Key] = set()
 
@@ -73,17 +98,7 @@ class Scheduler:
                 return Outcome.BUSY
 
     def _fingerprint(self) -> list[tuple[Key, int]]:
-        found = []
-        for key, g in sorted(self.parked.items()):
-            checksum, frame, pc = zlib.crc32(g.ids.tobytes()), g.frame, g.pc
-            for register in members(frame.routine.blocks[pc].live):
-                checksum = zlib.crc32(g.spread(g[register]).tobytes(), checksum)
-            while frame.caller:
-                frame = frame.caller
-                for values in frame.registers.values():
-                    checksum = zlib.crc32(values[g.ids].tobytes(), checksum)
-            found.append((key, checksum))
-        return found
+        return [(key, _checksum(g)) for key, g in sorted(self.parked.items())]
 
     def _add(self, g: Group, table: dict[Key, Group]) -> None:
         key = _key(g)
@@ -95,6 +110,8 @@ class Scheduler:
         batch.frame = g.frame
         while True:
             block = blocks[g.pc]
+            if batch.steps > self.heartbeat:
+                self._beat(g, block)
             if block.gate:
                 if (passed := self._pass_gate(g, block)) is None:
                     return
@@ -102,6 +119,8 @@ class Scheduler:
             self._execute(g, block)
             end, origin = block.end, g.pc
             batch.site = block.steps[-1].site
+            if end and g.frame.marked:
+                batch.undefined.follow(g, block.steps[-1])
             if end is None or isinstance(end, Jump):
                 choices = end.choose(g) if end and end.choose else None
                 if choices is not None and len(choices) > 1 and (choices != choices[0]).any():
@@ -122,9 +141,11 @@ class Scheduler:
                 return self._return(g, g.frame.caller)
 
     def _execute(self, g: Group, block: Block) -> None:
-        batch, profile = self.batch, self.launch.profile
-        for run, site, guard, dead, counted in block.operations:
+        batch, profile, frame = self.batch, self.launch.profile, g.frame
+        for run, site, guard, dead, step in block.operations:
             batch.site = site
+            if frame.marked and frame.marked & (step.uses | step.defines):
+                batch.undefined.follow(g, step)
             active: Group | None = g
             if guard is None or (count := np.count_nonzero(mask := guard(g))) == len(mask):
                 run(g)
@@ -134,27 +155,42 @@ class Scheduler:
                 active.write_back()
             else:
                 active = None
-            if profile and counted:
+            if profile and step.counted:
                 profile.count_instruction(site, g, active)
             for register in dead:
                 g.pop(register, None)
+            if frame.marked and frame.marked & (step.uses | step.defines):
+                batch.undefined.forget(g, dead)
         if profile and block.steps[-1].counted and not callable(block.steps[-1].action):
             profile.count_instruction(block.steps[-1].site, g, g)
         batch.steps += len(block.steps)
-        if batch.steps > self.heartbeat:
-            self._beat(g, block)
 
     def _beat(self, g: Group, block: Block) -> None:
-        batch, limit = self.batch, self.launch.step_limit
-        if batch.steps > limit:
-            batch.site = block.steps[-1].site
-            cause = (
-                f"the kernel is still running after {limit} steps, and may be in an endless loop"
-            )
-            remedy = "If it is only long, raise the limit with NVDSL_SIM_STEP_LIMIT."
-            raise batch.error("deadlock", cause, remedy, g.ids[0])
-        self.heartbeat = min(batch.steps + _STEPS_PER_HEARTBEAT, limit)
-        self.launch.show_progress()
+        batch, launch = self.batch, self.launch
+        if launch.unwritten_read:
+            self.patience -= 1
+            if not self.patience:
+                raise launch.unwritten_read
+        if batch.steps > launch.step_limit:
+            raise self._out_of_steps(g, block)
+        if self.quiet_since != batch.changes:
+            self.quiet_since, self.states = batch.changes, set()
+        elif (state := (_key(g), _checksum(g))) not in self.states:
+            self.states.add(state)
+        elif not g.poll:
+            # It has come full circle, so only another thread can end its loop.
+            g.polls(_endless_loop)
+        self.heartbeat = min(batch.steps + _STEPS_PER_HEARTBEAT, launch.step_limit)
+        launch.show_progress()
+
+    def _out_of_steps(self, g: Group, block: Block) -> KernelError:
+        limit = self.launch.step_limit
+        cause = f"the kernel is still running after {limit} steps, and may be in an endless loop"
+        remedy = "If it is only long, raise the limit with NVDSL_SIM_STEP_LIMIT."
+        error = self.batch.error("deadlock", cause, remedy, g.ids[0], site=block.steps[-1].site)
+        waits = [*([g.last_poll(g)] if g.last_poll else []), *self.reports()]
+        error.related += [(wait.cause, wait.place) for wait in waits[:8] if wait.place]
+        return error
 
     def _pass_gate(self, g: Group, block: Block) -> Group | None:
         assert block.gate
@@ -221,10 +257,8 @@ class Scheduler:
             self.batch.frame, self.batch.site = g.frame, block.steps[0].site
             if block.gate and (mask := block.gate.ready(g)) is not None and not mask.all():
                 found.append(block.gate.explain(g))
-            elif g.last_poll:
-                found.append(g.last_poll(g))
             else:
-                found.append(self.batch.error("deadlock", "this thread spins", "", g.ids[0]))
+                found.append((g.last_poll or _endless_loop)(g))
         return found
 
     def force(self) -> bool:

@@ -46,10 +46,14 @@ def _axis_registers(axis: int) -> dict[str, Reader]:
     }
 
 
-#: Time is the count of steps, so that a loop that waits for the clock ends.
-_CYCLES_PER_STEP = 64
-_time = _uniform(lambda g: g.batch.steps * _CYCLES_PER_STEP)
-_high_time = _uniform(lambda g: g.batch.steps * _CYCLES_PER_STEP >> 32)
+#: Time is the count of steps, and fast enough that a loop that waits a second soon ends.
+_CYCLES_PER_STEP = 4096
+
+
+def _time(g: Group) -> Array:
+    g.batch.changes += 1
+    return np.array([g.batch.steps * _CYCLES_PER_STEP], np.uint64)
+
 
 _REGISTERS: dict[str, Reader] = {
     **{
@@ -74,7 +78,7 @@ _REGISTERS: dict[str, Reader] = {
     "%dynamic_smem_size": _uniform(lambda g: g.batch.launch.shape.dynamic_shared_bytes),
     "%total_smem_size": _uniform(lambda g: g.batch.launch.shared_bytes),
     **dict.fromkeys(("%clock", "%clock64", "%globaltimer", "%globaltimer_lo"), _time),
-    **dict.fromkeys(("%clock_hi", "%globaltimer_hi"), _high_time),
+    **dict.fromkeys(("%clock_hi", "%globaltimer_hi"), lambda g: _time(g) >> 32),
 }
 
 

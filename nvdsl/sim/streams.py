@@ -93,7 +93,7 @@ class Streams:
                 self._guarded(stream, launch.give_up)
 
     def _step(self, stream: int) -> Outcome:
-        """Runs the work at the head of a stream. DONE stands for any progress that others can see."""
+        """Runs the work at the head of a stream. A launch that changed memory is still BUSY."""
         work = self._queues[stream][0]
         if isinstance(work, Marker) and not work.reached:
             return Outcome.STUCK

@@ -14,6 +14,7 @@ from nvdsl.sim.instructions import (  # noqa: F401
     integer,
     mbarrier,
     mma,
+    registers,
     tma,
     warp,
     wgmma,

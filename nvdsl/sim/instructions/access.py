@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from nvdsl.sim.ordering import STRONG, WEAK
 from nvdsl.sim.races import Access
 from nvdsl.sim.scalars import B64, PRED, U32, Array, columns, join, split
 from nvdsl.sim.syntax import Variable
+from nvdsl.sim.undefined import Origin
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
 _SPACES = {
@@ -53,7 +55,7 @@ class Semantics(NamedTuple):
 
 
 def semantics(ins: Instruction, strength: int = WEAK) -> Semantics:
-    """Volatile loads and unqualified atomics acquire, as code older than the memory model expects."""
+    """Volatile loads and plain atomics acquire, as code older than the memory model expects."""
     order = ins.option("weak", "volatile", "relaxed", "acquire", "release", "acq_rel")
     scope = ins.option(*SCOPES, default="gpu")
     ins.ignore("mmio")
@@ -66,9 +68,10 @@ def note_poll(ins: Instruction) -> Callable[[Group], None]:
     """For a read that may be a loop's way of waiting for another thread."""
 
     def explain(g: Group) -> KernelError:
-        g.batch.site = ins.site
         cause = f"deadlock: `{ins.site.opcode}` spins on a value that no thread will change"
-        return g.batch.error("deadlock", cause, "Check the thread that should set it.", g.ids[0])
+        return g.batch.error(
+            "deadlock", cause, "Check the thread that should set it.", g.ids[0], site=ins.site
+        )
 
     def note(g: Group) -> None:
         g.polls(explain)
@@ -96,10 +99,17 @@ def _load(ins: Instruction) -> None:
         raise Unsupported("an H100 moves at most 16 bytes for each thread")
     write = ins.write(0, type_) if count == 1 else ins.write_table(0, type_, count)
 
+    targets = [ins.register_index(each) for each in ins.items(0)]
+
+    def mark(g: Group, unwritten: Array, origin: Origin) -> None:
+        elements = unwritten.reshape(g.size, count, -1).any(axis=2)
+        for target, lanes in zip(targets, elements.T, strict=False):
+            g.batch.undefined.mark(g, target, lanes, origin)
+
     def run(g: Group) -> None:
         if access.strength:
             poll(g)
-        values = g.batch.memory.load(space, address(g), nbytes, g.ids, access)
+        values = g.batch.memory.load(space, address(g), nbytes, g.ids, access, partial(mark, g))
         write(g, values if count == 1 else split(values, type_.storage))
 
     ins.do(run)
@@ -139,10 +149,12 @@ def _fence(ins: Instruction) -> None:
 @instruction("fence.proxy", "membar.proxy")
 def _proxy_fence(ins: Instruction) -> None:
     proxy = ins.choice("async", "async::generic", "alias", "tensormap::generic")
-    covers_shared = state_space(ins) != "global"
+    space = state_space(ins)
     ins.ignore(*SCOPES, "acquire", "release")
     ins.ignore("sync_restrict::shared::cta", "sync_restrict::shared::cluster")
-    if proxy.startswith("async") and covers_shared:
+    if proxy.startswith("async") and space in ("generic", "global"):
+        ins.kernel.features.add("global proxy fence")
+    if proxy.startswith("async") and space != "global":
         ins.do(lambda g: g.batch.clocks.proxy_fence(g.lanes.warps))
     else:
         ins.do(lambda g: None)

@@ -8,7 +8,7 @@ from nvdsl.errors import KernelError
 from nvdsl.sim.batch import Batch
 from nvdsl.sim.decoder import Instruction, instruction
 from nvdsl.sim.flow import Gate
-from nvdsl.sim.instructions.warp import converge
+from nvdsl.sim.instructions.convergence import converge
 from nvdsl.sim.lanes import LANE_BITS, Group, run_starts
 from nvdsl.sim.scalars import PRED, U32, Array
 from nvdsl.sim.sites import Site

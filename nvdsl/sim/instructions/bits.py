@@ -39,6 +39,9 @@ def bit_length(values: Array) -> Array:
 def _logic(ins: Instruction) -> None:
     type_ = ins.type("pred", *BITS)
     ins.compute(LOGIC[ins.opcode], type_, type_, type_)
+    if type_ is PRED and ins.opcode != "xor":
+        ins.bypass(1, 2, when=ins.opcode == "or")
+        ins.bypass(2, 1, when=ins.opcode == "or")
 
 
 @instruction("not", "cnot")
@@ -67,7 +70,7 @@ def _lookup_logic(ins: Instruction) -> None:
             write_flag(g, combine(result != 0, other(g)))
         write(g, result)
 
-    ins.do(run)
+    ins.evaluate(run)
 
 
 @instruction("shl", "shr")

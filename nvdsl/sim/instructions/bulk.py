@@ -19,7 +19,6 @@ from nvdsl.sim.lanes import Group
 from nvdsl.sim.ordering import STRONG
 from nvdsl.sim.races import Access
 from nvdsl.sim.scalars import B16, U32, Array, Scalar, join, split
-from nvdsl.sim.sites import Site
 
 CHUNK = 16
 COMPLETE_TX = "mbarrier::complete_tx::bytes"
@@ -40,12 +39,11 @@ class BulkGroups(CommitGroups):
         abandoned = (self.unread > 0) & (batch.running == 0)[batch.block_of]
         if abandoned.any() and batch.launch.checks_races:
             lane = int(abandoned.argmax())
-            site: Site | None = self.timeline.sites[self.unread[lane]]
-            batch.site = site or batch.site
+            site = self.timeline.sites[self.unread[lane]]
             cause = "race: the block exits while this bulk store may still read its shared memory"
             remedy = "Commit the store, and wait for it (`cp.async.bulk.wait_group`) before exit."
             self.unread[abandoned] = 0
-            batch.fault(batch.error("race", cause, remedy, lane))
+            batch.fault(batch.error("race", cause, remedy, lane, site=site))
 
 
 class Reduce(NamedTuple):

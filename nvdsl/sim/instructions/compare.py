@@ -59,6 +59,9 @@ def _combination(ins: Instruction) -> Callable[[Group, Array], Array]:
     if logic is None:
         return lambda g, truth: truth
     other = ins.read(3, PRED)
+    if logic is not np.bitwise_xor:
+        for operand in (1, 2):
+            ins.bypass(operand, 3, when=logic is np.bitwise_or)
     return lambda g, truth: logic(truth.T, other(g)).T
 
 
@@ -76,7 +79,7 @@ def _set_predicate(ins: Instruction) -> None:
         write_other(g, second)
 
     single = ins.pair(0)[0] is ins.operands[0] and not type_.half
-    ins.do((lambda g: write(g, combine(g, compare(g)))) if single else both)
+    ins.evaluate((lambda g: write(g, combine(g, compare(g)))) if single else both)
 
 
 @instruction("set")
@@ -93,7 +96,7 @@ def _set(ins: Instruction) -> None:
         values = combine(g, compare(g)) * true
         write(g, join(values) if type_.half else values)
 
-    ins.do(run)
+    ins.evaluate(run)
 
 
 def select(condition: Array, a: Array, b: Array) -> Array:
@@ -109,7 +112,9 @@ def _select(ins: Instruction) -> None:
     ins.expect(4)
     write, storage = ins.write(0, type_), type_.storage
     a, b, condition = ins.read(1, type_), ins.read(2, type_), ins.read(3, PRED)
-    ins.do(lambda g: write(g, select(condition(g), a(g).view(storage), b(g).view(storage))))
+    ins.evaluate(lambda g: write(g, select(condition(g), a(g).view(storage), b(g).view(storage))))
+    ins.bypass(1, 3, when=False)
+    ins.bypass(2, 3, when=True)
 
 
 @instruction("slct")

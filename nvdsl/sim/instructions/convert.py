@@ -24,7 +24,7 @@ def _move(ins: Instruction) -> None:
         type_, count = ins.type(), int(width[1])
         ins.expect(2)
         source, target = ins.read_table(1, type_, count), ins.write_table(0, type_, count)
-        ins.do(lambda g: target(g, source(g)))
+        ins.evaluate(lambda g: target(g, source(g)))
         return
     type_ = ins.type()
     ins.expect(2)
@@ -33,16 +33,16 @@ def _move(ins: Instruction) -> None:
     part = SCALARS.get(f"b{type_.bits // count}")
     if count == 1:
         write, read = ins.write(0, type_), ins.read(1, type_)
-        ins.do(lambda g: write(g, read(g)))
+        ins.evaluate(lambda g: write(g, read(g)))
         ins.is_copy = isinstance(ins.symbol(1), Register) and targets[0] != Name("_")
     elif part is None or count == 3:
         raise ins.error(f"a .{type_.name} cannot be made of {count} parts")
     elif len(sources) > 1:
         write, readers = ins.write(0, type_), [ins.read(each, part) for each in sources]
-        ins.do(lambda g: write(g, join(columns([read(g) for read in readers]))))
+        ins.evaluate(lambda g: write(g, join(columns([read(g) for read in readers]))))
     else:
         write, read, dtype = ins.write_table(0, part, count), ins.read(1, type_), part.dtype
-        ins.do(lambda g: write(g, split(read(g), dtype)))
+        ins.evaluate(lambda g: write(g, split(read(g), dtype)))
 
 
 @instruction("cvt")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -61,19 +62,24 @@ def _with_carry(
     second: Callable[[Group], Array],
     function: Callable[..., Array],
 ) -> None:
-    flag = ins.carry_flag()
-    carry_in = ins.read(flag, PRED) if ins.opcode.endswith("c") else lambda g: np.zeros(1, bool)
+    """Subtraction adds the complement, so it sets the flag when there is no borrow.
+
+    The PTX manual says otherwise, but nvcc's 128-bit division reads the flag with `addc`.
+    """
+    flag, subtracts = ins.carry_flag(), function is np.subtract
+    default = np.array([subtracts])
+    carry_in = ins.read(flag, PRED) if ins.opcode.endswith("c") else lambda g: default
     carry_out = ins.write(flag, PRED) if ins.flag("cc") else lambda g, values: None
-    write, wrapped = ins.write(0, type_), np.less if function is np.add else np.greater
+    write = ins.write(0, type_)
 
     def run(g: Group) -> None:
         a, b = first(g).view(type_.storage), second(g).view(type_.storage)
-        partial = function(a, b)
-        total = function(partial, carry_in(g))
+        first_sum = a + (~b if subtracts else b)
+        total = first_sum + carry_in(g)
         write(g, total)
-        carry_out(g, wrapped(partial, a) | wrapped(total, partial))
+        carry_out(g, (first_sum < a) | (total < first_sum))
 
-    ins.do(run)
+    ins.evaluate(run)
 
 
 def _product(ins: Instruction) -> tuple[Callable[[Array, Array], Array], Scalar, Scalar]:
@@ -122,20 +128,22 @@ def _divide(ins: Instruction) -> None:
     type_ = ins.type(*TYPES)
     ins.expect(3)
     write, first, second = ins.write(0, type_), ins.read(1, type_), ins.read(2, type_)
-    wants_remainder = ins.opcode == "rem"
+    wants_remainder, target = ins.opcode == "rem", ins.register_index(0)
 
     def run(g: Group) -> None:
         a, b = first(g), second(g)
         if not b.all():
             remedy = "Guard the division: a GPU gives an arbitrary value."
-            lane = g.ids[(b == 0).argmax()]
-            g.batch.fault(g.batch.error("illegal", "integer division by zero", remedy, lane))
+            origin = partial(
+                g.batch.error, "illegal", "integer division by zero", remedy, site=ins.site
+            )
+            g.batch.undefined.mark(g, target, b == 0, origin)
         quotient = a // b
         if type_.kind == "signed" and (a ^ b).min() < 0:
             quotient += (a ^ b < 0) & (quotient * b != a)
         write(g, a - quotient * b if wants_remainder else quotient)
 
-    ins.do(run)
+    ins.evaluate(run)
 
 
 @instruction("abs", "neg", kinds=INTEGER)

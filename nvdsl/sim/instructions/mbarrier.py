@@ -190,7 +190,7 @@ class Mbarriers:
 
 
 def _located(ins: Instruction, operand: int) -> Callable[[Group], tuple[Mbarriers, Array]]:
-    """Claims the common modifiers. The function gives the batch's barriers and each lane's offset."""
+    """Claims the common modifiers. The function gives the barriers and each lane's offset."""
     ins.kernel.features.add("mbarrier")
     ins.ignore("release", "acquire", "relaxed", "b64", *SCOPES)
     space = state_space(ins)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from nvdsl.sim import rounding
 from nvdsl.sim.decoder import Instruction, Unsupported, instruction
 from nvdsl.sim.instructions import fragments
 from nvdsl.sim.instructions.access import state_space
+from nvdsl.sim.instructions.convergence import whole_warps
 from nvdsl.sim.instructions.fragments import Element
-from nvdsl.sim.instructions.warp import whole_warps
 from nvdsl.sim.lanes import Group
-from nvdsl.sim.scalars import B32, B64, F64, UNITS, Array, Scalar, split
+from nvdsl.sim.scalars import B32, B64, F64, UNITS, Array, Scalar, join, split
+from nvdsl.sim.undefined import Origin
 
 
 def _transposed(rows: Array) -> Array:
@@ -40,10 +43,18 @@ def _move_matrices(ins: Instruction) -> None:
         )
         return addresses, ids
 
+    def mark(g: Group, unwritten: Array, origin: Origin) -> None:
+        words = arrange(join(unwritten.view(np.uint8))).view(np.uint32).reshape(-1, count, 32)
+        for index, item in enumerate(ins.items(0)):
+            g.batch.undefined.mark(
+                g, ins.register_index(item), words[:, index].ravel() != 0, origin
+            )
+
     def load(g: Group) -> None:
         addresses, ids = rows(g)
         g.batch.clocks.sync_warps(g.lanes.warps)
-        words = arrange(g.batch.memory.load(space, addresses, 16, ids)).view(np.uint32)
+        data = g.batch.memory.load(space, addresses, 16, ids, on_unwritten=partial(mark, g))
+        words = arrange(data).view(np.uint32)
         g.batch.clocks.sync_warps(g.lanes.warps)
         write(g, words.reshape(-1, count, 32).transpose(1, 0, 2).reshape(count, -1).T)
 
@@ -132,7 +143,7 @@ def _multiply(ins: Instruction) -> None:
 def _multiply_in_quads(
     ins: Instruction, layouts: tuple[str, str], d_type: Element, c_type: Element
 ) -> None:
-    """Volta's shape: lanes `4i` to `4i + 3` and the four 16 above them do a product of their own."""
+    """Volta's shape: lanes `4i` to `4i + 3` and the four 16 above them share a product."""
     ins.expect(4)
     a, b = (ins.read_table(index, B32, 2) for index in (1, 2))
     c, write = ins.read_table(3, B32, c_type.bits // 4), ins.write_table(0, B32, d_type.bits // 4)

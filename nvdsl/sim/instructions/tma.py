@@ -17,7 +17,7 @@ from nvdsl.sim.instructions.access import SCOPES, expect_with_policy, state_spac
 from nvdsl.sim.instructions.async_copy import load_prefixes
 from nvdsl.sim.instructions.atomic import REDUCTIONS
 from nvdsl.sim.instructions.bulk import CHUNK
-from nvdsl.sim.instructions.warp import whole_warps
+from nvdsl.sim.instructions.convergence import whole_warps
 from nvdsl.sim.lanes import Group
 from nvdsl.sim.races import Access
 from nvdsl.sim.scalars import S32, UNITS, Array, split
@@ -57,7 +57,7 @@ class Box:
         self.chunks = math.prod(map(len, self.axes))
 
     def locate(self, coordinates: Array) -> tuple[Array, Array]:
-        """For each box and chunk, its global address and how many of its bytes are in the tensor."""
+        """For each box and chunk, its global address and how many bytes are in the tensor."""
         fields, nbytes = self.fields, self.element.nbytes
         inner = coordinates[:, :1] + self.axes[0]
         addresses = fields.address + inner * nbytes
@@ -117,7 +117,7 @@ def _read_box(batch: Batch, box: Box, coordinates: Array, ids: Array, authors: A
     values = np.zeros(len(sizes), UNITS[CHUNK])
     if len(at := np.flatnonzero(sizes == CHUNK)):
         values[at] = batch.memory.load(
-            "global", addresses[at], CHUNK, ids[at], Access(authors=authors[at])
+            "global", addresses[at], CHUNK, ids[at], Access(authors=authors[at], async_proxy=True)
         )
     if len(at := np.flatnonzero(sizes % CHUNK)):
         values[at] = load_prefixes(batch, addresses[at], sizes[at], CHUNK, ids[at], authors[at])

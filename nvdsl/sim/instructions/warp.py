@@ -1,163 +1,30 @@
-"""Instructions that the lanes of a warp execute together."""
+"""Instructions that exchange values between the lanes of a warp, and its barrier."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from nvdsl.errors import KernelError
 from nvdsl.sim.batch import Batch
 from nvdsl.sim.decoder import Instruction, instruction
-from nvdsl.sim.flow import Gate, Reader
+from nvdsl.sim.flow import Gate, Route, Writer
 from nvdsl.sim.instructions.atomic import REDUCTIONS
-from nvdsl.sim.lanes import LANE_BITS, Group, run_starts
+from nvdsl.sim.instructions.convergence import FULL_MASK, collective, divergence
+from nvdsl.sim.lanes import LANE_BITS, Group
 from nvdsl.sim.scalars import B32, PRED, U32, Array
 
-_FULL = np.array([0xFFFFFFFF], np.uint32)
-#: What a shuffle from a lane that does not exist gives: a NaN, so that any use of it shows.
-_POISON = np.uint32(0xFFFFFFFF)
-
-
-def _absent(g: Group, masks: Array) -> Array:
-    """For each lane, the running lanes of its mask that are somewhere else."""
-    lanes = g.lanes
-    return np.asarray(masks & (g.batch.alive[lanes.warps] & ~lanes.present)[lanes.warp_index])
-
-
-def _divergence(g: Group, absent: Array) -> KernelError:
-    first = int(np.flatnonzero(absent)[0])
-    cause = (
-        f"deadlock: `{g.batch.site.opcode}` is in divergent code; it waits for lanes"
-        f" {absent[first]:#010x} of this warp, which never reach it"
-    )
-    remedy = "Move it out of the branch, or make the condition the same for the whole warp."
-    return g.batch.error("deadlock", cause, remedy, g.ids[first])
-
-
-def converge(ins: Instruction, masks: Reader = lambda g: _FULL) -> None:
-    """Holds each lane until the running lanes of its mask are at the same instruction."""
-
-    def ready(g: Group) -> Array | None:
-        return None if g.size == g.batch.live or g.lanes.whole_warps else _absent(g, masks(g)) == 0
-
-    ins.do(Gate(ready, lambda g: _divergence(g, _absent(g, masks(g))), yields=True))
-
-
-def converge_warpgroup(ins: Instruction) -> None:
-    def missing(g: Group) -> Array:
-        batch = g.batch
-        keys = g.ids - g.ids % batch.stride % 128
-        starts = run_starts(keys)
-        counts = np.diff(starts, append=g.size)
-        return np.asarray(128 - counts).repeat(counts)
-
-    def explain(g: Group) -> KernelError:
-        first = int(np.flatnonzero(missing(g))[0])
-        cause = (
-            f"deadlock: `{ins.site.opcode}` needs all 128 threads of a warpgroup,"
-            f" and {missing(g)[first]} never reach it"
-        )
-        remedy = "Run it in whole warpgroups, under conditions that all their threads share."
-        return g.batch.error("deadlock", cause, remedy, g.ids[first])
-
-    def ready(g: Group) -> Array | None:
-        aligned = g.batch.stride % 128 == 0 and g.lanes.whole_warpgroups
-        return None if aligned and not (g.ids[::128] & 127).any() else missing(g) == 0
-
-    ins.do(Gate(ready, explain))
-
-
-def whole_warps(ins: Instruction, run: Callable[[Group], None]) -> None:
-    """Adds an instruction that needs all 32 lanes."""
-
-    def checked(g: Group) -> None:
-        if not g.lanes.whole_warps:
-            lane = g.lanes.warps[(g.lanes.present != _FULL).argmax()] * 32
-            cause = f"`{ins.site.opcode}` needs all 32 lanes of a warp, and some are missing"
-            raise g.batch.error("illegal", cause, "Run it in whole warps only.", lane)
-        run(g)
-
-    ins.choice("sync")
-    ins.ignore("aligned")
-    converge(ins)
-    ins.do(checked)
-
-
-def _members(ins: Instruction, operand: int) -> Reader:
-    """Waits for the lanes that the mask operand names. The reader gives those that take part."""
-    ins.choice("sync")
-    ins.expect(operand + 1)
-    masks = ins.read(operand, B32)
-    converge(ins, masks)
-
-    def members(g: Group) -> Array:
-        mask, lanes = masks(g), g.lanes
-        if len(mask) == 1 and mask[0] == _FULL[0] and lanes.whole_warps:
-            return mask
-        if not (own := mask & lanes.bits).all():
-            lane, given = g.ids[own.argmin()], g.spread(mask)[own.argmin()]
-            cause = (
-                f"lane {lane & 31} runs `{ins.site.opcode}`, but is not in its mask {given:#010x}"
-            )
-            g.batch.fault(g.batch.error("illegal", cause, "Name each lane that runs it.", lane))
-        return np.asarray((mask | lanes.bits) & lanes.present[lanes.warp_index])
-
-    return members
-
-
-def _ballot(g: Group, truth: Array) -> Array:
-    lanes = g.lanes
-    return np.bitwise_or.reduceat(lanes.bits * truth, lanes.starts)[lanes.warp_index]
-
-
-def _source_lanes(mode: str, lane: Array, b: Array, c: Array) -> tuple[Array, Array]:
-    b, segment = b & 31, c >> 8 & 31
-    bound = lane & segment | c & 31 & ~segment
-    if mode == "up":
-        source = lane - b
-    else:
-        source = (
-            lane + b
-            if mode == "down"
-            else lane ^ b
-            if mode == "bfly"
-            else lane & segment | b & ~segment
-        )
-    valid = source >= bound if mode == "up" else source <= bound
-    return np.where(valid, source, lane), valid
-
-
-@instruction("shfl")
-def _shuffle(ins: Instruction) -> None:
-    mode, members = ins.choice("up", "down", "bfly", "idx"), _members(ins, 4)
-    value, offset, clamp = ins.read(1, ins.type("b32")), ins.read(2, U32), ins.read(3, U32)
-    write, write_valid = ins.write(ins.pair(0)[0], B32), ins.write(ins.pair(0)[1], PRED)
-
-    def run(g: Group) -> None:
-        mask, a, b, c, lanes = members(g), value(g), offset(g), clamp(g), g.lanes
-        if len(mask) == len(b) == len(c) == 1 and lanes.whole_warps:
-            source, valid = _source_lanes(mode, np.arange(32), b, c)
-            write(g, a if len(a) == 1 else a.reshape(-1, 32).take(source, axis=1).ravel())
-            write_valid(g, valid[:1] if valid.all() else np.tile(valid, g.size // 32))
-            return
-        source, valid = _source_lanes(mode, g.ids & 31, b, c)
-        result = lanes.by_warp(a)[lanes.warp_index, source]
-        if (outside := mask & LANE_BITS[source] == 0).any():
-            if (running := outside & (g.batch.alive[g.ids >> 5] & LANE_BITS[source] != 0)).any():
-                first = running.argmax()
-                cause = f"`{ins.site.opcode}` reads lane {source[first]}, which is not in its mask"
-                remedy = "Name the source lane in the mask, and let it run the shuffle too."
-                g.batch.fault(g.batch.error("illegal", cause, remedy, g.ids[first]))
-            if g.batch.launch.on_fault is None:
-                result[outside] = _POISON
-        write(g, result)
-        write_valid(g, valid)
-
-    ins.do(run)
-
-
+_TRUE, _FALSE = np.ones(1, bool), np.zeros(1, bool)
+_LANES = np.arange(32)
+#: From a lane, the instruction's offset and the mask of its segment, to the lane that it reads.
+_SOURCES: dict[str, Callable[[Array, Array, Array], Any]] = {
+    "up": lambda lane, offset, segment: lane - offset,
+    "down": lambda lane, offset, segment: lane + offset,
+    "bfly": lambda lane, offset, segment: lane ^ offset,
+    "idx": lambda lane, offset, segment: lane & segment | offset & ~segment,
+}
 _VOTES: dict[str, Callable[[Array, Array], Any]] = {
     "ballot": lambda votes, mask: votes,
     "all": np.equal,
@@ -166,63 +33,108 @@ _VOTES: dict[str, Callable[[Array, Array], Any]] = {
 }
 
 
+def _value_and_flag(ins: Instruction) -> list[Writer]:
+    value, flag = ins.pair(0)
+    return [ins.write(value, B32), ins.write(flag, PRED)]
+
+
+def _source_lanes(mode: str, lane: Array, offset: Array, clamp: Array) -> tuple[Array, Array]:
+    segment = clamp >> 8 & 31
+    bound, source = (
+        lane & segment | clamp & 31 & ~segment,
+        _SOURCES[mode](lane, offset & 31, segment),
+    )
+    valid = source >= bound if mode == "up" else source <= bound
+    return np.where(valid, source, lane), valid
+
+
+@instruction("shfl")
+def _shuffle(ins: Instruction) -> None:
+    ins.expect(5)
+    mode, target = ins.choice(*_SOURCES), ins.register_index(ins.pair(0)[0])
+    value, offset, clamp = ins.read(1, ins.type("b32")), ins.read(2, U32), ins.read(3, U32)
+
+    def exchange(g: Group, mask: Array, a: Array, b: Array, c: Array) -> tuple[Array, ...]:
+        lanes = g.lanes
+        if len(mask) == len(b) == len(c) == 1 and lanes.whole_warps:
+            source, valid = _source_lanes(mode, _LANES, b, c)
+            result = a if len(a) == 1 else a.reshape(-1, 32).take(source, axis=1).ravel()
+            return result, _TRUE if valid.all() else np.tile(valid, g.size // 32), _FALSE
+        source, valid = _source_lanes(mode, g.ids & 31, b, c)
+        return lanes.by_warp(a)[lanes.warp_index, source], valid, mask & LANE_BITS[source] == 0
+
+    def mark(g: Group, lanes: Array) -> None:
+        if lanes is not _FALSE:
+            cause = f"`{ins.site.opcode}` reads a lane that has exited, or is not in its mask"
+            remedy = "Let the source lane run the shuffle too, and name it in the mask."
+            origin = partial(g.batch.error, "illegal", cause, remedy, site=ins.site)
+            g.batch.undefined.mark(g, target, lanes, origin)
+
+    def source_ids(g: Group) -> Array:
+        return np.asarray(g.ids & -32 | _source_lanes(mode, g.ids & 31, offset(g), clamp(g))[0])
+
+    if (register := ins.register_index(1)) is not None and target is not None:
+        ins.route = Route(register, target, source_ids)
+    collective(ins, exchange, [value, offset, clamp], [*_value_and_flag(ins), mark])
+
+
 @instruction("vote")
 def _vote(ins: Instruction) -> None:
-    decide, members = _VOTES[ins.choice(*_VOTES)], _members(ins, 2)
-    write, read = ins.write(0, ins.type("pred", "b32")), ins.read(1, PRED)
-    ins.do(lambda g: write(g, decide(_ballot(g, read(g)) & (mask := members(g)), mask)))
+    ins.expect(3)
+    decide = _VOTES[ins.choice(*_VOTES)]
+    type_ = ins.type("b32" if decide is _VOTES["ballot"] else "pred")
+
+    def exchange(g: Group, mask: Array, truth: Array) -> tuple[Array]:
+        lanes = g.lanes
+        votes = np.bitwise_or.reduceat(lanes.bits * truth, lanes.starts)[lanes.warp_index]
+        return (decide(votes & mask, mask),)
+
+    collective(ins, exchange, [ins.read(1, PRED)], [ins.write(0, type_)])
 
 
 @instruction("match")
 def _match(ins: Instruction) -> None:
-    wants_all, members = ins.choice("any", "all") == "all", _members(ins, 2)
-    read = ins.read(1, ins.type("b32", "b64"))
-    write, write_all = ins.write(ins.pair(0)[0], B32), ins.write(ins.pair(0)[1], PRED)
+    ins.expect(3)
+    wants_all = ins.choice("any", "all") == "all"
 
-    def run(g: Group) -> None:
-        mask, values = members(g), g.spread(read(g))
+    def exchange(g: Group, mask: Array, values: Array) -> tuple[Array, Array]:
+        values = g.spread(values)
         equal = g.lanes.by_warp(values)[g.lanes.warp_index] == values[:, None]
         alike = np.packbits(equal, axis=1, bitorder="little").view(np.uint32)[:, 0] & mask
-        write(g, alike * (alike == mask) if wants_all else alike)
-        write_all(g, alike == mask)
+        return alike * (alike == mask) if wants_all else alike, alike == mask
 
-    ins.do(run)
+    collective(ins, exchange, [ins.read(1, ins.type("b32", "b64"))], _value_and_flag(ins))
 
 
 @instruction("redux")
 def _reduce(ins: Instruction) -> None:
-    name, members = ins.choice("add", "min", "max", "and", "or", "xor"), _members(ins, 2)
-    type_ = ins.type("u32", "s32", "b32")
-    write, read, combine = ins.write(0, type_), ins.read(1, type_), REDUCTIONS[name]
-    limits = np.iinfo(type_.dtype)
+    ins.expect(3)
+    name, type_ = ins.choice("add", "min", "max", "and", "or", "xor"), ins.type("u32", "s32", "b32")
+    combine, limits = REDUCTIONS[name], np.iinfo(type_.dtype)
     neutral = type_.dtype.type(
         {"min": limits.max, "and": limits.max, "max": limits.min}.get(name, 0)
     )
     assert isinstance(combine, np.ufunc)
 
-    def run(g: Group) -> None:
-        mask, table = members(g), g.lanes.by_warp(read(g))
+    def exchange(g: Group, mask: Array, values: Array) -> tuple[Array]:
+        table = g.lanes.by_warp(values)
         if len(mask) == 1 and g.lanes.whole_warps:
-            write(g, combine.reduce(table, axis=1, dtype=type_.dtype).repeat(32))
-        else:
-            named = np.where(mask[:, None] & LANE_BITS, table[g.lanes.warp_index], neutral)
-            write(g, combine.reduce(named, axis=1, dtype=type_.dtype))
+            return (combine.reduce(table, axis=1, dtype=type_.dtype).repeat(32),)
+        named = np.where(mask[:, None] & LANE_BITS, table[g.lanes.warp_index], neutral)
+        return (combine.reduce(named, axis=1, dtype=type_.dtype),)
 
-    ins.do(run)
+    collective(ins, exchange, [ins.read(1, type_)], [ins.write(0, type_)])
 
 
 @instruction("elect")
 def _elect(ins: Instruction) -> None:
-    members = _members(ins, 1)
-    write_lane, write = ins.write(ins.pair(0)[0], B32), ins.write(ins.pair(0)[1], PRED)
+    ins.expect(2)
 
-    def run(g: Group) -> None:
-        mask = members(g)
+    def exchange(g: Group, mask: Array) -> tuple[Array, Array]:
         lowest = mask & -mask
-        write_lane(g, np.bitwise_count(lowest - 1).astype(np.uint32))
-        write(g, lowest == g.lanes.bits)
+        return np.bitwise_count(lowest - 1).astype(np.uint32), lowest == g.lanes.bits
 
-    ins.do(run)
+    collective(ins, exchange, [], _value_and_flag(ins))
 
 
 @instruction("activemask")
@@ -245,7 +157,7 @@ def _sync_warp(ins: Instruction) -> None:
     masks = ins.read(0, B32)
 
     def arrive(g: Group) -> None:
-        if g.lanes.whole_warps and (masks(g) == _FULL).all():
+        if g.lanes.whole_warps and (masks(g) == FULL_MASK).all():
             g.batch.clocks.sync_warps(g.lanes.warps)
         else:
             g.batch.unit(_awaited_masks)[g.ids] = masks(g) | g.lanes.bits
@@ -269,4 +181,4 @@ def _sync_warp(ins: Instruction) -> None:
         return absent(g) == 0 if g.batch.unit(_awaited_masks).take(g.ids).any() else None
 
     ins.do(arrive)
-    ins.do(Gate(ready, lambda g: _divergence(g, absent(g)), yields=True))
+    ins.do(Gate(ready, lambda g: divergence(g, absent(g)), yields=True))

@@ -1,4 +1,4 @@
-"""The tensor-core instructions of a warpgroup, and its share of the registers."""
+"""The tensor-core instructions of a warpgroup."""
 
 from __future__ import annotations
 
@@ -7,16 +7,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from nvdsl.errors import KernelError
 from nvdsl.sim.batch import Batch
 from nvdsl.sim.decoder import Instruction, Unsupported, instruction
-from nvdsl.sim.flow import Gate, members
-from nvdsl.sim.hardware import H100
+from nvdsl.sim.flow import members
 from nvdsl.sim.instructions import fragments
 from nvdsl.sim.instructions.bulk import CHUNK
+from nvdsl.sim.instructions.convergence import converge_warpgroup
 from nvdsl.sim.instructions.fragments import Element
 from nvdsl.sim.instructions.tma import swizzle
-from nvdsl.sim.instructions.warp import converge_warpgroup
 from nvdsl.sim.instructions.wgmma_hazards import InFlight
 from nvdsl.sim.lanes import WARPGROUP, Group
 from nvdsl.sim.races import Access
@@ -185,64 +183,3 @@ def _groups(ins: Instruction) -> None:
     else:
         pending = ins.immediate(0)
         ins.do(lambda g: g.batch.unit(InFlight).wait(g, pending))
-
-
-class _RegisterFile:
-    """The registers for each thread of each warp, and those that each block has given back.
-
-    Only ptxas knows how many a thread starts with. This assumes the most that the kernel's
-    directives and its block allow, so what cannot be served here cannot be on a GPU.
-    """
-
-    def __init__(self, batch: Batch) -> None:
-        directives = batch.launch.kernel.function.directives
-        bound = directives.get("maxntid") or directives.get("reqntid") or (0,)
-        threads = (
-            max(int(np.prod(bound)), batch.stride) * (directives.get("minnctapersm") or (1,))[0]
-        )
-        most = min(H100.registers_per_sm // threads // 8 * 8, *directives.get("maxnreg", ()), 255)
-        self.batch = batch
-        self.start = most
-        self.held = np.full(batch.size >> 5, most)
-        self.spare = np.zeros(batch.blocks, int)
-
-    def resize(self, g: Group, count: int) -> Array:
-        """Serves each warpgroup that it can, and says which lanes now have `count`."""
-        for warps in g.lanes.warps.reshape(-1, 4):
-            block, extra = warps[0] * 32 // self.batch.stride, count - self.held[warps[0]]
-            if extra and extra <= self.spare[block] + self.freed(block):
-                self.spare[block] -= extra
-                self.held[warps] = count
-                self.batch.changes += 1
-        return np.asarray(self.held[g.ids >> 5] == count)
-
-    def freed(self, block: int) -> int:
-        """What warpgroups that have exited held."""
-        span = slice(block * self.batch.stride >> 5, (block + 1) * self.batch.stride >> 5)
-        return int(self.held[span][self.batch.alive[span] == 0].sum()) // 4
-
-    def explain(self, g: Group, count: int) -> KernelError:
-        block = self.batch.block_of[g.ids[0]]
-        most = self.held[g.ids[0] >> 5] + self.spare[block] + self.freed(block)
-        cause = (
-            f"deadlock: this warpgroup waits for {count} registers a thread, but each starts with at"
-            f" most {self.start}, and what the others give back brings it to only {most}"
-        )
-        remedy = "Ask for fewer, or let another warpgroup give back more."
-        return self.batch.error("deadlock", cause, remedy, g.ids[0])
-
-
-@instruction("setmaxnreg")
-def _set_registers(ins: Instruction) -> None:
-    ins.choice("inc", "dec")
-    ins.type("u32")
-    ins.expect(1)
-    if (count := ins.immediate(0)) not in range(24, 257, 8):
-        raise ins.error(f"`setmaxnreg` takes a multiple of 8 from 24 to 256, not {count}")
-    _collective(ins)
-    ins.do(
-        Gate(
-            lambda g: g.batch.unit(_RegisterFile).resize(g, count),
-            lambda g: g.batch.unit(_RegisterFile).explain(g, count),
-        )
-    )

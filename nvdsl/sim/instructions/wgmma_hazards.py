@@ -57,7 +57,7 @@ class InFlight:
         if not self.fenced[warps].all():
             clean = table[np.concatenate((rows, sources)), _CLEAN, warps].all(axis=0)
             if (unfenced := ~self.fenced[warps] & ~clean).any():
-                cause = "race: wgmma uses registers that this thread wrote, with no `wgmma.fence` between"
+                cause = "race: wgmma uses registers written since the last `wgmma.fence`"
                 remedy = "Put a `wgmma.fence` before the first wgmma of each group."
                 batch.fault(batch.error("race", cause, remedy, warps[unfenced.argmax()] * 32))
         if operands:
@@ -74,8 +74,8 @@ class InFlight:
             cause = f"race: `{batch.site.opcode}` {does} a wgmma is still {doing}"
             remedy = "Commit the wgmma's group, and wait for it (`wgmma.wait_group`) first."
             error = batch.error("race", cause, remedy, g.ids[g.lanes.starts[column]])
-            if site := batch.launch.timeline.sites[ticks[row, column]]:
-                error.related.append(("the wgmma", site.place))
+            site = batch.launch.timeline.sites[ticks[row, column]]
+            error.related.append(("the wgmma", site.place))
             batch.fault(error)
 
 

@@ -14,9 +14,9 @@ from nvdsl.sim import rounding
 from nvdsl.sim.decoder import Instruction, Unsupported, instruction
 from nvdsl.sim.instructions import fragments
 from nvdsl.sim.instructions.access import state_space
+from nvdsl.sim.instructions.convergence import whole_warps
 from nvdsl.sim.instructions.fragments import ELEMENTS, Element
 from nvdsl.sim.instructions.mma import fused_product, register_type
-from nvdsl.sim.instructions.warp import whole_warps
 from nvdsl.sim.lanes import Group
 from nvdsl.sim.scalars import U32, UNITS, Array
 
