@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvdsl.errors import ArgumentError
+from nvdsl.runtime import frameworks
 from nvdsl.runtime.device import Device
 from nvdsl.runtime.devices import default_device, describe
-from nvdsl.runtime.streams import release_with, stream_handle
+from nvdsl.runtime.streams import launch_stream, release_with, stream_handle
 from nvdsl.runtime.views import ArrayView, element_type, numpy_view, row_major_strides
 
 
@@ -145,7 +146,7 @@ class DeviceArray:
                 "Copy whole rows, or use .numpy(), which takes any view.",
             )
         if nbytes := source.high - source.low:
-            handle = stream_handle(stream, self._device)
+            handle = launch_stream(stream, self._device, (destination, source))
             self._device.copy(destination.address, source.address, nbytes, handle)
 
     @property
@@ -165,7 +166,7 @@ def view_of(value: Any, name: str) -> ArrayView | None:
         return value._view
     if isinstance(value, np.ndarray):
         return numpy_view(value, name)
-    return None
+    return frameworks.foreign_view(value, name)
 
 
 def require_view(value: Any, name: str) -> ArrayView:
@@ -173,7 +174,7 @@ def require_view(value: Any, name: str) -> ArrayView:
     if view is None:
         raise ArgumentError(
             f"{name} is a {type(value).__name__}, not an array",
-            "Pass a NumPy array or a device array.",
+            "Pass a device array, or one from NumPy, PyTorch, CuPy or JAX.",
         )
     return view
 
@@ -211,7 +212,33 @@ def to_device(array: Any, stream: Any = None) -> DeviceArray:
     result = allocate(view.shape, view.dtype, view.device)
     result.copy_from(array, stream)
     if stream is None:
-        result._device.synchronize(0)
+        result._device.synchronize(launch_stream(None, result._device, (view,)))
+    return result
+
+
+def empty_like(like: Any, shape: Any = None, dtype: Any = None) -> Any:
+    """A new contiguous array of the same kind as `like`, on its device, for a kernel to fill.
+
+    JAX's arrays cannot be written, so for them it is an array that `same_kind` turns into one.
+    """
+    view = require_view(like, "the array")
+    sizes = view.shape if shape is None else _sizes(shape)
+    element = view.dtype if dtype is None else element_type(dtype, "the result")
+    if frameworks.is_torch(like):
+        return frameworks.torch_empty(like, sizes, element)
+    if frameworks.is_cupy(like):
+        return frameworks.cupy_empty(like, sizes, element)
+    if view.device is None:
+        return np.empty(sizes, element)
+    if frameworks.is_jax(like):
+        return DeviceArray(frameworks.jax_empty(like, sizes, element))
+    return allocate(sizes, element, view.device)
+
+
+def same_kind(result: Any, like: Any) -> Any:
+    """What a function returns, once kernels have filled the `result` of `empty_like(like)`."""
+    if frameworks.is_jax(like):
+        return frameworks.jax_array(require_view(result, "the result"), like)
     return result
 
 

@@ -379,6 +379,20 @@ class CudaDevice(Device):
     def wait_event(self, event: int, stream: int = 0) -> None:
         self._call(cu.cuStreamWaitEvent, stream, event, 0)
 
+    def order(self, stream: int, after: int) -> None:
+        """Makes `stream` wait for the work now on `after`, unless a graph is being captured.
+
+        A graph cannot depend on work outside it, so there the order is left to whoever replays it.
+        """
+        idle = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+        if self._call(cu.cuStreamIsCapturing, stream) == idle:
+            event = self.create_event()
+            try:
+                self.record_event(event, after)
+                self.wait_event(event, stream)
+            finally:
+                self.destroy_event(event)
+
     def synchronize_event(self, event: int) -> None:
         self._call(cu.cuEventSynchronize, event)
 

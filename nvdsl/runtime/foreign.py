@@ -16,7 +16,7 @@ from nvdsl.runtime import devices, launch, tensor_maps
 from nvdsl.runtime.arrays import view_of
 from nvdsl.runtime.device import Device, Image, LaunchShape
 from nvdsl.runtime.spans import spans_of
-from nvdsl.runtime.streams import release_quietly, stream_handle
+from nvdsl.runtime.streams import launch_stream, release_quietly
 from nvdsl.runtime.views import ArrayView
 
 _COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
@@ -38,7 +38,29 @@ class _Parameter(NamedTuple):
     kind: str
     nbytes: int
 
-    def pack(self, value: Any) -> bytes:
+    def pack(self, fields: Mapping[int | None, Any]) -> bytes:
+        """From a struct's fields by their offsets, or from one whole value under None."""
+        if None in fields:
+            return self._pack_whole(fields[None])
+        struct = bytearray(self.nbytes)
+        for offset, value in fields.items():
+            data = value.tobytes() if isinstance(value, np.generic) else value
+            if not isinstance(data, bytes):
+                raise ArgumentError(
+                    f"the field at {offset} of {self.name} is {value!r}, whose size is not known",
+                    "Give bytes, a NumPy scalar, an array or a TensorMap.",
+                )
+            if not isinstance(offset, int) or not 0 <= offset <= self.nbytes - len(data):
+                raise ArgumentError(
+                    f"{self.name} has {self.nbytes} bytes, and no room for {len(data)} at {offset}",
+                    "Key each field by its offset in bytes.",
+                )
+            struct[offset : offset + len(data)] = data
+        return bytes(struct)
+
+    def _pack_whole(self, value: Any) -> bytes:
+        if value is None:
+            value = 0
         if isinstance(value, np.void):
             value = value.tobytes()
         elif isinstance(value, np.generic) and self.kind == "b" and value.nbytes == self.nbytes:
@@ -110,13 +132,18 @@ class PtxKernel:
                 f"{self.name} has {len(self._parameters)} parameters, but got {len(arguments)}",
                 "Pass one argument for each .param; None is a null pointer.",
             )
-        arrays = {}
-        for position, argument in enumerate(arguments):
-            if isinstance(argument, tensor_maps.MappedArray):
-                arrays[position] = argument._source
-            elif view := view_of(argument, self._parameters[position].name):
-                arrays[position] = view
-        views, names = list(arrays.values()), [self._parameters[p].name for p in arrays]
+        fields: list[dict[int | None, Any]] = [
+            dict(each) if isinstance(each, dict) else {None: each} for each in arguments
+        ]
+        slots, views, names = [], [], []
+        for parameter, values in zip(self._parameters, fields, strict=True):
+            for offset, value in values.items():
+                name = parameter.name if offset is None else f"{parameter.name}+{offset}"
+                is_map = isinstance(value, tensor_maps.MappedArray)
+                if view := value._source if is_map else view_of(value, name):
+                    slots.append((values, offset))
+                    views.append(view)
+                    names.append(name)
         device = launch.common_device(views, names) or self._module._default_device()
         if shape.dynamic_shared_bytes > (limit := device.info.max_shared_bytes_per_block):
             raise ArgumentError(
@@ -125,16 +152,17 @@ class PtxKernel:
             )
         if 0 in shape.grid:
             return
-        handle = stream_handle(stream, device)
+        handle = launch_stream(stream, device, views)
         function = device.load(self._module._image, self.name)
         with _on_device(device, views, names, handle) as addresses:
-            values = [0 if argument is None else argument for argument in arguments]
-            for (position, view), address in zip(arrays.items(), addresses, strict=True):
-                if isinstance(mapped := arguments[position], tensor_maps.MappedArray):
-                    values[position] = tensor_maps.encode(device, mapped._layout, view, address)
+            for (values, offset), view, address in zip(slots, views, addresses, strict=True):
+                if isinstance(mapped := values[offset], tensor_maps.MappedArray):
+                    values[offset] = tensor_maps.encode(device, mapped._layout, view, address)
                 else:
-                    values[position] = address.to_bytes(8, "little")
-            packed = launch.PackedParameters(list(map(_Parameter.pack, self._parameters, values)))
+                    values[offset] = address.to_bytes(8, "little")
+            packed = launch.PackedParameters(
+                [each.pack(values) for each, values in zip(self._parameters, fields, strict=True)]
+            )
             device.launch(function, shape, packed.address, handle)
 
 
@@ -215,7 +243,10 @@ class _NoSuchKernel(ArgumentError, KeyError):
 
 
 def load_ptx(text: str) -> PtxModule:
-    """Loads another compiler's PTX. `load_ptx(text)[name][grid, block](*args)` launches it."""
+    """Loads another compiler's PTX. `load_ptx(text)[name][grid, block](*args)` launches it.
+
+    A struct is given as a dict from byte offsets to fields; a later field overwrites an earlier.
+    """
     if not isinstance(text, str):
         raise ArgumentError(
             f"load_ptx got a {type(text).__name__}", "Pass the PTX itself, as in path.read_text()."

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, cast
 
 from nvdsl.errors import ArgumentError, Error
 from nvdsl.runtime.device import Device
 from nvdsl.runtime.devices import default_device, describe
+from nvdsl.runtime.views import ArrayView
+
+if TYPE_CHECKING:
+    from nvdsl.runtime.cuda import CudaDevice
 
 
 def release_quietly(release: Callable[[int], None], handle: int) -> None:
@@ -84,7 +88,25 @@ def stream_handle(stream: Any, device: Device) -> int:
         return stream
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
+    if hasattr(stream, "cuda_stream"):
+        return int(stream.cuda_stream)
     raise ArgumentError(
         f"stream is a {type(stream).__name__}",
         "Pass an nv.Stream, a driver handle, or a stream that has __cuda_stream__.",
     )
+
+
+def launch_stream(stream: Any, device: Device, views: Iterable[ArrayView]) -> int:
+    """The stream for work on `views`: the one given, or else their own library's current one.
+
+    If their libraries are working on other streams, it is made to wait for those.
+    """
+    asks = [view.current_stream for view in views if view.current_stream]
+    if not asks:
+        return stream_handle(stream, device)
+    theirs = [handle for ask in dict.fromkeys(asks) if (handle := ask()) is not None]
+    chosen = next(filter(None, theirs), 0) if stream is None else stream_handle(stream, device)
+    for other in {*theirs} - {chosen}:
+        # Only an array on a GPU has a stream.
+        cast("CudaDevice", device).order(chosen, after=other)
+    return chosen

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,6 +30,7 @@ class ArrayView:
 
     __slots__ = (
         "address",
+        "current_stream",
         "device",
         "dtype",
         "high",
@@ -55,6 +57,8 @@ class ArrayView:
         self.device = device
         self.writable = writable
         self.owner = owner
+        #: Asks the array's own library which stream it is working on at this moment.
+        self.current_stream: Callable[[], int | None] | None = None
         #: In elements.
         self.strides = strides
         low, high = 0, 1
@@ -99,7 +103,9 @@ def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def element_type(dtype: Any, name: str) -> np.dtype[Any]:
     try:
-        element: np.dtype[Any] = np.dtype(dtype)
+        # PyTorch spells its types as NumPy and ml_dtypes do.
+        spelled = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
+        element: np.dtype[Any] = np.dtype(spelled)
     except TypeError:
         raise ArgumentError(f"{name}: {dtype!r} is not a type", "Use one such as nv.f32.") from None
     if element in ELEMENT_TYPES:
@@ -115,15 +121,19 @@ def element_type(dtype: Any, name: str) -> np.dtype[Any]:
     )
 
 
+def require_aligned(aligned: bool, dtype: np.dtype[Any], name: str) -> None:
+    if not aligned:
+        raise ArgumentError(
+            f"{name} has elements that do not lie on multiples of their {dtype.itemsize} bytes",
+            "Pass a copy.",
+        )
+
+
 def numpy_view(array: NDArray[Any], name: str) -> ArrayView:
     dtype = element_type(array.dtype, name)
     if isinstance(array, np.ma.MaskedArray):
         raise ArgumentError(f"{name} is a masked array", "Pass .filled(value), or .data and .mask.")
-    if not array.flags.aligned:
-        raise ArgumentError(
-            f"{name} has elements that do not lie on multiples of their {dtype.itemsize} bytes",
-            "Pass a copy, made with np.array(x).",
-        )
+    require_aligned(array.flags.aligned, dtype, name)
     strides = tuple(stride // dtype.itemsize for stride in array.strides)
     address, read_only = array.__array_interface__["data"]
     return ArrayView(address, array.shape, strides, dtype, None, not read_only, array)

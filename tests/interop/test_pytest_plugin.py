@@ -1,0 +1,53 @@
+"""A user's own test suite, run by pytest with the plugin."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.driver import stand_in
+
+SUITE = """
+import pytest
+
+def test_plain(nvdsl_device, nvdsl_torch_device):
+    print("<plain", nvdsl_device.kind, nvdsl_torch_device, end=">")
+
+@pytest.mark.nvdsl_sim
+def test_checks(nvdsl_device, nvdsl_torch_device):
+    print("<checks", nvdsl_device.kind, nvdsl_torch_device, end=">")
+
+@pytest.mark.parametrize("arch", [
+    pytest.param(arch, marks=pytest.mark.nvdsl_gpu(arch)) for arch in (None, "sm_80", "sm_90a")
+])
+def test_hardware(arch):
+    print("<hardware", arch, end=">")
+"""
+
+
+def run_suite(folder, environment, *options):
+    (folder / "test_kernels.py").write_text(SUITE)
+    # Other plugins only cost time.
+    environment = environment | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [sys.executable, "-m", "pytest", "-p", "nvdsl", "-s", "--strict-markers", *options]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    return done, re.findall("<(.*?)>", done.stdout)
+
+
+def test_on_the_simulator_hardware_tests_are_skipped(tmp_path):
+    done, ran = run_suite(tmp_path, os.environ | {"NVDSL_DEVICE": "cuda"}, "--nvdsl-device=sim")
+    assert ran == ["plain sim cpu", "checks sim cpu"] and "2 passed, 3 skipped" in done.stdout
+
+
+def test_on_a_gpu_only_what_it_cannot_run_is_skipped(tmp_path):
+    done, ran = run_suite(tmp_path, stand_in.environment(gpus=[86]), "-rs")
+    assert ran == ["plain cuda cuda", "checks sim cpu", "hardware None", "hardware sm_80"]
+    assert "needs a GPU that runs sm_90a" in done.stdout
+
+
+def test_asking_for_a_gpu_that_is_not_there_fails_the_run(tmp_path):
+    done, ran = run_suite(tmp_path, stand_in.environment(gpus=[]), "--nvdsl-device=cuda")
+    assert (done.returncode, ran) == (pytest.ExitCode.USAGE_ERROR, [])
+    assert "no NVIDIA driver with a GPU" in done.stderr
