@@ -13,7 +13,7 @@ import numpy as np
 import nvdsl as nv
 
 PTX_FOLDER = Path(__file__).parent / "ptx"
-#: Starts the line on which a Triton or Gluon program records how it must be launched.
+#: Starts the line on which a program records how it must be launched.
 LAUNCH_NOTE = "// launch: "
 
 

@@ -1,6 +1,6 @@
 """Rebuilds ptx/ from sources/. It needs the `corpus` extra and a C++ compiler, but no GPU.
 
-python -m tests.conformance.regenerate [PATTERN ...]        such as "triton/*" or cuda/tma
+python -m tests.conformance.regenerate [PATTERN ...]        such as "triton/*" or cuda/copies
 """
 
 import argparse
@@ -34,17 +34,32 @@ def from_triton(build):
     return f"// Triton {metadata.version('triton')}\n{LAUNCH_NOTE}{json.dumps(launch)}\n{tidy(ptx)}"
 
 
-def from_nvcc(source):
+def nvcc(source, output, *flags):
     cutlass = metadata.distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
-    flags = ["-ptx", "-arch=sm_90a", "-std=c++17", "-DNDEBUG", "--expt-relaxed-constexpr", "-w"]
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "out.ptx")
-        nvcc = find_nvidia_binary_utility("nvcc")
-        subprocess.run([nvcc, *flags, f"-I{cutlass}", source, "-o", output], check=True)
-        ptx = tidy(output.read_text())
+    common = ["-arch=sm_90a", "-std=c++17", "-DNDEBUG", "--expt-relaxed-constexpr", "-w"]
+    command = [find_nvidia_binary_utility("nvcc"), *common, *flags, f"-I{cutlass}", source]
+    subprocess.run([*command, "-o", output], check=True)
+    return output
+
+
+def described_launch(source, folder):
+    """Runs the host half of a CUTLASS program, which works out the kernels' parameters."""
+    libraries = metadata.distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/lib")
+    flags = ["-DDESCRIBE_LAUNCH", "-DCUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL", f"-L{libraries}"]
+    # Otherwise the parameters' padding holds whatever was on the stack.
+    flags.append("-Xcompiler=-ftrivial-auto-var-init=zero")
+    program = nvcc(source, folder / "describe", *flags)
+    return f"{LAUNCH_NOTE}{subprocess.check_output(program, text=True)}\n"
+
+
+def from_nvcc(source):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        ptx = tidy(nvcc(source, folder / "out.ptx", "-ptx").read_text())
+        note = described_launch(source, folder) if "DESCRIBE_LAUNCH" in source.read_text() else ""
     # nvcc states its newest version whatever it uses; ptxas refuses a file that needs more.
     ptx = re.sub(r"^\.version .*", ".version 9.0", ptx, flags=re.M)
-    return f"// nvcc {metadata.version('nvidia-cuda-nvcc')}\n{ptx}"
+    return f"// nvcc {metadata.version('nvidia-cuda-nvcc')}\n{note}{ptx}"
 
 
 def recipes():
