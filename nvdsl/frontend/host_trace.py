@@ -28,7 +28,6 @@ from nvdsl.language.conversion import convert, raw_index
 from nvdsl.language.hopper.tma import TensorMap
 from nvdsl.language.memory import Memory
 from nvdsl.language.tensors import Tensor
-from nvdsl.language.tracing import current
 from nvdsl.language.warps import map_numbers
 from nvdsl.runtime.spans import VECTOR_BYTES
 
@@ -56,8 +55,8 @@ class TracedProgram(NamedTuple):
     guards: Guards
 
 
-def integer_parameter(multiple: int = 1) -> Any:
-    mlir = add_parameter(current().entry, named_type("i64"))
+def integer_parameter(name: str, multiple: int = 1) -> Any:
+    mlir = add_parameter(named_type("i64"), name)
     return values.wrap(mlir, types.i64, form=forms.opaque(multiple))
 
 
@@ -75,7 +74,10 @@ def trace_program(
         function, entry = add_symbol("func.func", entry_name, module.body)
         with tracer.tracing(None, module.body, entry) as trace:
             trace.keep(ARCH, lambda: arch)
-            spans = [add_parameter(entry, bytes_type()) for _ in arguments.spans]
+            spans = [
+                add_parameter(bytes_type(), f"{arguments.names[min(span.members)]}.bytes")
+                for span in arguments.spans
+            ]
             on_device = [
                 _copy_in(mlir, number) if span.on_host else mlir
                 for number, (span, mlir) in enumerate(zip(arguments.spans, spans, strict=True))
@@ -85,7 +87,10 @@ def trace_program(
                 for span, mlir in zip(arguments.spans, on_device, strict=True)
                 for position in span.members
             }
-            received = [_receive(s, buffers.get(at)) for at, s in enumerate(arguments.specs)]
+            received = [
+                _receive(arguments.names[at], spec, buffers.get(at))
+                for at, spec in enumerate(arguments.specs)
+            ]
             result, result_bytes = _store_result(body(received))
             written = tuple(at for at, b in buffers.items() if b.storage.is_marked("written"))
             copies = [
@@ -123,20 +128,23 @@ def _copy_back(copies: Sequence[tuple[Any, Any, bool]]) -> None:
         create("gpu.dealloc", [device])
 
 
-def _receive(spec: Spec, buffer: Buffer | None) -> Any:
+def _receive(name: str, spec: Spec, buffer: Buffer | None) -> Any:
     if isinstance(spec, NumberSpec):
-        mlir = add_parameter(current().entry, types.register_type(spec.dtype))
+        mlir = add_parameter(types.register_type(spec.dtype), name)
         return values.wrap(mlir, spec.dtype, weak=spec.weak)
     assert buffer is not None
     array: ArraySpec = spec.array if isinstance(spec, MapSpec) else spec
-    offset = integer_parameter(array.alignment)
-    shape = [integer_parameter() for _ in range(array.rank)]
-    strides = [1 if m is None else integer_parameter(m) for m in array.stride_multiples()]
+    offset = integer_parameter(f"{name}.offset", array.alignment)
+    shape = [integer_parameter(f"{name}.size{axis}") for axis in range(array.rank)]
+    strides = [
+        1 if multiple is None else integer_parameter(f"{name}.stride{axis}", multiple)
+        for axis, multiple in enumerate(array.stride_multiples())
+    ]
     tensor = Tensor(buffer, array.element, shape, strides, offset)
     if isinstance(spec, ArraySpec):
         return tensor
     mapped = TensorMap(tensor, spec.layout.box, spec.layout.swizzle)
-    mapped.shape = tuple(integer_parameter() for _ in shape)
+    mapped.shape = tuple(integer_parameter(f"{name}.shape{axis}") for axis in range(array.rank))
     return mapped
 
 
@@ -158,7 +166,7 @@ def _store_result(result: Any) -> tuple[Any, int]:
 
     noted = map_numbers(note, result)
     if stored:
-        memory = Memory(add_parameter(current().entry, bytes_type()), "local", RESULT_BYTES)
+        memory = Memory(add_parameter(bytes_type(), "result"), "local", RESULT_BYTES)
         for number, value in enumerate(stored):
             memory.store(number * RESULT_BYTES, value, value.dtype.itemsize, None)
     return noted, len(stored) * RESULT_BYTES

@@ -18,7 +18,7 @@ from nvdsl.frontend.specs import compile_time_objects, rebuild
 from nvdsl.frontend.tracer import symbol_for
 from nvdsl.language.indexing import bounds_are_checked_by_default
 from nvdsl.language.tracing import current, tracing
-from nvdsl.runtime.streams import stream_handle
+from nvdsl.runtime.streams import launch_stream
 
 
 class Host(EntryPoint):
@@ -53,7 +53,9 @@ class Host(EntryPoint):
         try:
             arguments = self._bind(args, kwargs)
             device, program = on_some_device(arguments, functools.partial(self._program, arguments))
-            return program.run(device, arguments, stream_handle(stream, device))
+            return program.run(
+                device, arguments, launch_stream(stream, device, list(arguments.arrays.values()))
+            )
         except Error as error:
             raise for_the_caller(error) from error.__cause__
 

@@ -70,7 +70,7 @@ def trace_kernel(
             plan = shared_plan()
             trace.finishers.append(lambda: limits.check_shared_bytes(plan, target))
             storages = [Storage() for _ in arguments.specs]
-            received = list(map(_receive, arguments.specs, storages))
+            received = list(map(_receive, arguments.names, arguments.specs, storages))
             given = rebuild(arguments.structure, iter(received))
             _refuse_result(parameters.call(kernel._traceable(), given))
             create("gpu.return", [])
@@ -97,20 +97,22 @@ def _refuse_result(result: Any) -> None:
         )
 
 
-def _receive(spec: Spec, storage: Storage) -> Any:
-    entry = current().entry
+def _receive(name: str, spec: Spec, storage: Storage) -> Any:
     if isinstance(spec, NumberSpec):
         return wrap(
-            add_parameter(entry, types.register_type(spec.dtype)), spec.dtype, weak=spec.weak
+            add_parameter(types.register_type(spec.dtype), name), spec.dtype, weak=spec.weak
         )
     if isinstance(spec, MapSpec):
         device_target("a tensor map", sm=90)
-        descriptor = add_parameter(entry, named_type(descriptor_type(spec.layout)))
-        sizes = [wrap(add_parameter(entry, named_type("i32")), types.i32) for _ in spec.layout.box]
+        descriptor = add_parameter(named_type(descriptor_type(spec.layout)), name)
+        sizes = [
+            wrap(add_parameter(named_type("i32"), f"{name}.size{axis}"), types.i32)
+            for axis in range(spec.array.rank)
+        ]
         with current().prologue():
             shape = [_not_negative(convert(size, types.i64)) for size in sizes]
         return TensorMap._parameter(spec.layout, shape, descriptor, storage)
-    array = add_parameter(entry, spec.memref_type())
+    array = add_parameter(spec.memref_type(), name)
     shape = [Deferred(functools.partial(_size, array, axis)) for axis in range(spec.rank)]
     strides = [
         1

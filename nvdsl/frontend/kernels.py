@@ -25,7 +25,7 @@ from nvdsl.language.printing import has_run_time_part
 from nvdsl.language.tracing import Target, current, tracing
 from nvdsl.runtime import launch
 from nvdsl.runtime.device import Dim3, LaunchShape
-from nvdsl.runtime.streams import stream_handle
+from nvdsl.runtime.streams import launch_stream
 
 
 class Kernel(EntryPoint):
@@ -133,7 +133,10 @@ class Kernel(EntryPoint):
         grid, block, cluster, shared_bytes = shape
         prepare = functools.partial(self._build, arguments, block, cluster)
         device, build = on_some_device(arguments, prepare)
-        traced, handle = build.traced, stream_handle(stream, device)
+        traced, handle = (
+            build.traced,
+            launch_stream(stream, device, list(arguments.arrays.values())),
+        )
         arguments.require_writable(traced.written)
         for position in traced.stored_by_tma:
             mapped = arguments.values[position]
@@ -208,7 +211,9 @@ def _program(build: Build, arguments: Arguments, shared_bytes: int) -> Program:
     key, traced = (placement_of(arguments), shared_bytes), build.traced
 
     def body(received: list[Any]) -> None:
-        emit_launch(build, [integer_parameter() for _ in "xyz"], received, shared_bytes)
+        emit_launch(
+            build, [integer_parameter(f"grid.{axis}") for axis in "xyz"], received, shared_bytes
+        )
 
     if key not in build.programs:
         arch = traced.target.arch

@@ -37,7 +37,11 @@ class Program:
         return HostProgram(self.traced.module, self.traced.entry)
 
     def text(self, with_lines: bool = False) -> str:
-        return str(self.traced.module.operation.get_asm(enable_debug_info=with_lines))
+        return str(
+            self.traced.module.operation.get_asm(
+                enable_debug_info=with_lines, use_name_loc_as_prefix=True
+            )
+        )
 
     def dump(self) -> None:
         for build in self.traced.kernels:

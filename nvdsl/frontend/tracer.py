@@ -16,7 +16,7 @@ from nvdsl.frontend.diagnosis import explained
 from nvdsl.frontend.guards import Guards
 from nvdsl.frontend.reach import Reach
 from nvdsl.frontend.state import Surroundings
-from nvdsl.language.tracing import Target, Trace
+from nvdsl.language.tracing import Target, Trace, current
 
 # Making a context takes longer than tracing a small kernel, so all traces share one.
 _context = functools.cache(new_context)
@@ -45,8 +45,9 @@ def add_symbol(kind: str, name: str, parent: Any) -> tuple[Any, Any]:
     return operation, operation.regions[0].blocks.append()
 
 
-def add_parameter(entry: Any, mlir_type: Any) -> Any:
-    return entry.add_argument(mlir_type, ir.Location.current)
+def add_parameter(mlir_type: Any, name: str) -> Any:
+    """A parameter of the function being traced. The IR is printed with its name."""
+    return current().entry.add_argument(mlir_type, ir.Location.name(name, ir.Location.current))
 
 
 def set_signature(function: Any) -> None:

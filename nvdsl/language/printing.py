@@ -12,7 +12,7 @@ from nvdsl._mlir import ir
 from nvdsl.errors import CompileError
 from nvdsl.language import maths, types, values
 from nvdsl.language.arithmetic import where
-from nvdsl.language.builder import attribute, emit, gpu, llvm, named_type, pointer_type
+from nvdsl.language.builder import attribute, emit, llvm, named_type, pointer_type
 from nvdsl.language.conversion import convert
 from nvdsl.language.tensors import Tensor
 from nvdsl.language.tracing import current
@@ -175,7 +175,7 @@ def device_print(
             "Split it into several prints.",
         )
     else:
-        gpu.printf(ir.StringAttr.get(text.format.encode()), arguments)
+        create("gpu.printf", arguments, format=ir.StringAttr.get(text.format.encode()))
 
 
 def _host_printf(format_text: str, arguments: list[Any]) -> None:
