@@ -11,8 +11,9 @@ from nvdsl.errors import CompileError, Place
 
 # Notes that print IR, or that repeat the call stack.
 _NOISE = ("see current operation", "called from", "diagnostic emitted with trace")
-# See `serialize._NO_TOOLKIT`.
-_HARMLESS = "CUDA path:"
+# Errors that fail no pass: see `serialize._NO_TOOLKIT`; and `convert-vector-to-llvm` leaves an
+# access to a `#gpu.address_space` to the next pass.
+_HARMLESS = ("CUDA path:", "conversion of memref memory space")
 
 
 def place_of(location: Any) -> Place | None:

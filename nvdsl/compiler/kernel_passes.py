@@ -7,7 +7,7 @@ from typing import Any
 
 from nvdsl._mlir import ir
 from nvdsl.compiler.diagnostics import error_at
-from nvdsl.compiler.rewriting import attribute, children, emit, symbol_name
+from nvdsl.compiler.rewriting import attribute, children, emit, find_ops, symbol_name
 from nvdsl.runtime.device import TENSOR_MAP_BYTES
 
 TENSOR_MAP_TYPE = "!nvgpu.tensormap.descriptor"
@@ -42,6 +42,8 @@ def prepare_parameters(module: Any) -> None:
     `llvm.noalias`. `restore_parameters` puts them on the `llvm.func`.
     """
     for function in _symbols(module, "gpu.func"):
+        if _SAVED_ATTRIBUTES in function.attributes:
+            continue
         body = function.regions[0].blocks[0]
         signature = function.attributes["function_type"].value
         arguments = list(body.arguments)[: len(signature.inputs)]
@@ -83,6 +85,18 @@ def _spread(attributes: dict[str, Any], kind: Any) -> list[dict[str, Any]]:
         # Allocated pointer, aligned pointer, offset, sizes, strides. Accesses use the second.
         return [{}, attributes, {}, *[{}] * (2 * kind.rank)]
     return [{}, {}] if isinstance(kind, ir.UnrankedMemRefType) else [attributes]
+
+
+def promote_printf_arguments(module: Any) -> None:
+    """`%d` reads four bytes, and MLIR packs a narrower integer as it is."""
+    i32 = ir.IntegerType.get_signless(32)
+    for op in find_ops(module, "gpu.printf"):
+        for position, value in enumerate(list(op.operands)):
+            kind = value.type
+            if isinstance(kind, ir.IntegerType) and kind.is_signless and kind.width < 32:
+                with ir.InsertionPoint(op), op.location:
+                    widen = "arith.extui" if kind.width == 1 else "arith.extsi"
+                    op.operands[position] = emit(widen, i32, value)
 
 
 def restore_parameters(module: Any) -> None:

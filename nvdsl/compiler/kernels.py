@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from nvdsl.compiler import cache, kernel_passes
+from nvdsl.compiler import cache, kernel_passes, warp_passes
 from nvdsl.compiler.addressing import allow_signed_strides, mark_signed_strides
 from nvdsl.compiler.binary import Binary
 from nvdsl.compiler.diagnostics import place_of
@@ -15,27 +16,53 @@ from nvdsl.compiler.rewriting import children, generic_text, module_of, op_names
 from nvdsl.compiler.serialize import serialize
 
 _VIEWS = ("memref.subview", "memref.expand_shape", "memref.collapse_shape", "memref.extract_")
+_REDUCTIONS = ("gpu.all_reduce", "gpu.subgroup_reduce")
+# `convert-gpu-to-nvvm` lowers the other vector ops, and does it sooner.
+_COMPOUND_VECTOR_OPS = tuple(
+    f"vector.{name}"
+    for name in (
+        *("broadcast", "constant_mask", "contract", "create_mask", "deinterleave"),
+        *("extract_strided_slice", "fma", "gather", "insert_strided_slice", "interleave", "mask"),
+        *("outerproduct", "shape_cast", "step", "transfer_", "transpose", "bitcast"),
+    )
+)
 
 #: docs/pipeline.md gives the reason for each step.
 KERNEL_STEPS = (
     Step("nvdsl-check-names", kernel_passes.check_names),
     Step("nvdsl-prepare-parameters", kernel_passes.prepare_parameters),
+    Step("nvdsl-promote-printf", kernel_passes.promote_printf_arguments, ("gpu.printf",)),
     Step("canonicalize"),
+    Step("nvdsl-expand-reductions", warp_passes.expand_reductions, _REDUCTIONS),
     Step("convert-nvgpu-to-nvvm", only_for=("nvgpu.",)),
-    Step("convert-vector-to-scf", only_for=("vector.transfer_",)),
+    Step("convert-vector-to-scf{full-unroll}", only_for=("vector.transfer_",)),
     Step("expand-strided-metadata", only_for=_VIEWS),
     Step("lower-affine", only_for=("affine.", "vector.transfer_", *_VIEWS)),
     Step("convert-scf-to-cf"),
+    Step("convert-vector-to-llvm", only_for=_COMPOUND_VECTOR_OPS),
     Step("nvdsl-mark-signed-strides", mark_signed_strides),
     Step("convert-gpu-to-nvvm", anchor="gpu.module"),
     Step("convert-nvvm-to-llvm", only_for=("nvvm.", "nvgpu.")),
     Step("reconcile-unrealized-casts"),
+    Step("nvdsl-split-shuffles", warp_passes.split_shuffles, ("gpu.shuffle", *_REDUCTIONS)),
     Step("nvdsl-allow-signed-strides", allow_signed_strides),
-    Step("ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}"),
     Step("nvdsl-restore-parameters", kernel_passes.restore_parameters),
     Step("nvdsl-require-block-size", kernel_passes.require_block_size),
     Step("nvdsl-declare-shared-memory", kernel_passes.declare_shared_memory),
+    Step("ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}"),
 )
+
+
+def lower_gpu_module(op: Any, steps: Sequence[Step] = KERNEL_STEPS) -> Any:
+    """A `builtin.module` that holds a lowered copy of the `gpu.module` `op`."""
+    module = module_of([op], op.location)
+    _lower(module, generic_text(module), steps)
+    return module
+
+
+def _lower(module: Any, text: str, steps: Sequence[Step]) -> None:
+    verify(module)
+    run_steps(module, needed(steps, op_names(text)))
 
 
 def compile_gpu_module(op: Any, options: Options) -> Binary:
@@ -44,10 +71,9 @@ def compile_gpu_module(op: Any, options: Options) -> Binary:
     text = generic_text(module)
 
     def build() -> Binary:
-        verify(module)
         functions = children(op, "gpu.func", "llvm.func")
         place = place_of((functions[0] if len(functions) == 1 else op).location)
-        run_steps(module, needed(KERNEL_STEPS, op_names(text)))
+        _lower(module, text, KERNEL_STEPS)
         return assemble(serialize(module, options).decode(), options, place)
 
     return cache.cached(cache.key(text, options), build)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -35,6 +36,10 @@ def needed(steps: Iterable[Step], op_names: set[str]) -> list[Step]:
     ]
 
 
+#: If set, it is shown each of MLIR's passes before that runs, with the module as it then is.
+before_pass: ContextVar[Callable[[Any, Step], None] | None] = ContextVar("hook", default=None)
+
+
 def run_steps(module: Any, steps: Iterable[Step]) -> None:
     """Runs steps on a `builtin.module` that has been verified."""
     location = module.operation.location
@@ -42,12 +47,20 @@ def run_steps(module: Any, steps: Iterable[Step]) -> None:
         for function, group in groupby(steps, key=lambda step: step.function):
             if function:
                 function(module)
-                continue
-            passes = (f"{s.anchor}({s.name})" if s.anchor else s.name for s in group)
-            manager = passmanager.PassManager.parse(f"builtin.module({','.join(passes)})")
-            # Verifying after each pass would take longer than the passes do.
-            manager.enable_verifier(False)
-            manager.run(module.operation)
+            elif hook := before_pass.get():
+                for step in group:
+                    hook(module, step)
+                    run_passes(module, [step])
+            else:
+                run_passes(module, group)
+
+
+def run_passes(module: Any, steps: Iterable[Step]) -> None:
+    passes = (f"{step.anchor}({step.name})" if step.anchor else step.name for step in steps)
+    manager = passmanager.PassManager.parse(f"builtin.module({','.join(passes)})")
+    # Verifying after each pass would take longer than the passes do.
+    manager.enable_verifier(False)
+    manager.run(module.operation)
 
 
 def verify(module: Any) -> None:

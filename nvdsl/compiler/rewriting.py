@@ -72,6 +72,17 @@ def defining_op(value: Any) -> Any:
     return None if isinstance(owner, ir.Block) else owner.operation
 
 
+def operand_groups(op: Any) -> list[list[Any]]:
+    operands = iter(op.operands)
+    return [[next(operands) for _ in range(n)] for n in op.attributes["operandSegmentSizes"]]
+
+
+def defined_values(op: Any) -> list[Any]:
+    """The results of `op`, and the arguments of its own blocks."""
+    blocks = [block for region in op.regions for block in region.blocks]
+    return [*op.results, *(argument for block in blocks for argument in block.arguments)]
+
+
 def module_of(ops: Iterable[Any], location: Any) -> Any:
     """A new `builtin.module` that holds copies of `ops`."""
     module = ir.Module.create(location)

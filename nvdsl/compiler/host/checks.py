@@ -22,6 +22,8 @@ _NOT_EQUAL = 1
 
 def check_statuses(module: Any) -> None:
     """Follows each call of the runtime, or of the program's own functions, with a test."""
+    if interface.STATUS in ir.SymbolTable(module.operation):
+        return
     templates = ir.Module.parse(_TEMPLATES)
     declaration, example = children(templates)
     functions = [op for op in children(module, "llvm.func") if op.regions[0].blocks]

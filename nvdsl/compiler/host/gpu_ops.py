@@ -1,4 +1,4 @@
-"""Lowers the host's `gpu` and `nvgpu` ops, and `cf.assert`, to calls of the runtime interface.
+"""Lowers the host's `gpu`, `nvgpu` and `async` ops, and `cf.assert`, to calls of the runtime.
 
 A token becomes the stream that its chain runs on. An op that is not `async` runs on the caller's
 stream, and is waited for.
@@ -14,13 +14,29 @@ from typing import Any
 from nvdsl._mlir import ir
 from nvdsl.compiler.diagnostics import error_at, place_of
 from nvdsl.compiler.host.builder import Builder, Layout
-from nvdsl.compiler.host.types import DESCRIPTOR_TYPE, TENSOR_MAP_VALUE, byte_size, llvm_type
+from nvdsl.compiler.host.types import (
+    DESCRIPTOR_TYPE,
+    TENSOR_MAP_VALUE,
+    byte_size,
+    convert_types,
+    llvm_type,
+)
 from nvdsl.compiler.kernel_passes import TENSOR_MAP_ALIGNMENT
-from nvdsl.compiler.rewriting import attribute, defining_op, emit, find_ops, replace
+from nvdsl.compiler.rewriting import (
+    attribute,
+    children,
+    defining_op,
+    emit,
+    find_ops,
+    operand_groups,
+    replace,
+)
 from nvdsl.errors import CompileError
 
 #: The module's attribute that lists, as `@module::@kernel`, what each kernel number means.
 KERNELS = "nvdsl.kernels"
+#: Marks the cast of a tensor map to the pointer that a partly lowered kernel declares.
+BY_VALUE = "nvdsl.by_value"
 
 # CUtensorMapDataType. Any other type is moved as unsigned integers of its size.
 _DATA_TYPES = {"i32": 3, "si32": 3, "i64": 5, "si64": 5, "f16": 6, "f32": 7, "f64": 8, "bf16": 9}
@@ -35,6 +51,7 @@ _DESCRIPTOR_MODES = {
 
 
 def lower_gpu_ops(module: Any) -> None:
+    convert_types(module)
     lowering = _Lowering(module)
     for op in find_ops(module, *_RULES):
         try:
@@ -46,17 +63,12 @@ def lower_gpu_ops(module: Any) -> None:
     module.operation.attributes[KERNELS] = ir.ArrayAttr.get(lowering.kernels)
 
 
-def _operand_groups(op: Any) -> list[list[Any]]:
-    operands = iter(op.operands)
-    return [[next(operands) for _ in range(n)] for n in op.attributes["operandSegmentSizes"]]
-
-
 class _Lowering(Builder):
     """Each rule builds what replaces an op, and returns the values for its results."""
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
-        self.kernels: list[Any] = []
+        self.kernels = list(attribute(module.operation, KERNELS) or ())
         # With one chain nothing can overlap, so the runtime is spared its bookkeeping.
         chains = [op for op in find_ops(module, "gpu.wait") if len(op.results)]
         self._new_chain = "begin_chain" if len(chains) > 1 else "caller_stream"
@@ -87,7 +99,7 @@ class _Lowering(Builder):
         return []
 
     def alloc(self, op: Any) -> list[Any]:
-        dependencies, dynamic_sizes, _ = _operand_groups(op)
+        dependencies, dynamic_sizes, _ = operand_groups(op)
         kind = op.results[0].type
         if _contiguous_axes(kind) < kind.rank or kind.get_strides_and_offset()[1]:
             raise error_at(
@@ -180,13 +192,7 @@ class _Lowering(Builder):
     def _span(self, unranked: Any) -> tuple[Any, Any]:
         """The lowest address of an unranked memref, and the number of bytes up to its end."""
         width = byte_size(unranked.type.element_type)
-        source = _ranked_source(unranked)
-        if source is None:
-            raise CompileError(
-                "the rank of this memref is not known here",
-                "Give it the result of a memref.cast in the same function.",
-            )
-        start, sizes, strides, _ = self.layout(source)
+        start, sizes, strides, _ = self.layout(_known_rank(unranked))
         steps = [
             self.fold("muli", self.fold("subi", size, 1), stride)
             for size, stride in zip(sizes, strides, strict=True)
@@ -206,7 +212,7 @@ class _Lowering(Builder):
         return []
 
     def launch_func(self, op: Any) -> list[Any]:
-        dependencies, *shape, shared_bytes, arguments, stream_object = _operand_groups(op)
+        dependencies, *shape, shared_bytes, arguments, stream_object = operand_groups(op)
         if stream_object:
             raise error_at(op, "a launch on a stream object cannot be lowered", "Use a token.")
         kernel = op.attributes["kernel"]
@@ -226,6 +232,9 @@ class _Lowering(Builder):
 
     def _parameters(self, argument: Any) -> list[Any]:
         """The kernel parameters that MLIR's calling convention makes of one argument."""
+        source = defining_op(argument)
+        if source is not None and BY_VALUE in source.attributes:
+            argument = source.operands[0]
         kind = argument.type
         if isinstance(kind, ir.UnrankedMemRefType):
             raise CompileError(
@@ -275,6 +284,34 @@ class _Lowering(Builder):
             raise CompileError(f"the box has {rank} axes, and the tensor {ranked.type.rank}")
         return self.layout(ranked)
 
+    def copy_on_host(self, op: Any) -> list[Any]:
+        """MLIR would call a library function for memrefs that are not contiguous."""
+        source, destination = map(_known_rank, op.operands)
+        with self._runs(destination, source) as (addresses, count):
+            pointers = [emit("llvm.inttoptr", self.pointer, self.as_i64(a)) for a in addresses]
+            nbytes = self.as_i64(self.fold("muli", count, byte_size(source.type.element_type)))
+            emit("llvm.intr.memmove", None, *pointers, nbytes, isVolatile=ir.BoolAttr.get(False))
+        return []
+
+    def execute(self, op: Any) -> list[Any]:
+        """Runs an `async.execute` where it stands: program order respects every dependency."""
+        _, values = operand_groups(op)
+        for argument, value in zip(op.regions[0].blocks[0].arguments, values, strict=True):
+            argument.replace_all_uses_with(value)
+        *body, end = children(op)
+        for inner in body:
+            inner.move_before(op)
+        return [self.as_i64(0), *end.operands]
+
+    def awaited(self, op: Any) -> list[Any]:
+        return [op.operands[0]] * len(op.results)
+
+    def group(self, op: Any) -> list[Any]:
+        return [self.as_i64(0)]
+
+    def add_to_group(self, op: Any) -> list[Any]:
+        return [self.as_index(0)]
+
     def assertion(self, op: Any) -> list[Any]:
         self.require(op.operands[0], op.attributes["msg"].value)
         return []
@@ -287,6 +324,15 @@ def _ranked_source(memref: Any) -> Any:
     op = defining_op(memref)
     is_cast = op is not None and op.name in ("memref.cast", "memref.memory_space_cast")
     return _ranked_source(op.operands[0]) if is_cast else None
+
+
+def _known_rank(memref: Any) -> Any:
+    if (source := _ranked_source(memref)) is None:
+        raise CompileError(
+            "the rank of this memref is not known here",
+            "Give it the result of a memref.cast in the same function.",
+        )
+    return source
 
 
 def _contiguous_axes(kind: Any) -> int:
@@ -324,4 +370,10 @@ _RULES: dict[str, Callable[[_Lowering, Any], list[Any]]] = {
     "gpu.launch_func": _Lowering.launch_func,
     "nvgpu.tma.create.descriptor": _Lowering.create_descriptor,
     "cf.assert": _Lowering.assertion,
+    "memref.copy": _Lowering.copy_on_host,
+    "async.execute": _Lowering.execute,
+    "async.await": _Lowering.awaited,
+    "async.await_all": _Lowering.awaited,
+    "async.create_group": _Lowering.group,
+    "async.add_to_group": _Lowering.add_to_group,
 }

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from nvdsl.compiler.addressing import allow_signed_strides, mark_signed_strides
 from nvdsl.compiler.host.checks import check_statuses
 from nvdsl.compiler.host.gpu_ops import KERNELS, lower_gpu_ops
-from nvdsl.compiler.host.types import convert_types
+from nvdsl.compiler.host.printers import define_printers
 from nvdsl.compiler.pipeline import Step, needed, refuse_unlowered, run_steps, verify
 from nvdsl.compiler.rewriting import children, generic_text, module_of, op_names
+
+_WITHOUT_INTRINSICS = ("math.acosh", "math.asinh", "math.atanh", "math.cbrt", "math.erf")
 
 
 def _refuse_unlowered(module: Any) -> None:
@@ -19,34 +22,38 @@ def _refuse_unlowered(module: Any) -> None:
 #: docs/pipeline.md gives the reason for each step.
 HOST_STEPS = (
     Step("symbol-dce"),
-    Step("nvdsl-convert-host-types", convert_types),
     Step("nvdsl-lower-gpu-ops", lower_gpu_ops),
     Step("convert-vector-to-scf", only_for=("vector.",)),
+    Step("convert-vector-to-llvm", only_for=("vector.",)),
+    Step("nvdsl-define-printers", define_printers),
+    Step("convert-math-to-libm", only_for=_WITHOUT_INTRINSICS),
     Step("expand-strided-metadata"),
     Step("lower-affine"),
     Step("convert-scf-to-cf"),
     Step("nvdsl-mark-signed-strides", mark_signed_strides),
-    Step("convert-vector-to-llvm", only_for=("vector.",)),
     Step("convert-to-llvm"),
     Step("reconcile-unrealized-casts"),
     Step("nvdsl-allow-signed-strides", allow_signed_strides),
     Step("nvdsl-refuse-unlowered", _refuse_unlowered),
     Step("nvdsl-check-statuses", check_statuses),
+    Step("nvdsl-verify", verify),
 )
 
 
 def host_part(module: Any) -> Any:
     """A copy of a `builtin.module` without its kernels."""
     ops = [op for op in children(module) if op.name != "gpu.module"]
-    return module_of(ops, module.operation.location)
+    host = module_of(ops, module.operation.location)
+    if KERNELS in module.operation.attributes:
+        host.operation.attributes[KERNELS] = module.operation.attributes[KERNELS]
+    return host
 
 
-def lower_host(module: Any) -> Any:
+def lower_host(module: Any, steps: Sequence[Step] = HOST_STEPS) -> Any:
     """Returns the host part of a `builtin.module`, which is left unchanged, in the LLVM dialect."""
     verify(module)
     host = host_part(module)
-    run_steps(host, needed(HOST_STEPS, op_names(generic_text(host))))
-    verify(host)
+    run_steps(host, needed(steps, op_names(generic_text(host))))
     return host
 
 

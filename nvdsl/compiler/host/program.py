@@ -55,7 +55,7 @@ class HostProgram:
                     raise error_at(function, f"@{entry} cannot be run: it takes or returns {kind}")
             #: The `gpu.module` and name of each kernel that the program launches.
             self.kernels = launched_kernels(host)
-            _refuse_undefined(host)
+            refuse_undefined(host)
             bridge.define_runtime(host)
             # The work is the device's, so optimising would cost more time than it saves.
             self._engine = execution_engine.ExecutionEngine(host, 0, enable_object_dump=False)
@@ -103,9 +103,7 @@ class HostProgram:
             runtime.release()
         if not self._result:
             return None
-        result: int | float = np.frombuffer(
-            slots, _SCALARS[self._result], 1, 8 * len(arguments)
-        ).item()
+        result: int | float = np.frombuffer(bytes(slots)[-8:], _SCALARS[self._result])[0].item()
         return result
 
 
@@ -134,7 +132,7 @@ def _find_entry(host: Any, entry: str) -> Any:
     return defined[entry]
 
 
-def _refuse_undefined(host: Any) -> None:
+def refuse_undefined(host: Any) -> None:
     """The JIT would only print the names that it cannot link."""
     process = ctypes.CDLL(None)
     for op in children(host, "llvm.func"):

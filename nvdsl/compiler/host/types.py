@@ -7,7 +7,7 @@ from typing import Any
 
 from nvdsl._mlir import ir
 from nvdsl.compiler.kernel_passes import TENSOR_MAP_TYPE
-from nvdsl.compiler.rewriting import all_ops
+from nvdsl.compiler.rewriting import all_ops, defined_values
 from nvdsl.errors import CompileError
 from nvdsl.runtime.device import TENSOR_MAP_BYTES
 
@@ -39,8 +39,7 @@ def convert_types(module: Any) -> None:
     for op in all_ops(module):
         if op.name == "nvgpu.tma.create.descriptor":
             op.attributes[DESCRIPTOR_TYPE] = ir.TypeAttr.get(op.result.type)
-        blocks = [block for region in op.regions for block in region.blocks]
-        for value in (*op.results, *(a for block in blocks for a in block.arguments)):
+        for value in defined_values(op):
             kind = value.type
             if kind not in converted:
                 converted[kind] = host_type(kind)

@@ -1,0 +1,5 @@
+import sys
+
+from nvdsl.cli import main
+
+sys.exit(main())

@@ -1,0 +1,61 @@
+"""Run an MLIR file on a GPU or on the simulator."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nvdsl.cli import report
+from nvdsl.compiler.files.reading import Source
+from nvdsl.compiler.files.running import run_source
+from nvdsl.errors import ArgumentError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="MLIR text or bytecode")
+    parser.add_argument(
+        "args", nargs="*", metavar="ARG", help="a number or a .npy file for each parameter"
+    )
+    parser.add_argument("--entry", help="the function to run (default: main, or the only one)")
+    parser.add_argument("--arch", help="such as sm_80 (default: inferred from the ops)")
+    parser.add_argument("--device", choices=("auto", "cuda", "sim"), help="overrides NVDSL_DEVICE")
+    parser.add_argument("--strict", action="store_true", help="make every fault an error")
+    parser.add_argument(
+        "--save", metavar="FILE.npz", help="save the arrays that change, instead of printing them"
+    )
+
+
+def main(arguments: argparse.Namespace) -> None:
+    if arguments.device:
+        os.environ["NVDSL_DEVICE"] = arguments.device
+    outcome = run_source(
+        Source.read(arguments.file),
+        [_value(text) for text in arguments.args],
+        arguments.entry,
+        arguments.arch,
+        None if arguments.strict else partial(report, "warning"),
+    )
+    changed: dict[str, Any] = dict(outcome.changed.values())
+    if arguments.save:
+        try:
+            np.savez(arguments.save, **changed)
+        except OSError as error:
+            raise ArgumentError(f"{arguments.save} cannot be written: {error.strerror}") from None
+    else:
+        for name, array in changed.items():
+            print(f"{name} =\n{array}")
+    if outcome.result is not None:
+        print(outcome.result)
+
+
+def _value(text: str) -> Any:
+    try:
+        if text.endswith(".npy"):
+            return np.load(text)
+        return int(text) if text.lstrip("+-").isdecimal() else float(text)
+    except (OSError, EOFError, ValueError) as error:
+        raise ArgumentError(f"{text} is neither a number nor a .npy array: {error}") from None

@@ -1,0 +1,1 @@
+"""Shared libraries, object files and executables that need only the NVIDIA driver."""

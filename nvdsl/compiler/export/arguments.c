@@ -1,0 +1,112 @@
+/* Checks a call's arrays against what the code was compiled for, and makes memrefs of them. */
+
+#define ANY INT64_MIN
+
+struct array_rule {
+  const char *name;
+  int dtype, rank;
+  int64_t shape[NVDSL_MAX_RANK], strides[NVDSL_MAX_RANK], offset, alignment;
+  bool row_major, written, on_device;
+  /* Where the memref's fields start among the entry's values. */
+  int slot;
+};
+
+static const struct {
+  const char *name;
+  int bytes;
+} dtypes[] = {
+    {"no nvdsl_dtype", 0}, {"bool", 1}, {"i8", 1},  {"i16", 2}, {"i32", 4},    {"i64", 8},
+    {"u8", 1},             {"u16", 2},  {"u32", 4}, {"u64", 8}, {"f16", 2},    {"bf16", 2},
+    {"f32", 4},            {"f64", 8},  {"f8e4m3", 1}, {"f8e5m2", 1},
+};
+
+#define REFUSE(...) fail(NVDSL_ERROR_ARGUMENT, __VA_ARGS__)
+
+static bool is_empty(const nvdsl_array *array) {
+  for (int axis = 0; axis < array->rank; axis++)
+    if (!array->shape[axis]) return true;
+  return false;
+}
+
+static int check_layout(const struct array_rule *rule, const nvdsl_array *array) {
+  int64_t width = dtypes[rule->dtype].bytes, dense = 1;
+  int64_t alignment = rule->alignment > width ? rule->alignment : width;
+  if (!array->data) return REFUSE("the data of %s is NULL", rule->name);
+  if ((uintptr_t)array->data % alignment)
+    return REFUSE("%s starts at %p, and must start on a multiple of %ld bytes", rule->name,
+                  array->data, alignment);
+  for (int axis = rule->rank - 1; axis >= 0; dense *= array->shape[axis--]) {
+    int64_t stride = array->strides[axis], needed = rule->row_major ? dense : rule->strides[axis];
+    if (array->shape[axis] == 1) continue;
+    if (needed != ANY && stride != needed)
+      return REFUSE("axis %d of %s has stride %ld, and must have stride %ld", axis, rule->name,
+                    stride, needed);
+    if (axis < rule->rank - 1 && stride * width % alignment)
+      return REFUSE("axis %d of %s has a stride of %ld bytes, and must have a multiple of %ld",
+                    axis, rule->name, stride * width, alignment);
+  }
+  CUdeviceptr mapped;
+  if (rule->on_device &&
+      cu.cuPointerGetAttribute(&mapped, CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+                               (CUdeviceptr)array->data) == CUDA_ERROR_INVALID_VALUE)
+    return REFUSE("%s is at %p, which is not memory that this GPU can reach", rule->name,
+                  array->data);
+  return NVDSL_SUCCESS;
+}
+
+static int check_array(const struct array_rule *rule, const nvdsl_array *array) {
+  if (!array) return REFUSE("%s is NULL", rule->name);
+  if (array->dtype != rule->dtype)
+    return REFUSE("the dtype of %s is %s, and must be %s", rule->name,
+                  dtypes[(size_t)array->dtype < COUNT(dtypes) ? array->dtype : 0].name,
+                  dtypes[rule->dtype].name);
+  if (array->rank != rule->rank)
+    return REFUSE("%s has rank %d, and must have rank %d", rule->name, array->rank, rule->rank);
+  for (int axis = 0; axis < rule->rank; axis++) {
+    int64_t size = array->shape[axis];
+    if (size < 0) return REFUSE("axis %d of %s has size %ld", axis, rule->name, size);
+    if (rule->shape[axis] != ANY && size != rule->shape[axis])
+      return REFUSE("axis %d of %s has size %ld, and must have size %ld", axis, rule->name, size,
+                    rule->shape[axis]);
+  }
+  return is_empty(array) ? NVDSL_SUCCESS : check_layout(rule, array);
+}
+
+/* The address of an array's first byte, or of the one after its last. */
+static intptr_t edge(const nvdsl_array *array, bool upper) {
+  int64_t element = upper;
+  for (int axis = 0; axis < array->rank; axis++)
+    if ((array->strides[axis] > 0) == upper)
+      element += (array->shape[axis] - 1) * array->strides[axis];
+  return (intptr_t)array->data + element * dtypes[array->dtype].bytes;
+}
+
+static bool overlap(const nvdsl_array *a, const nvdsl_array *b) {
+  return !is_empty(a) && !is_empty(b) && edge(a, false) < edge(b, true) &&
+         edge(b, false) < edge(a, true);
+}
+
+static void write_memref(const struct array_rule *rule, const nvdsl_array *array, int64_t *fields) {
+  int64_t width = dtypes[rule->dtype].bytes, offset = rule->offset == ANY ? 0 : rule->offset;
+  fields[0] = fields[1] = (intptr_t)array->data - offset * width;
+  fields[2] = offset;
+  /* An axis of one element may have any stride, but a tensor map checks it all the same. */
+  int64_t neutral = rule->alignment > width ? rule->alignment / width : 1;
+  for (int axis = 0; axis < rule->rank; axis++) {
+    fields[3 + axis] = array->shape[axis];
+    fields[3 + rule->rank + axis] = array->shape[axis] > 1 ? array->strides[axis] : neutral;
+  }
+}
+
+static int bind_arrays(int count, const struct array_rule *rules, const nvdsl_array *const *arrays,
+                       bool apart, int64_t *slots) {
+  for (int i = 0; i < count; i++) {
+    TRY(check_array(&rules[i], arrays[i]));
+    for (int j = 0; apart && j < i; j++)
+      if ((rules[i].written || rules[j].written) && overlap(arrays[i], arrays[j]))
+        return REFUSE("%s and %s overlap, and the code was compiled for arrays that do not",
+                      rules[j].name, rules[i].name);
+    write_memref(&rules[i], arrays[i], slots + rules[i].slot);
+  }
+  return NVDSL_SUCCESS;
+}

@@ -1,0 +1,82 @@
+"""Finds the op on which one of MLIR's passes, or LLVM behind it, aborts.
+
+The pass is tried in forks. In each, the first so many ops are replaced by values that nothing is
+known about. The crash goes away just when its op is among them, so a bisection finds it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from bisect import bisect_left
+from typing import Any
+
+from nvdsl._mlir import ir
+from nvdsl.compiler.diagnostics import error_at
+from nvdsl.compiler.pipeline import Step, run_passes
+from nvdsl.compiler.rewriting import all_ops, emit, replace
+
+_REASON = re.compile(r"LLVM ERROR: (.*)|Assertion `(.*)' failed|(.*)\nUNREACHABLE executed")
+# Intrinsics need some operands to stay constants.
+_CONSTANTS = ("arith.constant", "index.constant", "llvm.mlir.")
+
+
+def rehearse(module: Any, step: Step) -> None:
+    """Raises a `CompileError` if the step would end the process."""
+    reason = _crash(module, step, [])
+    if reason is None:
+        return
+    ops = [op for op in all_ops(module) if _can_go(op)]
+
+    def is_cured(count: int) -> bool:
+        other = _crash(module, step, ops[:count])
+        # What follows the first words may name values, which differ.
+        return other is None or other.split()[:2] != reason.split()[:2]
+
+    count = bisect_left(range(len(ops) + 1), True, lo=1, key=is_cured)
+    culprit = ops[count - 1] if count <= len(ops) else module.operation
+    what = "this program" if count > len(ops) else f"'{culprit.name}'"
+    if step.title == "gpu-module-to-binary":
+        (arch,) = re.findall(r'#nvvm\.target<[^>]*chip = "(\w+)"', str(module))
+        raise error_at(
+            culprit,
+            f"LLVM cannot compile {what} for {arch}: {reason}",
+            "If the op is newer than the architecture, choose a newer one.",
+        )
+    raise error_at(culprit, f"MLIR's pass {step.title} cannot lower {what}: {reason}")
+
+
+def _can_go(op: Any) -> bool:
+    if len(op.regions) or op.name.startswith(_CONSTANTS) or "sym_name" in op.attributes:
+        return False
+    return bool(op.block.operations[-1].operation != op)
+
+
+def _crash(module: Any, step: Step, removed: list[Any]) -> str | None:
+    """Why the step aborts without the ops `removed`; None if it does not."""
+    reading, writing = os.pipe()
+    if not (fork := os.fork()):
+        os.dup2(writing, 1)
+        os.dup2(writing, 2)
+        with contextlib.suppress(Exception):
+            for op in removed:
+                with ir.InsertionPoint(op), op.location:
+                    replace(op, *(_unknown(result.type, step) for result in op.results))
+            run_passes(module, [step])
+        os._exit(0)
+    os.close(writing)
+    with open(reading, errors="replace") as output:
+        found = _REASON.search(output.read())
+    if not os.waitpid(fork, 0)[1]:
+        return None
+    return str(found[found.lastindex or 0]) if found else "it crashes"
+
+
+def _unknown(kind: Any, step: Step) -> Any:
+    if step.title != "gpu-module-to-binary":
+        return emit("builtin.unrealized_conversion_cast", kind)
+    i64 = ir.IntegerType.get_signless(64)
+    address = emit("llvm.mlir.constant", i64, value=ir.IntegerAttr.get(i64, 4096))
+    pointer = emit("llvm.inttoptr", ir.Type.parse("!llvm.ptr"), address)
+    return emit("llvm.load", kind, pointer, volatile_=ir.UnitAttr.get())
