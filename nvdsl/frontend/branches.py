@@ -161,7 +161,7 @@ class Branch:
     def _yield(self, merges: list[_Merge]) -> list[Any]:
         for position, arm in enumerate(self._arms):
             with current().inside(arm.scope):
-                yielded = []
+                yielded: list[Any] = []
                 for mould, sources in merges:
                     source = sources[position]
                     yielded += mould.lower(source) if source else map(poison, mould.mlir_types())

@@ -73,7 +73,7 @@ class Frame:
             self._unset_at_jumps[loop].update(name for name in self._own if self.get(name) is UNSET)
 
     def check(self, condition: Any, text: str, message: Callable[[], Any] | None) -> None:
-        """`assert`: at compile time if it is known then to fail in every thread, else on the device."""
+        """`assert`: on the device, unless it is known now to fail in every thread."""
         if condition is True:
             return
         trace = current()

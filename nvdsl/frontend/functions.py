@@ -35,11 +35,11 @@ class Traceable:
         self._source = Source(function)
 
     @functools.cached_property
-    def _rewritten(self) -> FunctionType:
+    def _rewritten(self) -> Callable[..., Any]:
         function: FunctionType = self.__wrapped__
         return function if is_rewritten(function) else rewritten(function, self._source)
 
-    def _traceable(self) -> FunctionType:
+    def _traceable(self) -> Callable[..., Any]:
         current().keep(self, self._refuse_captured_arrays)
         return self._rewritten
 

@@ -1,4 +1,4 @@
-"""Whether the globals, closures, attributes and helpers that a trace could read are as they were."""
+"""Whether the globals, closures, attributes and helpers that a trace read are as they were."""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ from nvdsl.runtime.device import SharedRegion
 
 @dataclass(eq=False)
 class TracedKernel:
-    """One specialisation of a kernel. Arguments are named by their place among the run-time ones."""
+    """One specialisation. An argument goes by its place among the run-time ones."""
 
     name: str
     place: Place

@@ -75,5 +75,5 @@ def check_stored_rows(name: str, columns: int, itemsize: int) -> None:
         raise ArgumentError(
             f"a row of {name} is {columns * itemsize} bytes, and a TMA store would write on past "
             f"its end to the next multiple of {TMA_ALIGNMENT}",
-            f"Map a multiple of {TMA_ALIGNMENT // itemsize} columns, or write with ordinary stores.",
+            f"Map a multiple of {TMA_ALIGNMENT // itemsize} columns, or use ordinary stores.",
         )

@@ -125,7 +125,7 @@ class _OpaqueHolder(Holder):
         frame = getattr(owner, "gi_frame", None)
         position = repr(owner) if isinstance(owner, itertools.count) else frame and frame.f_lasti
         inner = dict(enumerate(gc.get_referents(owner)))
-        return {"left": operator.length_hint(owner), "position": position, **inner}  # type: ignore[dict-item]
+        return {"left": operator.length_hint(owner), "position": position, **inner}
 
 
 def _is_library(module: str | None) -> bool:
@@ -138,7 +138,8 @@ def _is_library(module: str | None) -> bool:
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> tuple[dict[str, int], frozenset[str]]:
     """The outer variables that code uses, each with a line, and all the names that it mentions."""
-    variables, mentioned = {}, set(code.co_names)
+    variables: dict[str, int] = {}
+    mentioned = set(code.co_names)
     for instruction in dis.get_instructions(code):
         is_free = instruction.opname == "LOAD_DEREF" and instruction.argval in code.co_freevars
         if is_free or instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"):

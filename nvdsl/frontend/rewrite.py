@@ -101,8 +101,11 @@ class _Rewriter(ast.NodeTransformer):
         named = sorted((own | outer | syntax.read_names(body)) - {FRAME, "super", "__class__"})
         probe = syntax.thunk(ast.Tuple([load(name) for name in named], ast.Load()))
         start = syntax.assign(
-            FRAME, ast.Call(load(_NEW_FRAME), [probe, ast.Constant(tuple(own))], [])
-        )  # type: ignore[arg-type, unused-ignore]
+            FRAME,
+            ast.Call(
+                load(_NEW_FRAME), [probe, ast.Tuple(list(map(ast.Constant, own)), ast.Load())], []
+            ),
+        )
         node.body = [*copy.deepcopy(declarations), *placed([start], node), *self._block(body)]
         return node
 

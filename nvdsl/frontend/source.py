@@ -27,9 +27,9 @@ class Source:
             found = [entry for entry in found if _encloses(entry[0], code)][-1:]
         if not found:
             raise CompileError(
-                f"the source of {code.co_name} cannot be had, and nvdsl reads it for its control flow",
-                "Define it in a file or a notebook cell, not through exec(), `python -c` or standard "
-                "input. If its file was edited since it was imported, import it again.",
+                f"the source of {code.co_name} cannot be had, and its control flow is read there",
+                "Define it in a file or a notebook cell, not through exec(), `python -c` or "
+                "standard input. If its file was edited since its import, import it again.",
                 self.place,
             )
         return found[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,7 +93,7 @@ class _Identity:
         return isinstance(other, _Identity) and self._value is other._value
 
 
-def _key(value: Any, name: str) -> Hashable:
+def _key(value: Any, name: str) -> Any:
     """1, 1.0 and True differ, as do 0.0 and -0.0, also inside a container."""
     kind = type(value)
     if kind in (int, bool, str, type(None), range) or isinstance(value, np.dtype):

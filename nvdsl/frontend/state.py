@@ -126,7 +126,7 @@ class State:
                 holder.write(contents)
 
     def guard_aliases(self, sources: Iterable[Any], merged: Any, previous: Any = None) -> None:
-        """A merge copies a list or dataclass, so a change made through another name would be lost."""
+        """A merge copies a list or dataclass, so a change through another name would be lost."""
         kept = {id(group): group for group in mutable_groups(merged)}
         known, visits = surroundings(), self._reach.visits
         # The slot's own old value is the one reference that the merge replaces.

@@ -1,4 +1,4 @@
-"""What Python's built-in functions, `math` and NumPy's scalar functions mean for run-time values."""
+"""What Python's built-ins, `math` and NumPy's scalar functions mean for run-time values."""
 
 from __future__ import annotations
 
@@ -108,8 +108,8 @@ def _print(*items: Any, file: Any = None, **options: Any) -> None:
 
 
 _SAME_NAMES = (
-    "sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh "
-    "acosh atanh erf erfc copysign fmod hypot isnan isinf isfinite fma"
+    "sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh "
+    "asinh acosh atanh erf erfc copysign fmod hypot isnan isinf isfinite fma"
 )
 _FOR_VALUES: dict[Any, Function] = {
     int: _int,

@@ -82,5 +82,5 @@ class Tracer:
                     )
 
     def guards(self) -> Guards:
-        """Taken after the trace, since an impure call runs once and is not a reason to run again."""
+        """Taken after the trace, since an impure call runs once and is no reason to run again."""
         return Guards(self._outside)

@@ -41,7 +41,7 @@ def copy_async(destination: Tensor, source: Tensor, *, count: Any = None) -> Non
         width //= 2
     if width * size < 4:
         raise CompileError(
-            f"cp.async moves 4, 8 or 16 aligned bytes, and these rows are known to allow {width * size}",
+            f"cp.async moves 4, 8 or 16 aligned bytes, and these rows allow only {width * size}",
             "Pad the array's rows to 16 bytes and start on a multiple of them; nv.assume_multiple "
             "states what the compiler cannot see.",
         )

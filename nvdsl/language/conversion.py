@@ -18,7 +18,7 @@ from nvdsl.language.types import DType, bool_, f16, f32, f64, i64
 from nvdsl.language.values import Value, VectorLayout, constant, is_literal, mlir_type, raw, wrap
 
 # PTX's name, the least magnitude that rounds past the largest value, and what NumPy gives there.
-_FP8_FORMATS = {
+_FP8_FORMATS: dict[DType, tuple[str, float, int]] = {
     types.f8e4m3: ("e4m3x2", float(np.nextafter(np.float32(464), np.float32(465))), 0x7F),
     types.f8e5m2: ("e5m2x2", 61440.0, 0x7C),
 }
@@ -206,7 +206,7 @@ def common_dtype(operands: Sequence[Any]) -> tuple[DType, bool]:
             sized.append(types.as_dtype(operand.dtype))
     if not sized and has_argument:
         return f64, True
-    dtype = functools.reduce(types.promote, sized, bool_)
+    dtype = functools.reduce(types.promote, [bool_, *sized])
     if has_float and not dtype.is_float:
         return f32, False
     return i64 if has_integer and dtype is bool_ else dtype, False

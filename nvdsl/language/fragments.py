@@ -1,4 +1,4 @@
-"""Fragments: matrices spread over the registers of a warp or a warpgroup, as tensor cores hold them.
+"""Fragments: matrices in the registers of a warp or a warpgroup, as tensor cores hold them.
 
 Lane 4q+p of warp w holds rows 16w+q and 16w+q+8, and of every eight columns the two from 2p.
 """
@@ -112,7 +112,7 @@ def fragment_layout(shape: Any, scope: str) -> FragmentLayout:
 
 
 class Fragment(Value):
-    """A matrix in registers. Arithmetic is elementwise, and broadcasts a side of 1 as NumPy does."""
+    """A matrix in registers. Arithmetic is elementwise, and broadcasts a side of 1."""
 
     _layout: FragmentLayout
 
@@ -157,7 +157,7 @@ class Fragment(Value):
         )
 
     def map(self, function: Callable[..., Any], *others: Any) -> Any:
-        """Applies a function of scalars, which may branch, to each element and those of `others`."""
+        """Applies a function of scalars, which may branch, to these and `others`' elements."""
         layout = values.common_layout((self, *others))
         operands = [values.elements(values.broadcast(typed(x), layout)) for x in (self, *others)]
         results = [function(*scalars) for scalars in zip(*operands, strict=True)]

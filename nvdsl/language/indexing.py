@@ -34,7 +34,7 @@ def expand(subscript: Any, rank: int) -> list[Any]:
     ellipses = [position for position, part in enumerate(parts) if part is ...]
     if given > rank or len(ellipses) > 1:
         raise CompileError(
-            f"the tensor has {rank} {'axis' if rank == 1 else 'axes'}, and this gives {given} indices",
+            f"the tensor has {rank} {'axis' if rank == 1 else 'axes'}, and got {given} indices",
             "Give one index for each axis.",
         )
     at = ellipses[0] if ellipses else len(parts)

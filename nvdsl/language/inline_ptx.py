@@ -15,7 +15,7 @@ from nvdsl.language.tracing import device_target
 from nvdsl.language.types import DType
 from nvdsl.language.values import raw, wrap
 
-_LETTERS = {types.bool_: "b", types.f32: "f", types.f64: "d"}
+_LETTERS: dict[DType, str] = {types.bool_: "b", types.f32: "f", types.f64: "d"}
 
 
 def _letter(dtype: DType) -> str:
@@ -62,7 +62,7 @@ def ptx(text: str, *operands: Any, returns: Any = (), pure: bool = False) -> Any
     for number in re.findall(r"\$(\d+)", text):
         if int(number) >= count:
             raise CompileError(
-                f"the PTX names ${number}, but has {len(dtypes)} results and {len(inputs)} operands",
+                f"the PTX names ${number}, but has only {count} results and operands",
                 "Results are numbered first, from $0.",
             )
     # The early-clobber mark lets the text write a result before it has read every operand.

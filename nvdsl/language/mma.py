@@ -45,7 +45,7 @@ def _instruction(
     for count in (len(c), len(a), len(b), len(c)):
         groups.append(numbered(first, count))
         first += count
-    total, given = letters
+    total, given = letters[0], letters[1]
     constraints = [f"={total}"] * len(c) + [given] * (len(a) + len(b)) + [total] * len(c)
     text = f"mma.sync.aligned.{shape}.row.col.{kinds} {', '.join(groups)};"
     return assembly(text, ",".join(constraints), [*a, *b, *c], [r.type for r in c])

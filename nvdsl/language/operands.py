@@ -33,7 +33,12 @@ INPUT_TYPES: dict[DType, tuple[str, tuple[DType, ...]]] = {
     types.u8: ("u8", (types.i32,)),
     types.f64: ("f64", (types.f64,)),
 }
-SUM_NAMES = {types.f16: "f16", types.f32: "f32", types.f64: "f64", types.i32: "s32"}
+SUM_NAMES: dict[DType, str] = {
+    types.f16: "f16",
+    types.f32: "f32",
+    types.f64: "f64",
+    types.i32: "s32",
+}
 
 
 def step_length(total: DType, a: Any, b: Any, refused: tuple[DType, ...]) -> int:
@@ -103,7 +108,7 @@ def from_sum_registers(registers: list[Any], like: Fragment) -> Fragment:
 
 
 def sum_letter(dtype: DType) -> str:
-    return {types.f32: "f", types.f64: "d"}.get(dtype, "r")
+    return "f" if dtype is types.f32 else "d" if dtype is types.f64 else "r"
 
 
 def numbered(first: int, count: int) -> str:

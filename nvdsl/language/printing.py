@@ -12,7 +12,7 @@ from nvdsl._mlir import ir
 from nvdsl.errors import CompileError
 from nvdsl.language import maths, types, values
 from nvdsl.language.arithmetic import where
-from nvdsl.language.builder import attribute, emit, llvm, named_type, pointer_type
+from nvdsl.language.builder import attribute, create, emit, llvm, named_type, pointer_type
 from nvdsl.language.conversion import convert
 from nvdsl.language.tensors import Tensor
 from nvdsl.language.tracing import current
@@ -91,7 +91,7 @@ def _either(condition: Any, if_true: str, if_false: str) -> Any:
 
 
 def _shortest(value: Any) -> Any:
-    """As an f64, the decimal of fewest digits that rounds to a narrower float, as NumPy shows it."""
+    """As an f64, the decimal of fewest digits that rounds to a narrower float."""
     exact = best = convert(value, f64)
     scale = maths.exp2(maths.floor(maths.log10(abs(exact))) * -3.321928094887362)
     scale = scale * 10.0 ** (_DIGITS[value.dtype.bits] - 1)

@@ -197,7 +197,7 @@ class Tensor(Compound):
         if not self.ndim or not is_same(self.strides[-1], 1) or self._row_alignment() % new:
             raise CompileError(
                 f"{self!r} is not known to have contiguous rows that start on {new} bytes",
-                f"Pass an aligned array, or read a vector with .load() and nv.bitcast it to {dtype}.",
+                f"Pass an aligned array, or .load() a vector and nv.bitcast it to {dtype}.",
             )
         _require_equal(self.shape[-1] * old % new, 0, f"a row must be a whole number of {dtype}")
         shape = (*self.shape[:-1], self.shape[-1] * old // new)

@@ -175,7 +175,7 @@ def current() -> Trace:
     if trace is None:
         raise CompileError(
             "this belongs in a kernel, and no kernel is being compiled",
-            "Use it inside a function under @nv.kernel, and launch that with kernel[grid, block](...).",
+            "Use it in a function under @nv.kernel, launched as kernel[grid, block](...).",
             user_place(),
         )
     return trace

@@ -167,4 +167,5 @@ def promote(left: DType, right: DType) -> DType:
 
 
 def limits(dtype: DType) -> Any:
-    return ml_dtypes.finfo(dtype._numpy) if dtype.is_float else np.iinfo(dtype._numpy)
+    describe: Any = ml_dtypes.finfo if dtype.is_float else np.iinfo
+    return describe(dtype._numpy)

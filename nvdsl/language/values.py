@@ -187,7 +187,7 @@ class VectorLayout:
 
 
 class Vector(Value):
-    """A few numbers in each thread, with elementwise arithmetic. `x[i : i + 4].load()` gives one."""
+    """A few numbers in each thread, with elementwise arithmetic, as from `x[i : i + 4].load()`."""
 
     @property
     def shape(self) -> tuple[int]:

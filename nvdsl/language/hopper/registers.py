@@ -30,8 +30,8 @@ class _Budget:
         """A warpgroup that asks for more than the others give up waits for ever."""
         if self.is_certain and sum(self.held) > self.at_entry * len(self.held):
             raise CompileError(
-                f"the warpgroups ask for {' + '.join(map(str, self.held))} = {sum(self.held)} registers "
-                f"a thread, and there are {len(self.held)} x {self.at_entry} = "
+                f"the warpgroups ask for {' + '.join(map(str, self.held))} = {sum(self.held)} "
+                f"registers a thread, and there are {len(self.held)} x {self.at_entry} = "
                 f"{self.at_entry * len(self.held)} to share",
                 "Ask for fewer; on a GPU this would hang.",
                 self.last_place,
@@ -42,7 +42,7 @@ def _budget() -> _Budget:
     trace, target = current(), hopper_target("nv.set_registers")
     if target.threads % WARPGROUP:
         raise CompileError(
-            f"nv.set_registers acts on whole warpgroups, and the block has {target.threads} threads",
+            f"nv.set_registers needs whole warpgroups, and the block has {target.threads} threads",
             f"Launch with a multiple of {WARPGROUP}.",
         )
     share = REGISTERS_PER_SM // (target.threads * (target.blocks_per_sm or 1))

@@ -102,7 +102,7 @@ class TensorMap(MappedArray):
         unit = TMA_ALIGNMENT // self.dtype.itemsize
         if isinstance(inner, int) and inner % unit:
             raise CompileError(
-                f"the last coordinate is {inner}, and TMA needs it to fall on {TMA_ALIGNMENT} bytes",
+                f"the last coordinate is {inner}, and it must fall on {TMA_ALIGNMENT} bytes",
                 f"Use a multiple of {unit}.",
             )
         for column in range(0, self.box[-1], self._layout.copy_box[-1]):
@@ -220,7 +220,7 @@ def wait_stores(pending: int = 0, *, reads_only: bool = False) -> None:
 
 
 def fence_async_proxy() -> None:
-    """Lets TMA and wgmma see what this thread wrote to shared memory. It goes before the barrier."""
+    """Lets TMA and wgmma see what this thread wrote to shared memory. A barrier follows it."""
     device_target("nv.fence_async_proxy", sm=90)
     nvvm.fence_proxy(
         attribute("#nvvm.proxy_kind<async.shared>"), space=attribute("#nvvm.shared_space<cta>")
