@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from nvdsl.sim.ordering import ASYNC, COMPARE_AND_SWAP, FENCED, STRONG, WEAK, Timeline
+from nvdsl.sim.replicas import are_replicas
 from nvdsl.sim.scalars import Array
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 #: Reads of memory that nothing has written are only listed, up to this many.
 _DEFERRED_READS = 1 << 22
 _REMEMBERED_TWINS = 64
+_NONE = np.zeros(0, int)
 
 _FLAG_REMEDY = "Order them with a barrier, or make both atomic."
 _REMEDIES = {
@@ -106,6 +108,7 @@ class Shadow:
         written = self.write.take(cells)
         if len(bad := self._unordered(touch, written, ids, writes=False)):
             bad = bad[~self._wrote_twin(cells[bad], stamps[bad])]
+            bad = bad[~are_replicas(touch.batch, stamps[bad], written[bad], writers=_NONE)]
             self._report(touch, bad, cells, ids, written, "reads", "written")
         if touch.access.async_proxy:
             self._check_proxy_fence(touch, cells, ids, written)
@@ -155,7 +158,9 @@ class Shadow:
         for readers in (self.reader, self.other_reader)[: 1 + self.has_other_readers]:
             read = readers.take(cells)
             if len(bad := self._unordered(touch, read, ids, writes=True)):
-                self._report(touch, np.setdiff1d(bad, twins), cells, ids, read, "writes", "read")
+                bad = np.setdiff1d(bad, twins)
+                bad = bad[~are_replicas(touch.batch, read[bad], stamps[bad], writers=stamps)]
+                self._report(touch, bad, cells, ids, read, "writes", "read")
         self.write[cells] = stamps
         if not touch.access.strength:
             winners = self.write.take(cells)
@@ -167,17 +172,20 @@ class Shadow:
     def _unordered(self, touch: Touch, earlier: Array, ids: Array, writes: bool) -> Array:
         """The positions at which the earlier access conflicts with this one."""
         clocks, timeline = touch.batch.clocks, self.timeline
-        at = np.flatnonzero(earlier > (clocks.settled if touch.is_shared else 0))
-        if not len(at):
-            return at
-        if len(at) < len(earlier):
-            earlier, ids = earlier.take(at), ids.take(at)
+        settled = clocks.settled if touch.is_shared else 0
+        if earlier.max() <= settled:
+            return _NONE
         # A tile is mostly one long run of the same question.
-        fresh = (earlier & timeline.author_mask) != clocks.threads.take(ids)
-        asked = fresh.copy()
-        asked[1:] &= (earlier[1:] != earlier[:-1]) | (ids[1:] != ids[:-1])
-        if not asked.any() or clocks.precede(earlier[asked], ids[asked]).all():
-            return at[:0]
+        if touch.access.authors is not None or touch.nbytes > self.cell:
+            starts = np.flatnonzero((earlier[1:] != earlier[:-1]) | (ids[1:] != ids[:-1])) + 1
+            stamps, lanes = (np.append(each.take(starts), each[0]) for each in (earlier, ids))
+        else:
+            stamps, lanes = earlier, ids
+        asked = (stamps > settled) & ((stamps & timeline.author_mask) != clocks.threads.take(lanes))
+        if not asked.any() or clocks.precede(stamps[asked], lanes[asked]).all():
+            return _NONE
+        at = np.flatnonzero(earlier > settled)
+        earlier, ids = earlier.take(at), ids.take(at)
         theirs, mine = timeline.strength_of(earlier), touch.access.strength
         excused = clocks.precede(earlier, ids) | ((theirs >= STRONG) & (mine >= STRONG))
         # Compilers start a compare-and-swap loop with a plain load, whose value is only a guess.
@@ -196,6 +204,8 @@ class Shadow:
     def _check_proxy_fence(self, touch: Touch, cells: Array, ids: Array, written: Array) -> None:
         # Fences of global memory are not followed: any one in the kernel is taken to do.
         if not touch.is_shared and "global proxy fence" in touch.batch.launch.kernel.features:
+            return
+        if written.min() >= ASYNC:
             return
         bad = np.flatnonzero((written > 0) & (written < ASYNC))
         if len(bad):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nvdsl.sim.decoder import Instruction
-from nvdsl.sim.scalars import SCALARS, Array, Scalar, split
+from nvdsl.sim.scalars import SCALARS, Array, Scalar, join, split
 
 
 class Element(NamedTuple):
@@ -27,6 +27,14 @@ class Element(NamedTuple):
     def values(self, data: Array) -> Array:
         """The numbers packed along the last axis, in a type that multiplies them exactly."""
         data = np.ascontiguousarray(data)
+        if self.name == "f16" and (data.view(np.uint16) & 0x7C00).max() != 0x7C00:
+            # With no infinity or NaN this is exact, and several times faster than NumPy's cast.
+            bits = data.view(np.int16).astype(np.uint32)
+            bits <<= 13
+            bits &= 0x8FFFFFFF
+            return np.multiply(bits.view(np.float32), 2.0**112, out=bits.view(np.float32))
+        if self.name == "bf16":
+            return data.view(SCALARS["bf16"].dtype).astype(np.float32)
         if self.name in _TABLES:
             return _TABLES[self.name].take(data.view(f"u{self.bits // 8}"))
         if self.name == "tf32":
@@ -45,10 +53,10 @@ def _table(type_: Scalar) -> Array:
         return np.arange(2**type_.bits, dtype=type_.storage).view(type_.dtype).astype(np.float32)
 
 
-_TABLES = {name: _table(SCALARS[name]) for name in ("f16", "bf16", "e4m3", "e5m2")}
+_TABLES = {name: _table(SCALARS[name]) for name in ("f16", "e4m3", "e5m2")}
 ELEMENTS = {
     name: Element(name, SCALARS[name].bits if name in SCALARS else int(name[1:]))
-    for name in (*_TABLES, "tf32", "f32", "f64", "s32", "s8", "u8", "s4", "u4", "b1")
+    for name in (*_TABLES, "bf16", "tf32", "f32", "f64", "s32", "s8", "u8", "s4", "u4", "b1")
 }
 
 
@@ -94,14 +102,18 @@ def unpack_accumulators(registers: Array, type_: Element) -> Array:
     return halves.reshape(-1, registers.shape[1]).astype(np.float32)
 
 
-def pack_accumulators(elements: Array, type_: Element, saturates: bool = False) -> Array:
+def to_result(sums: Array, type_: Element, saturates: bool) -> Array:
     if type_.name == "s32":
-        whole = elements.astype(np.int64)
-        return (np.clip(whole, -(2**31), 2**31 - 1) if saturates else whole).astype(np.uint32)
+        whole = sums.astype(np.int64)
+        sums = np.clip(whole, -(2**31), 2**31 - 1) if saturates else whole
+    return sums.astype(SCALARS[type_.name].dtype, copy=False)
+
+
+def pack_accumulators(elements: Array, type_: Element, saturates: bool = False) -> Array:
+    elements = to_result(elements, type_, saturates)
     if type_.name != "f16":
-        return elements.astype(SCALARS[type_.name].dtype, copy=False).view(f"u{type_.bits // 8}")
-    pairs = elements.astype(np.float16).reshape(-1, 2, elements.shape[1]).transpose(0, 2, 1)
-    return np.ascontiguousarray(pairs).view(np.uint32)[..., 0]
+        return elements.view(f"u{type_.bits // 8}")
+    return join(elements.reshape(-1, 2, elements.shape[1]).transpose(0, 2, 1))
 
 
 def product(a: Array, b: Array, bitwise: str = "") -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from nvdsl.errors import KernelError
 from nvdsl.sim.batch import Batch
 from nvdsl.sim.decoder import Instruction, instruction
+from nvdsl.sim.departure import Visitors
 from nvdsl.sim.instructions.access import SCOPES, state_space
 from nvdsl.sim.lanes import Group, Lanes
 from nvdsl.sim.ordering import ASYNC, PLAIN, author
@@ -36,6 +37,10 @@ class Mbarrier:
     announced: int = 0
     delivered: int = 0
     phase: int = 0
+
+
+def _blocks_and_agents(barriers: list[Mbarrier]) -> Array:
+    return np.array([(each.block, each.agent) for each in barriers]).T
 
 
 class Mbarriers:
@@ -105,8 +110,8 @@ class Mbarriers:
             cause = f"race: this thread uses the {where} with no barrier since its initialisation"
             remedy = "Put a barrier after `mbarrier.init`: of the cluster, if other blocks use it."
             error = batch.error("race", cause, remedy, ids[first], buffer)
-            if site := timeline.sites[int(timeline.tick_of(stamps[index[first]]))]:
-                error.related.append(("initialised here", site.place))
+            site = timeline.sites[int(timeline.tick_of(stamps[index[first]]))]
+            error.related.append(("initialised here", site.place))
             batch.fault(error)
 
     def describe(self, offset: int) -> tuple[str, str]:
@@ -138,13 +143,14 @@ class Mbarriers:
 
     def authors(self, barriers: list[Mbarrier], index: Array) -> Array:
         """Who makes the accesses of a copy that completes on each barrier."""
-        blocks, agents = np.array([(each.block, each.agent) for each in barriers]).T
+        blocks, agents = _blocks_and_agents(barriers)
         return np.asarray(ASYNC | author(self.batch.first_block + blocks, agents, 0)[index])
 
     def deliver(self, barriers: list[Mbarrier], index: Array, nbytes: Array | int) -> None:
         """Completes copies whose accesses have all been made."""
         now, size = self.batch.launch.timeline.now, self.batch.launch.cluster_size
         totals = np.bincount(index, np.broadcast_to(nbytes, index.shape))
+        self.batch.unit(Visitors).note_copies(*_blocks_and_agents(barriers))
         for barrier, total in zip(barriers, totals.tolist(), strict=True):
             barrier.clock = barrier.clock.copy()
             barrier.clock[PLAIN, barrier.block % size, barrier.agent] = now
@@ -159,7 +165,7 @@ class Mbarriers:
             barrier.published = barrier.clock
             self.awaited.pop(barrier, None)
 
-    def explain(self, barrier: Mbarrier, lane: int) -> KernelError:
+    def explain(self, barrier: Mbarrier, site: Site, lane: int) -> KernelError:
         buffer, where = self.describe(barrier.offset)
         lacks = [f"{barrier.pending} of its {barrier.expected} arrivals"] * (barrier.pending > 0)
         if barrier.announced > barrier.delivered:
@@ -175,14 +181,13 @@ class Mbarriers:
             f" of the {where}; {state}"
         )
         remedy = "Check the barrier's count, the bytes that it expects, and the parity waited for."
-        return self.batch.error("deadlock", cause, remedy, lane, buffer)
+        return self.batch.error("deadlock", cause, remedy, lane, buffer, site)
 
     def forgive_byte_count(self) -> bool:
         """Hardware ends a phase that expects too few bytes partway through the copy."""
         for barrier, (site, lane) in self.awaited.items():
             if barrier.pending == 0 and barrier.delivered > barrier.announced:
-                self.batch.site = site
-                self.batch.fault(self.explain(barrier, lane))
+                self.batch.fault(self.explain(barrier, site, lane))
                 barrier.announced = barrier.delivered
                 self.settle(barrier)
                 return True
@@ -255,6 +260,9 @@ def _arrive(ins: Instruction) -> None:
         unit, offsets = locate(g)
         values, states = g.spread(operand(g)).astype(int), np.empty(g.size, np.uint64)
         counts = np.ones_like(values) if expects else values
+        if g.batch.launch.cluster_size > 1:
+            g.batch.tick()
+            g.batch.unit(Visitors).note_threads(offsets // g.batch.memory.shared_stride, g.ids)
         for barrier, at in unit.each(offsets, g.ids):
             unit.publish(barrier, g.ids[at])
             while len(at):
@@ -305,12 +313,7 @@ def _wait(ins: Instruction) -> None:
                 ids[done.argmin()] & (-32 if by_warp else -1),
             )
             unit.awaited[barrier] = ins.site, lane
-
-            def explain(g: Group) -> KernelError:
-                g.batch.site = ins.site
-                return unit.explain(barrier, lane)
-
-            g.polls(explain)
+            g.polls(lambda g: unit.explain(barrier, ins.site, lane))
         write(g, done[:1] if done.all() else done.repeat(32) if by_warp else done)
 
     ins.do(run)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from functools import lru_cache
+from operator import is_
 
 import numpy as np
 
@@ -13,90 +13,101 @@ from nvdsl.sim.flow import members
 from nvdsl.sim.instructions import fragments
 from nvdsl.sim.instructions.bulk import CHUNK
 from nvdsl.sim.instructions.convergence import converge_warpgroup
-from nvdsl.sim.instructions.fragments import Element
 from nvdsl.sim.instructions.tma import swizzle
 from nvdsl.sim.instructions.wgmma_hazards import InFlight
 from nvdsl.sim.lanes import WARPGROUP, Group
 from nvdsl.sim.races import Access
-from nvdsl.sim.scalars import B32, B64, PRED, Array
+from nvdsl.sim.scalars import B32, B64, PRED, SCALARS, Array
 from nvdsl.sim.syntax import Vector
 
 _SPANS = (0, 128, 64, 32)
-_START_BITS = 0x3FFF
+_FIELD = 0x3FFF
 
 
-@lru_cache(maxsize=512)
-def _chunk_offsets(descriptor: int, rows: int, depth: int, transposed: bool) -> Array:
-    """Where an operand's 16-byte chunks lie, from its start and before the swizzle.
+@lru_cache(maxsize=1024)
+def _chunk_addresses(descriptor: int, rows: int, depth: int, transposed: bool) -> Array:
+    """Where an operand's 16-byte chunks lie.
 
     The result is by row and then along the `depth` bytes of K; if transposed, by K and then along
     the rows. Either way 8 lines of one span make an atom, and the descriptor's two offsets step
     from atom to atom.
     """
-    leading, stride = ((descriptor >> shift & _START_BITS) * CHUNK for shift in (16, 32))
-    span = _SPANS[descriptor >> 62]
+    start, leading, stride = ((descriptor >> shift & _FIELD) * CHUNK for shift in (0, 16, 32))
+    span, base = _SPANS[descriptor >> 62], (descriptor >> 49 & 7) << 7
     lines, length = (depth // 2, rows * 2) if transposed else (rows, depth)
     line, byte = np.arange(lines)[:, None], np.arange(0, length, CHUNK)
-    if not span:
+    if span:
+        offsets = line % 8 * span + line // 8 * stride + byte % span + byte // span * leading
+    else:
         down, along = (leading, stride) if transposed else (stride, leading)
-        return line % 8 * CHUNK + line // 8 * down + byte // CHUNK * along
-    return line % 8 * span + line // 8 * stride + byte % span + byte // span * leading
+        offsets = line % 8 * CHUNK + line // 8 * down + byte // CHUNK * along
+    return swizzle(offsets + (start - base), span) + base
 
 
 def _shared_operand(
-    g: Group,
-    descriptors: Array,
-    type_: Element,
-    rows: int,
-    depth: int,
-    transposed: bool,
-    is_a: bool,
+    g: Group, descriptors: Array, rows: int, depth: int, transposed: bool, is_a: bool
 ) -> Array:
-    """A matrix for each warpgroup, with K along its rows."""
+    """Each warpgroup's chunks of an operand, in the order of `_chunk_addresses`."""
     batch, leaders = g.batch, g.ids[::WARPGROUP]
-    if len(descriptors) > 1:
-        table = descriptors.reshape(-1, WARPGROUP)
-        # Only uniform registers can hold a descriptor, so each warp has one.
-        if (table != table[:, :1]).any():
-            lane = g.ids[(table != table[:, :1]).argmax()]
-            cause = "the threads of a warpgroup give wgmma different matrix descriptors"
-            raise batch.error("illegal", cause, "Compute it from what they all share.", lane)
-        descriptors = table[:, 0]
-    places = []
-    for descriptor in descriptors.tolist():
-        start, base = (descriptor & _START_BITS) * CHUNK, (descriptor >> 49 & 7) << 7
-        offsets = _chunk_offsets(descriptor & ~_START_BITS, rows, depth, transposed)
-        places.append(swizzle(offsets + (start - base), _SPANS[descriptor >> 62]) + base)
-    addresses = np.broadcast_to(np.stack(places), (len(leaders), *places[0].shape))
+    table = g.spread(descriptors).reshape(-1, WARPGROUP)
+    if len(descriptors) > 1 and (differs := table != table[:, :1]).any():
+        cause = "the threads of a warpgroup give wgmma different matrix descriptors"
+        remedy = "Compute it from what they all share."
+        raise batch.error("illegal", cause, remedy, g.ids[differs.argmax()])
+    addresses = np.array(
+        [_chunk_addresses(each, rows, depth, transposed) for each in table[:, 0].tolist()]
+    )
     # Each warp reads its own 16 rows of A. All read B, and each is held to a quarter of it.
-    line, chunk = np.indices(places[0].shape)
-    warp = (chunk // 2 if transposed else line // 16) if is_a else (line + chunk) % 4
-    ids = (leaders[:, None] + warp.ravel() * 32).ravel()
-    authors = batch.clocks.async_authors("wgmma", leaders).repeat(warp.size)
+    _, lines, chunks = addresses.shape
+    if is_a and transposed:
+        ids = (leaders[:, None] + np.tile(np.arange(chunks) // 2 * 32, lines)).ravel()
+    else:
+        ids = g.ids[::32].repeat(lines * chunks // 4)
+    authors = batch.clocks.async_authors("wgmma", leaders).repeat(lines * chunks)
     access = Access(authors=authors, async_proxy=True)
-    chunks = batch.memory.load("shared", addresses.ravel(), CHUNK, ids, access)
-    values = type_.values(chunks.reshape(addresses.shape))
-    return values.swapaxes(1, 2) if transposed else values
+    return batch.memory.load("shared", addresses.ravel(), CHUNK, ids, access).reshape(
+        addresses.shape
+    )
+
+
+def _product_by_lane(a: Array, b: Array, b_is_transposed: bool, bitwise: str) -> Array:
+    """The product, laid out so that each accumulator is a column and nothing need be transposed.
+
+    Element `[h, lane, 2j + e]` is the lane's accumulator `4j + 2h + e`.
+    """
+    groups, _, k = a.shape
+    a = a.reshape(groups, 4, 2, 8, k).transpose(2, 0, 1, 3, 4).reshape(2, groups, 32, k)
+    if b_is_transposed:
+        pairs = b.view(np.uint64).reshape(groups, k, -1, 4).swapaxes(2, 3)
+        b = np.ascontiguousarray(pairs).view(b.dtype).reshape(groups, k, -1).swapaxes(1, 2)
+    else:
+        b = b.reshape(groups, -1, 4, 2 * k).swapaxes(1, 2).reshape(groups, -1, k)
+    return fragments.product(a, b, bitwise).reshape(2, groups * WARPGROUP, -1)
 
 
 class _Accumulators:
-    """The last result of each chain of wgmmas, so that the next need not gather its registers."""
+    """The last result of each chain of wgmmas, so that the next need not gather its registers.
+
+    Registers come here in the order of the columns of `_product_by_lane`.
+    """
 
     def __init__(self, batch: Batch) -> None:
-        self.recent: dict[int, tuple[list[Array], Array]] = {}
+        self.recent: dict[tuple[int, int], tuple[list[Array], Array]] = {}
 
     def gather(self, g: Group, registers: list[int]) -> Array:
-        values = [g[index] for index in registers]
-        rows, table = self.recent.get(registers[0], ((), None))
-        if table is None or len(rows) != len(values) or not all(map(operator.is_, rows, values)):
-            table = np.empty((len(values), g.size), np.uint32)
-            for row, each in zip(table, values, strict=True):
-                row[:] = each
-        return table
+        values = list(map(g.__getitem__, registers))
+        columns, table = self.recent.get((registers[0], g.ids[0]), ((), None))
+        if table is not None and len(columns) == len(values) and all(map(is_, columns, values)):
+            return table
+        rows = np.empty((len(values), g.size), np.uint32)
+        for row, each in zip(rows, values, strict=True):
+            row[:] = each
+        return rows.reshape(2, -1, g.size).swapaxes(1, 2)
 
     def scatter(self, g: Group, registers: list[int], table: Array) -> None:
-        self.recent[registers[0]] = (rows := list(table)), table
-        g.update(zip(registers, rows, strict=True))
+        columns = [*table[0].T, *table[1].T]
+        self.recent[registers[0], g.ids[0]] = columns, table
+        g.update(zip(registers, columns, strict=True))
 
 
 def _collective(ins: Instruction) -> None:
@@ -119,18 +130,19 @@ def _multiply(ins: Instruction) -> None:
         or n % 8
         or n > 256
         or depth != 32 << sparse
-        or d_type.name not in ("f16", "f32", "s32")
+        or d_type.name not in (("f16", "f32") if a_type.is_float else ("s32",))
+        or (a_type.bits, a_type.is_float) != (b_type.bits, b_type.is_float)
     ):
-        raise Unsupported("an H100 has no such shape")
+        raise Unsupported("an H100 has no such shape or types")
     in_registers = isinstance(ins.operand(1), Vector)
     first = 3 + 2 * sparse
     flags = 2 * a_type.is_float + (2 - in_registers) * (a_type.bits == 16)
     ins.expect(first + 1 + flags)
-    a_sign, b_sign, *transposes = [*map(ins.immediate, range(first + 1, len(ins.operands)))] or (
+    a_sign, b_sign, *transposes = [*map(ins.immediate, range(first + 1, first + 1 + flags))] or (
         1,
         1,
     )
-    *_, transposes_a, transposes_b = 0, 0, *transposes
+    *_, transposes_a, transposes_b = False, False, *map(bool, transposes)
     read_a = ins.read_table(1, B32, 4) if in_registers else ins.read(1, B64)
     a_registers = list(members(ins.uses)) if in_registers else []
     read_b, keeps = ins.read(2, B64), ins.read(first, PRED)
@@ -143,28 +155,38 @@ def _multiply(ins: Instruction) -> None:
     ins.wgmma_registers = (registers, a_registers)
     ins.site.flops = n * k * a_type.is_float
 
+    pair = 1 if d_type.name == "f16" else 2
+    by_column = np.reshape(registers, (-1, 2, pair)).swapaxes(0, 1).ravel().tolist()
+    d_dtype = SCALARS[d_type.name].dtype
+
+    def operand_a(g: Group) -> Array:
+        if in_registers:
+            a = fragments.operand_matrix(read_a(g), a_type, 16)
+        else:
+            a = a_type.values(_shared_operand(g, read_a(g), m, 32, transposes_a, is_a=True))
+            a = a.swapaxes(1, 2) if transposes_a else a
+        if metadata:
+            a = a.reshape(g.size // 32, 16, -1)
+            a = fragments.expand_sparse(a, g.spread(metadata(g)), selector, a_type)
+        return a.reshape(-1, m, k) if a_sign == b_sign else -a.reshape(-1, m, k)
+
     def run(g: Group) -> None:
         batch = g.batch
         batch.tick()
         batch.clocks.sync_warps(g.lanes.warps)
         if batch.launch.checks_races:
             batch.unit(InFlight).issue(g, registers, a_registers)
-        if in_registers:
-            a = fragments.operand_matrix(read_a(g), a_type, 16)
-        else:
-            a = _shared_operand(g, read_a(g), a_type, m, 32, bool(transposes_a), is_a=True)
-        if metadata:
-            a = fragments.expand_sparse(
-                a.reshape(g.size // 32, 16, -1), g.spread(metadata(g)), selector, a_type
-            )
-        b = _shared_operand(g, read_b(g), b_type, n, depth, bool(transposes_b), is_a=False)
-        a = a.reshape(-1, m, k) if a_sign == b_sign else -a.reshape(-1, m, k)
-        total = fragments.to_accumulators(fragments.product(a, b, bitwise).reshape(-1, 16, n))
+        a = operand_a(g)
+        b = b_type.values(_shared_operand(g, read_b(g), n, depth, transposes_b, is_a=False))
+        total = _product_by_lane(a, b, transposes_b, bitwise)
         accumulators, kept = batch.unit(_Accumulators), keeps(g)
         if kept.any():
-            before = fragments.unpack_accumulators(accumulators.gather(g, registers), d_type)
-            total += before if kept.all() else np.where(kept, before, 0)
-        accumulators.scatter(g, registers, fragments.pack_accumulators(total, d_type, saturates))
+            before = accumulators.gather(g, by_column)
+            before = (before if pair == 2 else np.ascontiguousarray(before)).view(d_dtype)
+            total += before if kept.all() else np.where(kept[:, None], before, 0)
+        accumulators.scatter(
+            g, by_column, fragments.to_result(total, d_type, saturates).view(np.uint32)
+        )
 
     ins.do(run)
 

@@ -13,7 +13,7 @@ from nvdsl.sim.batch import Batch
 from nvdsl.sim.decoder import Instruction
 from nvdsl.sim.flow import Run, members
 from nvdsl.sim.instructions.async_copy import CommitGroups
-from nvdsl.sim.lanes import Frame, Group
+from nvdsl.sim.lanes import Frame, Group, Lanes
 from nvdsl.sim.scalars import Array
 
 #: For each register and warp: the ticks of the last wgmmas to write it and to read it, and
@@ -30,6 +30,8 @@ class InFlight:
         self.fenced = np.zeros(warps, bool)
         self.tables: dict[Frame, Array] = {}
         self.busy = False
+        #: The last wgmma's lanes and registers, until it is committed.
+        self.chain: tuple[Lanes, list[int], list[int]] | None = None
 
     def table(self, g: Group) -> Array:
         if g.frame not in self.tables:
@@ -43,6 +45,7 @@ class InFlight:
     def commit(self, g: Group) -> None:
         self.groups.commit(g.lanes.warps * 32)
         self.fenced[g.lanes.warps] = False
+        self.chain = None
 
     def wait(self, g: Group, pending: int) -> None:
         warps = g.lanes.warps
@@ -52,6 +55,9 @@ class InFlight:
         self.busy = bool((self.issued > self.retired).any())
 
     def issue(self, g: Group, accumulators: list[int], operands: list[int]) -> None:
+        if self.chain == (chain := (g.lanes, accumulators, operands)):
+            return
+        self.chain = chain
         batch, warps, table = self.batch, g.lanes.warps, self.table(g)
         rows, sources = np.array(accumulators)[:, None], np.array(operands, int)[:, None]
         if not self.fenced[warps].all():
