@@ -6,7 +6,7 @@ from collections.abc import Generator
 
 import pytest
 
-from nvdsl.compiler.files.architecture import ptx_runs_on
+from nvdsl.compiler.architecture import ptx_runs_on
 from nvdsl.errors import Error
 from nvdsl.runtime import devices
 from nvdsl.runtime.device import DeviceInfo
