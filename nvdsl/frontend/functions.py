@@ -33,15 +33,20 @@ class Traceable:
             )
         functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
         self._source = Source(function)
-
-    @functools.cached_property
-    def _rewritten(self) -> Callable[..., Any]:
-        function: FunctionType = self.__wrapped__
-        return function if is_rewritten(function) else rewritten(function, self._source)
+        self._rewritten: Any = None
 
     def _traceable(self) -> Callable[..., Any]:
         current().keep(self, self._refuse_captured_arrays)
-        return self._rewritten
+        function: Any = self.__wrapped__
+        if self._source.code is not function.__code__:
+            self._source, self._rewritten = Source(function), None
+        if self._rewritten is None:
+            self._rewritten = (
+                function if is_rewritten(function) else rewritten(function, self._source)
+            )
+        self._rewritten.__defaults__ = function.__defaults__
+        traceable: Callable[..., Any] = self._rewritten
+        return traceable
 
     def _refuse_captured_arrays(self) -> None:
         function = self.__wrapped__

@@ -111,6 +111,21 @@ class AttributesHolder(Holder):
             object.__setattr__(self.owner, name, value)
 
 
+class FunctionHolder(Holder):
+    """What a reloading notebook replaces in a function that keeps its identity."""
+
+    can_be_written = False
+
+    def read(self) -> Contents:
+        return {"code": self.owner.__code__, "defaults": self.owner.__defaults__}
+
+    def holds(self, contents: Contents) -> bool:
+        function = self.owner
+        return (
+            function.__code__ is contents["code"] and function.__defaults__ is contents["defaults"]
+        )
+
+
 class _OpaqueHolder(Holder):
     """A set, an array or an iterator: a change to it can be noticed, but not undone."""
 
@@ -234,6 +249,7 @@ class Reach:
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         self._pending += [("a default argument", default) for default in defaults]
         if self._beyond is None:
+            self.holders.append(FunctionHolder(function, function.__name__))
             variables, mentioned = names_in(code)
             self._mentioned |= mentioned
             if id(function.__globals__) not in self._namespaces:

@@ -16,6 +16,7 @@ from nvdsl.frontend import syntax
 from nvdsl.frontend.frames import Frame
 from nvdsl.frontend.jumps import Loop, lower_jumps
 from nvdsl.frontend.liveness import Site, find_sites
+from nvdsl.frontend.matches import LowerMatches
 from nvdsl.frontend.source import Source
 from nvdsl.frontend.syntax import FRAME, load, method_call, placed
 
@@ -65,7 +66,7 @@ def rewritten(function: FunctionType, source: Source) -> FunctionType:
 
 def _bare_definition(node: ast.FunctionDef | ast.Lambda) -> ast.FunctionDef:
     """A copy without the parts that Python has already evaluated."""
-    node = copy.deepcopy(node)
+    node = LowerMatches().visit(copy.deepcopy(node))
     body = placed([ast.Return(node.body)], node) if isinstance(node, ast.Lambda) else node.body
     node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
     for argument in ast.iter_child_nodes(node.args):

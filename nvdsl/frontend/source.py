@@ -14,14 +14,14 @@ class Source:
     """A function's file as it read when the function was decorated, whatever is saved later."""
 
     def __init__(self, function: FunctionType) -> None:
-        self._code = code = function.__code__
+        self.code = code = function.__code__
         linecache.checkcache(code.co_filename)
         self._lines = linecache.getlines(code.co_filename, function.__globals__)
         self.place = Place(code.co_filename, code.co_firstlineno)
 
     def definition(self) -> tuple[ast.FunctionDef | ast.Lambda, str | None]:
         """The function's node, which is shared and must not be changed, and its class's name."""
-        code = self._code
+        code = self.code
         found = _definitions("".join(self._lines)).get((code.co_name, code.co_firstlineno), [])
         if len(found) > 1:
             found = [entry for entry in found if _encloses(entry[0], code)][-1:]

@@ -20,12 +20,16 @@ from nvdsl.language.tracing import Target, Trace, current
 
 # Making a context takes longer than tracing a small kernel, so all traces share one.
 _context = functools.cache(new_context)
+# What PTX cannot start a name with, and the names that it or the lowering gives other things.
+_TAKEN = re.compile(
+    r"[_\d].*|WARP_SZ|vprintf|(nvdsl_text|printfFormat|assert_(message|file|func))_\d+"
+)
 
 
 def symbol_for(name: str) -> str:
     """A Python name as PTX and C can spell it."""
     plain = re.sub(r"\W", "_", name.strip("<>"), flags=re.ASCII)
-    return plain if plain[0].isalpha() else f"kernel{plain}"
+    return f"kernel_{plain}" if _TAKEN.fullmatch(plain) else plain
 
 
 @contextlib.contextmanager

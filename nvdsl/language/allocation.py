@@ -124,6 +124,7 @@ def reserve_shared(name: str, shape: tuple[int, ...], dtype: DType, alignment: i
     plan, element = shared_plan(), types.register_type(types.storage_dtype(dtype))
     # The prefix keeps the symbol apart from PTX's own words, and the number from its namesakes.
     namesakes = sum(_symbol(buffer.name) == _symbol(name) for buffer in plan.buffers)
+    namesakes += current().entry.owner.attributes["sym_name"].value == _symbol(name)
     symbol = _symbol(name) + (f"${namesakes}" if namesakes else "")
     with current().prologue():
         mlir = memref.get_global(ir.MemRefType.get(shape, element, None, workgroup_space()), symbol)

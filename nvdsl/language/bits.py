@@ -6,7 +6,7 @@ from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.language.arithmetic import apply
-from nvdsl.language.builder import create, intrinsic
+from nvdsl.language.builder import attribute, create, intrinsic
 from nvdsl.language.conversion import common_dtype, raw_integer, unify
 from nvdsl.language.tracing import device_target
 from nvdsl.language.types import register_type, u32
@@ -24,17 +24,21 @@ def _integers(name: str, *operands: Any) -> list[Any]:
 
 def popcount(x: Any) -> Any:
     """How many bits are set."""
-    return apply("math.ctpop", *_integers("popcount", x))
+    return apply("llvm.intr.ctpop", *_integers("popcount", x))
 
 
 def leading_zeros(x: Any) -> Any:
     """How many zeros stand above the highest set bit; the type's width for 0."""
-    return apply("math.ctlz", *_integers("leading_zeros", x))
+    return apply(
+        "llvm.intr.ctlz", *_integers("leading_zeros", x), is_zero_poison=attribute("false")
+    )
 
 
 def trailing_zeros(x: Any) -> Any:
     """How many zeros stand below the lowest set bit; the type's width for 0."""
-    return apply("math.cttz", *_integers("trailing_zeros", x))
+    return apply(
+        "llvm.intr.cttz", *_integers("trailing_zeros", x), is_zero_poison=attribute("false")
+    )
 
 
 def reverse_bits(x: Any) -> Any:

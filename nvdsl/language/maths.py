@@ -97,7 +97,7 @@ def _rounding(name: str, op: str, doc: str) -> Function:
 
 floor = _rounding("floor", "math.floor", "Rounds down, keeping the type.")
 ceil = _rounding("ceil", "math.ceil", "Rounds up, keeping the type.")
-trunc = _rounding("trunc", "math.trunc", "Rounds towards zero, keeping the type.")
+trunc = _rounding("trunc", "llvm.intr.trunc", "Rounds towards zero, keeping the type.")
 rint = _rounding("rint", "math.roundeven", "Rounds to nearest, ties to even, keeping the type.")
 
 

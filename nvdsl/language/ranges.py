@@ -10,6 +10,7 @@ from nvdsl.errors import CompileError
 from nvdsl.language.arithmetic import ceil_div, maximum, where
 from nvdsl.language.conversion import integer, static_integer
 from nvdsl.language.tensors import Tensor
+from nvdsl.language.tracing import tracing
 from nvdsl.language.values import Value
 
 MAX_UNROLL = 10_000
@@ -72,6 +73,8 @@ def unroll(iterable: Any, factor: int | None = None) -> Any:
     With a `factor`, the loop stays a run-time one, and its body is repeated so many times.
     `while nv.unroll(condition)` unrolls a loop whose condition is known at compile time.
     """
+    if tracing() is None:
+        return iterable
     if factor is not None:
         loop = as_run_time_range(iterable)
         if loop is None:

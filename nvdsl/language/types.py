@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
@@ -132,7 +133,9 @@ def host_scalar(value: Any, dtype: DType, name: str) -> Any:
     """Converts outside a kernel, to a NumPy scalar."""
     if not isinstance(value, int | float | np.generic) or isinstance(value, np.complexfloating):
         raise ArgumentError(f"{name} is a {type(value).__name__}, not a number", f"Pass a {dtype}.")
-    if dtype.is_integer and not (np.isfinite(float(value)) and fits(int(value), dtype)):
+    is_finite = isinstance(value, int) or np.isfinite(value)
+    too_large = isinstance(value, int) and abs(value) > sys.float_info.max
+    if too_large or (dtype.is_integer and not (is_finite and fits(int(value), dtype))):
         raise ArgumentError(f"{name} is {value}, which does not fit {dtype}", "Use a wider type.")
     return dtype._numpy.type(int(value) if dtype.is_integer else value)
 
