@@ -1,5 +1,6 @@
 """NVIDIA GPU kernels in Python. The names in `__all__` are the public interface."""
 
+from nvdsl.compiler.files.running import FaultWarning, run_mlir
 from nvdsl.errors import (
     ArgumentError,
     CompileError,
@@ -10,10 +11,12 @@ from nvdsl.errors import (
 )
 from nvdsl.frontend.annotations import Const
 from nvdsl.frontend.compiled import CompiledKernel, CompiledProgram, Resources
+from nvdsl.frontend.exporting import export
 from nvdsl.frontend.functions import func
 from nvdsl.frontend.host_memory import empty, zeros
 from nvdsl.frontend.hosts import Host, host
 from nvdsl.frontend.kernels import Kernel, kernel
+from nvdsl.interop.torch_ops import torch_op
 from nvdsl.language.accumulators import Accumulator, accumulator
 from nvdsl.language.allocation import Tile, local, shared
 from nvdsl.language.arithmetic import assume_multiple, ceil_div, fmax, fmin, maximum, minimum, where
@@ -156,14 +159,17 @@ from nvdsl.language.warps import (
     warp_any,
 )
 from nvdsl.runtime.arrays import DeviceArray, empty_like, pinned, same_kind, to_device
+from nvdsl.runtime.arrays import require_view as view
 from nvdsl.runtime.device import DeviceInfo
 from nvdsl.runtime.devices import device_info, synchronize
 from nvdsl.runtime.foreign import load_ptx
 from nvdsl.runtime.streams import Event, Stream
+from nvdsl.runtime.views import ArrayView
 
 __all__ = [
     "Accumulator",
     "ArgumentError",
+    "ArrayView",
     "CompileError",
     "CompiledKernel",
     "CompiledProgram",
@@ -174,6 +180,7 @@ __all__ = [
     "DeviceInfo",
     "Error",
     "Event",
+    "FaultWarning",
     "Fragment",
     "Host",
     "Kernel",
@@ -242,6 +249,7 @@ __all__ = [
     "exp",
     "exp2",
     "expm1",
+    "export",
     "f8e4m3",
     "f8e5m2",
     "f16",
@@ -302,6 +310,7 @@ __all__ = [
     "reverse_bits",
     "rint",
     "rsqrt",
+    "run_mlir",
     "same_kind",
     "saturate",
     "set_registers",
@@ -325,6 +334,7 @@ __all__ = [
     "thread_idx",
     "thread_rank",
     "to_device",
+    "torch_op",
     "trailing_zeros",
     "trunc",
     "u8",
@@ -333,6 +343,7 @@ __all__ = [
     "u64",
     "unroll",
     "vector",
+    "view",
     "wait_copies",
     "wait_products",
     "wait_stores",

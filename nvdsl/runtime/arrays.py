@@ -162,14 +162,19 @@ def _is_basic(index: Any) -> bool:
 
 def view_of(value: Any, name: str) -> ArrayView | None:
     """The view of an array of any kind that nvdsl reads; None for anything else."""
+    if isinstance(value, ArrayView):
+        return value
     if isinstance(value, DeviceArray):
         return value._view
     if isinstance(value, np.ndarray):
         return numpy_view(value, name)
+    if isinstance(value, ArrayView):
+        return value
     return frameworks.foreign_view(value, name)
 
 
-def require_view(value: Any, name: str) -> ArrayView:
+def require_view(value: Any, name: str = "the array") -> ArrayView:
+    """Any array's shape, element strides, NumPy dtype and address. A kernel takes it as an array."""
     view = view_of(value, name)
     if view is None:
         raise ArgumentError(

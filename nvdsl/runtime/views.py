@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvdsl.errors import ArgumentError
-from nvdsl.runtime.device import Device
+from nvdsl.runtime.device import Device, DeviceInfo
+from nvdsl.runtime.devices import default_device
 
 ELEMENT_TYPES = frozenset(
     np.dtype(element)
@@ -83,6 +84,36 @@ class ArrayView:
                 return 0 in self.shape
             expected *= size
         return True
+
+    @property
+    def device_info(self) -> DeviceInfo:
+        """The device that holds the array, or else the one that a call would take it to."""
+        return (self.device or default_device()).info
+
+    def overlaps(self, other: ArrayView) -> bool:
+        """Whether the two ranges of bytes, each from its first element to its last, meet."""
+        return self.device is other.device and max(self.low, other.low) < min(self.high, other.high)
+
+    def as_strided(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> ArrayView:
+        """The same memory from the same first element, with other sizes and element strides."""
+        if shape == self.shape and strides == self.strides:
+            return self
+        if len(shape) != len(strides) or min(shape, default=0) < 0:
+            raise ArgumentError(
+                f"shape {shape} and strides {strides} describe no array",
+                "Give each axis a size of 0 or more, and a stride.",
+            )
+        view = ArrayView(
+            self.address, shape, strides, self.dtype, self.device, self.writable, self.owner
+        )
+        if view.low < self.low or view.high > self.high:
+            raise ArgumentError(
+                f"shape {shape} and strides {strides} reach outside the array, "
+                f"which has shape {self.shape} and strides {self.strides}",
+                "Count strides in elements, not bytes.",
+            )
+        view.current_stream = self.current_stream
+        return view
 
     def as_numpy(self, address: int | None = None) -> NDArray[Any]:
         """A NumPy array of this layout over memory that the caller keeps alive."""
