@@ -198,6 +198,8 @@ class CudaDevice(Device):
         # A module is never unloaded, since a captured graph may replay it at any later time.
         self._loaded: weakref.WeakKeyDictionary[Image, tuple[Any, dict[str, _Function]]]
         self._loaded = weakref.WeakKeyDictionary()
+        #: The capturing stream of each allocation that belongs to a graph.
+        self._in_graphs: dict[int, int] = {}
         self._loading = threading.Lock()
         self._launch_config = functools.lru_cache(maxsize=4096)(self._new_launch_config)
 
@@ -228,7 +230,17 @@ class CudaDevice(Device):
         everywhere = cu.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL
         return self._allocate(cu.cuMemAllocManaged, name, nbytes, everywhere)
 
+    def alloc_for(self, stream: int, nbytes: int, name: str = "") -> int:
+        if not self.is_capturing(stream):
+            return self.alloc(nbytes, name)
+        address = self._allocate(cu.cuMemAllocAsync, name, nbytes, stream)
+        self._in_graphs[address] = stream
+        return address
+
     def free(self, address: int) -> None:
+        if address in self._in_graphs:
+            self._call(cu.cuMemFreeAsync, address, self._in_graphs.pop(address))
+            return
         with _outside_any_capture():
             self._call(cu.cuMemFree, address)
 
@@ -304,16 +316,25 @@ class CudaDevice(Device):
         return bytes(self._call(_encode_tiled, fields, failure=failure))
 
     def launch(self, function: Any, shape: LaunchShape, parameters: int, stream: int = 0) -> None:
-        config = self._launch_config(function, shape, stream)
-        # The usual case is spelled out, because a launch is little more than these two calls.
-        status, current = cu.cuCtxGetCurrent()
-        if not status and int(current) == self._context_address:
-            (status,) = cu.cuLaunchKernelEx(config, function.handle, parameters, 0)
-            if status:
+        self.prepare(function, shape, stream)(parameters)
+
+    def prepare(self, function: Any, shape: LaunchShape, stream: int) -> Callable[[int], None]:
+        config, handle = self._launch_config(function, shape, stream), function.handle
+        context, get_context, launch = (
+            self._context_address,
+            cu.cuCtxGetCurrent,
+            cu.cuLaunchKernelEx,
+        )
+
+        def queue(parameters: int) -> None:
+            # The usual case is spelled out, because a launch is little more than these two calls.
+            status, current = get_context()
+            if status or int(current) != context:
+                self._call(launch, config, handle, parameters, 0, failure=_refused(function, shape))
+            elif status := launch(config, handle, parameters, 0)[0]:
                 raise _error(status, _refused(function, shape))
-        else:
-            arguments = config, function.handle, parameters, 0
-            self._call(cu.cuLaunchKernelEx, *arguments, failure=_refused(function, shape))
+
+        return queue
 
     def _new_launch_config(self, function: _Function, shape: LaunchShape, stream: int) -> Any:
         self._admit(function, shape)
@@ -379,13 +400,17 @@ class CudaDevice(Device):
     def wait_event(self, event: int, stream: int = 0) -> None:
         self._call(cu.cuStreamWaitEvent, stream, event, 0)
 
+    def is_capturing(self, stream: int) -> bool:
+        """Whether work on `stream` is going into a graph. The default stream's never is."""
+        idle = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+        return bool(stream and self._call(cu.cuStreamIsCapturing, stream) != idle)
+
     def order(self, stream: int, after: int) -> None:
         """Makes `stream` wait for the work now on `after`, unless a graph is being captured.
 
         A graph cannot depend on work outside it, so there the order is left to whoever replays it.
         """
-        idle = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
-        if self._call(cu.cuStreamIsCapturing, stream) == idle:
+        if not self.is_capturing(stream):
             event = self.create_event()
             try:
                 self.record_event(event, after)

@@ -7,7 +7,7 @@ handles, and stream 0 is the default stream.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -89,6 +89,10 @@ class Device(ABC):
     def alloc(self, nbytes: int, name: str = "") -> int:
         """Allocates memory aligned to 256 bytes. `name` is what reports call it."""
 
+    def alloc_for(self, stream: int, nbytes: int, name: str = "") -> int:
+        """Memory that only work on `stream` uses. In a captured graph, each replay has its own."""
+        return self.alloc(nbytes, name)
+
     @abstractmethod
     def free(self, address: int) -> None:
         """Frees an allocation once the work already queued is done with it."""
@@ -112,6 +116,10 @@ class Device(ABC):
     @abstractmethod
     def launch(self, function: Any, shape: LaunchShape, parameters: int, stream: int = 0) -> None:
         """Queues a kernel. `parameters` is the host address of one pointer per parameter."""
+
+    def prepare(self, function: Any, shape: LaunchShape, stream: int) -> Callable[[int], None]:
+        """`launch`, for many calls that differ only in their parameters."""
+        return lambda parameters: self.launch(function, shape, parameters, stream)
 
     @abstractmethod
     def synchronize(self, stream: int | None = None) -> None:

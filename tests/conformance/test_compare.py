@@ -18,7 +18,7 @@ def compare(*arguments, **settings):
     )
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_saved_outputs_are_checked_from_then_on(tmp_path):
     done = compare("triton-softmax", "cuda-wgmma-k_128", "ptx-add_s32", "--save", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -81,6 +81,9 @@ class Runtime:
             return 0
         label = self._names[buffer] if 0 <= buffer < len(self._names) else name.decode()
         allocate = self._device.alloc_managed if managed else self._device.alloc
+        if name and buffer < 0 and not managed:
+            # A traced program's temporary. Such a program keeps to the caller's stream.
+            allocate = partial(self._device.alloc_for, self._stream)
         address = allocate(nbytes, label or f"the gpu.alloc at {self.site.decode() or '?'}")
         self._allocations[address] = None
         return address

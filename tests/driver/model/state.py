@@ -91,6 +91,8 @@ class Driver:
             context.handle = self.new_handle(context)
         #: The name of each call so far; each rule that a caller broke; the simulator's reports.
         self.calls, self.broken_rules, self.faults = [], [], []
+        #: The calls that were made to fail.
+        self.failed = []
         self._lock = threading.RLock()
         self.set_idle(settings.idle)
 
@@ -155,6 +157,7 @@ class Driver:
             self.calls.append(name)
             if self.settings.fail_at in (name, len(self.calls) - 1):
                 self.settings.fail_at = None
+                self.failed.append(name)
                 raise Refusal(self.settings.failure)
         require(needs == "nothing" or self.started, "cuInit comes first", "NOT_INITIALIZED")
         if needs != "context":
