@@ -27,6 +27,7 @@ WARPGROUP = 128
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OWN_FILES = (
     *(os.path.join(_PACKAGE, part, "") for part in ("language", "frontend", "runtime", "compiler")),
+    os.path.join(_PACKAGE, "interop", ""),
     contextlib.__file__,
     functools.__file__,
 )

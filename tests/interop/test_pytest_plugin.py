@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.driver import stand_in
+from tests.interop.manual import python_blocks
 
 SUITE = """
 import pytest
@@ -27,8 +28,8 @@ def test_hardware(arch):
 """
 
 
-def run_suite(folder, environment, *options):
-    (folder / "test_kernels.py").write_text(SUITE)
+def run_suite(folder, environment, *options, suite=SUITE):
+    (folder / "test_kernels.py").write_text(suite)
     # Other plugins only cost time.
     environment = environment | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = [sys.executable, "-m", "pytest", "-p", "nvdsl", "-s", "--strict-markers", *options]
@@ -36,9 +37,12 @@ def run_suite(folder, environment, *options):
     return done, re.findall("<(.*?)>", done.stdout)
 
 
-def test_on_the_simulator_hardware_tests_are_skipped(tmp_path):
-    done, ran = run_suite(tmp_path, os.environ | {"NVDSL_DEVICE": "cuda"}, "--nvdsl-device=sim")
-    assert ran == ["plain sim cpu", "checks sim cpu"] and "2 passed, 3 skipped" in done.stdout
+def test_the_manuals_repository_passes_on_the_simulator(tmp_path):
+    kernels, suite = python_blocks("testing.md")
+    (tmp_path / "kernels.py").write_text(kernels)
+    environment = os.environ | {"NVDSL_DEVICE": "cuda"}
+    done, _ = run_suite(tmp_path, environment, "--nvdsl-device=sim", suite=suite)
+    assert "3 passed, 1 skipped" in done.stdout, done.stdout
 
 
 def test_on_a_gpu_only_what_it_cannot_run_is_skipped(tmp_path):

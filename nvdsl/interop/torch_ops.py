@@ -1,0 +1,171 @@
+"""Kernels as PyTorch custom ops, which `torch.compile` and autograd can work with."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from nvdsl.errors import ArgumentError, Error
+from nvdsl.frontend.diagnosis import for_the_caller
+from nvdsl.frontend.hosts import Host
+from nvdsl.frontend.kernels import Kernel
+from nvdsl.runtime.arrays import require_view
+from nvdsl.runtime.frameworks import is_torch
+
+_SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float", str: "str", type(None): "Tensor?"}
+
+
+class _Op:
+    """One op's schema, and what it does with real tensors and with fake ones."""
+
+    def __init__(
+        self,
+        function: Kernel | Host,
+        example: Sequence[Any],
+        outputs: Mapping[str, Callable[..., Any]],
+        grid: Any,
+        shape: dict[str, Any],
+    ) -> None:
+        self._function, self._outputs, self._grid, self._shape = function, outputs, grid, shape
+        self._signature = inspect.signature(function.__wrapped__)
+        self._inputs = self._input_names(len(example))
+        types = list(map(_schema_type, self._inputs, example))
+        self.mutated = self._written(example) - set(outputs)
+        declared = [
+            f"Tensor(a{at}!) {name}" if name in self.mutated else f"{kind} {name}"
+            for at, (name, kind) in enumerate(zip(self._inputs, types, strict=True))
+        ]
+        self.schema = f"({', '.join(declared)}) -> ({', '.join(['Tensor'] * len(outputs))})"
+
+    def _input_names(self, count: int) -> list[str]:
+        parameters = self._signature.parameters
+        if unknown := set(self._outputs) - set(parameters):
+            raise ArgumentError(
+                f"{self._function.__name__} has no parameter {min(unknown)!r}",
+                f"Name the outputs among ({', '.join(parameters)}).",
+            )
+        names = [name for name in parameters if name not in self._outputs]
+        if count > len(names):
+            raise ArgumentError(
+                f"the example has {count} arguments, and the op takes {len(names)}",
+                f"Give one for each of ({', '.join(names)}), and none for the outputs.",
+            )
+        return names[:count]
+
+    def _bound(self, inputs: Sequence[Any], outputs: dict[str, Any]) -> inspect.BoundArguments:
+        given: Any = dict(zip(self._inputs, inputs, strict=True)) | outputs
+        return inspect.BoundArguments(self._signature, given)
+
+    def _new_outputs(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        return {name: make(*inputs) for name, make in self._outputs.items()}
+
+    def _written(self, example: Sequence[Any]) -> set[str]:
+        function, bound = self._function, self._bound(example, self._new_outputs(example))
+        if isinstance(function, Kernel):
+            compiled = function.compile(*bound.args, **self._shape, **bound.kwargs)
+            positions = compiled._build.traced.written
+        else:
+            traced = function.compile(*bound.args, **bound.kwargs)._program.traced
+            positions = traced.written
+            if traced.result is not None:
+                raise ArgumentError(
+                    f"{function.__name__} returns a value, and an op returns only its outputs",
+                    "Store it in an array, and name that in `outputs`.",
+                )
+        names = function._bind(bound.args, bound.kwargs).names
+        return {names[position] for position in positions}
+
+    def _protected(self, name: str, value: Any) -> Any:
+        """PyTorch builds on the schema, so a write that it does not declare must be refused."""
+        if name in self.mutated or not is_torch(value):
+            return value
+        view = require_view(value, name)
+        view.writable = False
+        return view
+
+    def run(self, *inputs: Any) -> Any:
+        outputs = self._new_outputs(inputs)
+        bound = self._bound(list(map(self._protected, self._inputs, inputs)), outputs)
+        call: Callable[..., Any] = self._function
+        if isinstance(self._function, Kernel):
+            grid = self._grid(*inputs) if callable(self._grid) else self._grid
+            call = self._function.configure(grid=grid, **self._shape)
+        try:
+            call(*bound.args, **bound.kwargs)
+        except ArgumentError as error:
+            if "is read-only" in error.cause:
+                error.remedy = "The op's example did not write it. Register with one that does."
+            raise
+        return _returned(outputs)
+
+    def run_fake(self, *inputs: Any) -> Any:
+        return _returned(self._new_outputs(inputs))
+
+
+def _returned(outputs: dict[str, Any]) -> Any:
+    tensors = tuple(outputs.values())
+    return tensors[0] if len(tensors) == 1 else tensors or None
+
+
+def _schema_type(name: str, value: Any) -> str:
+    if kind := "Tensor" if is_torch(value) else _SCHEMA_TYPES.get(type(value)):
+        return kind
+    raise ArgumentError(
+        f"the example's {name} is a {type(value).__name__}, which an op cannot take",
+        "Use tensors, numbers and strings. Make anything else, such as a TensorMap, "
+        "in an @nv.host program, and register that.",
+    )
+
+
+def torch_op(
+    name: str,
+    function: Kernel | Host,
+    example: Sequence[Any],
+    *,
+    outputs: Mapping[str, Callable[..., Any]] | None = None,
+    grid: Any = None,
+    block: Any = None,
+    cluster: Any = None,
+) -> Any:
+    """Registers a kernel or a host program as the PyTorch custom op `"library::name"`.
+
+    The op takes the function's parameters, less its `outputs`. It is traced with the arguments in
+    `example` to learn their types and which of them it writes. `outputs` maps a parameter's name
+    to a function that allocates it, and the op returns those tensors. Those functions, and `grid`
+    if it is one, are called with the op's arguments.
+
+    Returns what `torch.library.custom_op` does: call it, or give it a `register_autograd`.
+    """
+    import torch
+
+    try:
+        _check_registration(name, function, example, grid, block, cluster)
+        op = _Op(function, example, outputs or {}, grid, {"block": block, "cluster": cluster})
+    except Error as error:
+        raise for_the_caller(error) from error.__cause__
+    registered = torch.library.custom_op(name, op.run, mutates_args=op.mutated, schema=op.schema)
+    registered.register_fake(op.run_fake)
+    return registered
+
+
+def _check_registration(
+    name: Any, function: Any, example: Any, grid: Any, block: Any, cluster: Any
+) -> None:
+    if not isinstance(name, str) or [*map(str.isidentifier, name.split("::"))] != [True, True]:
+        raise ArgumentError(f"the op's name is {name!r}", 'Give one like "my_library::my_op".')
+    if not isinstance(example, tuple | list):
+        raise ArgumentError(
+            f"the example is a {type(example).__name__}", "Give a tuple of the op's arguments."
+        )
+    if not isinstance(function, Kernel | Host):
+        raise ArgumentError(
+            f"an op cannot be made of a {type(function).__name__}",
+            "Pass an @nv.kernel, or an @nv.host program.",
+        )
+    if isinstance(function, Kernel) and (grid is None or block is None):
+        raise ArgumentError("a kernel's op needs a grid and a block", "Pass grid= and block=.")
+    if isinstance(function, Host) and (grid, block, cluster) != (None, None, None):
+        raise ArgumentError(
+            "a host program shapes its own launches", "Leave out grid, block and cluster."
+        )
