@@ -1,4 +1,4 @@
-"""Each function here runs twice, as a kernel and as plain Python, which gives the expected value."""
+"""Each function runs twice: as a kernel, and as plain Python, which gives the expected value."""
 
 import dataclasses
 import itertools

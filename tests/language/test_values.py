@@ -116,7 +116,8 @@ def test_minimum_and_maximum_with_nan():
         assert_same(actual, expected(a, b))
 
 
-MATHS = "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh atanh erf erfc floor ceil trunc"
+MATHS = """sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh
+asinh atanh erf erfc floor ceil trunc"""
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(nv.f16, 1e-3), (nv.f32, 5e-7), (nv.f64, 1e-15)])
