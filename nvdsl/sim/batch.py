@@ -26,12 +26,12 @@ class Batch:
     """A lane's id is its block's position in the batch times `stride`, plus its thread's number."""
 
     def __init__(self, launch: Launch, first_block: int, blocks: int) -> None:
-        self.launch = launch
-        self.first_block = first_block
+        self.launch: Launch = launch
+        self.first_block: int = first_block
         self.blocks = blocks
         self.stride = launch.warps_per_block * 32
         self.size = blocks * self.stride
-        self.block_of = np.arange(blocks).repeat(self.stride)
+        self.block_of: Array = np.arange(blocks).repeat(self.stride)
         starts = np.arange(0, self.size, self.stride)
         self.everyone = Lanes((starts[:, None] + np.arange(launch.threads)).ravel())
         #: Threads that have not exited: their number, by block, and as a mask for each warp.
@@ -51,7 +51,7 @@ class Batch:
         self.clocks = Clocks(self)
         self.undefined = UndefinedValues(self)
         self.exit_checks: list[Callable[[Group], None]] = []
-        self.store_checks: list[Callable[[Group], None]] = []
+        self.store_checks: list[Callable[[Array], None]] = []
         #: Each may end a deadlock that hardware would not have, and says whether it did.
         self.rescues: list[Callable[[], bool]] = []
         self._units: dict[Callable[[Batch], Any], Any] = {}

@@ -150,6 +150,8 @@ class Instruction:
         self.modifiers = [each for each in self.modifiers if each not in hints]
 
     def type(self, *allowed: str) -> Scalar:
+        if not allowed and SCALARS.keys().isdisjoint(self.modifiers):
+            raise Unsupported("it lacks a type that an H100 has")
         return SCALARS[self.choice(*allowed or SCALARS)]
 
     # Operands
@@ -201,12 +203,12 @@ class Instruction:
             (operand.first, operand.second) if isinstance(operand, Pair) else (operand, Name("_"))
         )
 
-    def carry_flag(self) -> Name:
-        """The implicit register of extended-precision arithmetic."""
+    def hidden_register(self, name: str, type_: Scalar) -> Name:
+        """State that PTX keeps for each thread without naming it, such as the carry flag."""
         scope = self.routine.function.scope
-        if "carry flag" not in scope.names:
-            scope.declare_register("carry flag", PRED)
-        return Name("carry flag")
+        if name not in scope.names:
+            scope.declare_register(name, type_)
+        return Name(name)
 
     def register(self, operand: Operand, type_: Scalar) -> Register:
         register = self.symbol(operand)
@@ -241,6 +243,8 @@ class Instruction:
         register = self.register(operand, type_)
         index = register.index
         self.uses |= 1 << index
+        if operand.negated and type_ is not PRED:
+            raise self.error("only a predicate can be negated here")
         if operand.negated:
             return lambda g: ~g[index]
         if operand.offset:

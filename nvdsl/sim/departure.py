@@ -28,10 +28,10 @@ class Visitors:
         warps, clocks = ids[remote] >> 5, batch.clocks
         self.ticks[blocks[remote], clocks.rank[warps], clocks.own[warps]] = clocks.timeline.now
 
-    def note_copies(self, blocks: Array, agents: Array) -> None:
-        """Copies into these blocks complete on the mbarriers that these agents stand for."""
+    def note_copies(self, blocks: Array, owners: Array, agents: Array) -> None:
+        """Copies to or from these blocks complete on mbarriers, each an agent of its owner."""
         clocks = self.batch.clocks
-        self.ticks[blocks, blocks % clocks.cluster_size, agents] = clocks.timeline.now
+        self.ticks[blocks, owners % clocks.cluster_size, agents] = clocks.timeline.now
 
     def check_exit(self, g: Group) -> None:
         batch, timeline = self.batch, self.batch.launch.timeline
@@ -47,8 +47,8 @@ class Visitors:
         block, site = int(gone[position]), timeline.sites[ticks[position, rank, agent]]
         if timeline.feature_of(agent):
             lane = block * batch.stride
-            cause = "race: the block exits while this copy may still write its shared memory"
-            remedy = "Wait for the copy's mbarrier before exit, or do not start the copy."
+            cause = "race: the block exits while this copy may still use its shared memory"
+            remedy = "Keep the block alive until the copy's mbarrier has been waited for."
         else:
             lane = (block - block % batch.launch.cluster_size + rank) * batch.stride + agent * 32
             cause = (

@@ -18,7 +18,7 @@ _start = attrgetter("start")
 
 
 def host_bytes(address: int, nbytes: int) -> Array:
-    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), np.uint8)
 
 
 class Segment:

@@ -86,12 +86,12 @@ class Lanes:
 
     @cached_property
     def bits(self) -> Array:
-        return LANE_BITS[self.ids & 31]
+        return LANE_BITS.take(self.ids & 31)
 
     @cached_property
     def present(self) -> Array:
         """For each warp, a bit for each of its lanes that is here."""
-        return np.bitwise_or.reduceat(self.bits, self.starts)
+        return np.asarray(np.bitwise_or.reduceat(self.bits, self.starts))
 
     def by_warp(self, values: Array) -> Array:
         """One row of 32 for each warp, with zeros for absent lanes."""
@@ -185,8 +185,8 @@ class Group(dict[int, Array]):
         for one, another in ((self, other), (other, self)):
             for register, values in one.items():
                 if live >> register & 1:
-                    twin = another.get(register, ())
-                    if len(values) == len(twin) == 1 and values[0] == twin[0]:
+                    twin = another.get(register)
+                    if twin is not None and len(values) == len(twin) == 1 and values[0] == twin[0]:
                         merged[register] = values
                     else:
                         one.save(register)

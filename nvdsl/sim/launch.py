@@ -45,19 +45,20 @@ class Launch:
     ) -> None:
         self.kernel = kernel
         self.heap = kernel.program.heap
-        self.shape = shape = _checked_shape(kernel, shape)
-        self.number = number
+        shape = _checked_shape(kernel, shape)
+        self.shape: LaunchShape = shape
+        self.number: int = number
         self.on_fault = on_fault
         self.profile: Counter | None = None
         self.step_limit = _step_limit()
         self.checks_races = os.environ.get("NVDSL_SIM_CHECKS") != "0"
         self.threads = math.prod(shape.block)
-        self.warps_per_block = -(-self.threads // 32)
+        self.warps_per_block: int = -(-self.threads // 32)
         self.blocks = math.prod(shape.grid)
-        self.cluster_size = math.prod(shape.cluster)
+        self.cluster_size: int = math.prod(shape.cluster)
         numbers = np.arange(self.warps_per_block * 32, dtype=np.uint32)
         self.thread_indices = _coordinates(numbers, shape.block)
-        self.shared_bytes = kernel.static_shared_bytes + shape.dynamic_shared_bytes
+        self.shared_bytes: int = kernel.static_shared_bytes + shape.dynamic_shared_bytes
         self.shared_layout = kernel.shared_layout(shape.dynamic_shared_bytes)
         self.parameters = _copy_parameters(kernel, parameters)
         self.timeline = Timeline(

@@ -200,6 +200,9 @@ class Memory:
     ) -> list[Part]:
         parts = self.check(space, addresses, nbytes, ids, verb)
         self.batch.steps += _STEPS_PER_ACCESS
+        if verb != "reads":
+            for check in self.batch.store_checks:
+                check(ids)
         if self.launch.profile:
             self.launch.profile.count_access(self.batch.site, parts, nbytes, ids)
         return parts
@@ -241,8 +244,8 @@ class Memory:
             if space == "global" or window not in _WINDOW_SPACES or high // WINDOW_BYTES != window:
                 yield from self._scattered(space, addresses, nbytes, ids, verb, which)
                 return
-            space, base = _WINDOW_SPACES[window], window * WINDOW_BYTES
-            addresses, low, high = addresses - base, low - base, high - base
+            space, start = _WINDOW_SPACES[window], window * WINDOW_BYTES
+            addresses, low, high = addresses - start, low - start, high - start
         if space == "param" and low >= LOCAL_START:
             space = "local"
         if space in ("param", "const"):
@@ -296,7 +299,7 @@ class Memory:
             )
             remedy = "Keep every block alive until its cluster is done: end with a cluster barrier."
             batch.fault(batch.error("race", cause, remedy, ids[gone.argmax()]))
-        return blocks * self.shared_stride - SHARED_START
+        return np.asarray(blocks * self.shared_stride - SHARED_START)
 
     def _scattered(
         self, space: str, addresses: Array, nbytes: int, ids: Array, verb: str, which: Array | slice

@@ -1,7 +1,7 @@
 """What happens before what.
 
 Every access gets a stamp: who made it, and at which tick of the launch's clock. An agent is a warp
-or a source of asynchronous work: a warp's `cp.async` copies or bulk stores, a warpgroup's wgmmas,
+or a source of asynchronous work: a warp's `cp.async` copies, its bulk stores or its wgmmas,
 or the copies that complete on an mbarrier. Each warp has a vector clock, which holds for each agent
 of its cluster the last tick known to be over. Barriers and waits merge these clocks.
 
@@ -27,6 +27,9 @@ WEAK, STRONG, COMPARE_AND_SWAP = range(3)
 
 #: A clock's second plane holds only what has also passed a proxy fence.
 PLAIN, FENCED = range(2)
+
+#: Fences that are followed for a block as a whole.
+CLUSTER_RELEASE, TENSOR_MAP_ACQUIRE = range(2)
 
 _LANE_BITS, _AGENT_BITS = 5, 8
 _BLOCK_SHIFT = _LANE_BITS + _AGENT_BITS
@@ -61,7 +64,7 @@ class Timeline:
             "cp.async": warps,
             "bulk read": warps,
             "bulk write": warps,
-            "wgmma": -(-warps // 4),
+            "wgmma": warps,
             "mbarrier": _MBARRIER_AGENTS,
         }
         #: Two more columns hold the latest flag that was acquired, and that was merely read.
@@ -108,6 +111,14 @@ class Timeline:
             (name for name, first in reversed(self.first_agent.items()) if agent >= first), ""
         )
 
+    def is_generic_proxy(self, stamps: Array) -> Array:
+        """Whether each access was a thread's own, or its `cp.async`."""
+        generic = (stamps > 0) & (stamps < ASYNC)
+        if first := self.first_agent.get("cp.async"):
+            agent = stamps >> _LANE_BITS & (1 << _AGENT_BITS) - 1
+            generic |= (agent >= first) & (agent < first + self.warps)
+        return np.asarray(generic)
+
     def mbarrier_agent(self, number: int) -> int:
         return self.first_agent["mbarrier"] + number % _MBARRIER_AGENTS
 
@@ -136,16 +147,37 @@ class Clocks:
         self.met: Array | None = None
         #: Stamps up to this are of a block's own threads, before a barrier of all its threads.
         self.settled = 0
+        #: When each block last ran each of those fences.
+        self.fences = np.zeros((2, batch.blocks), int)
 
     def async_authors(self, feature: str, ids: Array) -> Array:
         warps = ids >> 5
-        own = self.own[warps] >> 2 if feature == "wgmma" else self.own[warps]
-        return ASYNC | author(self.block[warps], self.timeline.first_agent[feature] + own, ids & 31)
+        agents = self.timeline.first_agent[feature] + self.own[warps]
+        return ASYNC | author(self.block[warps], agents, ids & 31)
 
     def publish(self, warps: Array) -> Array:
         """What another agent learns by synchronising with each of these warps now."""
         clocks = self.known[warps]
         clocks[np.arange(len(warps)), PLAIN, self.rank[warps], self.own[warps]] = self.timeline.now
+        return clocks
+
+    def publish_for_warpgroup(self, warps: Array) -> Array:
+        """The same, but each warp's wait for a wgmma speaks for its whole warpgroup.
+
+        That is how CUTLASS frees a stage: one thread of a consumer arrives at an mbarrier.
+        """
+        clocks = self.publish(warps)
+        if first := self.timeline.first_agent.get("wgmma"):
+            rows, ranks, own = (
+                each[:, None] for each in (np.arange(len(warps)), self.rank[warps], self.own[warps])
+            )
+            four = (
+                rows,
+                PLAIN,
+                ranks,
+                first + np.minimum(own & -4 | np.arange(4), self.timeline.warps - 1),
+            )
+            clocks[four] = np.maximum(clocks[four], clocks[rows, PLAIN, ranks, first + own])
         return clocks
 
     def learn(self, warps: Array, clocks: Array) -> None:
@@ -158,8 +190,7 @@ class Clocks:
             self.known[at] = np.maximum(self.known[at], ticks)
 
     def entry(self, feature: str, warps: Array) -> tuple[Array, int, Array, Array]:
-        own = self.own[warps] >> 2 if feature == "wgmma" else self.own[warps]
-        return warps, PLAIN, self.rank[warps], self.timeline.first_agent[feature] + own
+        return warps, PLAIN, self.rank[warps], self.timeline.first_agent[feature] + self.own[warps]
 
     def sync_warps(self, warps: Array) -> None:
         self.known[warps, PLAIN, self.rank[warps], self.own[warps]] = self.timeline.now
@@ -186,8 +217,13 @@ class Clocks:
         if self.timeline.planes > 1:
             self.known[warps, FENCED] = self.publish(warps)[:, PLAIN]
 
+    def note_fence(self, kind: int, warps: Array) -> None:
+        self.fences[kind, warps // self.timeline.warps] = self.timeline.now
+
     def release(self, warps: Array, scope: str) -> None:
         timeline = self.timeline
+        if scope != "cta":
+            self.note_fence(CLUSTER_RELEASE, warps)
         if timeline.released is None:
             timeline.released = np.zeros((2, timeline.blocks, timeline.agents), np.int32)
         starts = run_starts(self.cluster_start[warps])

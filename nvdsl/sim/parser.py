@@ -433,11 +433,15 @@ class _Parser:
         if self.accept("{"):
             result = Vector(tuple(self.listed(self.operand, "}")))
         elif self.accept("["):
-            base, *rest = self.listed(self.operand, "]") or [None]
+            base, *rest = self.listed(self.operand, "]") or [Vector(())]
             if not isinstance(base, Name | Number):
                 raise self.error("an address must start with a name or a number")
             return Address(base, tuple(rest))
-        elif self.next == "!" and _IDENTIFIER.match(self.tokens[self.at + 1]):
+        elif (
+            self.next in ("!", "-")
+            and self.tokens[self.at + 1] != "WARP_SZ"
+            and _IDENTIFIER.match(self.tokens[self.at + 1])
+        ):
             self.take()
             return Name(self.take(), negated=True)
         elif _IDENTIFIER.match(self.next) and self.next != "WARP_SZ":

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nvdsl.errors import Place
-from nvdsl.runtime.device import LaunchShape
+from nvdsl.runtime.device import Image, LaunchShape
 from nvdsl.sim.heap import Allocation
 from nvdsl.sim.lanes import Group
 from nvdsl.sim.scalars import Array
@@ -31,7 +31,8 @@ class LineCounts:
     #: The Python or MLIR line, then those that it was inlined into. Empty if the PTX has none.
     sources: tuple[Place, ...]
     warp_instructions: int = 0
-    #: Out of 32 for each warp instruction. Lanes whose guard is false are not active.
+    #: Out of 32 for each warp instruction: the lanes that reach it, and those whose guard is true.
+    issued_lanes: int = 0
     active_lanes: int = 0
     #: The 32-byte sectors that each warp's access touches, and the distinct bytes that it uses.
     global_sectors: int = 0
@@ -47,6 +48,7 @@ class LineCounts:
 class LaunchProfile:
     kernel: str
     shape: LaunchShape
+    image: Image
     #: By the number of the PTX line. Lines that never ran are absent.
     lines: dict[int, LineCounts] = field(default_factory=dict)
 
@@ -65,6 +67,7 @@ class Counter:
     def count_instruction(self, site: Site, issued: Group, active: Group | None) -> None:
         line, lanes = self._line(site), 0 if active is None else active.size
         line.warp_instructions += len(issued.lanes.starts)
+        line.issued_lanes += issued.size
         line.active_lanes += lanes
         line.flops += site.flops * lanes
 

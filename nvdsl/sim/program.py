@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from functools import cache
 
 import numpy as np
@@ -20,6 +21,7 @@ from nvdsl.sim.hardware import (
     WINDOWS,
 )
 from nvdsl.sim.heap import Heap, Segment
+from nvdsl.sim.instructions.stack import reserve_dynamic_stack
 from nvdsl.sim.instructions.wgmma_hazards import watch_wgmma_registers
 from nvdsl.sim.lanes import Group
 from nvdsl.sim.layout import Layout, layout_of, pack
@@ -37,7 +39,8 @@ class Program:
     """A loaded image. Its global variables keep their values from one launch to the next."""
 
     def __init__(self, image: Image, heap: Heap) -> None:
-        self.regions = image.shared_regions
+        # A copy, since the simulator forgets a program when its image is gone.
+        self.image = dataclasses.replace(image)
         self.heap = heap
         self.module = parse(image.ptx)
         symbols = list(self.module.scope.names.values())
@@ -116,7 +119,9 @@ class Kernel:
         self.program = program
         self.function = function
         self.name = function.name
-        self.regions: tuple[SharedRegion, ...] = tuple(program.regions.get(self.name, ()))
+        self.regions: tuple[SharedRegion, ...] = tuple(
+            program.image.shared_regions.get(self.name, ())
+        )
         declared = [each for each in function.parameters if isinstance(each, Variable)]
         if len(declared) != len(function.parameters) or function.body is None:
             raise program.module.error(
@@ -137,6 +142,7 @@ class Kernel:
 
     def routine(self, function: Function) -> Routine:
         if function not in self.routines:
+            reserve_dynamic_stack(function)
             formals = [] if function.is_kernel else [*function.parameters, *function.results]
             stack = [
                 each
@@ -172,9 +178,8 @@ class Kernel:
             self.shared[symbol] = 0
             placed = cache(lambda: np.array([self.shared[symbol]]))
             return lambda g: placed()
-        is_parameter = isinstance(symbol, Variable) and symbol in self.parameters
-        table = self.parameters if is_parameter else {}
-        address = np.array([table.get(symbol) or self.program.address_of(symbol)])  # type: ignore[arg-type]
+        parameter = self.parameters.get(symbol) if isinstance(symbol, Variable) else None
+        address = np.array([parameter or self.program.address_of(symbol)])
         return lambda g: address
 
     def _place_shared_variables(self) -> None:
@@ -193,8 +198,8 @@ class Kernel:
             gap = min(round_up(variable.nbytes, 1024), max(spare // len(static) & -1024, 1024))
             shift += gap if shift + gap <= spare else 0
         self.dynamic_start = round_up(end + shift, max([16, *(each.align for each in dynamic)]))
-        self.dynamic_name = dynamic[0].name if dynamic else "dynamic shared memory"
-        self.static_ranges = [(each.name, self.shared[each], each.nbytes) for each in static]
+        self.dynamic_name = dynamic[0].label if dynamic else "dynamic shared memory"
+        self.static_ranges = [(each.label, self.shared[each], each.nbytes) for each in static]
         self.shared.update(dict.fromkeys(dynamic, self.dynamic_start))
 
     def shared_layout(self, dynamic_bytes: int) -> Layout:
@@ -211,15 +216,21 @@ class Kernel:
     def _decode(self, routine: Routine) -> None:
         function = routine.function
         last = Statement(("ret",), (), None, function.scope, function.line, None)
-        decoded = [self._decode_one(routine, each) for each in (*(function.body or ()), last)]
+        decoded = [
+            self._decode_one(routine, each)
+            for each in (*function.prologue, *(function.body or ()), last)
+        ]
         watch_wgmma_registers(decoded)
-        pieces = [_guarded_steps(each, index) for index, each in enumerate(decoded)]
+        added = len(function.prologue)
+        pieces = [_guarded_steps(each, index) for index, each in enumerate(decoded, -added)]
         starts = np.cumsum([0, *map(len, pieces)]).tolist()
         for start, steps in zip(starts, pieces, strict=False):
             for index, step in enumerate(steps, start):
                 if isinstance(step.action, Jump):
                     targets = step.action.targets
-                    targets[:] = [index + 1 if each < 0 else starts[each] for each in targets]
+                    targets[:] = [
+                        index + 1 if each < 0 else starts[added + each] for each in targets
+                    ]
                 elif isinstance(step.action, Leave):
                     for result in function.results:
                         step.uses |= 1 << result.index if isinstance(result, Register) else 0

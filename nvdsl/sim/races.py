@@ -27,7 +27,8 @@ _REMEDIES = {
     "bulk read": "Wait until the bulk store has read its source (`cp.async.bulk.wait_group.read`),"
     " then put a barrier before other threads' accesses.",
     "bulk write": "Wait for the bulk store's group (`cp.async.bulk.wait_group`) first.",
-    "wgmma": "Wait for the wgmma (`wgmma.wait_group`) before its operand is released or refilled.",
+    "wgmma": "Wait for the wgmma (`wgmma.wait_group`), then pass a barrier or release the stage,"
+    " before its operand is refilled.",
     "mbarrier": "Wait for the right phase of the copy's mbarrier first, and let that phase expect"
     " all of the copy's bytes.",
 }
@@ -117,6 +118,13 @@ class Shadow:
             touch.batch.clocks.observe(ids, flags, touch.access.acquires)
         self._record_read(cells, stamps)
 
+    def last_write(self, offset: int, nbytes: int) -> int:
+        """The tick at which the launch last wrote any of these bytes, or 0."""
+        cells = (
+            slice(offset // self.cell, (offset + nbytes) // self.cell) if self.cell else slice(0)
+        )
+        return int(self.timeline.tick_of(self.write[cells]).max(initial=0))
+
     def _record_deferred(self) -> None:
         for units, nbytes, stamps in self.deferred:
             self._record_read(*self._cells(units, nbytes, stamps))
@@ -205,9 +213,9 @@ class Shadow:
         # Fences of global memory are not followed: any one in the kernel is taken to do.
         if not touch.is_shared and "global proxy fence" in touch.batch.launch.kernel.features:
             return
-        if written.min() >= ASYNC:
+        if "cp.async" not in self.timeline.first_agent and written.min() >= ASYNC:
             return
-        bad = np.flatnonzero((written > 0) & (written < ASYNC))
+        bad = np.flatnonzero(self.timeline.is_generic_proxy(written))
         if len(bad):
             if touch.is_shared:
                 bad = bad[~touch.batch.clocks.precede(written[bad], ids[bad], FENCED)]
@@ -236,7 +244,9 @@ class Shadow:
         tick, _, block, agent, lane = (int(each) for each in self.timeline.unpack(earlier[first]))
         site, feature = self.timeline.sites[tick], self.timeline.feature_of(agent)
         buffer, where = touch.describe(int(cells[first]) * self.cell)
-        if feature:
+        if feature and remedy:
+            other = f"is {participle} by `{site.opcode}`"
+        elif feature:
             other, between = f"is being {participle} by `{site.opcode}`", "no wait"
         else:
             thread, index = batch.launch.thread_at(agent * 32 + lane), batch.launch.block_at(block)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from fractions import Fraction
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -27,11 +28,17 @@ TO_INTEGER: dict[str, Callable[[Array], Array]] = {
 _LARGEST = float(np.finfo(np.float64).max)
 
 
+@cache
+def limits(dtype: np.dtype[Any]) -> Any:
+    """`np.finfo`, for the narrow types too."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def _format(type_: Scalar) -> tuple[int, int, float]:
     """Bits of fraction, the least normal exponent, and the largest finite value."""
     if type_.name == "tf32":
         return 10, -126, (2 - 2.0**-10) * 2.0**127
-    info = ml_dtypes.finfo(type_.dtype)
+    info = limits(type_.dtype)
     return info.nmant, info.minexp, float(info.max)
 
 
@@ -52,7 +59,7 @@ def narrow(values: Array, type_: Scalar, mode: str, saturates: bool = False) -> 
 
 def flush(values: Array) -> Array:
     """Subnormals become zeros of the same sign."""
-    tiny = np.abs(values) < ml_dtypes.finfo(values.dtype).smallest_normal
+    tiny = np.abs(values) < limits(values.dtype).smallest_normal
     return np.where(tiny, values * values.dtype.type(0), values) if tiny.any() else values
 
 
@@ -67,7 +74,7 @@ def to_odd(nearest: Array, error: Array) -> Array:
     bits = nearest.view(np.int64)
     moves = (error != 0) & np.isfinite(error) & (bits & 1 == 0)
     outward = (error > 0) == (bits >= 0)
-    return (bits + moves * np.where(outward, 1, -1)).view(np.float64)
+    return np.asarray(bits + moves * np.where(outward, 1, -1)).view(np.float64)
 
 
 def add_narrow(a: Array, b: Array, type_: Scalar, mode: str) -> Array:

@@ -265,7 +265,7 @@ class Scheduler:
         """Lets lanes past a wait that hardware would likely get past, and reports it."""
         for key, g in sorted(self.parked.items()):
             block = g.frame.routine.blocks[g.pc]
-            if block.gate and block.gate.yields:
+            if block.gate and block.gate.yields and self.launch.on_fault:
                 self.batch.site = block.steps[0].site
                 self.batch.fault(block.gate.explain(g))
                 self.forced.add(key)

@@ -123,7 +123,9 @@ class Simulator(Device):
             report = self._report_once if self._on_fault else None
             launch = Launch(function, shape, parameters, next(self._launch_numbers), report)
             if self._profiles is not None:
-                self._profiles.append(LaunchProfile(function.name, launch.shape))
+                self._profiles.append(
+                    LaunchProfile(function.name, launch.shape, function.program.image)
+                )
                 launch.profile = Counter(self._profiles[-1])
             self._streams.submit(stream, launch)
 

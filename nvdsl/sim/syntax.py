@@ -13,6 +13,7 @@ PTX_FILE = "<ptx>"
 
 class Name(NamedTuple):
     text: str
+    #: `!p`, or the `-a` of a `vmad`.
     negated: bool = False
     offset: int = 0
 
@@ -80,6 +81,11 @@ class Variable:
     extern: bool = False
     initial: list[Number | Pointer] = field(default_factory=list)
 
+    @property
+    def label(self) -> str:
+        """For reports: the name, less a `$` suffix that only keeps it apart from other names."""
+        return self.name.partition("$")[0] or self.name
+
 
 @dataclass(frozen=True, eq=False)
 class Label:
@@ -139,6 +145,8 @@ class Function:
     #: None for a declaration.
     body: list[Statement] | None = None
     variables: list[Variable] = field(default_factory=list)
+    #: Statements that the simulator adds before the body.
+    prologue: list[Statement] = field(default_factory=list)
 
 
 #: A `Vector` here is a vector register, and lists its elements.

@@ -12,7 +12,7 @@ from nvdsl.errors import KernelError
 from nvdsl.sim.decoder import Instruction, Unsupported, instruction
 from nvdsl.sim.hardware import RANK_SHIFT, WINDOW_BYTES, WINDOWS
 from nvdsl.sim.lanes import Group
-from nvdsl.sim.ordering import STRONG, WEAK
+from nvdsl.sim.ordering import CLUSTER_RELEASE, STRONG, TENSOR_MAP_ACQUIRE, WEAK
 from nvdsl.sim.races import Access
 from nvdsl.sim.scalars import B64, PRED, U32, Array, columns, join, split
 from nvdsl.sim.syntax import Variable
@@ -99,12 +99,11 @@ def _load(ins: Instruction) -> None:
         raise Unsupported("an H100 moves at most 16 bytes for each thread")
     write = ins.write(0, type_) if count == 1 else ins.write_table(0, type_, count)
 
-    targets = [ins.register_index(each) for each in ins.items(0)]
+    targets = [ins.register_index(each) for each in ins.items(0, count)]
 
     def mark(g: Group, unwritten: Array, origin: Origin) -> None:
-        elements = unwritten.reshape(g.size, count, -1).any(axis=2)
-        for target, lanes in zip(targets, elements.T, strict=False):
-            g.batch.undefined.mark(g, target, lanes, origin)
+        for target, element in zip(targets, np.hsplit(unwritten, count), strict=True):
+            g.batch.undefined.mark(g, target, np.asarray(element.any(axis=1)), origin)
 
     def run(g: Group) -> None:
         if access.strength:
@@ -127,8 +126,6 @@ def _store(ins: Instruction) -> None:
     def run(g: Group) -> None:
         values = readers[0](g) if count == 1 else join(columns([read(g) for read in readers]))
         how.before(g)
-        for check in g.batch.store_checks:
-            check(g)
         g.batch.memory.store(space, address(g), values, g.ids, how.access)
 
     ins.do(run)
@@ -138,9 +135,8 @@ def _store(ins: Instruction) -> None:
 def _fence(ins: Instruction) -> None:
     scope = ins.choice(*SCOPES, "gl")
     order = ins.option("sc", "acq_rel", "acquire", "release")
-    # These restricted fences order only what cluster barriers are taken to order anyway.
     if ins.option("mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"):
-        ins.do(lambda g: None)
+        ins.do(lambda g: g.batch.clocks.note_fence(CLUSTER_RELEASE, g.lanes.warps))
     else:
         releases, acquires = order != "acquire", order != "release"
         ins.do(lambda g: g.batch.clocks.fence(g.lanes, scope, releases, acquires))
@@ -150,12 +146,15 @@ def _fence(ins: Instruction) -> None:
 def _proxy_fence(ins: Instruction) -> None:
     proxy = ins.choice("async", "async::generic", "alias", "tensormap::generic")
     space = state_space(ins)
-    ins.ignore(*SCOPES, "acquire", "release")
+    acquires = ins.option("acquire", "release") == "acquire"
+    ins.ignore(*SCOPES)
     ins.ignore("sync_restrict::shared::cta", "sync_restrict::shared::cluster")
     if proxy.startswith("async") and space in ("generic", "global"):
         ins.kernel.features.add("global proxy fence")
     if proxy.startswith("async") and space != "global":
         ins.do(lambda g: g.batch.clocks.proxy_fence(g.lanes.warps))
+    elif proxy.startswith("tensormap") and acquires:
+        ins.do(lambda g: g.batch.clocks.note_fence(TENSOR_MAP_ACQUIRE, g.lanes.warps))
     else:
         ins.do(lambda g: None)
 
@@ -191,7 +190,7 @@ def _is_in_space(ins: Instruction) -> None:
 
 
 def _own_rank(g: Group) -> Array:
-    return g.batch.clocks.rank[g.ids >> 5]
+    return np.asarray(g.batch.clocks.rank[g.ids >> 5])
 
 
 def _rank_of(g: Group, addresses: Array) -> Array:

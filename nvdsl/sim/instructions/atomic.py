@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nvdsl.sim import rounding
-from nvdsl.sim.decoder import Instruction, instruction
+from nvdsl.sim.decoder import Instruction, Unsupported, instruction
 from nvdsl.sim.instructions.access import expect_with_policy, note_poll, semantics, state_space
 from nvdsl.sim.instructions.bits import LOGIC
 from nvdsl.sim.instructions.floating import extreme
@@ -32,6 +32,18 @@ REDUCTIONS: dict[str, Combine] = {
 
 def _replace(old: Array, new: Array) -> Array:
     return new
+
+
+def can_reduce(name: str, type_: Scalar) -> bool:
+    if type_.kind == "float":
+        return name in ("add", "min", "max") and (type_.half or type_).bits >= 16
+    return type_.kind != "pred" and (type_.bits <= 64 or name in ("exch", "cas"))
+
+
+def reduced_type(ins: Instruction, name: str) -> Scalar:
+    if not can_reduce(name, type_ := ins.type()):
+        raise Unsupported(f"there is no atomic `.{name}` of .{type_.name}")
+    return type_
 
 
 def reduction(name: str, type_: Scalar, operands: Array) -> Update:
@@ -95,7 +107,7 @@ def _atomic(ins: Instruction) -> None:
     how = semantics(ins, COMPARE_AND_SWAP if name == "cas" else STRONG)
     access = how.access._replace(acquires=how.access.acquires and returns)
     ins.ignore("noftz")
-    count, type_ = int(ins.option("v2", "v4", "v8", default="v1")[1]), ins.type()
+    count, type_ = int(ins.option("v2", "v4", "v8", default="v1")[1]), reduced_type(ins, name)
     expect_with_policy(ins, 2 + returns + (name == "cas"))
     address, operand = ins.address(returns, space), ins.read_table(returns + 1, type_, count)
     new = ins.read(3, type_) if name == "cas" else None

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from nvdsl.errors import KernelError
+from nvdsl.errors import FaultKind, KernelError
 from nvdsl.sim.batch import Batch
 from nvdsl.sim.decoder import Instruction, instruction
 from nvdsl.sim.flow import Gate
 from nvdsl.sim.instructions.convergence import converge
+from nvdsl.sim.instructions.skips import Skips
 from nvdsl.sim.lanes import LANE_BITS, Group, run_starts
+from nvdsl.sim.ordering import CLUSTER_RELEASE
 from nvdsl.sim.scalars import PRED, U32, Array
-from nvdsl.sim.sites import Site
 
 BARRIERS = 16
 _NONE = -1
@@ -45,8 +46,8 @@ class NamedBarriers:
                 f" threads in a block of {batch.launch.threads}"
             )
             remedy = "Barriers are numbered 0 to 15, and count a multiple of 32 threads."
-            kind = "deadlock" if g.spread(threads)[first] > batch.stride else "illegal"
-            raise batch.error(kind, cause, remedy, g.ids[first])  # type: ignore[arg-type]
+            kind: FaultKind = "deadlock" if g.spread(threads)[first] > batch.stride else "illegal"
+            raise batch.error(kind, cause, remedy, g.ids[first])
         barriers = batch.block_of[g.ids] * BARRIERS + numbers
         self.expected[barriers] = threads // 32
         return np.asarray(barriers)
@@ -62,7 +63,7 @@ class NamedBarriers:
         self.batch.changes += 1
 
     def running_warps(self) -> Array:
-        return np.count_nonzero(self.batch.alive.reshape(self.batch.blocks, -1), axis=1)
+        return np.asarray(np.count_nonzero(self.batch.alive.reshape(self.batch.blocks, -1), axis=1))
 
     def settle(self) -> None:
         """Counts each warp whose running lanes have all arrived, and opens full barriers."""
@@ -74,14 +75,30 @@ class NamedBarriers:
             self.count(warps, self.counted[warps])
         needed = np.where(self.expected, self.expected, self.running_warps().repeat(BARRIERS))
         if len(full := np.flatnonzero((self.arrived > 0) & (self.arrived >= needed))):
+            self._check_crowding(full)
             self._release(full)
+
+    def _check_crowding(self, full: Array) -> None:
+        """Hardware would let the first warps through together, whichever those were."""
+        expected = self.expected[full]
+        if len(crowded := full[(expected > 1) & (self.arrived[full] > expected)]):
+            barrier, batch = crowded[0], self.batch
+            cause = (
+                f"race: barrier {barrier % BARRIERS} counts {self.expected[barrier] * 32} threads,"
+                f" but {self.arrived[barrier] * 32} can reach it at once"
+            )
+            remedy = "Give each set of warps a barrier of its own, or count them all."
+            lane = max((self.awaited == barrier).argmax(), barrier // BARRIERS * batch.stride)
+            batch.fault(batch.error("race", cause, remedy, lane))
 
     def _release(self, full: Array) -> None:
         batch = self.batch
         warps = np.flatnonzero(np.isin(self.counted, full))
         position = np.searchsorted(full, self.counted[warps])
         clocks = np.stack([self.clocks.pop(barrier) for barrier in full.tolist()])
-        batch.clocks.learn(warps, clocks[position])
+        alone = self.expected[self.counted[warps]] == 1
+        batch.clocks.learn(warps[~alone], clocks[position[~alone]])
+        batch.clocks.sync_warps(warps[alone])
         if len(everyone := full[self.expected[full] == 0] // BARRIERS):
             batch.clocks.sync_blocks(everyone)
         ids, voted = warps[:, None] * 32 + np.arange(32), batch.alive[warps, None] & LANE_BITS != 0
@@ -89,6 +106,8 @@ class NamedBarriers:
             tally[ids] = np.bincount(position, votes.sum(axis=1), len(full))[position, None]
         self.awaited[ids] = self.counted[warps] = _NONE
         self.arrived[full] = 0
+        if skips := batch.existing(Skips):
+            skips.leave(ids)
         batch.changes += 1
 
     def explain(self, g: Group) -> KernelError:
@@ -116,24 +135,35 @@ def _barrier(ins: Instruction) -> None:
     has_count = len(ins.operands) == (4 if reduces else 2)
     threads = ins.read(reduces + 1, U32) if has_count else lambda g: zero
     vote = ins.read(len(ins.operands) - 1, PRED) if reduces else None
+
+    def note_wait(g: Group) -> None:
+        if not has_count:
+            g.batch.unit(Skips).wait(g, aligned)
+
     if aligned or kind == "arrive":
-        converge(ins)
+        converge(ins, note_wait)
 
     def arrive(g: Group) -> None:
         batch, numbers, counts = g.batch, number(g), threads(g)
-        everyone = g.size == batch.live and len(numbers) == len(counts) == 1 and kind == "sync"
-        if everyone and numbers[0] < BARRIERS and counts[0] in (0, g.size / batch.blocks):
+        if (
+            kind == "sync"
+            and g.size == batch.live
+            and len(numbers) == len(counts) == 1
+            and numbers[0] < BARRIERS
+            and (not counts[0] or (batch.running == counts[0]).all())
+        ):
+            if skips := batch.existing(Skips):
+                skips.leave(g.ids)
             return batch.clocks.sync_blocks()
         unit = batch.unit(NamedBarriers)
         barriers = unit.open(g, numbers, counts)
         if kind == "arrive":
             unit.count(g.lanes.warps, barriers[g.lanes.starts])
         else:
+            note_wait(g)
             unit.awaited[g.ids] = barriers
             unit.votes[g.ids] = vote(g) if vote else False
         unit.settle()
-        if not has_count:
-            batch.unit(Skips).arrive(g)
 
     def ready(g: Group) -> Array | None:
         unit = g.batch.existing(NamedBarriers)
@@ -160,56 +190,6 @@ def _reduction(ins: Instruction) -> None:
     ins.do(run)
 
 
-class Skips:
-    """Tells a barrier in divergent code from an early exit, which hardware treats alike.
-
-    A thread skipped the barrier if, while others wait there, it stores in the code that follows
-    the barrier and then exits.
-    """
-
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
-        #: For each lane, its index in `sites` if it is past a barrier that others wait at.
-        self.skipped = np.full(batch.size, _NONE)
-        self.sites: list[Site] = []
-        #: For each block, the same index for the barrier that it last stopped at.
-        self.waits_at = np.full(batch.blocks, _NONE)
-        self.following: list[set[Site]] = []
-        batch.exit_checks.append(self.check_exit)
-        batch.store_checks.append(self.note_store)
-
-    def arrive(self, g: Group) -> None:
-        if (site := self.batch.site) not in self.sites:
-            self.sites.append(site)
-            self.following.append(g.frame.routine.sites_after(g.pc))
-        self.skipped[g.ids] = _NONE
-        self.waits_at[self.batch.block_of[g.ids]] = self.sites.index(site)
-
-    def note_store(self, g: Group) -> None:
-        batch = self.batch
-        if g.size == batch.live or ((at := batch.site.statement.location) and at.merged):
-            return
-        barriers = batch.unit(NamedBarriers)
-        for index, following in enumerate(self.following):
-            if batch.site in following:
-                awaited = barriers.awaited.reshape(batch.blocks, -1).max(axis=1)
-                waiting = (awaited != _NONE) & (barriers.expected[awaited] == 0)
-                blocks = waiting & (self.waits_at == index)
-                self.skipped[g.ids[blocks[batch.block_of[g.ids]]]] = index
-
-    def check_exit(self, g: Group) -> None:
-        if (skipped := self.skipped[g.ids]).max() != _NONE:
-            batch = self.batch
-            batch.site = self.sites[skipped.max()]
-            cause = (
-                "this barrier is in divergent code: other threads wait at it, and this one skips it"
-            )
-            remedy = (
-                "Move the barrier out of the branch, so that every thread of the block runs it."
-            )
-            batch.fault(batch.error("deadlock", cause, remedy, g.ids[skipped.argmax()]))
-
-
 class ClusterBarrier:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
@@ -227,11 +207,14 @@ class ClusterBarrier:
         if (wrong := self.arrivals[g.ids] - self.waits[g.ids] != ahead).any():
             cause = "a thread must arrive at the cluster barrier and wait for it in turn"
             remedy = "Pair each `barrier.cluster.arrive` with one `barrier.cluster.wait`."
-            kind = "deadlock" if ahead else "illegal"
-            raise self.batch.error(kind, cause, remedy, g.ids[wrong.argmax()])  # type: ignore[arg-type]
+            kind: FaultKind = "deadlock" if ahead else "illegal"
+            raise self.batch.error(kind, cause, remedy, g.ids[wrong.argmax()])
 
-    def arrive(self, g: Group) -> None:
+    def arrive(self, g: Group, releases: bool) -> None:
+        """A relaxed arrival orders as much as any other, except an mbarrier's initialisation."""
         self.check_turn(g, ahead=0)
+        if releases:
+            self.batch.clocks.note_fence(CLUSTER_RELEASE, g.lanes.warps)
         self.arrivals[g.ids] += 1
         clusters = self.cluster_of(g.lanes.warps * 32)
         starts = run_starts(clusters)
@@ -242,7 +225,7 @@ class ClusterBarrier:
     def missing(self) -> Array:
         running = (self.batch.alive[:, None] & LANE_BITS != 0).reshape(len(self.phase), -1)
         behind = self.arrivals.reshape(running.shape) <= self.phase[:, None]
-        return np.count_nonzero(running & behind, axis=1)
+        return np.asarray(np.count_nonzero(running & behind, axis=1))
 
     def ready(self, g: Group) -> Array:
         self.check_turn(g, ahead=1)
@@ -266,12 +249,13 @@ class ClusterBarrier:
 
 @instruction("barrier.cluster")
 def _cluster_barrier(ins: Instruction) -> None:
-    ins.ignore("release", "relaxed", "acquire")
+    ins.ignore("release", "acquire")
+    releases = not ins.flag("relaxed")
     ins.expect(0)
     if ins.flag("aligned"):
         converge(ins)
     if ins.choice("arrive", "wait") == "arrive":
-        ins.do(lambda g: g.batch.unit(ClusterBarrier).arrive(g))
+        ins.do(lambda g: g.batch.unit(ClusterBarrier).arrive(g, releases))
     else:
         unit = ClusterBarrier
         ins.do(Gate(lambda g: g.batch.unit(unit).ready(g), lambda g: g.batch.unit(unit).explain(g)))

@@ -11,9 +11,9 @@ from nvdsl.sim.batch import Batch
 from nvdsl.sim.decoder import Instruction, Unsupported, instruction
 from nvdsl.sim.flow import Reader
 from nvdsl.sim.hardware import RANK_SHIFT
-from nvdsl.sim.instructions.access import expect_with_policy, state_space
+from nvdsl.sim.instructions.access import CACHE_HINTS, expect_with_policy, state_space
 from nvdsl.sim.instructions.async_copy import CommitGroups
-from nvdsl.sim.instructions.atomic import REDUCTIONS, reduction
+from nvdsl.sim.instructions.atomic import REDUCTIONS, reduced_type, reduction
 from nvdsl.sim.instructions.mbarrier import Mbarriers
 from nvdsl.sim.lanes import Group
 from nvdsl.sim.ordering import STRONG
@@ -49,6 +49,10 @@ class BulkGroups(CommitGroups):
 class Reduce(NamedTuple):
     name: str
     type: Scalar
+
+
+def _reduce(ins: Instruction) -> Reduce:
+    return Reduce(name := ins.choice(*REDUCTIONS), reduced_type(ins, name))
 
 
 def write(
@@ -151,7 +155,7 @@ def _bulk_copy(ins: Instruction) -> None:
     if "generic" in (to, origin) or to == origin:
         raise Unsupported("it needs a source and a destination in different state spaces")
     ins.ignore("noftz", "relaxed", "cluster")
-    reduce = Reduce(ins.choice(*REDUCTIONS), ins.type()) if "reduce" in ins.opcode else None
+    reduce = _reduce(ins) if "reduce" in ins.opcode else None
     target, source, size = ins.address(0, to), ins.address(1, origin), ins.read(2, U32)
 
     def store(g: Group) -> None:
@@ -171,6 +175,9 @@ def _bulk_copy(ins: Instruction) -> None:
             values = g.batch.memory.load(origin, sources[copies] + offsets, CHUNK, ids, access)
             targets = plan.spread(g.spread(target(g)))[copies] + offsets
             write(g.batch, "shared::cluster", targets, values, ids, authors, reduce)
+            if origin != "global":
+                barriers = [plan.barriers[each] for each in plan.index]
+                plan.unit.note_copies(g.batch.block_of[plan.ids], barriers)
             plan.complete(sizes)
 
     if to == "global":
@@ -186,10 +193,12 @@ def _bulk_copy(ins: Instruction) -> None:
 def _remote_store(ins: Instruction) -> None:
     ins.ignore("weak", "relaxed", "cluster")
     space, count = state_space(ins), int(ins.option("v2", "v4", default="v1")[1])
-    name, type_ = ins.choice(*REDUCTIONS) if ins.opcode == "red.async" else "", ins.type()
+    reduce = _reduce(ins) if ins.opcode == "red.async" else None
+    type_ = reduce.type if reduce else ins.type()
+    if count * type_.nbytes > CHUNK:
+        raise Unsupported("an H100 moves at most 16 bytes for each thread")
     target, deliver = ins.address(0, space), delivery(ins, 2, space)
     source: Reader = ins.read_table(1, type_, count)
-    reduce = Reduce(name, type_) if name else None
 
     def run(g: Group) -> None:
         plan = deliver(g)
@@ -223,5 +232,6 @@ def _wait(ins: Instruction) -> None:
 @instruction("cp.async.bulk.prefetch")
 def _prefetch(ins: Instruction) -> None:
     ins.ignore("tensor", "1d", "2d", "3d", "4d", "5d", "L2", "global", "tile", "L2::cache_hint")
+    ins.ignore("im2col", *CACHE_HINTS)
     ins.bracketed(0)
     ins.do(lambda g: None)

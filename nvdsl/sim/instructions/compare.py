@@ -16,7 +16,7 @@ from nvdsl.sim.scalars import PRED, Array, Scalar, join, split
 
 Comparison = Callable[[Array, Array], Any]
 
-_ORDERED: dict[str, Comparison] = {
+ORDERED: dict[str, Comparison] = {
     "eq": np.equal,
     "ne": np.not_equal,
     "lt": np.less,
@@ -24,8 +24,8 @@ _ORDERED: dict[str, Comparison] = {
     "gt": np.greater,
     "ge": np.greater_equal,
 }
-_INTEGER = _ORDERED | {"lo": np.less, "ls": np.less_equal, "hi": np.greater, "hs": np.greater_equal}
-_FLOAT: dict[str, Comparison] = _ORDERED | {
+_INTEGER = ORDERED | {"lo": np.less, "ls": np.less_equal, "hi": np.greater, "hs": np.greater_equal}
+_FLOAT: dict[str, Comparison] = ORDERED | {
     "ne": lambda a, b: (a < b) | (a > b),
     "equ": lambda a, b: ~((a < b) | (a > b)),
     "neu": np.not_equal,

@@ -84,8 +84,9 @@ def _put(g: Group, holder: Variable | Register, data: Array) -> None:
 
 def _holder(ins: Instruction, operand: Operand) -> Variable | Register | None:
     symbol = ins.symbol(operand)
-    on_stack = isinstance(symbol, Variable) and symbol in ins.routine.offsets
-    return symbol if isinstance(symbol, Register) or on_stack else None  # type: ignore[return-value]
+    if isinstance(symbol, Variable):
+        return symbol if symbol in ins.routine.offsets else None
+    return symbol if isinstance(symbol, Register) else None
 
 
 def _argument(ins: Instruction, operand: Operand) -> Callable[[Group], Array]:

@@ -9,7 +9,7 @@ import numpy as np
 from nvdsl.errors import KernelError
 from nvdsl.sim.batch import Batch
 from nvdsl.sim.decoder import Instruction
-from nvdsl.sim.flow import Gate, Reader, Writer
+from nvdsl.sim.flow import Gate, Reader, Run, Writer
 from nvdsl.sim.lanes import LANE_BITS, Frame, Group, Lanes, run_starts
 from nvdsl.sim.scalars import B32, Array
 
@@ -34,17 +34,16 @@ def divergence(g: Group, absent: Array) -> KernelError:
     return g.batch.error("deadlock", cause, remedy, g.ids[first])
 
 
-def converge(ins: Instruction, masks: Reader = lambda g: FULL_MASK) -> None:
-    """Holds each lane until the running lanes of its mask are at the same instruction."""
+def converge(ins: Instruction, on_wait: Run = lambda g: None) -> None:
+    """Holds each lane until all the running lanes of its warp are at the same instruction."""
 
     def ready(g: Group) -> Array | None:
-        return (
-            None
-            if g.size == g.batch.live or g.lanes.whole_warps
-            else absent_lanes(g, masks(g)) == 0
-        )
+        if g.size == g.batch.live or g.lanes.whole_warps:
+            return None
+        on_wait(g)
+        return np.asarray(absent_lanes(g, FULL_MASK) == 0)
 
-    ins.do(Gate(ready, lambda g: divergence(g, absent_lanes(g, masks(g))), yields=True))
+    ins.do(Gate(ready, lambda g: divergence(g, absent_lanes(g, FULL_MASK)), yields=True))
 
 
 def converge_warpgroup(ins: Instruction) -> None:

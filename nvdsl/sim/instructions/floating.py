@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from nvdsl.sim import rounding
@@ -47,7 +46,7 @@ _TESTS: dict[str, Callable[[Array], Any]] = {
 
 
 def _is_subnormal(a: Array) -> Any:
-    return (a != 0) & (np.abs(a) < ml_dtypes.finfo(a.dtype).smallest_normal)
+    return (a != 0) & (np.abs(a) < rounding.limits(a.dtype).smallest_normal)
 
 
 def canonical_nan(values: Array) -> Array:
@@ -76,7 +75,7 @@ def _finish(ins: Instruction, function: Callable[..., Any], type_: Scalar, opera
 
     def modified(*values: Array) -> Array:
         result = function(*(map(rounding.flush, values) if flushes else values))
-        return reduce(lambda value, step: step(value), after, result)  # type: ignore[no-any-return]
+        return reduce(lambda value, step: step(value), after, result)
 
     ins.compute(lanewise(modified if after else function, type_), type_, *[type_] * operands)
 

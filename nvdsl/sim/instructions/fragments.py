@@ -45,7 +45,7 @@ class Element(NamedTuple):
             return numbers if self.is_float else numbers.astype(np.float64)
         fields = data.view(np.uint8)[..., None] >> np.arange(0, 8, self.bits) & 2**self.bits - 1
         fields = (fields ^ 8) - 8 if self.name == "s4" else fields
-        return fields.reshape(*data.shape[:-1], -1).astype(np.float64)
+        return np.asarray(fields, np.float64).reshape(*data.shape[:-1], -1)
 
 
 def _table(type_: Scalar) -> Array:

@@ -66,7 +66,7 @@ def _with_carry(
 
     The PTX manual says otherwise, but nvcc's 128-bit division reads the flag with `addc`.
     """
-    flag, subtracts = ins.carry_flag(), function is np.subtract
+    flag, subtracts = ins.hidden_register("carry flag", PRED), function is np.subtract
     default = np.array([subtracts])
     carry_in = ins.read(flag, PRED) if ins.opcode.endswith("c") else lambda g: default
     carry_out = ins.write(flag, PRED) if ins.flag("cc") else lambda g, values: None

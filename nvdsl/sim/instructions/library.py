@@ -103,7 +103,8 @@ def _hexadecimal(value: float, precision: int) -> str:
 def _vprintf(g: Group, templates: list[int], arguments: list[int]) -> list[int]:
     memory = g.batch.memory
     strings = {0: "(null)"}
-    texts, counts = [], []
+    texts: list[str] = []
+    counts: list[int] = []
 
     def print_one(lane: int, template: int, cursor: int) -> None:
         # Latin-1 keeps one character for each byte, which is what C's widths count.

@@ -13,7 +13,7 @@ from nvdsl.sim.decoder import Instruction, instruction
 from nvdsl.sim.departure import Visitors
 from nvdsl.sim.instructions.access import SCOPES, state_space
 from nvdsl.sim.lanes import Group, Lanes
-from nvdsl.sim.ordering import ASYNC, PLAIN, author
+from nvdsl.sim.ordering import ASYNC, CLUSTER_RELEASE, PLAIN, author
 from nvdsl.sim.scalars import B64, PRED, U32, Array
 from nvdsl.sim.sites import Site
 
@@ -104,11 +104,19 @@ class Mbarriers:
         stamps = np.array([each.initialised for each in found])
         if stamps.max() <= batch.clocks.settled:
             return
-        if not (ordered := batch.clocks.precede(stamps[index], ids)).all():
-            first = ordered.argmin()
+        blocks = _blocks_and_agents(found)[0]
+        released = batch.clocks.fences[CLUSTER_RELEASE, blocks] >= timeline.tick_of(stamps)
+        visible = released[index] | (blocks[index] == batch.block_of[ids])
+        ordered = batch.clocks.precede(stamps[index], ids)
+        if not (ordered & visible).all():
+            first = (ordered & visible).argmin()
             buffer, where = self.describe(found[index[first]].offset)
-            cause = f"race: this thread uses the {where} with no barrier since its initialisation"
-            remedy = "Put a barrier after `mbarrier.init`: of the cluster, if other blocks use it."
+            missing = "fence" if ordered[first] else "barrier"
+            cause = f"race: this thread uses the {where} with no {missing} since its initialisation"
+            remedy = (
+                "Put a barrier after `mbarrier.init`. If other blocks use it, that is"
+                " `fence.mbarrier_init` and then a barrier of the cluster."
+            )
             error = batch.error("race", cause, remedy, ids[first], buffer)
             site = timeline.sites[int(timeline.tick_of(stamps[index[first]]))]
             error.related.append(("initialised here", site.place))
@@ -138,7 +146,7 @@ class Mbarriers:
         self.settle(barrier)
 
     def publish(self, barrier: Mbarrier, ids: Array) -> None:
-        clocks = self.batch.clocks.publish(np.unique(ids >> 5))
+        clocks = self.batch.clocks.publish_for_warpgroup(np.unique(ids >> 5))
         barrier.clock = np.maximum(barrier.clock, clocks.max(axis=0))
 
     def authors(self, barriers: list[Mbarrier], index: Array) -> Array:
@@ -146,11 +154,15 @@ class Mbarriers:
         blocks, agents = _blocks_and_agents(barriers)
         return np.asarray(ASYNC | author(self.batch.first_block + blocks, agents, 0)[index])
 
+    def note_copies(self, blocks: Array, barriers: list[Mbarrier]) -> None:
+        """Each block's shared memory is in use until a copy completes on the barrier beside it."""
+        self.batch.unit(Visitors).note_copies(blocks, *_blocks_and_agents(barriers))
+
     def deliver(self, barriers: list[Mbarrier], index: Array, nbytes: Array | int) -> None:
         """Completes copies whose accesses have all been made."""
         now, size = self.batch.launch.timeline.now, self.batch.launch.cluster_size
         totals = np.bincount(index, np.broadcast_to(nbytes, index.shape))
-        self.batch.unit(Visitors).note_copies(*_blocks_and_agents(barriers))
+        self.note_copies(_blocks_and_agents(barriers)[0], barriers)
         for barrier, total in zip(barriers, totals.tolist(), strict=True):
             barrier.clock = barrier.clock.copy()
             barrier.clock[PLAIN, barrier.block % size, barrier.agent] = now
@@ -328,9 +340,10 @@ def _arrive_after_copies(ins: Instruction) -> None:
     def run(g: Group) -> None:
         unit, offsets = locate(g)
         for barrier, at in unit.each(offsets, g.ids):
-            _, *entry = g.batch.clocks.entry("cp.async", g.ids[at] >> 5)
+            _, _, ranks, agents = g.batch.clocks.entry("cp.async", g.ids[at] >> 5)
             barrier.clock = barrier.clock.copy()
-            barrier.clock[tuple(entry)] = g.batch.launch.timeline.now
+            # CUTLASS hands such copies to wgmma with no proxy fence, so both planes advance.
+            barrier.clock[:, ranks, agents] = g.batch.launch.timeline.now
             unit.arrive(barrier, g.ids[at], len(at) * counts)
 
     ins.do(run)

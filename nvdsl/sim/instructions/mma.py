@@ -100,8 +100,8 @@ def fused_product(a: Array, b: Array, c: Array, mode: str) -> Array:
     """The f64 tensor cores round after each term, as a chain of `fma` would."""
     for step in range(a.shape[-1]):
         left, right = np.broadcast_arrays(a[..., step, None], b[..., None, :, step])
-        terms = (fragments.to_accumulators(each).ravel() for each in (left, right))
-        c = rounding.fma(*terms, c.ravel(), F64, mode).reshape(c.shape)  # type: ignore[call-arg]
+        x, y = (fragments.to_accumulators(each).ravel() for each in (left, right))
+        c = rounding.fma(x, y, c.ravel(), F64, mode).reshape(c.shape)
     return c
 
 

@@ -15,10 +15,12 @@ from nvdsl.sim.decoder import Instruction, Unsupported, instruction
 from nvdsl.sim.instructions import bulk
 from nvdsl.sim.instructions.access import SCOPES, expect_with_policy, state_space
 from nvdsl.sim.instructions.async_copy import load_prefixes
-from nvdsl.sim.instructions.atomic import REDUCTIONS
+from nvdsl.sim.instructions.atomic import REDUCTIONS, can_reduce
 from nvdsl.sim.instructions.bulk import CHUNK
 from nvdsl.sim.instructions.convergence import whole_warps
 from nvdsl.sim.lanes import Group
+from nvdsl.sim.memory import Part
+from nvdsl.sim.ordering import TENSOR_MAP_ACQUIRE
 from nvdsl.sim.races import Access
 from nvdsl.sim.scalars import S32, UNITS, Array, split
 
@@ -78,6 +80,19 @@ def _box(data: bytes) -> Box | str:
     return tensor_map.fault_in(tensor_map.decode(data)) or Box(data)
 
 
+def _check_acquired(batch: Batch, part: Part, ids: Array) -> None:
+    """TMA reads maps through a cache of its own."""
+    offset = int(part.offsets[0])
+    tick = batch.launch.shadow_of(part.segment).last_write(offset, TENSOR_MAP_BYTES)
+    if (stale := batch.clocks.fences[TENSOR_MAP_ACQUIRE, batch.block_of[ids]] < tick).any():
+        buffer, where = batch.memory.describe(part.segment, offset)
+        cause = f"race: TMA uses the tensor map at {where} with no fence since it was written"
+        remedy = "Run `fence.proxy.tensormap::generic.acquire` in this block first."
+        error = batch.error("race", cause, remedy, ids[stale.argmax()], buffer)
+        error.related.append(("written here", batch.launch.timeline.sites[tick].place))
+        batch.fault(error)
+
+
 def _boxes(
     batch: Batch, maps: Array, coordinates: Array, ids: Array
 ) -> Iterator[tuple[Box, Array]]:
@@ -92,6 +107,8 @@ def _boxes(
             cause = f"the tensor map is in {part.space} memory"
             remedy = "Pass it as a `grid_constant` parameter, or keep it in global memory."
             raise batch.error("illegal", cause, remedy, ids[at[0]])
+        if part.space == "global" and batch.launch.checks_races:
+            _check_acquired(batch, part, ids[at])
         data = part.segment.data[part.offsets[0] :][:TENSOR_MAP_BYTES].tobytes()
         users.setdefault(data, []).append(at)
     for data, positions in users.items():
@@ -169,6 +186,9 @@ def _tensor_copy(ins: Instruction) -> None:
             batch.memory.check(
                 "shared", starts[at], box.chunks * CHUNK, g.ids[at], "reads", _TILE_ALIGNMENT
             )
+            if reduces and not can_reduce(reduces, box.element):
+                cause = f"TMA cannot reduce .{box.element.name} elements with `.{reduces}`"
+                raise batch.error("illegal", cause, "Map the tensor as integers.", g.ids[at[0]])
             reduce = bulk.Reduce(reduces, box.element) if reduces else None
             _write_box(batch, box, coordinates[at], starts[at], g.ids[at], reduce)
 

@@ -15,7 +15,7 @@ from nvdsl.sim.instructions.bulk import CHUNK
 from nvdsl.sim.instructions.convergence import converge_warpgroup
 from nvdsl.sim.instructions.tma import swizzle
 from nvdsl.sim.instructions.wgmma_hazards import InFlight
-from nvdsl.sim.lanes import WARPGROUP, Group
+from nvdsl.sim.lanes import WARP, WARPGROUP, Group
 from nvdsl.sim.races import Access
 from nvdsl.sim.scalars import B32, B64, PRED, SCALARS, Array
 from nvdsl.sim.syntax import Vector
@@ -48,7 +48,7 @@ def _shared_operand(
     g: Group, descriptors: Array, rows: int, depth: int, transposed: bool, is_a: bool
 ) -> Array:
     """Each warpgroup's chunks of an operand, in the order of `_chunk_addresses`."""
-    batch, leaders = g.batch, g.ids[::WARPGROUP]
+    batch, leaders = g.batch, g.ids[::WARP]
     table = g.spread(descriptors).reshape(-1, WARPGROUP)
     if len(descriptors) > 1 and (differs := table != table[:, :1]).any():
         cause = "the threads of a warpgroup give wgmma different matrix descriptors"
@@ -59,11 +59,11 @@ def _shared_operand(
     )
     # Each warp reads its own 16 rows of A. All read B, and each is held to a quarter of it.
     _, lines, chunks = addresses.shape
+    warps = np.array([leaders, batch.clocks.async_authors("wgmma", leaders)])
     if is_a and transposed:
-        ids = (leaders[:, None] + np.tile(np.arange(chunks) // 2 * 32, lines)).ravel()
+        ids, authors = warps.reshape(2, -1, 1, 4).repeat(lines, axis=2).repeat(2).reshape(2, -1)
     else:
-        ids = g.ids[::32].repeat(lines * chunks // 4)
-    authors = batch.clocks.async_authors("wgmma", leaders).repeat(lines * chunks)
+        ids, authors = warps.repeat(lines * chunks // 4, axis=1)
     access = Access(authors=authors, async_proxy=True)
     return batch.memory.load("shared", addresses.ravel(), CHUNK, ids, access).reshape(
         addresses.shape
