@@ -35,6 +35,6 @@ def test_links_lead_somewhere():
     links = [
         (page, link)
         for page, text in PAGES.items()
-        for link in re.findall(r"\]\(([\w./-]+)[#)]", BLOCK.sub("", text))
+        for link in re.findall(r"\]\(([\w./-]*\w)[#)]", BLOCK.sub("", text))
     ]
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

@@ -15,6 +15,9 @@ from nvdsl.language.moulds import Mismatch, Mould, join, mould_of, sketch
 from nvdsl.language.tracing import Scope, current, user_place
 from nvdsl.language.values import raw
 
+#: Tracing a run-time branch takes about as long as this many operations.
+_BRANCH_COST = 20
+
 
 class _Arm(NamedTuple):
     scope: Scope
@@ -61,6 +64,7 @@ class Branch:
     def then(self) -> bool:
         if self._is_static:
             return bool(self._condition)
+        current().count(_BRANCH_COST)
         self._state = self._snapshot()
         self._operation = create("scf.if", [raw(self._condition)], regions=2)
         return self._begin_arm()

@@ -17,7 +17,7 @@ from nvdsl.frontend.state import UNSET, Slot
 from nvdsl.frontend.syntax import RESULT, is_flag
 from nvdsl.language import forms, types
 from nvdsl.language.arithmetic import logical_not, require, where
-from nvdsl.language.builder import attribute, create
+from nvdsl.language.builder import attribute, create, intrinsic
 from nvdsl.language.conversion import convert
 from nvdsl.language.moulds import Mismatch, Mould, join, mould_of, mutable_groups
 from nvdsl.language.ranges import MAX_UNROLL, Range, too_long
@@ -134,6 +134,7 @@ class _Loop:
             raise CompileError(
                 "the types in this loop do not settle", "Convert its variables explicitly."
             )
+        _refuse_stale_locals(self._carried, scope)
         exported = self._exports(final, moulds, unset_at_jumps)
         with trace.inside(scope):
             lowered = [
@@ -254,6 +255,9 @@ class OpenLoop(_Loop):
         trace = current()
         with trace.inside(scope):
             again = logical_not(self._stopped)
+            if not self._range:
+                # MLIR would delete a loop that writes nothing, even one that never ends.
+                intrinsic("llvm.sideeffect", [])
             if self._range and self._goes_on:
                 following = counter + self._range.step
                 again = again & self._goes_on(following)
@@ -274,6 +278,16 @@ class OpenLoop(_Loop):
         create("scf.yield", list(back_edge.arguments)[: len(carried)])
         trace.leave(back_scope)
         return list(operation.results)[1 if self._range else 0 :]
+
+
+def _refuse_stale_locals(carried: dict[Slot, Mould], body: Scope) -> None:
+    """Every round's `nv.local` is the same memory, so the next round would overwrite it."""
+    for slot, mould in carried.items():
+        if any(storage.is_marked(body) for storage in mould.storages()):
+            raise CompileError(
+                f"`{slot.name}` keeps an nv.local array of one round for the next",
+                "Make the arrays before the loop, and copy or swap them in it.",
+            )
 
 
 def _annotation(loop: Range | None) -> dict[str, Any]:

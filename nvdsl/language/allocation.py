@@ -208,6 +208,8 @@ def local(shape: Any, dtype: Any) -> Tensor:
     with current().prologue():
         mlir = memref.alloca(ir.MemRefType.get(sides, stored), [], [], alignment=VECTOR_BYTES)
     memory = Memory(mlir, "local", VECTOR_BYTES)
+    for scope in current().scope.outwards():
+        memory.storage.mark(scope)
     zero, count = values.constant(0, types.u8), values.constant(nbytes, types.i64)
     operands = [memory.pointer(0), values.raw(zero), values.raw(count)]
     create("llvm.intr.memset", operands, isVolatile=ir.BoolAttr.get(False))

@@ -10,7 +10,7 @@ from typing import Any
 from nvdsl._mlir import ir
 from nvdsl.errors import CompileError
 from nvdsl.language import forms, types, values
-from nvdsl.language.builder import attribute, create, emit, integer_attribute
+from nvdsl.language.builder import attribute, create, emit, integer_attribute, repeat
 from nvdsl.language.conversion import common_dtype, convert, truth, typed, unify
 from nvdsl.language.tracing import current
 from nvdsl.language.types import DType, bool_, f32, i64
@@ -159,14 +159,26 @@ def _shift(leftwards: bool, a: Any, b: Any, known: int | None) -> Any:
 
 
 def _integer_power(base: Any, exponent: Any, known: int | None) -> Any:
+    if known is None:
+        if base.dtype.is_signed:
+            require(exponent >= 0, "an integer to a negative power is not an integer")
+        return values.map_elements(_power_by_loop, base, exponent)
     result = values.broadcast(values.constant(1, base.dtype), base._layout)
-    if known is None and base.dtype.is_signed:
-        require(exponent >= 0, "an integer to a negative power is not an integer")
-    for bit in range(base.dtype.bits if known is None else known.bit_length()):
-        is_set = (exponent >> bit & 1) != 0 if known is None else bool(known >> bit & 1)
-        result = where(is_set, result * base, result)
-        base = base * base
+    for bit in range(known.bit_length()):
+        result, base = result * base if known >> bit & 1 else result, base * base
     return result
+
+
+def _power_by_loop(base: Any, exponent: Any) -> Any:
+    """Unrolled, 64 squarings in a row would take LLVM minutes to reassociate."""
+
+    def square(*mlir: Any) -> tuple[Any, list[Any]]:
+        result, factor, rest = (wrap(value, base.dtype) for value in mlir)
+        state = where(rest & 1, result * factor, result), factor * factor, rest >> 1
+        return raw(rest > 1), list(map(raw, state))
+
+    start = values.constant(1, base.dtype), base, exponent
+    return wrap(repeat(list(map(raw, start)), square)[0], base.dtype)
 
 
 def unary(operation: Callable[[Any], Any], value: Any) -> Any:

@@ -12,12 +12,12 @@ from typing import Any, Protocol
 from nvdsl.errors import CompileError
 from nvdsl.language import types
 from nvdsl.language.arithmetic import maximum, minimum
-from nvdsl.language.builder import assembly, create
+from nvdsl.language.builder import assembly, repeat
 from nvdsl.language.conversion import bitcast, choice, for_store
 from nvdsl.language.memory import REGISTER_LETTERS
 from nvdsl.language.synchronization import fence, ptx_scope
 from nvdsl.language.tensors import Tensor, require_tensor
-from nvdsl.language.tracing import current, device_target
+from nvdsl.language.tracing import device_target
 from nvdsl.language.types import DType, bf16, f16, f32, f64, i32, i64, u32, u64
 from nvdsl.language.values import Value, describe, raw, wrap
 
@@ -101,19 +101,15 @@ def _operand(value: Any, dtype: DType) -> Any:
 
 def _by_retrying(element: Tensor, update: Callable[[Any], Any], order: str, scope: str) -> Any:
     """Compare-and-swap until no other thread got in between, for what the hardware lacks."""
-    trace, dtype, bits = current(), element.dtype, types.UNSIGNED[element.dtype.bits]
+    dtype, bits = element.dtype, types.UNSIGNED[element.dtype.bits]
+
+    def attempt(mlir: Any) -> tuple[Any, list[Any]]:
+        expected = wrap(mlir, dtype)
+        seen = _instruction("cas", element, [expected, update(expected)], order, scope)
+        return raw(bitcast(seen, bits) != bitcast(expected, bits)), [raw(seen)]
+
     first = raw(_instruction("ld", element, [], "relaxed", scope))
-    loop = create("scf.while", [first], [first.type], regions=2)
-    attempt, again = (region.blocks.append(first.type) for region in loop.regions)
-    scope_of_attempt = trace.enter(attempt)
-    expected = wrap(attempt.arguments[0], dtype)
-    seen = _instruction("cas", element, [expected, update(expected)], order, scope)
-    create("scf.condition", [raw(bitcast(seen, bits) != bitcast(expected, bits)), raw(seen)])
-    trace.leave(scope_of_attempt)
-    scope_of_again = trace.enter(again)
-    create("scf.yield", list(again.arguments))
-    trace.leave(scope_of_again)
-    return wrap(loop.results[0], dtype)
+    return wrap(repeat([first], attempt)[0], dtype)
 
 
 class _Update(Protocol):

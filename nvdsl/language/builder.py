@@ -141,3 +141,18 @@ def only_if(condition: Any) -> Iterator[None]:
     yield
     create("scf.yield", [])
     trace.leave(scope)
+
+
+def repeat(start: Sequence[Any], body: Callable[..., tuple[Any, list[Any]]]) -> list[Any]:
+    """An `scf.while` for library code. `body` returns whether to go on, and the next values."""
+    trace, kinds = current(), [value.type for value in start]
+    loop = create("scf.while", start, kinds, regions=2)
+    forwards, back = (region.blocks.append(*kinds) for region in loop.regions)
+    scope = trace.enter(forwards)
+    again, following = body(*forwards.arguments)
+    create("scf.condition", [again, *following])
+    trace.leave(scope)
+    scope = trace.enter(back)
+    create("scf.yield", list(back.arguments))
+    trace.leave(scope)
+    return list(loop.results)

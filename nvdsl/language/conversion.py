@@ -64,6 +64,8 @@ def convert(value: Any, dtype: DType) -> Any:
     elif source.is_float and dtype.is_float:
         if source.bits == dtype.bits:
             return convert(convert(value, f32), dtype)
+        if source is types.bf16 and isinstance(layout, VectorLayout) and layout.length % 2 == 0:
+            return convert(_from_bf16_pairs(value), dtype)
         mlir = emit(
             "arith.extf" if dtype.bits > source.bits else "arith.truncf", [raw(value)], result
         )
@@ -113,6 +115,13 @@ def _from_pairs(words: Sequence[Any], dtype: DType, layout: Any) -> Any:
         )
     ]
     return values.from_elements(scalars[: layout.length if layout else 1], layout)
+
+
+def _from_bf16_pairs(value: Value) -> Any:
+    """One instruction for each element, where LLVM's conversion first takes the pair apart."""
+    words = values.elements(bitcast(value, types.u32))
+    halves = [bitcast(half, f32) for word in words for half in (word << 16, word & 0xFFFF0000)]
+    return values.from_elements(halves, value._layout)
 
 
 def _from_fp8(value: Value) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -48,13 +48,13 @@ class Storage:
     """What a kernel does to one argument's memory."""
 
     def __init__(self) -> None:
-        self._marks: set[str] = set()
+        self._marks: set[Hashable] = set()
         self._group = [self]
 
-    def mark(self, use: str) -> None:
+    def mark(self, use: Hashable) -> None:
         self._marks.add(use)
 
-    def is_marked(self, use: str) -> bool:
+    def is_marked(self, use: Hashable) -> bool:
         return any(use in member._marks for member in self._group)
 
     def merge(self, other: Storage) -> None:
@@ -215,6 +215,9 @@ class _MemoryMould(Mould):
 
     def mlir_types(self) -> list[Any]:
         return [self.kind.carried_type(self.space)]
+
+    def storages(self) -> list[Any]:
+        return [self.storage]
 
     def lower(self, source: Fixed) -> list[Any]:
         return [source.value.carried()]

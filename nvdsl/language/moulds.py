@@ -51,6 +51,10 @@ class Mould:
     def lift(self, mlir: Iterator[Any]) -> Any:
         raise NotImplementedError
 
+    def storages(self) -> list[Any]:
+        """The storage of each buffer that crosses."""
+        return []
+
     def opened(self, in_compound: bool = False) -> Mould:
         """The mould with which a loop starts, for a variable that its body assigns."""
         return self
@@ -160,6 +164,9 @@ class Group(Mould):
 
     def mlir_types(self) -> list[Any]:
         return [mlir_type for member in self.members for mlir_type in member.mlir_types()]
+
+    def storages(self) -> list[Any]:
+        return [storage for member in self.members for storage in member.storages()]
 
     def lower(self, source: Group) -> list[Any]:
         pairs = zip(self.members, source.members, strict=True)

@@ -367,6 +367,10 @@ class Tensor(Compound):
 
     __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
     __imul__, __itruediv__ = _in_place(operator.mul), _in_place(operator.truediv)
+    __ifloordiv__, __imod__ = _in_place(operator.floordiv), _in_place(operator.mod)
+    __iand__, __ior__ = _in_place(operator.and_), _in_place(operator.or_)
+    __ixor__, __ipow__ = _in_place(operator.xor), _in_place(operator.pow)
+    __ilshift__, __irshift__ = _in_place(operator.lshift), _in_place(operator.rshift)
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse_arithmetic
     __truediv__ = __rtruediv__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse_arithmetic
     __eq__ = __ne__ = __bool__ = _refuse_arithmetic
@@ -383,6 +387,11 @@ class Tensor(Compound):
         return operator.index(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
+        if self.ndim and isinstance(self.shape[0], Value):
+            raise CompileError(
+                f"the length of {self!r} is known only at run time",
+                "Loop over it, or over range(len(x)), with a `for` statement.",
+            )
         return (self[index] for index in range(len(self)))
 
 

@@ -47,6 +47,12 @@ class DType(type):
 
         return convert(value, cls)
 
+    def __eq__(cls, other: object) -> bool:
+        """As for NumPy's dtypes, `x.dtype == np.float32` and `x.dtype == "float32"` hold."""
+        return cls is other or (not isinstance(other, DType | None) and cls._numpy == other)
+
+    __hash__ = type.__hash__
+
     def __repr__(cls) -> str:
         return cls.__name__
 

@@ -42,7 +42,8 @@ class Writer:
         if source == target:
             return text
         if source in FLOATS and target in INTEGERS:
-            return f"(nv.f64({text}).astype(nv.{target}) if 0 <= nv.f64({text}) < 99 else nv.{target}(7))"
+            wide = f"nv.f64({text})"
+            return f"({wide}.astype(nv.{target}) if 0 <= {wide} < 99 else nv.{target}(7))"
         if source not in NUMPY_FLOATS + INTEGERS or target not in NUMPY_FLOATS + INTEGERS:
             # ml_dtypes converts by way of f32, and so rounds twice.
             text += ".astype(nv.f32)"
@@ -76,7 +77,8 @@ class Writer:
         if form == "operator":
             return self.operation(kind, depth)
         if form == "choice":
-            return f"({self.value(kind, depth)} if {self.condition(depth)} else {self.value(kind, depth)})"
+            first, test = self.value(kind, depth), self.condition(depth)
+            return f"({first} if {test} else {self.value(kind, depth)})"
         if form == "mixed":
             family = self.pick(INTEGERS[:-1], NUMPY_FLOATS)
             left, right = (self.value(self.pick(*family), depth) for _ in "lr")

@@ -170,7 +170,7 @@ def test_annotations_are_enforced():
         ((300,), "count is 300, which does not fit i8"),
         ((1.5,), "got a float"),
         ((1, np.zeros(4)), "annotated TensorMap, and got an array"),
-        ((), "missing a required argument: 'count'"),
+        ((), "missing .* argument: 'count'"),
     ]:
         with pytest.raises(nv.ArgumentError, match=message):
             typed[1, 1](*arguments)

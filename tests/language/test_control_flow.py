@@ -333,6 +333,26 @@ def test_a_step_of_zero_is_an_error_not_a_hang():
         run(stuck, np.zeros(1, np.int64), 0)
 
 
+@pytest.mark.simulator
+def test_an_endless_loop_that_writes_nothing_does_not_end(monkeypatch):
+    def spin(flag):
+        while flag[0] == 0:
+            pass
+
+    monkeypatch.setenv("NVDSL_SIM_STEP_LIMIT", "2000")
+    with pytest.raises(nv.KernelError):
+        run(spin, np.zeros(1, np.int64))
+
+
+def local_kept_for_the_next_round(x):
+    previous = nv.local(1, nv.i64)
+    for _ in range(3):
+        latest = nv.local(1, nv.i64)
+        latest[0] = previous[0] + 1
+        previous = latest
+    x[0] = previous[0]
+
+
 def set_in_one_branch(x):
     if x[0] > 0:
         value = 1
@@ -427,6 +447,7 @@ def caught_outside_its_branch(x):
 @pytest.mark.parametrize(
     ("function", "message", "line"),
     [
+        (local_kept_for_the_next_round, "`previous` keeps an nv.local", "for _ in"),
         (set_in_one_branch, "`value` is set on only some paths", "x[0] = value"),
         (set_only_in_a_loop, "`last` is set only inside", "x[0] = last"),
         (appended_under_a_condition, "changes `items`", "if x[0] > 0"),

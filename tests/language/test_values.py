@@ -61,7 +61,7 @@ def test_integer_operators(dtype):
         lambda a, b: a // (b | (b == 0)),
         lambda a, b: a % (b | (b == 0)),
         lambda a, b: (a << (b & 127)) ^ (a >> (b & 127)),
-        lambda a, b: a ** (b & 7) + a**3,
+        lambda a, b: a ** (b & 127) + a**3,
         lambda a, b: a // 4 + a % 4 + a // 3 + a % 3,
         lambda a, b: abs(a) + ~b + -a,
     ]
@@ -192,6 +192,28 @@ def test_result_types(expression, expected):
         assert expression(alpha).dtype is expected
 
     nv.kernel(probe).compile(1.0)
+
+
+def test_types_compare_equal_to_numpys():
+    def kinds(x):
+        x[0], x[1], x[2] = (
+            x.dtype == np.float32,
+            x.dtype != "float32",
+            x.dtype in (nv.f16, np.float64),
+        )
+
+    x = np.full(3, 9, np.float32)
+    run(kinds, x)
+    assert x.tolist() == [1, 0, 0]
+
+
+def test_a_vector_of_bf16_widens():
+    def widen(x, out):
+        out[0:4] = x[0:4]
+
+    x, out = np.array([1.5, -3, np.inf, 1e-20], nv.bf16), np.zeros(4, np.float32)
+    run(widen, x, out)
+    np.testing.assert_array_equal(out, x.astype(np.float32))
 
 
 def test_an_f32_kernel_has_no_f64_and_a_python_float_loses_nothing():
