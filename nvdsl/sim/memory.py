@@ -49,6 +49,8 @@ class Memory:
         self.launch = launch = batch.launch
         self.shared_stride = round_up(max(launch.shared_layout.end - SHARED_START, 0) + 1, 1024)
         self.shared = Segment(batch.blocks * self.shared_stride, written=False)
+        if self.shared.written is not None:
+            self.shared.written.reshape(batch.blocks, -1)[:, launch.kernel.zeroed] = 1
         self.shared_base = batch.block_of * self.shared_stride - SHARED_START
         self.shared_shadow = Shadow(len(self.shared.data), launch.timeline)
         self.local_stride = 0

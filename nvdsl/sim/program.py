@@ -26,13 +26,15 @@ from nvdsl.sim.instructions.wgmma_hazards import watch_wgmma_registers
 from nvdsl.sim.lanes import Group
 from nvdsl.sim.layout import Layout, layout_of, pack
 from nvdsl.sim.parser import parse
-from nvdsl.sim.scalars import PRED, Array, round_up
+from nvdsl.sim.scalars import B8, PRED, Array, round_up
 from nvdsl.sim.sites import Site
 from nvdsl.sim.syntax import Function, Number, Pointer, Register, Statement, Variable
 
 _MAX_CONST_BYTES = 64 << 10
 _MAX_PARAM_BYTES = 32764
 _GAP = 64
+#: Zeros in the system's part of shared memory, where cooperative groups meet across warps.
+SYSTEM_SCRATCH = Variable("reserved memory", "shared", B8, 768, 256, line=0)
 
 
 class Program:
@@ -43,6 +45,7 @@ class Program:
         self.image = dataclasses.replace(image)
         self.heap = heap
         self.module = parse(image.ptx)
+        self.module.scope.names.setdefault("%reserved_smem_offset_1", SYSTEM_SCRATCH)
         symbols = list(self.module.scope.names.values())
         self.functions = list(dict.fromkeys(each for each in symbols if isinstance(each, Function)))
         variables = [each for each in symbols if isinstance(each, Variable)]
@@ -184,7 +187,10 @@ class Kernel:
 
     def _place_shared_variables(self) -> None:
         """Packs them as ptxas does, then moves them whole kilobytes apart to expose overruns."""
-        static = sorted((each for each in self.shared if not each.extern), key=lambda v: v.line)
+        static = sorted(
+            (each for each in self.shared if not each.extern and each is not SYSTEM_SCRATCH),
+            key=lambda v: v.line,
+        )
         dynamic = [each for each in self.shared if each.extern]
         self.program.check_size(static, SHARED_END - SHARED_START, "shared memory")
         packed = pack(static, SHARED_START)
@@ -197,6 +203,13 @@ class Kernel:
             self.shared[variable] = address + shift
             gap = min(round_up(variable.nbytes, 1024), max(spare // len(static) & -1024, 1024))
             shift += gap if shift + gap <= spare else 0
+        self.zeroed = slice(0)
+        if SYSTEM_SCRATCH in self.shared:
+            # A whole kilobyte is added, so what follows keeps its alignment.
+            self.shared[SYSTEM_SCRATCH] = start = round_up(end + shift, SYSTEM_SCRATCH.align)
+            self.zeroed = slice(start - SHARED_START, start - SHARED_START + SYSTEM_SCRATCH.nbytes)
+            static.append(SYSTEM_SCRATCH)
+            shift += 1024
         self.dynamic_start = round_up(end + shift, max([16, *(each.align for each in dynamic)]))
         self.dynamic_name = dynamic[0].label if dynamic else "dynamic shared memory"
         self.static_ranges = [(each.label, self.shared[each], each.nbytes) for each in static]

@@ -12,7 +12,7 @@ from nvdsl.sim.hardware import H100
 from nvdsl.sim.lanes import Group
 from nvdsl.sim.scalars import Array
 
-_UNMODELLED = re.compile(r"%(pm\d|envreg\d|reserved_smem_offset|current_graph_exec|aggr_smem)")
+_UNMODELLED = re.compile(r"%(pm\d|reserved_smem_offset|current_graph_exec|aggr_smem)")
 
 
 def _uniform(value: Callable[[Group], int]) -> Reader:
@@ -61,6 +61,8 @@ _REGISTERS: dict[str, Reader] = {
         for axis, letter in enumerate("xyz")
         for name, reader in _axis_registers(axis).items()
     },
+    # The driver sets these only for a cooperative launch.
+    **{f"%envreg{number}": _uniform(lambda g: 0) for number in range(32)},
     "%laneid": lambda g: g.ids & 31,
     "%warpid": lambda g: (g.ids >> 5) % g.batch.launch.warps_per_block,
     "%nwarpid": _uniform(lambda g: H100.max_threads_per_sm // 32),
