@@ -1,5 +1,8 @@
 """NVIDIA GPU kernels in Python. The names in `__all__` are the public interface."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from nvdsl.compiler.files.running import FaultWarning, run_mlir
 from nvdsl.errors import (
     ArgumentError,
@@ -166,6 +169,17 @@ from nvdsl.runtime.foreign import load_ptx
 from nvdsl.runtime.streams import Event, Stream
 from nvdsl.runtime.views import ArrayView
 
+if TYPE_CHECKING:
+    from nvdsl import ops
+else:
+
+    def __getattr__(name):
+        # The ops are written on the names above, so they load after them, at first use.
+        if name == "ops":
+            return importlib.import_module("nvdsl.ops")
+        raise AttributeError(f"module 'nvdsl' has no attribute {name!r}")
+
+
 __all__ = [
     "Accumulator",
     "ArgumentError",
@@ -301,6 +315,7 @@ __all__ = [
     "mbarriers",
     "minimum",
     "multiply_high",
+    "ops",
     "permute_bytes",
     "pinned",
     "pipeline",

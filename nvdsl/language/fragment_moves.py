@@ -14,7 +14,13 @@ from nvdsl.language.allocation import local
 from nvdsl.language.arithmetic import logical_not, maximum, minimum
 from nvdsl.language.builder import attribute, named_type, nvvm, only_if, struct_type, unpack_struct
 from nvdsl.language.conversion import convert, for_store, integer
-from nvdsl.language.fragments import Fragment, FragmentLayout, fragment_layout, packed_words
+from nvdsl.language.fragments import (
+    Fragment,
+    FragmentLayout,
+    fragment_layout,
+    packed_words,
+    unhoisted,
+)
 from nvdsl.language.indices import lane_idx
 from nvdsl.language.tensors import Tensor, is_same, require_tensor
 from nvdsl.language.tracing import device_target
@@ -151,10 +157,19 @@ def _store_matrices(placement: _Placement, scalars: list[Value]) -> None:
     layout, tensor = placement.layout, placement.tensor
     warp_row = layout.origin()[0] - lane_idx // 4
     row, column = placement.row + warp_row + lane_idx % 16, placement.column + lane_idx // 16 * 8
+    swizzle, size = tensor._swizzle, tensor.dtype.itemsize
+    span = swizzle.span if swizzle else 0
+    on_a_panel = swizzle and values.multiple_of(swizzle.start + placement.column) * size % span == 0
     for band in range(0, layout.rows, layout.band):
+        # Hoisted out of a loop, the addresses would hold registers that a kernel's sums need.
+        start = unhoisted(convert(tensor._byte_offset([row + band, column]), types.u32))
         for across in range(0, layout.columns, 16):
-            first = layout.offsets[band, across]
-            address = tensor.at(row + band, column + across)._pointer()
+            if swizzle and on_a_panel and span > VECTOR_BYTES:
+                panel, within = divmod(across * size, span)
+                offset = convert(start ^ within, types.i64) + panel * swizzle.panel_bytes
+            else:
+                offset = tensor._byte_offset([row + band, column + across])
+            first, address = layout.offsets[band, across], tensor._memory.pointer(offset)
             nvvm.stmatrix(address, packed_words(scalars[first : first + 8]), *_matrix_attributes())
 
 

@@ -12,7 +12,17 @@ from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.language import types, values
-from nvdsl.language.conversion import bitcast, choice, convert, static_integer, typed, unify
+from nvdsl.language.arithmetic import maximum, minimum, where
+from nvdsl.language.builder import assembly
+from nvdsl.language.conversion import (
+    bitcast,
+    choice,
+    convert,
+    integer,
+    static_integer,
+    typed,
+    unify,
+)
 from nvdsl.language.indices import lane_idx, thread_rank
 from nvdsl.language.reductions import combiner
 from nvdsl.language.tensors import Tensor
@@ -130,6 +140,19 @@ class Fragment(Value):
         """Each element's column, as an i32 fragment of one row."""
         return _indices(FragmentLayout(self._layout.scope, 1, self._layout.columns), 1)
 
+    def mask_columns(self, end: Any, fill: Any) -> Any:
+        """Puts `fill` in the columns from `end` on. `end` is a number, or one for each row."""
+        layout = FragmentLayout(self._layout.scope, 1, self._layout.columns)
+        if not isinstance(end, Value):
+            end = max(0, min(integer(end, "the end"), layout.columns))
+        elif end.dtype is not types.i32:
+            integer(values.elements(end)[0], "the end")
+            end = minimum(maximum(end, 0), min(layout.columns, types.limits(end.dtype).max))
+        room = convert(end, types.i32) - convert(layout.origin()[1], types.i32)
+        # Out of a loop, LLVM would hoist every comparison, and each would hold a register.
+        room = values.map_elements(unhoisted, typed(room))
+        return where(_offsets(layout, 1) < room, self, fill)
+
     def __getitem__(self, subscript: Any) -> Any:
         """A part, cut on multiples of 8 columns and of the rows that one instruction covers."""
         parts = (*(subscript if isinstance(subscript, tuple) else (subscript,)), slice(None))[:2]
@@ -146,11 +169,11 @@ class Fragment(Value):
                 and rows.step == columns.step == 1
             ):
                 layout = FragmentLayout(self._layout.scope, len(rows), len(columns))
-                where = [
+                places = [
                     self._layout.offsets[r + rows.start, c + columns.start]
                     for r, c in layout.offsets
                 ]
-                return values.permute(self, where, layout)
+                return values.permute(self, places, layout)
         raise CompileError(
             f"this part of {self._layout} is held by other threads",
             f"Slice on multiples of {self._layout.band} rows and 8 columns, or store it first.",
@@ -214,9 +237,18 @@ class Fragment(Value):
         return Product(self, other)
 
 
-def _indices(layout: FragmentLayout, axis: int) -> Any:
+def unhoisted(word: Value) -> Any:
+    """The same 32 bits, but LLVM cannot move what is computed from them out of a loop."""
+    return values.wrap(assembly("", "=r,0", [raw(word)], [raw(word).type])[0], word.dtype)
+
+
+def _offsets(layout: FragmentLayout, axis: int) -> Any:
     offsets = [values.constant(place[axis], types.i32) for place in layout.offsets]
-    return values.from_elements(offsets, layout) + convert(layout.origin()[axis], types.i32)
+    return values.from_elements(offsets, layout)
+
+
+def _indices(layout: FragmentLayout, axis: int) -> Any:
+    return _offsets(layout, axis) + convert(layout.origin()[axis], types.i32)
 
 
 def fragment(shape: tuple[int, int], dtype: Any, fill: Any = 0, *, scope: str = "warpgroup") -> Any:

@@ -17,10 +17,10 @@ def cluster_size() -> int:
     return math.prod(device_target("a cluster").cluster)
 
 
-def cluster_arrive() -> None:
-    """The first half of `sync_cluster()`: publishes this thread's writes, without waiting."""
+def cluster_arrive(*, relaxed: bool = False) -> None:
+    """The first half of `sync_cluster()`, which does not wait."""
     device_target("nv.cluster_arrive", sm=90)
-    nvvm.cluster_arrive()
+    nvvm.cluster_arrive_relaxed() if relaxed else nvvm.cluster_arrive()
 
 
 def cluster_wait() -> None:
@@ -29,10 +29,13 @@ def cluster_wait() -> None:
     nvvm.cluster_wait()
 
 
-def sync_cluster() -> None:
-    """Waits for every thread of the cluster, and makes their writes visible to one another."""
+def sync_cluster(*, relaxed: bool = False) -> None:
+    """Waits for every thread of the cluster, and makes their writes visible to one another.
+
+    If `relaxed` it only waits, which saves a fence that lasts until all earlier stores are done.
+    """
     device_target("nv.sync_cluster", sm=90)
-    nvvm.cluster_arrive()
+    cluster_arrive(relaxed=relaxed)
     nvvm.cluster_wait()
 
 

@@ -156,14 +156,16 @@ def initialize(*sets: MBarriers) -> None:
             "every thread of the block must make a barrier, and only some get here",
             "Make it before the threads part ways.",
         )
-    in_cluster = cluster_size() > 1
     with only_if(raw(thread_rank == 0)):
         for barriers in sets:
             for barrier in barriers:
                 group, index = barrier._group_and_index()
                 nvgpu.mbarrier_init(group, raw_index(barriers._arrivals), index)
         nvvm.fence_mbarrier_init()
-    sync_cluster() if in_cluster else sync_threads()
+    sync_threads()
+    if cluster_size() > 1:
+        # The fence above is all that the other blocks need.
+        sync_cluster(relaxed=True)
 
 
 def mbarriers(count: int, arrivals: int = 1) -> MBarriers:

@@ -85,7 +85,9 @@ class _SharedOperand:
         self._high = _DESCRIPTOR_MODES[swizzle.span] << 30 | stride >> 4
         self._tile, self._leading = tile, leading >> 4 << 16
         self._first = tile._logical_offset([0, 0])
-        self._low = (tile._memory.shared_address(self._first) & _ADDRESS_MASK) >> 4 | self._leading
+        # The buffer's own part is apart, so that a loop over stages has only an addition left.
+        base = (tile._memory.shared_address(0) & _ADDRESS_MASK) >> 4 | self._leading
+        self._low = base + (convert(self._first, types.u32) >> 4)
 
     def descriptor(self, row: int, k: int) -> Any:
         # The address field cannot overflow, so a step is one 32-bit addition.
@@ -216,7 +218,8 @@ class _AssemblyChain(_Chain):
 def wait_products(pending: int = 0) -> None:
     """Waits for all but the newest `pending` of this warpgroup's `acc += a @ b`.
 
-    The tiles that those read may then be refilled. To read a sum, use `acc.wait()`.
+    Each warp waits for its own part, so the tiles that those read may be refilled once every warp
+    has passed a barrier or released the slot. To read a sum, use `acc.wait()`.
     """
     hopper_target("wgmma")
     nvvm.wgmma_wait_group_sync_aligned(static_integer(pending, "pending", 0, MAX_PENDING))

@@ -1,0 +1,100 @@
+"""`attention` on the host: checks, layouts and the choice of tiles."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import nvdsl as nv
+from nvdsl.ops import _arrays as arrays
+from nvdsl.ops._arrays import HALVES, Shape
+from nvdsl.ops._flash import Config, flash_attention, pieces_of_work
+from nvdsl.ops._tile_writer import output_map
+
+#: By width and causality. A narrow head has twice the softmax for each product, and so a third
+#: consumer. Without a mask, a wide one takes as many keys at a time as registers hold.
+CONFIGS = {
+    (64, False): Config(consumers=3, keys=128, stages=4, staged=64),
+    (64, True): Config(consumers=3, keys=128, stages=4, staged=64),
+    (128, False): Config(consumers=2, keys=176, stages=2, staged=64),
+    (128, True): Config(consumers=2, keys=128, stages=2, staged=128),
+}
+_WIDTHS = (64, 128)
+#: Smaller scales may round to 0 in f32, which would turn a masked score into NaN.
+_LEAST_POSITIVE_SCALE = 1e-30
+
+
+def attention(
+    q: Any, k: Any, v: Any, causal: bool = False, scale: float | None = None, *, out: Any = None
+) -> Any:
+    """`softmax(q @ k.mT * scale) @ v`, for arrays of (batch, heads, length, width).
+
+    As in PyTorch, `scale` is 1 / sqrt(width) unless given, and with `causal` query i sees keys 0
+    to i. If `k` and `v` have fewer heads than `q`, each serves a run of neighbouring ones.
+    """
+    inputs = [arrays.checked(x, name, HALVES) for x, name in ((q, "q"), (k, "k"), (v, "v"))]
+    query, key, value = inputs
+    if not query.dtype == key.dtype == value.dtype:
+        raise nv.ArgumentError(
+            f"q, k and v are {query.dtype}, {key.dtype} and {value.dtype}", "Give them one type."
+        )
+    if not isinstance(causal, int | np.bool_):
+        raise nv.ArgumentError("causal is not True or False", "Attention takes no other mask.")
+    shape = _result_shape(query.shape, key.shape, value.shape)
+    scale = query.shape[3] ** -0.5 if scale is None else arrays.number(scale, "scale")
+    result, view = arrays.result_array(q, out, shape, query.dtype)
+    if 0 not in shape:
+        is_direct = arrays.tma_can_store(view) and not any(map(view.overlaps, inputs))
+        target = view if is_direct else arrays.padded(q, shape, view.dtype)
+        query, key, value = (x if arrays.tma_can_load(x) else arrays.packed(q, x) for x in inputs)
+        call = kernel_call(query, key, value, target, bool(causal), scale)
+        _launcher(shape, *call[-2:], query.device_info.sm_count)(*call)
+        if not is_direct:
+            arrays.copy(view, target.as_strided(shape, target.strides))
+    return nv.same_kind(result, q) if out is None else out
+
+
+@functools.lru_cache(maxsize=1024)
+def _result_shape(q: Shape, k: Shape, v: Shape) -> Shape:
+    def refuse(remedy: str) -> nv.ArgumentError:
+        return nv.ArgumentError(f"q, k and v have shapes {q}, {k} and {v}", remedy)
+
+    if not len(q) == len(k) == len(v) == 4:
+        raise refuse("Give each as (batch, heads, length, width).")
+    if k[:3] != v[:3] or q[3] != k[3]:
+        raise refuse("Give k the batch, heads and length of v, and the width of q.")
+    if k[0] not in (q[0], 1):
+        raise refuse("Give k and v the batch size of q, or 1.")
+    if q[1] != k[1] and (k[1] == 0 or q[1] % k[1]):
+        raise refuse("Make the heads of q a multiple of those of k and v.")
+    if q[3] == 0 or max(q[3], v[3]) > _WIDTHS[-1]:
+        raise refuse(f"Use a width from 1 to {_WIDTHS[-1]}.")
+    return (*q[:3], v[3])
+
+
+def kernel_call(
+    q: nv.ArrayView, k: nv.ArrayView, v: nv.ArrayView, out: nv.ArrayView, causal: bool, scale: float
+) -> tuple[Any, ...]:
+    """The arguments of `flash_attention`. TMA pads a head of another width with zeros."""
+    width = next(width for width in _WIDTHS if max(q.shape[3], v.shape[3]) <= width)
+    config = CONFIGS[width, causal]
+    return (
+        nv.TensorMap(q, (1, 1, config.queries, width)),
+        nv.TensorMap(k, (1, 1, config.keys, width)),
+        nv.TensorMap(v, (1, 1, config.keys, width)),
+        output_map(out, config.staged),
+        scale * math.log2(math.e),
+        scale >= _LEAST_POSITIVE_SCALE,
+        causal,
+        config,
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _launcher(shape: Shape, causal: bool, config: Config, sms: int) -> Callable[..., None]:
+    pieces = shape[0] * shape[1] * pieces_of_work(nv.ceil_div(shape[2], config.queries), causal)
+    return flash_attention.configure(grid=min(pieces, sms), block=config.threads)

@@ -1,0 +1,224 @@
+"""`matmul` on the host: NumPy's shapes, brought to the layouts that the kernels take."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import nvdsl as nv
+from nvdsl.ops import _arrays as arrays
+from nvdsl.ops import _gemm as gemm
+from nvdsl.ops._arrays import FP8, HALVES, Shape
+from nvdsl.ops._epilogue import Epilogue, Operand
+from nvdsl.ops._gemm_configs import Problem, ranked
+from nvdsl.ops._tile_writer import output_map
+
+_RESULT_TYPES = (*HALVES, np.dtype(nv.f32))
+#: What a persistent kernel's ring leaves of shared memory, for each row of the tile.
+_STAGED_ROW_BYTES = {256: 256, 192: 384, 128: 256}
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    out: Any = None,
+    dtype: Any = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    epilogue: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
+    fast_accumulation: bool = False,
+) -> Any:
+    """`a @ b` for f16, bf16 or fp8, with NumPy's rules for batches and vectors, summed in f32.
+
+    Each sum is multiplied by `scale_a` and `scale_b`, passed through `epilogue(x, *operands)`, and
+    stored as `dtype`. Scales and operands are numbers, or arrays that broadcast to the result.
+    `fast_accumulation` leaves the sums of fp8 to the tensor cores, which keep fewer bits.
+    """
+    left, right = arrays.checked(a, "a", HALVES + FP8), arrays.checked(b, "b", HALVES + FP8)
+    is_fp8 = left.dtype in FP8 and right.dtype in FP8
+    if left.dtype != right.dtype and not is_fp8:
+        raise nv.ArgumentError(
+            f"a is {left.dtype} and b is {right.dtype}", "Give both one type, or both an fp8 type."
+        )
+    shape, whole, depth = _shapes(left.shape, right.shape)
+    if dtype is not None:
+        dtype = arrays.element_type(dtype)
+    elif out is None:
+        dtype = HALVES[1] if is_fp8 else left.dtype
+    result, view = arrays.result_array(a, out, shape, dtype)
+    arrays.checked(view, "the result", _RESULT_TYPES)
+
+    scales = {"scale_a": scale_a, "scale_b": scale_b}
+    scales = {name: scale for name, scale in scales.items() if scale is not None}
+    extras = _extras(scales, epilogue, operands, shape)
+    if 0 not in shape:
+        batch = whole[:-2]
+        vectors = len(left.shape) == 1, len(right.shape) == 1
+        left = arrays.broadcast(left, (*batch, whole[-2], depth), "a")
+        right = right if vectors[1] else arrays.transposed(right)
+        right = arrays.broadcast(right, (*batch, whole[-1], depth), "b")
+        view, *extras = (_with_matrix_axes(x, whole, *vectors) for x in (view, *extras))
+        finish = functools.partial(_epilogue, len(scales), epilogue)
+        _multiply(a, left, right, view, extras, finish, is_fp8 and not fast_accumulation)
+    return nv.same_kind(result, a) if out is None else out
+
+
+@functools.lru_cache(maxsize=1024)
+def _shapes(a: Shape, b: Shape) -> tuple[Shape, Shape, int]:
+    """The result's shape, the same with the axes that vectors lack, and the inner side."""
+    cause = f"a has shape {a} and b has shape {b}"
+    if not a or not b or a[-1] != b[-2:][0]:
+        raise nv.ArgumentError(cause, "Give a as many columns as b has rows.")
+    try:
+        batch = np.broadcast_shapes(a[:-2], b[:-2])
+    except ValueError:
+        raise nv.ArgumentError(cause, "Make each leading side equal in both, or 1.") from None
+    rows, columns = a[-2:-1], b[1:][-1:]
+    return (*batch, *rows, *columns), (*batch, *(rows or [1]), *(columns or [1])), a[-1]
+
+
+def _extras(scales: dict[str, Any], epilogue: Any, operands: Any, shape: Shape) -> list[Any]:
+    """The scales and then the operands, as numbers or as views of the result's shape."""
+    if not isinstance(operands, tuple | list) or (
+        (epilogue or operands) and not callable(epilogue)
+    ):
+        raise nv.ArgumentError(
+            "epilogue must be a function, and operands a tuple of its further arguments",
+            "Write epilogue=f, operands=(bias,) for f(x, bias).",
+        )
+    named = scales | {f"operands[{i}]": operand for i, operand in enumerate(operands)}
+    return [
+        x if isinstance(x, int | float | np.generic) else arrays.broadcast(nv.view(x, n), shape, n)
+        for n, x in named.items()
+    ]
+
+
+def _with_matrix_axes(x: Any, whole: Shape, lacks_rows: bool, lacks_columns: bool) -> Any:
+    if not isinstance(x, nv.ArrayView) or x.shape == whole:
+        return x
+    strides = x.strides + (0,) * lacks_columns
+    return x.as_strided(whole, (*strides[:-1], *(0,) * lacks_rows, strides[-1]))
+
+
+def _epilogue(scales: int, function: Any, extras: list[Any]) -> Epilogue | None:
+    if not extras and not function:
+        return None
+    given = tuple(
+        Operand(x, *(s > 1 and t != 0 for s, t in zip(x.shape[1:], x.strides[1:], strict=True)))
+        if isinstance(x, nv.ArrayView)
+        else x
+        for x in extras
+    )
+    return Epilogue(given[:scales], function, given[scales:])
+
+
+def _batched(like: Any, x: Any) -> Any:
+    """With exactly one leading axis."""
+    if not isinstance(x, nv.ArrayView):
+        return x
+    return arrays.flattened(x, 2) or arrays.flattened(arrays.packed(like, x), 2)
+
+
+def _as_one_matrix(x: Any) -> Any:
+    """Batches as further rows; None if no stride does that."""
+    if not isinstance(x, nv.ArrayView):
+        return x
+    rows = arrays.flattened(x, 1)
+    return rows and rows.as_strided((1, *rows.shape), (0, *rows.strides))
+
+
+def _stored(like: Any, factor: nv.ArrayView) -> tuple[nv.ArrayView, bool]:
+    """A factor as TMA loads it, and whether that is along K."""
+    if factor.strides[0] == 0:
+        factor = factor.as_strided((1, *factor.shape[1:]), factor.strides)
+    if factor.shape[2] == 0 or arrays.tma_can_load(factor):
+        return factor, True
+    # wgmma transposes only 16-bit types.
+    if factor.dtype in HALVES and abs(factor.strides[1]) < abs(factor.strides[2]):
+        flipped = arrays.transposed(factor)
+        return flipped if arrays.tma_can_load(flipped) else arrays.packed(like, flipped), False
+    return arrays.packed(like, factor), True
+
+
+def _multiply(
+    like: Any,
+    a: nv.ArrayView,
+    b: nv.ArrayView,
+    out: nv.ArrayView,
+    extras: list[Any],
+    finish: Callable[[list[Any]], Epilogue | None],
+    promotes: bool,
+) -> None:
+    """`a` is (..., rows, K), `b` is (..., columns, K), and all have the same leading sides."""
+    inputs = [x for x in (a, b, *extras) if isinstance(x, nv.ArrayView)]
+    target = arrays.flattened(out, 2)
+    if target is None or any(map(out.overlaps, inputs)):
+        target = arrays.scratch(like, out.shape, out.dtype)
+        _multiply(like, a, b, target, extras, finish, promotes)
+        arrays.copy(out, target)
+        return
+    a, b, *extras = (_batched(like, x) for x in (a, b, *extras))
+    if target.shape[0] > 1 and b.strides[0] == 0:
+        # One matrix for all batches, as in a linear layer: a tile may then span several.
+        stacked = list(map(_as_one_matrix, (a, target, *extras)))
+        if None not in stacked:
+            a, target, *extras = stacked
+
+    (a, a_along_k), (b, b_along_k) = _stored(like, a), _stored(like, b)
+    depth_bytes = a.shape[2 if a_along_k else 1] * a.dtype.itemsize
+    batches, rows, columns = target.shape
+    problem = Problem(batches, rows, columns, depth_bytes, promotes, a.device_info.sm_count)
+    form = gemm.Form(a_along_k, b_along_k, promotes)
+    config = ranked(problem)[0]
+    if config.persistent and not arrays.tma_can_store(target):
+        staged = arrays.padded(like, target.shape, target.dtype)
+        _launch(a, b, staged, finish(extras), form, problem, config)
+        arrays.copy(target, staged.as_strided(target.shape, staged.strides))
+    else:
+        _launch(a, b, target, finish(extras), form, problem, config)
+
+
+def _factor_map(factor: nv.ArrayView, side: int, along_k: bool, parts: int = 1) -> nv.TensorMap:
+    size = factor.dtype.itemsize
+    rows, columns = (side, gemm.STEP_BYTES // size)[:: 1 if along_k else -1]
+    return nv.TensorMap(factor, (1, rows // parts, columns), min(columns * size, 128))
+
+
+def kernel_call(
+    a: nv.ArrayView,
+    b: nv.ArrayView,
+    out: nv.ArrayView,
+    epilogue: Epilogue | None,
+    form: gemm.Form,
+    problem: Problem,
+    config: gemm.Config,
+) -> tuple[Any, ...]:
+    """The arguments of the configuration's kernel."""
+    if transposes := problem.transposes(config):
+        a, b, form = b, a, gemm.Form(form.b_along_k, form.a_along_k, form.promotes)
+    parts = config.blocks if config.persistent else 1
+    maps = (
+        _factor_map(a, gemm.TILE_ROWS, form.a_along_k),
+        _factor_map(b, config.columns, form.b_along_k, parts),
+    )
+    if not config.persistent:
+        return *maps, out, epilogue, config, form, transposes
+    staged = math.gcd(config.columns, _STAGED_ROW_BYTES[config.columns] // out.dtype.itemsize)
+    return *maps, output_map(out, staged), epilogue, config, form
+
+
+def _launch(*call: Any) -> None:
+    _launcher(*call[-2:])(*kernel_call(*call))
+
+
+@functools.lru_cache(maxsize=4096)
+def _launcher(problem: Problem, config: gemm.Config) -> Callable[..., None]:
+    kernel = gemm.persistent_gemm if config.persistent else gemm.split_gemm
+    threads = gemm.PERSISTENT_THREADS if config.persistent else gemm.SPLIT_THREADS
+    return kernel.configure(grid=problem.grid(config), block=threads, cluster=config.blocks)
