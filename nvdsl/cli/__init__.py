@@ -16,7 +16,11 @@ from collections.abc import Sequence
 
 from nvdsl.errors import Error
 
-COMMANDS = ("run",)
+COMMANDS = (
+    "run",
+    "compile",
+    "export",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

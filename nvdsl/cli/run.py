@@ -48,8 +48,8 @@ def main(arguments: argparse.Namespace) -> None:
     else:
         for name, array in changed.items():
             print(f"{name} =\n{array}")
-    if outcome.result is not None:
-        print(outcome.result)
+    for result in outcome.results:
+        print(result)
 
 
 def _value(text: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ _NOISE = ("see current operation", "called from", "diagnostic emitted with trace
 # Errors that fail no pass: see `serialize._NO_TOOLKIT`; and `convert-vector-to-llvm` leaves an
 # access to a `#gpu.address_space` to the next pass.
 _HARMLESS = ("CUDA path:", "conversion of memref memory space")
+_ILLEGAL = re.compile(r"failed to legalize operation ('[\w.]+').*", re.DOTALL)
 
 
 def place_of(location: Any) -> Place | None:
@@ -43,7 +45,10 @@ def as_compile_errors(fallback: Place | None = None) -> Iterator[None]:
         if not found:
             raise CompileError(failure.message, place=fallback) from None
         first = found[0]
-        error = CompileError(first.message, place=place_of(first.location) or fallback)
+        error = CompileError(
+            _ILLEGAL.sub(r"\1 cannot be lowered", first.message),
+            place=place_of(first.location) or fallback,
+        )
         for note in first.notes:
             if not note.message.startswith(_NOISE) and (place := place_of(note.location)):
                 error.related.append((note.message, place))

@@ -17,7 +17,8 @@ _VERSION = re.compile(r"^\.version \d+\.\d+", re.MULTILINE)
 _NEEDS_VERSION = re.compile(r"requires PTX ISA (?:\.?version )?(\d+)\.(\d+)")
 _COMPLAINT = re.compile(r"^ptxas (?:\S+, line (\d+); )?\s*(?:error|fatal)\s*: (.*)", re.MULTILINE)
 _LOC = re.compile(r"\s*\.loc\s+(\d+) ([1-9]\d*)")
-_FILE = re.compile(r'^\s*\.file\s+(\d+) "(.*)"', re.MULTILINE)
+_QUOTE = (r"\"", r"\042")
+_FILE = re.compile(r'^[ \t]*\.file\s+(\d+) "(.*)"', re.MULTILINE)
 
 
 def assemble(ptx: str, options: Options, place: Place | None = None) -> Binary:
@@ -28,6 +29,8 @@ def assemble(ptx: str, options: Options, place: Place | None = None) -> Binary:
     `place` is blamed for an error that has no line of its own.
     """
     version = FIRST_PTX_VERSION[options.arch]
+    # Of the escapes in a path, ptxas misreads the one for a quote.
+    ptx = _FILE.sub(lambda file: f'\t.file\t{file[1]} "{file[2].replace(*_QUOTE)}"', ptx)
     with tempfile.TemporaryDirectory(prefix="nvdsl-") as folder:
         while True:
             ptx = _VERSION.sub(".version {}.{}".format(*version), ptx, count=1)

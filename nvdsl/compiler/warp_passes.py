@@ -1,4 +1,4 @@
-"""Reductions and shuffles that the stock lowering refuses."""
+"""Reductions, shuffles and queries that the stock lowering refuses."""
 
 from __future__ import annotations
 
@@ -117,6 +117,37 @@ _LANES_OF_THE_WARP = """
   %missing = arith.maxsi %beyond, %zero : i32
   %members = arith.shrui %all, %missing : i32
 """
+_QUERY = """
+func.func @query() -> index {{
+  %zero = arith.constant 0 : i32
+  %one = arith.constant 1 : i32
+  %last = arith.constant 31 : i32
+  %all = arith.constant -1 : i32
+  %width = arith.constant 32 : i32
+  {position}
+  %answer = {answer} : i32
+  %result = arith.index_castui %answer : i32 to index
+  return %result : index
+}}
+"""
+QUERIES = {
+    "gpu.subgroup_id": "arith.divui %thread, %width",
+    "gpu.num_subgroups": "arith.ceildivui %threads, %width",
+    "gpu.subgroup_size": "arith.constant 32",
+}
+
+
+def expand_queries(module: Any) -> None:
+    for op in find_ops(module, *QUERIES):
+        text = _QUERY.format(position=_LANES_OF_THE_WARP, answer=QUERIES[op.name])
+        _inline(_parse_at(text, op), op)
+
+
+def _parse_at(text: str, op: Any) -> Any:
+    function = ir.Operation.parse(text)
+    for inner in all_ops(function):
+        inner.location = op.location
+    return function
 
 
 def expand_reductions(module: Any) -> None:
@@ -139,13 +170,11 @@ def expand_reductions(module: Any) -> None:
 
 
 def _expand(op: Any, stride: int, span: int, members: str, finish: str) -> None:
-    function = ir.Operation.parse(
-        _SUBGROUP_REDUCE.format(
-            stride=stride, span=span, outside=~(span - stride), members=members, finish=finish
-        )
+    text = _SUBGROUP_REDUCE.format(
+        stride=stride, span=span, outside=~(span - stride), members=members, finish=finish
     )
+    function = _parse_at(text, op)
     for inner in all_ops(function):
-        inner.location = op.location
         for value in defined_values(inner):
             if isinstance(value.type, ir.F32Type):
                 value.set_type(op.result.type)
@@ -189,9 +218,10 @@ def _apply_region(op: Any, *operands: Any) -> Any:
 
 
 def _inline(function: Any, op: Any) -> None:
-    """Replaces `op` by the body of a function with one argument and one result."""
+    """Replaces `op` by the body of a function with its operands and its one result."""
     *body, end = children(function)
-    function.regions[0].blocks[0].arguments[0].replace_all_uses_with(op.operands[0])
+    for argument, operand in zip(function.regions[0].blocks[0].arguments, op.operands, strict=True):
+        argument.replace_all_uses_with(operand)
     for inner in body:
         inner.move_before(op)
     result = end.operands[0]

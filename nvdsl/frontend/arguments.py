@@ -30,8 +30,8 @@ _PYTHON_NUMBERS = {
     int: NumberSpec(types.i64),
     float: NumberSpec(types.f64, weak=True),
 }
-_ALWAYS_CONSTANT = (type(None), str, np.dtype, enum.Enum, Tile)
-_cached_field_meanings = functools.lru_cache(maxsize=256)(field_meanings)
+ALWAYS_CONSTANT = (type(None), str, np.dtype, enum.Enum, Tile)
+meanings_in: Callable[[Any], dict[str, Any]] = functools.lru_cache(maxsize=256)(field_meanings)
 
 
 class Parameters:
@@ -50,20 +50,33 @@ class Parameters:
             is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
             if is_variadic and self.meanings[position] is not COMPILE_TIME:
                 self.meanings[position] = None
-        self._is_plain = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in listed)
+        is_plain = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in listed)
+        self._plain_count = len(listed) if is_plain else None
+
+    @functools.cached_property
+    def _binder(self) -> Any:
+        """A function of the same parameters that returns them: far quicker than Signature.bind."""
+        listed = self._signature.parameters.values()
+        bare = [p.replace(annotation=p.empty, default=p.empty) for p in listed]
+        returned = "".join(f"{name}," for name in self.names)
+        binder = eval(f"lambda {str(inspect.Signature(bare))[1:-1]}: ({returned})", {})
+        optional = [p for p in listed if p.default is not p.empty]
+        binder.__defaults__ = tuple(p.default for p in optional if p.kind != p.KEYWORD_ONLY)
+        binder.__kwdefaults__ = {p.name: p.default for p in optional if p.kind == p.KEYWORD_ONLY}
+        return binder
 
     def in_order(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
         """One argument for each parameter."""
-        if self._is_plain and not kwargs and len(args) == len(self.names):
+        if not kwargs and len(args) == self._plain_count:
             return args
         try:
-            bound = self._signature.bind(*args, **kwargs)
+            given: Sequence[Any] = self._binder(*args, **kwargs)
         except TypeError as error:
             raise ArgumentError(
-                f"{self._name}: {error}", f"Its parameters are ({', '.join(self.names)})."
+                f"{self._name}: {str(error).removeprefix('<lambda>() ')}",
+                f"Its parameters are ({', '.join(self.names)}).",
             ) from None
-        bound.apply_defaults()
-        return list(bound.arguments.values())
+        return given
 
     def call(self, function: Callable[..., Any], in_order: Sequence[Any]) -> Any:
         given: Any = dict(zip(self.names, in_order, strict=True))
@@ -81,6 +94,7 @@ class Arguments:
         #: The array in each array or tensor map, by its position in those lists.
         self.arrays: dict[int, Any] = {}
         self.spans: list[Span] = []
+        self.parameters, self.as_given = parameters, (args, kwargs)
         given = parameters.in_order(args, kwargs)
         self.structure = tuple(map(self._add, given, parameters.names, parameters.meanings))
         for position, spec in self._traced_specs() if tracing() else self._specs():
@@ -114,21 +128,15 @@ class Arguments:
 
     def _add_other(self, value: Any, name: str) -> Any:
         kind = type(value)
-        if isinstance(value, _ALWAYS_CONSTANT) or callable(value):
+        if isinstance(value, ALWAYS_CONSTANT) or callable(value):
             return Constant(value, name)
-        if isinstance(value, tuple):
-            members = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-        elif kind is dict:
-            members = value
-        elif dataclasses.is_dataclass(value):
-            members = members_of(value)
-        else:
+        if (members := group_members(value)) is None:
             raise ArgumentError(
                 f"{name} is {describe(value)}, which a kernel cannot take",
                 "Pass an array (np.asarray makes one), a number, a tuple or a dataclass, or mark "
                 "the parameter nv.Const.",
             )
-        meanings = _cached_field_meanings(kind)
+        meanings = meanings_in(kind)
         parts = (
             self._add(member, f"{name}.{key}" if meanings else f"{name}[{key}]", meanings.get(key))
             for key, member in members.items()
@@ -141,7 +149,7 @@ class Arguments:
             span = Span({positions[index]: views[index] for index in group})
             self.spans.append(span)
             for position, view in span.members.items():
-                yield position, _view_spec(view, span.offset_of(position), len(group) > 1)
+                yield position, view_spec(view, span.offset_of(position), len(group) > 1)
 
     def _traced_specs(self) -> Iterable[tuple[int, ArraySpec]]:
         for position, tensor in self.arrays.items():
@@ -164,7 +172,15 @@ class Arguments:
                 )
 
 
-def _view_spec(view: ArrayView, offset: int, overlaps: bool) -> ArraySpec:
+def group_members(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, tuple):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if type(value) is dict:
+        return value
+    return members_of(value) if dataclasses.is_dataclass(value) else None
+
+
+def view_spec(view: ArrayView, offset: int, overlaps: bool) -> ArraySpec:
     shape, strides, size = view.shape, view.strides, view.dtype.itemsize
     unit_stride = not shape or strides[-1] == 1 or shape[-1] <= 1
     rows_aligned = not any(stride * size % VECTOR_BYTES for stride in strides[:-1])

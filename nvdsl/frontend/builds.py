@@ -6,7 +6,7 @@ import re
 import warnings
 from typing import Any
 
-from nvdsl.compiler import Options, compile_gpu_module, toolchain
+from nvdsl.compiler import Binary, Options, compile_gpu_module, toolchain
 from nvdsl.errors import PerformanceWarning
 from nvdsl.frontend.kernel_trace import TracedKernel
 from nvdsl.runtime.device import Device, Image
@@ -18,25 +18,36 @@ _FIRST_SAFE_PTXAS = (13, 3)
 class Build:
     def __init__(self, traced: TracedKernel) -> None:
         self.traced = traced
-        self.binary = compile_gpu_module(traced.gpu_module, Options(traced.target.arch))
         self.is_dumped = False
         #: The host programs that launch this kernel alone, by how their arrays lie in memory.
         self.programs: dict[Any, Any] = {}
-        self._image = Image(
-            self.binary.ptx, self.binary.cubin, {traced.name: traced.shared_regions}
-        )
+        self._binary: Binary | None = None
+        self._image: Image | None = None
         self._functions: dict[Device, Any] = {}
-        for note in self.binary.performance_notes:
-            self._warn(note, PerformanceWarning)
-        if (
-            _A_IN_REGISTERS.search(self.binary.ptx)
-            and toolchain.ptxas_version() < _FIRST_SAFE_PTXAS
-        ):
-            self._warn(
-                "ptxas before 13.3 is reported to miscompile wgmma whose A is in registers; "
-                "install a newer nvidia-cuda-nvcc",
-                RuntimeWarning,
-            )
+
+    @property
+    def binary(self) -> Binary:
+        """Compiled at first use. Autotuning asks from its threads, and is told of no slowness."""
+        if self._binary is None:
+            options = Options(self.traced.target.arch)
+            self._binary = compile_gpu_module(self.traced.gpu_module, options)
+        return self._binary
+
+    def compile(self) -> Image:
+        """Compiles, and warns once of what ptxas said."""
+        if self._image is None:
+            binary = self.binary
+            for note in binary.performance_notes:
+                self._warn(note, PerformanceWarning)
+            if _A_IN_REGISTERS.search(binary.ptx) and toolchain.ptxas_version() < _FIRST_SAFE_PTXAS:
+                self._warn(
+                    "ptxas before 13.3 is reported to miscompile wgmma whose A is in registers; "
+                    "install a newer nvidia-cuda-nvcc",
+                    RuntimeWarning,
+                )
+            regions = {self.traced.name: self.traced.shared_regions}
+            self._image = Image(binary.ptx, binary.cubin, regions)
+        return self._image
 
     def _warn(self, text: str, category: type[Warning]) -> None:
         place = self.traced.place
@@ -44,5 +55,5 @@ class Build:
 
     def function_on(self, device: Device) -> Any:
         if device not in self._functions:
-            self._functions[device] = device.load(self._image, self.traced.name)
+            self._functions[device] = device.load(self.compile(), self.traced.name)
         return self._functions[device]

@@ -2,33 +2,42 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 
 import numpy as np
 
 from nvdsl.frontend.arguments import Arguments
 from nvdsl.frontend.builds import Build
-from nvdsl.frontend.specs import ArraySpec, MapSpec
-from nvdsl.runtime import tensor_maps
+from nvdsl.frontend.specs import NumberSpec
 from nvdsl.runtime.device import Device, LaunchShape
 from nvdsl.runtime.launch import PackedParameters
+from nvdsl.runtime.tensor_maps import MappedArray, encode
+from nvdsl.runtime.views import ArrayView
 
 _I64, _I32 = struct.Struct("q").pack, struct.Struct("i").pack
+
+
+def array_parameters(device: Device, array: ArrayView | MappedArray) -> list[bytes]:
+    if isinstance(array, ArrayView):
+        return list(map(_I64, (array.address, array.address, 0, *array.shape, *array.strides)))
+    view = array._source
+    return [encode(device, array._layout, view, view.address), *map(_I32, array.shape)]
+
+
+def parameters(device: Device, build: Build, arguments: Arguments) -> list[list[bytes]]:
+    """For each run-time argument, the values of its `.param`s."""
+    with np.errstate(over="ignore"):
+        return [
+            [spec.dtype._numpy.type(value).tobytes()]
+            if isinstance(spec, NumberSpec)
+            else array_parameters(device, value)
+            for spec, value in zip(build.traced.specs, arguments.values, strict=True)
+        ]
 
 
 def launch_directly(
     device: Device, build: Build, arguments: Arguments, shape: LaunchShape, stream: int
 ) -> None:
-    packed: list[bytes] = []
-    for spec, value in zip(build.traced.specs, arguments.values, strict=True):
-        if isinstance(spec, ArraySpec):
-            packed += map(_I64, (value.address, value.address, 0, *value.shape, *value.strides))
-        elif isinstance(spec, MapSpec):
-            view = value._source
-            packed.append(tensor_maps.encode(device, spec.layout, view, view.address))
-            packed += map(_I32, value.shape)
-        else:
-            with np.errstate(over="ignore"):
-                packed.append(spec.dtype._numpy.type(value).tobytes())
-    parameters = PackedParameters(packed)
-    device.launch(build.function_on(device), shape, parameters.address, stream)
+    packed = PackedParameters([*itertools.chain(*parameters(device, build, arguments))])
+    device.launch(build.function_on(device), shape, packed.address, stream)

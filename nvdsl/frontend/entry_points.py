@@ -28,15 +28,21 @@ class EntryPoint(Traceable):
 
     @functools.cached_property
     def _parameters(self) -> Parameters:
-        return Parameters(self.__wrapped__, bool(self._bound))
+        return Parameters(self.__wrapped__)
+
+    @functools.cached_property
+    def _method(self) -> Self:
+        """The same with a compile-time first parameter, which the instances' methods share."""
+        method = copy.copy(self)
+        method._parameters = Parameters(self.__wrapped__, is_bound=True)
+        return method
 
     def __get__(self, instance: Any, owner: Any = None) -> Self:
         if instance is None:
             return self
-        method = copy.copy(self)
-        method._bound = (instance,)
-        vars(method).pop("_parameters", None)
-        return method
+        bound = object.__new__(type(self))
+        bound.__dict__ = vars(self._method) | {"_bound": (instance,), "_method": self._method}
+        return bound
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
         return Arguments(self._parameters, (*self._bound, *args), kwargs)
@@ -48,7 +54,7 @@ class EntryPoint(Traceable):
             for oldest in list(self._specialisations)[: -MAX_SPECIALISATIONS + 1]:
                 self._specialisations.pop(oldest, None)
             known = self._specialisations[key] = make()
-        return known  # type: ignore[no-any-return]
+        return known
 
 
 def on_some_device(arguments: Arguments, prepare: Callable[[str], T]) -> tuple[Device, T]:

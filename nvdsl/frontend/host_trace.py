@@ -43,15 +43,31 @@ class Returned(NamedTuple):
     dtype: types.DType
 
 
+class SpanSpec(NamedTuple):
+    on_host: bool
+    members: tuple[int, ...]
+
+    @property
+    def is_moved(self) -> bool:
+        """Whether the copy on the device starts on 16 bytes, wherever the array itself does."""
+        return self.on_host and len(self.members) == 1
+
+
 class TracedProgram(NamedTuple):
     module: Any
+    name: str
     entry: str
+    arch: str
     kernels: dict[Build, str]
-    #: Places among the run-time arguments.
+    #: Of the run-time arguments. `written` and each span's members are places among them.
+    names: tuple[str, ...]
+    specs: tuple[Spec, ...]
+    spans: tuple[SpanSpec, ...]
     written: tuple[int, ...]
+    takes_grid: bool
     #: What the function returns, with a list of one `Returned` for each run-time number.
     result: Any
-    result_bytes: int
+    returned: tuple[Returned, ...]
     guards: Guards
 
 
@@ -91,7 +107,10 @@ def trace_program(
                 _receive(arguments.names[at], spec, buffers.get(at))
                 for at, spec in enumerate(arguments.specs)
             ]
-            result, result_bytes = _store_result(body(received))
+            count = len(entry.arguments)
+            value = body(received)
+            takes_grid = len(entry.arguments) > count
+            result, returned = _store_result(value)
             written = tuple(at for at, b in buffers.items() if b.storage.is_marked("written"))
             copies = [
                 (host, device, any(position in written for position in span.members))
@@ -103,8 +122,21 @@ def trace_program(
             create("func.return", [])
         set_signature(function)
         free_temporaries(function)
-    guards = tracer.guards()
-    return TracedProgram(module, entry_name, kernels, written, result, result_bytes, guards)
+    return TracedProgram(
+        module=module,
+        name=name,
+        entry=entry_name,
+        arch=arch,
+        kernels=kernels,
+        names=tuple(arguments.names),
+        specs=tuple(arguments.specs),
+        spans=tuple(SpanSpec(span.on_host, tuple(span.members)) for span in arguments.spans),
+        written=written,
+        takes_grid=takes_grid,
+        result=result,
+        returned=returned,
+        guards=tracer.guards(),
+    )
 
 
 def _copy_in(host: Any, number: int) -> Any:
@@ -148,13 +180,15 @@ def _receive(name: str, spec: Spec, buffer: Buffer | None) -> Any:
     return mapped
 
 
-def _store_result(result: Any) -> tuple[Any, int]:
+def _store_result(result: Any) -> tuple[Any, tuple[Returned, ...]]:
     stored: list[Any] = []
+    returned: list[Returned] = []
 
     def note(value: Any) -> Any:
         if isinstance(value, values.Scalar):
             stored.append(convert(value, types.storage_dtype(value.dtype)))
-            return [Returned((len(stored) - 1) * RESULT_BYTES, value.dtype)]
+            returned.append(Returned(len(returned) * RESULT_BYTES, value.dtype))
+            return returned[-1:]
         if value is None or values.is_literal(value) or isinstance(value, str):
             return value
         if values.is_number(value) and not isinstance(value, values.Value):
@@ -169,4 +203,4 @@ def _store_result(result: Any) -> tuple[Any, int]:
         memory = Memory(add_parameter(bytes_type(), "result"), "local", RESULT_BYTES)
         for number, value in enumerate(stored):
             memory.store(number * RESULT_BYTES, value, value.dtype.itemsize, None)
-    return noted, len(stored) * RESULT_BYTES
+    return noted, tuple(returned)

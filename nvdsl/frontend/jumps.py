@@ -7,6 +7,7 @@ them. On compile-time conditions the flags stay Python bools, and cost nothing.
 from __future__ import annotations
 
 import ast
+import copy
 import itertools
 from dataclasses import dataclass
 
@@ -151,31 +152,29 @@ class _Lowering:
     def _loop(self, statement: ast.For | ast.While) -> list[ast.stmt]:
         number = next(self._numbers)
         flags = LoopFlags(f"@stop{number}", f"@skip{number}")
-        before, body, broke = [assign(flags.stop, False)], statement.body, flags.stop
-        if isinstance(statement, ast.For):
-            loop = Loop(statement.target, statement.iter, [], [])
-        else:
-            loop = Loop(
-                ast.Name("@round", ast.Store()), ast.Constant(_is_unrolled(statement.test)), [], []
-            )
-            ending: list[ast.stmt] = [ast.Break()]
-            if statement.orelse:
-                # The loop's own end is a break as well, and `else` must tell the two apart.
-                broke = f"@stop{number}.early"
-                before.append(assign(broke, True))
-                ending.insert(0, assign(broke, False))
-            body = placed([ast.If(statement.test, body, ending)], statement)
-        loop.flags, loop.is_while = flags, isinstance(statement, ast.While)
         self._loops.append(flags)
-        loop.body = [assign(flags.skip, False), *self.block(body)]
+        body = [assign(flags.skip, False), *self.block(statement.body)]
         self._loops.pop()
-        if not statement.orelse:
-            return [*before, loop]
-        return [
-            *before,
-            loop,
-            self._marked(ast.If(load(broke), [ast.Pass()], self.block(statement.orelse))),
-        ]
+        lowered: list[ast.stmt] = [assign(flags.stop, False)]
+        if isinstance(statement, ast.For):
+            loop, broke = Loop(statement.target, statement.iter, body, []), flags.stop
+            lowered.append(loop)
+        else:
+            # The test goes before the loop and at the end of each round: one branch a round.
+            # It sets the stop flag too, so `else` needs a flag of its own.
+            broke, test = f"@stop{number}.early", statement.test
+            ending = assign(flags.stop, ast.UnaryOp(ast.Not(), copy.deepcopy(test)))
+            noted: ast.stmt = assign(broke, True) if statement.orelse else ast.Pass()
+            last = ast.If(load(flags.stop), [assign(flags.stop, True), noted], [ending])
+            last.skip_flag = flags.stop  # type: ignore[attr-defined]
+            round_name, is_unrolled = ast.Name("@round", ast.Store()), _is_unrolled(test)
+            loop = Loop(round_name, ast.Constant(is_unrolled), [*body, last], [])
+            lowered += [assign(broke, False), self._marked(ast.If(test, [loop], []))]
+        loop.flags, loop.is_while = flags, isinstance(statement, ast.While)
+        if statement.orelse:
+            otherwise = self.block(statement.orelse)
+            lowered.append(self._marked(ast.If(load(broke), [ast.Pass()], otherwise)))
+        return lowered
 
 
 def _is_unrolled(test: ast.expr) -> bool:

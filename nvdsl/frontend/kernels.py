@@ -19,12 +19,15 @@ from nvdsl.frontend.host_launch import emit_launch
 from nvdsl.frontend.host_trace import ARCH, integer_parameter, trace_program
 from nvdsl.frontend.kernel_trace import trace_kernel
 from nvdsl.frontend.programs import Program, is_dumping, placement_of
+from nvdsl.frontend.rehearsal import Rehearsed, rehearsing
+from nvdsl.frontend.shortcuts import Shortcuts
 from nvdsl.language.conversion import integer, static_integer
 from nvdsl.language.indexing import bounds_are_checked_by_default
 from nvdsl.language.printing import has_run_time_part
 from nvdsl.language.tracing import Target, current, tracing
 from nvdsl.runtime import launch
 from nvdsl.runtime.device import Dim3, LaunchShape
+from nvdsl.runtime.launch import Geometry, are_ints
 from nvdsl.runtime.streams import launch_stream
 
 
@@ -40,10 +43,16 @@ class Kernel(EntryPoint):
     ) -> None:
         super().__init__(function, "kernel")
         self._check_bounds = check_bounds
+        self._shortcuts = Shortcuts(self._launch_anew)
         self._hints = (
             _option(blocks_per_sm, "blocks_per_sm", 1, 32),
             _option(max_registers, "max_registers", 24, 255),
         )
+
+    def __copy__(self) -> Kernel:
+        duplicate = object.__new__(type(self))
+        duplicate.__dict__ = vars(self) | {"_shortcuts": Shortcuts(duplicate._launch_anew)}
+        return duplicate
 
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}>"
@@ -54,10 +63,19 @@ class Kernel(EntryPoint):
 
     def __getitem__(self, subscript: Any) -> Callable[..., None]:
         try:
-            grid, block = launch.grid_and_block(subscript)
+            is_pair = type(subscript) is tuple and len(subscript) == 2
+            grid, block = subscript if is_pair else launch.grid_and_block(subscript)
         except Error as error:
             raise for_the_caller(error) from None
-        return self.configure(grid=grid, block=block)
+        is_plain = (type(grid) is int or are_ints(grid)) and (type(block) is int or are_ints(block))
+        shortcuts = self._shortcuts
+        if not is_plain or self._bound or shortcuts.first is None:
+            return self.configure(grid=grid, block=block)
+        known: Callable[..., None] | None = shortcuts.configured.get(subscript)
+        if known is None:
+            known = functools.partial(shortcuts.first, _geometry(grid, block, None, 0), None)
+            shortcuts.configured.keep(subscript, known)
+        return known
 
     def configure(
         self,
@@ -73,17 +91,13 @@ class Kernel(EntryPoint):
             return functools.partial(
                 self._emit, _traced_shape(grid, block, cluster, stream, shared_bytes)
             )
-        try:
-            clusters = launch.cluster_shape(cluster)
-            shape = LaunchShape(
-                launch.grid_shape(grid, clusters),
-                launch.block_shape(block),
-                clusters,
-                launch.shared_byte_count(shared_bytes),
-            )
-        except Error as error:
-            raise for_the_caller(error) from None
-        return functools.partial(self._launch, shape, stream)
+        owner, geometry = (
+            self._method if self._bound else self,
+            _geometry(grid, block, cluster, shared_bytes),
+        )
+        return functools.partial(
+            owner._shortcuts.first or owner._launch, geometry, stream, *self._bound
+        )
 
     def compile(
         self,
@@ -115,22 +129,29 @@ class Kernel(EntryPoint):
                 _program(build, arguments, 0).dump()
             return build
 
-        return self._cached((arguments.key, block, cluster, arch, checks), make)
+        build = self._cached((arguments.key, block, cluster, arch, checks), make)
+        if rehearsing() is None:
+            build.compile()
+        return build
 
-    def _launch(self, shape: LaunchShape, stream: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _launch(self, /, *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        (self._shortcuts.first or self._launch_anew)(*args, **kwargs)
+
+    def _launch_anew(self, geometry: Geometry, stream: Any, /, *args: Any, **kwargs: Any) -> None:
+        """The general path."""
         __tracebackhide__ = True
         if tracing():
-            self._emit(
-                _traced_shape(*shape[:3], stream, shape.dynamic_shared_bytes), *args, **kwargs
-            )
+            grid, block, cluster, shared_bytes = geometry.shape
+            self._emit(_traced_shape(grid, block, cluster, stream, shared_bytes), *args, **kwargs)
             return
         try:
-            self._run(shape, stream, self._bind(args, kwargs))
+            self._run(geometry, stream, self._bind(args, kwargs))
         except Error as error:
             raise for_the_caller(error) from error.__cause__
 
-    def _run(self, shape: LaunchShape, stream: Any, arguments: Arguments) -> None:
-        grid, block, cluster, shared_bytes = shape
+    def _run(self, geometry: Geometry, stream: Any, arguments: Arguments) -> None:
+        grid, block, cluster, shared_bytes = geometry.shape
         prepare = functools.partial(self._build, arguments, block, cluster)
         device, build = on_some_device(arguments, prepare)
         traced, handle = (
@@ -150,6 +171,10 @@ class Kernel(EntryPoint):
             )
         if 0 in grid:
             return
+        if (rehearsed := rehearsing()) is not None:
+            written = tuple(arguments.arrays[position] for position in traced.written)
+            rehearsed.append(Rehearsed(device, build, handle, written))
+            return
         if any(span.on_host for span in arguments.spans):
             _program(build, arguments, shared_bytes).run(device, arguments, handle, grid)
             return
@@ -160,11 +185,19 @@ class Kernel(EntryPoint):
         if not arguments.spans and stream is None:
             # With no array to wait on, nothing would bring its output or its faults to light.
             device.synchronize(handle)
+        self._shortcuts.learn(geometry, arguments, device, build)
 
     def _emit(self, shape: LaunchShape, /, *args: Any, **kwargs: Any) -> None:
         arguments, arch = self._bind(args, kwargs), current().keep(ARCH, str)
         build = self._build(arguments, shape.block, shape.cluster, arch)
         emit_launch(build, shape.grid, arguments.values, shape.dynamic_shared_bytes)
+
+
+def _geometry(grid: Any, block: Any, cluster: Any, shared_bytes: Any) -> Geometry:
+    try:
+        return launch.geometry_of(grid, block, cluster, shared_bytes)
+    except Error as error:
+        raise for_the_caller(error) from None
 
 
 def _option(value: Any, name: str, least: int, most: int) -> int | None:

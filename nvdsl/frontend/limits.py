@@ -8,19 +8,13 @@ from nvdsl.errors import ArgumentError, CompileError
 from nvdsl.frontend.specs import ArraySpec, MapSpec, Spec
 from nvdsl.language.allocation import SharedPlan
 from nvdsl.language.hopper.registers import REGISTERS_PER_SM
-from nvdsl.language.tracing import MissingFeature, Target, device_target
+from nvdsl.language.tracing import MOST_SHARED_KIB, MissingFeature, Target, device_target
 from nvdsl.runtime.device import TENSOR_MAP_BYTES
 from nvdsl.runtime.tensor_maps import TMA_ALIGNMENT
 
 MAX_PARAMETER_BYTES = 4096
 MAX_THREADS_PER_SM = 2048
 _MAP_ALIGNMENT = 64
-_SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 88: 99, 89: 99, 120: 99, 121: 99}
-_MOST_SHARED_KIB = 227
-
-
-def shared_limit(target: Target) -> int:
-    return _SHARED_KIB.get(target.sm, _MOST_SHARED_KIB) * 1024
 
 
 def check_target(target: Target) -> None:
@@ -59,9 +53,9 @@ def check_parameter_bytes(specs: Iterable[Spec]) -> None:
 
 
 def check_shared_bytes(plan: SharedPlan, target: Target) -> None:
-    if plan.dynamic_bytes > (limit := shared_limit(target)):
+    if plan.dynamic_bytes > (limit := target.max_shared_bytes):
         largest = max(plan.buffers, key=lambda buffer: buffer.nbytes)
-        fits_elsewhere = plan.dynamic_bytes <= _MOST_SHARED_KIB * 1024
+        fits_elsewhere = plan.dynamic_bytes <= MOST_SHARED_KIB * 1024
         raise (MissingFeature if fits_elsewhere else CompileError)(
             f"the kernel needs {plan.dynamic_bytes} bytes of shared memory, and a block on "
             f"{target.arch} may have {limit}; `{largest.name}` takes {largest.nbytes}",

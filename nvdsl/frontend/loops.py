@@ -107,6 +107,7 @@ class _Loop:
 
     _operation: Any
     _can_export = False
+    _counter_type: types.DType = types.i64
 
     def rounds(self) -> Iterator[Any]:
         trace = current()
@@ -156,7 +157,7 @@ class _Loop:
     def _counter(self, mlir: Any) -> Any:
         assert self._range is not None
         multiple = math.gcd(multiple_of(self._range.start), multiple_of(self._range.step))
-        return wrap(mlir, types.i64, form=forms.opaque(multiple))
+        return convert(wrap(mlir, self._counter_type, form=forms.opaque(multiple)), types.i64)
 
     def _assign(self, contents: dict[Slot, Any]) -> None:
         for slot, value in contents.items():
@@ -208,15 +209,15 @@ class _Loop:
 
 class _CountedLoop(_Loop):
     def _open(self, initial: list[Any]) -> Any:
-        assert self._range is not None
-        bounds = [
-            raw(convert(b, types.i64))
-            for b in (self._range.start, self._range.stop, self._range.step)
-        ]
-        results = [value.type for value in initial]
-        self._operation = create(
-            "scf.for", bounds + initial, results, regions=1, **_annotation(self._range)
-        )
+        loop = self._range
+        assert loop is not None
+        # A longer step could carry a narrow counter past its type's end.
+        self._counter_type = loop.counter_type if loop.step == 1 else types.i64
+        bounds = [raw(convert(b, self._counter_type)) for b in (loop.start, loop.stop, loop.step)]
+        results, attributes = [value.type for value in initial], _annotation(loop)
+        if not self._counter_type.is_signed:
+            attributes["unsignedCmp"] = attribute("unit")
+        self._operation = create("scf.for", bounds + initial, results, regions=1, **attributes)
         return self._operation.regions[0].blocks.append(bounds[0].type, *results)
 
     def _close(

@@ -11,7 +11,8 @@ import numpy as np
 
 from nvdsl.compiler import HostProgram, dump
 from nvdsl.frontend.arguments import Arguments
-from nvdsl.frontend.host_trace import TracedProgram
+from nvdsl.frontend.host_interface import with_interface
+from nvdsl.frontend.host_trace import RESULT_BYTES, TracedProgram
 from nvdsl.frontend.specs import ArraySpec, MapSpec, NumberSpec
 from nvdsl.language import types
 from nvdsl.language.warps import map_numbers
@@ -38,7 +39,7 @@ class Program:
 
     def text(self, with_lines: bool = False) -> str:
         return str(
-            self.traced.module.operation.get_asm(
+            with_interface(self.traced).operation.get_asm(
                 enable_debug_info=with_lines, use_name_loc_as_prefix=True
             )
         )
@@ -58,7 +59,7 @@ class Program:
         for span in spans:
             flat += _bytes_at(span.open(traced.written), span.nbytes)
         flat += [*_run_time_values(arguments), *grid]
-        results = np.zeros(traced.result_bytes, np.uint8)
+        results = np.zeros(len(traced.returned) * RESULT_BYTES, np.uint8)
         flat += _bytes_at(results.ctypes.data, results.size) if results.size else []
         functions = {
             (module, build.traced.name): build.function_on(device)

@@ -84,18 +84,26 @@ class SharedPlan:
             )
 
     def _lay_out_dynamically(self) -> None:
-        trace, regions = current(), []
+        self.buffers.sort(key=lambda buffer: -buffer.alignment)
+        self._place(gap=VECTOR_BYTES)
+        if self.dynamic_bytes > device_target("shared memory").max_shared_bytes:
+            self._place(gap=0)
         byte = ir.IntegerType.get_signless(8)
         whole = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], byte, None, workgroup_space())
-        with trace.prologue():
+        with current().prologue():
             window = gpu.dynamic_shared_memory(whole)
-            for buffer in sorted(self.buffers, key=lambda buffer: -buffer.alignment):
-                offset = _round_up(self.dynamic_bytes, buffer.alignment)
-                regions.append(SharedRegion(buffer.name, offset, buffer.nbytes))
-                self.dynamic_bytes = offset + buffer.nbytes
-                view = memref.view(buffer.mlir.type, window, raw_index(offset), [])
+            for buffer, region in zip(self.buffers, self.regions, strict=True):
+                view = memref.view(buffer.mlir.type, window, raw_index(region.offset), [])
                 buffer.mlir.replace_all_uses_with(view)
                 buffer.mlir.owner.erase()
+
+    def _place(self, gap: int) -> None:
+        """An overrun shows only if it lands in a gap. One after a swizzled tile would cost 1 KiB."""
+        regions, free = [], 0
+        for buffer in self.buffers:
+            regions.append(SharedRegion(buffer.name, _round_up(free, buffer.alignment), buffer.nbytes))
+            self.dynamic_bytes = regions[-1].offset + buffer.nbytes
+            free = self.dynamic_bytes + (gap if buffer.alignment <= TMA_TILE_ALIGNMENT else 0)
         self.regions = tuple(regions)
 
 
@@ -122,20 +130,14 @@ def _static_shape(shape: Any) -> tuple[int, ...]:
 def reserve_shared(name: str, shape: tuple[int, ...], dtype: DType, alignment: int) -> Memory:
     device_target("shared memory")
     plan, element = shared_plan(), types.register_type(types.storage_dtype(dtype))
-    # The prefix keeps the symbol apart from PTX's own words, and the number from its namesakes.
-    namesakes = sum(_symbol(buffer.name) == _symbol(name) for buffer in plan.buffers)
-    namesakes += current().entry.owner.attributes["sym_name"].value == _symbol(name)
-    symbol = _symbol(name) + (f"${namesakes}" if namesakes else "")
+    # The number keeps the symbol apart from PTX's own words, the kernel and its namesakes.
+    symbol = f"{re.sub(r'[^A-Za-z0-9]', '_', name)}${len(plan.buffers)}"
     with current().prologue():
         mlir = memref.get_global(ir.MemRefType.get(shape, element, None, workgroup_space()), symbol)
     plan.buffers.append(
         _Buffer(name, mlir, math.prod(shape) * dtype.itemsize, alignment, user_place())
     )
     return Memory(mlir, "shared", alignment)
-
-
-def _symbol(name: str) -> str:
-    return "shared_" + re.sub(r"\W", "_", name, flags=re.ASCII)
 
 
 def shared(

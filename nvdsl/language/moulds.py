@@ -22,6 +22,7 @@ from nvdsl.language.types import DType
 from nvdsl.language.values import Value
 
 _MAX_DEPTH = 32
+_PAIR = values.VectorLayout(2)
 
 
 class Mismatch(Exception):
@@ -122,13 +123,24 @@ class Number(Mould):
     weak: bool
     multiple: int
 
+    @property
+    def _pairs(self) -> int:
+        """LLVM splits a vector of halves into single ones unless its length is a power of two."""
+        length = self.layout.length if self.layout else 1
+        return length // 2 if self.dtype.bits == 16 and length % 2 == 0 and length & length - 1 else 0
+
     def mlir_types(self) -> list[Any]:
-        return [values.mlir_type(self.dtype, self.layout)]
+        return [values.mlir_type(self.dtype, _PAIR)] * self._pairs or [values.mlir_type(self.dtype, self.layout)]
 
     def lower(self, source: Fixed) -> list[Any]:
-        return [values.raw(values.broadcast(convert(source.value, self.dtype), self.layout))]
+        value = values.broadcast(convert(source.value, self.dtype), self.layout)
+        pairs = [values.permute(value, (2 * i, 2 * i + 1), _PAIR) for i in range(self._pairs)]
+        return list(map(values.raw, pairs or [value]))
 
     def lift(self, mlir: Iterator[Any]) -> Any:
+        if self._pairs:
+            pairs = [values.wrap(next(mlir), self.dtype, _PAIR) for _ in range(self._pairs)]
+            return values.from_elements([half for pair in pairs for half in pair], self.layout)
         form = forms.opaque(self.multiple)
         return values.wrap(next(mlir), self.dtype, self.layout, weak=self.weak, form=form)
 

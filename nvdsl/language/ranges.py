@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
+import numpy as np
+
 from nvdsl.errors import CompileError
+from nvdsl.language import types
 from nvdsl.language.arithmetic import ceil_div, maximum, where
 from nvdsl.language.conversion import integer, static_integer
 from nvdsl.language.tensors import Tensor
@@ -26,6 +29,8 @@ class Range:
     #: Makes the loop's variable from its counter.
     item: Callable[[Any], Any] = lambda counter: counter
     unroll_factor: int | None = None
+    #: A type that holds both bounds. Counting in 32 bits saves instructions in every round.
+    counter_type: types.DType = types.i64
 
     @property
     def length(self) -> Any:
@@ -56,7 +61,15 @@ def make_range(*bounds: Any) -> Any:
         raise CompileError(
             "range() takes a start, a stop and a step that is not 0", "Correct the call."
         )
-    return Range(0, *given) if len(given) == 1 else Range(*given)
+    loop = Range(0, *given) if len(given) == 1 else Range(*given)
+    narrow = (dtype for dtype in (types.i32, types.u32) if all(_holds(dtype, b) for b in bounds))
+    return replace(loop, counter_type=next(narrow, types.i64))
+
+
+def _holds(dtype: types.DType, bound: Any) -> bool:
+    if isinstance(bound, Value):
+        return bool(np.can_cast(bound.dtype._numpy, dtype._numpy))
+    return types.fits(int(bound), dtype)
 
 
 def as_run_time_range(iterable: Any) -> Range | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import linecache
 import math
 import os
 import re
@@ -23,6 +25,8 @@ T = TypeVar("T")
 MAX_OPERATIONS = 100_000
 WARP = 32
 WARPGROUP = 128
+MOST_SHARED_KIB = 227
+_SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 88: 99, 89: 99, 120: 99, 121: 99}
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OWN_FILES = (
@@ -57,6 +61,10 @@ class Target:
     @property
     def threads(self) -> int:
         return math.prod(self.block)
+
+    @property
+    def max_shared_bytes(self) -> int:
+        return _SHARED_KIB.get(self.sm, MOST_SHARED_KIB) * 1024
 
 
 @dataclass(eq=False)
@@ -226,6 +234,17 @@ def user_place() -> Place:
 
 
 def assigned_name(default: str) -> str:
-    """The variable that the user's current line assigns, which is what reports should say."""
-    match = re.match(r"\s*(?:\w+\.)?(\w+)\s*(?::[^=]+)?=[^=]", user_place().excerpt())
-    return match[1] if match else default
+    """The variable that gets the result of the user's current call, for reports to name."""
+    frame = _user_frame()
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    match = re.match(r"\s*([\w., ]+)(?::[^=]+)?=(?!=)\s*", line)
+    names = re.findall(r"(\w+)\s*(?:,|$)", match[1]) if match else []
+    if match is None or len(names) < 2:
+        return names[0] if names else default
+    # In `a, b = f(), g()`, the commas that stand before the call say which name is its own.
+    column = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))[2]
+    depth = position = 0
+    for character in line[match.end() : column]:
+        depth += (character in "([{") - (character in ")]}")
+        position += character == "," and not depth
+    return names[position] if not depth and position < len(names) else default

@@ -174,7 +174,7 @@ def view_of(value: Any, name: str) -> ArrayView | None:
 
 
 def require_view(value: Any, name: str = "the array") -> ArrayView:
-    """Any array's shape, element strides, NumPy dtype and address. A kernel takes it as an array."""
+    """Any array's shape, element strides, NumPy dtype and address. It passes for the array."""
     view = view_of(value, name)
     if view is None:
         raise ArgumentError(

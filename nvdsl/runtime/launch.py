@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import operator
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from nvdsl.errors import ArgumentError
-from nvdsl.runtime.device import Device, Dim3
+from nvdsl.runtime.device import Device, Dim3, LaunchShape
 from nvdsl.runtime.devices import describe
 from nvdsl.runtime.views import ArrayView
 
@@ -18,6 +21,21 @@ MAX_THREADS = 1024
 MAX_BLOCK = (1024, 1024, 64)
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_CLUSTER_BLOCKS = 16
+
+MAX_REMEMBERED = 4096
+
+#: A setting by its name, both in bytes. `os.environ.get` would be a fifth of a launch.
+setting = os.environ._data.get  # type: ignore[attr-defined]
+
+
+class Memo(dict[Any, Any]):
+    """A bounded table that threads may share. A hit costs no more than a dict's."""
+
+    def keep(self, key: Hashable, value: Any) -> Any:
+        if len(self) >= MAX_REMEMBERED:
+            self.clear()
+        self[key] = value
+        return value
 
 
 def dim3(value: Any, what: str, least: int, limits: Dim3) -> Dim3:
@@ -73,6 +91,40 @@ def cluster_shape(value: Any) -> Dim3:
     return cluster
 
 
+class Geometry:
+    """A checked launch shape. Equal ones are mostly one object, which is quick to look up."""
+
+    def __init__(self, grid: Any, block: Any, cluster: Any = None, shared_bytes: Any = 0) -> None:
+        clusters = cluster_shape(cluster)
+        self.shape = LaunchShape(
+            grid_shape(grid, clusters),
+            block_shape(block),
+            clusters,
+            shared_byte_count(shared_bytes),
+        )
+        #: All but the grid's size, as a string because that keeps its hash.
+        self.kind = sys.intern(repr((0 in self.shape.grid, self.shape[1:])))
+
+
+_known_geometry = functools.lru_cache(maxsize=MAX_REMEMBERED)(Geometry)
+
+
+def geometry_of(grid: Any, block: Any, cluster: Any, shared_bytes: Any) -> Geometry:
+    plain = are_ints(grid) and are_ints(block) and (cluster is None or are_ints(cluster))
+    make = _known_geometry if plain and type(shared_bytes) is int else Geometry
+    return make(grid, block, cluster, shared_bytes)
+
+
+def are_ints(sides: Any) -> bool:
+    """Only such sides may be looked up in a cache, where 4.0 would pass for 4."""
+    if type(sides) is not tuple:
+        return type(sides) is int
+    for side in sides:  # noqa: SIM110 (a generator takes four times as long)
+        if type(side) is not int:
+            return False
+    return True
+
+
 def grid_and_block(subscript: Any) -> tuple[Any, Any]:
     if not isinstance(subscript, tuple) or len(subscript) != 2:
         raise ArgumentError(
@@ -86,6 +138,12 @@ def shared_byte_count(value: Any) -> int:
     if not hasattr(value, "__index__") or value < 0:
         raise ArgumentError(f"shared_bytes is {value!r}", "Give a number of bytes.")
     return operator.index(value)
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether it is of PyTorch's own classes, which answer truly about their memory."""
+    kind, torch = type(value), sys.modules.get("torch")
+    return kind is getattr(torch, "Tensor", None) or kind.__module__ == "torch.nn.parameter"
 
 
 def common_device(views: Sequence[ArrayView], names: Sequence[str]) -> Device | None:

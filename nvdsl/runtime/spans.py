@@ -16,19 +16,24 @@ from nvdsl.runtime.views import ArrayView
 VECTOR_BYTES = 16
 
 
-def overlap_groups(views: Sequence[ArrayView]) -> list[list[int]]:
-    """Groups the positions of views whose ranges overlap. Both levels are in argument order."""
+def overlapping(ranges: Sequence[tuple[int, int]]) -> list[list[int]]:
+    """Groups the positions of ranges that overlap. Both levels are in the order given."""
     groups: list[list[int]] = []
-    end, device = 0, None
-    for index in sorted(range(len(views)), key=lambda i: (id(views[i].device), views[i].low)):
-        view = views[index]
-        if groups and view.device is device and view.low < end:
+    end = 0
+    for index in sorted(range(len(ranges)), key=ranges.__getitem__):
+        low, high = ranges[index]
+        if groups and low < end:
             groups[-1].append(index)
-            end = max(end, view.high)
         else:
             groups.append([index])
-            end, device = view.high, view.device
-    return sorted(sorted(group) for group in groups)
+        end = max(end, high)
+    return sorted(map(sorted, groups))
+
+
+def overlap_groups(views: Sequence[ArrayView]) -> list[list[int]]:
+    """The same for views. Those on different devices never overlap."""
+    bases = [id(view.device) << 64 for view in views]
+    return overlapping([(at + v.low, at + v.high) for at, v in zip(bases, views, strict=True)])
 
 
 class Span:

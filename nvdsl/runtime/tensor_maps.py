@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from nvdsl.errors import ArgumentError
 from nvdsl.runtime.arrays import require_view
 from nvdsl.runtime.device import Device, TensorMapFields
+from nvdsl.runtime.launch import MAX_REMEMBERED, Memo, are_ints, is_plain_tensor, setting
 from nvdsl.runtime.views import ArrayView
 
 MAX_RANK = 5
@@ -51,12 +53,8 @@ def box_layout(dtype: np.dtype[Any], rank: int, box: Any, swizzle: int | None) -
         sides = tuple(map(operator.index, box if isinstance(box, tuple | list) else (box,)))
     except TypeError:
         raise ArgumentError(f"the box is {box!r}", "Give one integer for each axis.") from None
-    return _checked_layout(BoxLayout(dtype, sides, swizzle or None), rank)
-
-
-@functools.lru_cache(maxsize=1024)
-def _checked_layout(layout: BoxLayout, rank: int) -> BoxLayout:
-    dtype, box, swizzle = layout
+    layout = BoxLayout(dtype, sides, swizzle or None)
+    _, box, swizzle = layout
     if not 1 <= rank <= MAX_RANK:
         raise ArgumentError(
             f"the array has {rank} axes, and a tensor map takes 1 to {MAX_RANK}", "Reshape it."
@@ -66,7 +64,7 @@ def _checked_layout(layout: BoxLayout, rank: int) -> BoxLayout:
             f"the box {box} has {len(box)} axes, but the array has {rank}",
             "Give one side for each axis of the array.",
         )
-    if swizzle not in SWIZZLE_MODES:
+    if not isinstance(swizzle, Hashable) or swizzle not in SWIZZLE_MODES:
         raise ArgumentError(f"swizzle is {swizzle!r}", "Use 128, 64, 32, 16 or None.")
     if min(box) < 1 or max(layout.copy_box) > MAX_BOX_SIDE:
         raise ArgumentError(
@@ -90,29 +88,34 @@ def _checked_layout(layout: BoxLayout, rank: int) -> BoxLayout:
     return layout
 
 
-def check_mappable(view: ArrayView) -> None:
+def _mapping(
+    dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...], box: Any, swizzle: Any
+) -> BoxLayout:
     """Refuses an array whose layout TMA cannot describe."""
-    size = view.dtype.itemsize
-    if max(view.shape) > MAX_SIDE:
+    layout, size = box_layout(dtype, len(shape), box, swizzle), dtype.itemsize
+    if max(shape) > MAX_SIDE:
         raise ArgumentError(
-            f"the array's shape is {view.shape}, and TMA coordinates end at {MAX_SIDE}",
+            f"the array's shape is {shape}, and TMA coordinates end at {MAX_SIDE}",
             "Reshape it, or map a part at a time.",
         )
-    if view.shape[-1] > 1 and view.strides[-1] != 1:
+    if shape[-1] > 1 and strides[-1] != 1:
         raise ArgumentError(
-            f"the array's last axis has stride {view.strides[-1]}, and TMA needs 1",
+            f"the array's last axis has stride {strides[-1]}, and TMA needs 1",
             "Map the transpose, or a contiguous copy.",
         )
-    for axis, stride in enumerate(view.strides[:-1]):
-        if view.shape[axis] > 1 and (stride < 0 or stride * size % TMA_ALIGNMENT):
+    for axis, stride in enumerate(strides[:-1]):
+        if shape[axis] > 1 and (stride < 0 or stride * size % TMA_ALIGNMENT):
             raise ArgumentError(
                 f"axis {axis} of the array has a stride of {stride} elements, or {stride * size} "
                 f"bytes, and TMA needs a multiple of {TMA_ALIGNMENT} bytes that is not negative",
                 f"Pad each row to a multiple of {TMA_ALIGNMENT // size} elements, "
                 "and map a slice of the padded array.",
             )
-    if view.device is not None:
-        check_map_address(view.address)
+    return layout
+
+
+_known_mapping = functools.lru_cache(maxsize=MAX_REMEMBERED)(_mapping)
+_mapped_tensors = Memo()
 
 
 def check_map_address(address: int) -> None:
@@ -162,15 +165,42 @@ class MappedArray:
     """The host's half of `nv.TensorMap`: an array, and the box that TMA moves."""
 
     def __init__(self, array: Any, box: int | tuple[int, ...], swizzle: int | None = 128) -> None:
+        is_plain = are_ints(box) and (type(swizzle) is int or swizzle is None)
+        if is_plain and is_plain_tensor(array):
+            self._map_tensor(array, box, swizzle)
+        else:
+            self._map(array, box, swizzle, _known_mapping if is_plain else _mapping)
+
+    def _map(self, array: Any, box: Any, swizzle: Any, check: Callable[..., BoxLayout]) -> None:
         view = require_view(array, "the tensor map's array")
         self.shape: tuple[Any, ...] = view.shape
-        self._layout = box_layout(view.dtype, len(view.shape), box, swizzle)
         if view.low == view.high:
+            self._layout = box_layout(view.dtype, len(view.shape), box, swizzle)
             # The driver refuses an empty array, whose every load gives zeros.
             zeros = np.zeros(TMA_ALIGNMENT // view.dtype.itemsize, view.dtype)
             view = require_view(zeros.reshape(*[1] * (len(view.shape) - 1), -1), "zeros")
-        check_mappable(view)
+        else:
+            self._layout = check(view.dtype, view.shape, view.strides, box, swizzle)
+            if view.device is not None:
+                check_map_address(view.address)
         self._source: Any = view
+
+    def _map_tensor(self, x: Any, box: Any, swizzle: Any) -> None:
+        """Maps of one PyTorch tensor on a GPU share a view, which takes long to make."""
+        try:
+            facts = x.data_ptr(), x.dtype, x.shape, x.stride(), x.get_device(), x.is_neg()
+        except RuntimeError:
+            return self._map(x, box, swizzle, _known_mapping)
+        key = facts, box, swizzle, setting(b"NVDSL_DEVICE")
+        if known := _mapped_tensors.get(key):
+            self.shape, self._layout, self._source = known
+        else:
+            self._map(x, box, swizzle, _known_mapping)
+            if self._source.device is None:
+                return
+            self._source.owner = None
+            _mapped_tensors.keep(key, (self.shape, self._layout, self._source))
+        self._storage_kept_alive = x.untyped_storage()
 
     @property
     def box(self) -> tuple[int, ...]:

@@ -38,6 +38,7 @@ class Gpu:
         try:
             return self._worker.apply_async(function, args).get(HANG_SECONDS)
         except multiprocessing.TimeoutError:
+            self._worker.terminate()
             self.close()
             raise nv.DeviceError(f"no answer in {HANG_SECONDS} seconds") from None
         except nv.KernelError:
@@ -46,7 +47,8 @@ class Gpu:
 
     def close(self):
         if self._worker:
-            self._worker.terminate()
+            self._worker.close()
+            self._worker.join()
         self._worker = None
 
 

@@ -3,5 +3,7 @@
 from tests.conformance.cases import COMPILED
 from tests.conformance.chapters import CHAPTERS
 from tests.conformance.instructions import FORMS
+from tests.conformance.operations import OPERATIONS
 
-CASES = {case.name: case for case in [*COMPILED, *CHAPTERS, *(form.case() for form in FORMS)]}
+ALL = [*COMPILED, *CHAPTERS, *OPERATIONS, *(form.case() for form in FORMS)]
+CASES = {case.name: case for case in ALL}

@@ -14,10 +14,7 @@ LATER_FENCE = "a later fence of the same kind covers these mbarriers too"
 UNUSED_MBARRIER = "nothing arrives at this mbarrier or waits for it"
 NOTHING_IN_FLIGHT = "no bulk copy is in flight"
 MERGED_GROUPS = "it merges the two oldest groups, and waits count from the newest"
-WHOLE_WGMMA = (
-    "a wgmma retires for its whole warpgroup, so one warp's wait speaks for all four; "
-    "CUTLASS likewise releases a stage from one thread"
-)
+WHOLE_WGMMA = "one thread may release a stage for its whole warpgroup, as it does in CUTLASS"
 CHAINED_WGMMA = "a wgmma needs no fence to add to the accumulator of another of its shape"
 WARP_INSTRUCTION = "the .sync.aligned instruction beside it holds the warp's lanes together"
 OWN_COPIES = "a warp stores only over its own copies, which its lanes have waited for together"
@@ -36,7 +33,6 @@ _TMA_MATMUL = {
     OWN_WAIT: "bar.sync 7",
     AT_EXIT: "bar.sync 11",
 }
-_PIPELINED = {MERGED_GROUPS: "cp.async.commit_group 1"}
 
 #: The kernel is still right without these.
 HARMLESS = {
@@ -71,9 +67,8 @@ HARMLESS = {
         NOTHING_IN_FLIGHT: "cp.async.bulk.wait_group 2",
     },
     "triton-locked_sum": {NEIGHBOUR: "bar.sync 3 4", AT_EXIT: "bar.sync 5"},
-    "triton-matmul-f*": _PIPELINED,
-    "triton-matmul-[!f]*": _PIPELINED | {WHOLE_WGMMA: "bar.sync 2"},
-    "triton-matmul-s8": {OWN_COPIES: "bar.sync 3"},
+    "triton-matmul-*": {MERGED_GROUPS: "cp.async.commit_group 1"},
+    "triton-matmul-s8": {NEIGHBOUR: "bar.sync 2", OWN_COPIES: "bar.sync 3"},
     "triton-tma_matmul-plain": _TMA_MATMUL,
     "triton-tma_matmul-cluster": _TMA_MATMUL | {NO_REMOTE_WORK: "barrier.cluster.wait 1"},
     "triton-warp_specialized": {
@@ -89,10 +84,9 @@ HARMLESS = {
         NOT_REACHED: "barrier.sync 7 8",
     },
     "triton-attention": {
-        NEIGHBOUR: "bar.sync 1 2 4 5 9 10 11 12",
+        NEIGHBOUR: "bar.sync 1 2 4 5 9 10 11 12 13",
         OWN_WAIT: "bar.sync 8",
         ONE_THREAD: "bar.sync 6 7",
-        WHOLE_WGMMA: "bar.sync 13",
         AT_EXIT: "bar.sync 15",
     },
     "triton-device_tensor_map": {
@@ -118,20 +112,18 @@ HARMLESS = {
 
 NO_ACQUIRE = "a load that follows a relaxed atomic, with no fence, is taken as ordered"
 OVERWRITTEN = "TMA may overwrite what threads wrote after a barrier alone, with no proxy fence"
-RELAXED_ARRIVAL = "a relaxed cluster arrival is taken to publish mbarrier.init"
-EARLY_EXIT = "a block exits while another's work on its shared memory may be under way"
-NEW_TENSOR_MAP = "a tensor map made on the device is used with no acquiring fence"
+RELAXED_ARRIVAL = "a relaxed cluster arrival is taken to publish mbarrier.init within a block"
+NEW_TENSOR_MAP = "any later acquiring fence in a block is taken to cover a new tensor map"
 EARLY_INVALIDATION = "an mbarrier is invalidated while another warp may still be polling it"
 
 #: PTX calls for these, so the kernel is wrong without them: they are the simulator's blind spots.
 UNSEEN = {
     "cuda-last_block": {NO_ACQUIRE: "membar 2"},
     "cuda-cutlass-cooperative": {RELAXED_ARRIVAL: "fence.mbarrier_init 3"},
-    "triton-warp_specialized": {NEW_TENSOR_MAP: "fence.proxy.tensormap *"},
+    "triton-warp_specialized": {NEW_TENSOR_MAP: "fence.proxy.tensormap 1 4"},
     "triton-attention": {OVERWRITTEN: "fence.proxy.async 1", EARLY_INVALIDATION: "bar.sync 3"},
     "triton-device_tensor_map": {
         OVERWRITTEN: "fence.proxy.async 1",
         EARLY_INVALIDATION: "bar.sync 4",
     },
-    "gluon-multicast": {RELAXED_ARRIVAL: "fence.mbarrier_init 1"},
 }

@@ -1,4 +1,4 @@
-"""Other compilers' kernels give NumPy's answers, and raise no report."""
+"""Other compilers' kernels, and our own, give NumPy's answers, and raise no report."""
 
 import subprocess
 
@@ -7,7 +7,7 @@ from cuda.pathfinder import find_nvidia_binary_utility
 
 from tests.conformance import hardware
 from tests.conformance.case import PTX_FOLDER
-from tests.conformance.corpus import CASES, CHAPTERS, COMPILED, FORMS
+from tests.conformance.corpus import ALL, CASES, COMPILED, FORMS
 from tests.conformance.instructions.form import HEADER
 from tests.conformance.ptx_text import kernel_names
 
@@ -23,7 +23,7 @@ def test_case(name, recorded):
 
 
 def test_no_case_hides_another():
-    assert len(CASES) == len(COMPILED) + len(CHAPTERS) + len(FORMS)
+    assert len(CASES) == len(ALL)
 
 
 def test_every_kept_kernel_has_a_case():

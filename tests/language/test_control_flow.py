@@ -293,6 +293,30 @@ def test_gives_pythons_answer(function):
     assert out.tolist() == [function(a, b) for a, b in PAIRS.tolist()]
 
 
+@pytest.mark.parametrize("dtype", [nv.i8, nv.i32, nv.u32], ids=str)
+def test_a_range_reaches_the_ends_of_its_bounds_type(dtype):
+    def last(bounds, out):
+        for step in 1, 2:
+            for i in range(bounds[0], bounds[1], step):
+                out[0] += 2 * i
+
+    most, out = np.iinfo(dtype.dtype).max, np.zeros(1, np.int64)
+    run(last, np.array([most - 3, most], dtype), out)
+    assert out[0] == 2 * sum([*range(most - 3, most), *range(most - 3, most, 2)])
+
+
+def test_a_vector_of_six_halves_crosses_a_loop():
+    def double(x, rounds):
+        v = x[0:6].load()
+        for _ in range(rounds):
+            v = v + v if v[0] < 8 else v
+        x[0:6] = v
+
+    x = np.arange(1, 7, dtype=np.float16)
+    run(double, x, 5)
+    assert x.tolist() == [8 * i for i in range(1, 7)]
+
+
 def test_nothing_is_loaded_past_a_failed_guard():
     def positive(x, out):
         i = nv.thread_idx.x

@@ -324,6 +324,18 @@ def test_checked_bounds_are_those_of_each_axis():
 
 
 @pytest.mark.simulator
+@pytest.mark.parametrize("length", [32, 8192])
+def test_an_overrun_names_its_shared_tensor(length):
+    def overrun(x):
+        i, first, second = x[0], nv.shared((1, length), nv.f32), nv.shared(length, nv.f32)
+        second[0] = first[0, i] = 1
+
+    with refused("first", "first[0, i]", nv.KernelError) as caught:
+        run(overrun, np.array([length]))
+    assert (caught.value.kind, caught.value.buffer) == ("out-of-bounds", "first")
+
+
+@pytest.mark.simulator
 def test_division_by_zero_is_reported():
     with refused("zero", "a // b", nv.KernelError):
         one(lambda a, b: a // b, nv.i64, np.array([1]), np.array([0]))

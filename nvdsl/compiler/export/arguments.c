@@ -5,10 +5,10 @@
 struct array_rule {
   const char *name;
   int dtype, rank;
-  int64_t shape[NVDSL_MAX_RANK], strides[NVDSL_MAX_RANK], offset, alignment;
+  int64_t shape[NVDSL_MAX_RANK], strides[NVDSL_MAX_RANK], offset, alignment, row_alignment;
   bool row_major, written, on_device;
-  /* Where the memref's fields start among the entry's values. */
-  int slot;
+  /* `slot` is where the memref's fields start among the entry's values. */
+  int span, slot;
 };
 
 static const struct {
@@ -41,9 +41,9 @@ static int check_layout(const struct array_rule *rule, const nvdsl_array *array)
     if (needed != ANY && stride != needed)
       return REFUSE("axis %d of %s has stride %ld, and must have stride %ld", axis, rule->name,
                     stride, needed);
-    if (axis < rule->rank - 1 && stride * width % alignment)
+    if (axis < rule->rank - 1 && stride * width % rule->row_alignment)
       return REFUSE("axis %d of %s has a stride of %ld bytes, and must have a multiple of %ld",
-                    axis, rule->name, stride * width, alignment);
+                    axis, rule->name, stride * width, rule->row_alignment);
   }
   CUdeviceptr mapped;
   if (rule->on_device &&
@@ -91,7 +91,7 @@ static void write_memref(const struct array_rule *rule, const nvdsl_array *array
   fields[0] = fields[1] = (intptr_t)array->data - offset * width;
   fields[2] = offset;
   /* An axis of one element may have any stride, but a tensor map checks it all the same. */
-  int64_t neutral = rule->alignment > width ? rule->alignment / width : 1;
+  int64_t neutral = rule->row_alignment > width ? rule->row_alignment / width : 1;
   for (int axis = 0; axis < rule->rank; axis++) {
     fields[3 + axis] = array->shape[axis];
     fields[3 + rule->rank + axis] = array->shape[axis] > 1 ? array->strides[axis] : neutral;
@@ -99,11 +99,12 @@ static void write_memref(const struct array_rule *rule, const nvdsl_array *array
 }
 
 static int bind_arrays(int count, const struct array_rule *rules, const nvdsl_array *const *arrays,
-                       bool apart, int64_t *slots) {
+                       int64_t *slots) {
   for (int i = 0; i < count; i++) {
     TRY(check_array(&rules[i], arrays[i]));
-    for (int j = 0; apart && j < i; j++)
-      if ((rules[i].written || rules[j].written) && overlap(arrays[i], arrays[j]))
+    for (int j = 0; j < i; j++)
+      if (rules[i].span != rules[j].span && (rules[i].written || rules[j].written) &&
+          overlap(arrays[i], arrays[j]))
         return REFUSE("%s and %s overlap, and the code was compiled for arrays that do not",
                       rules[j].name, rules[i].name);
     write_memref(&rules[i], arrays[i], slots + rules[i].slot);

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 import shutil
 import tempfile
@@ -16,8 +15,9 @@ from nvdsl.compiler import toolchain
 from nvdsl.compiler.export import c_text
 from nvdsl.compiler.fatbin import fatbin, ptx_arch
 from nvdsl.compiler.files.faults import refuse_host_access
+from nvdsl.compiler.files.reading import Target
 from nvdsl.compiler.files.signature import Signature, find_entry, public_functions, signature_of
-from nvdsl.compiler.files.stages import Target, host_llvm, load
+from nvdsl.compiler.files.stages import host_llvm, load
 from nvdsl.compiler.host.checks import result_type
 from nvdsl.compiler.host.lowering import host_part, launched_kernels, lower_host
 from nvdsl.compiler.host.program import refuse_undefined
@@ -36,7 +36,7 @@ class Request(NamedTuple):
     kind: Kind
     name: str
     entries: Sequence[str] = ()
-    ptxas_options: tuple[str, ...] = ()
+    ptxas_options: Sequence[str] = ()
 
 
 class Product(NamedTuple):
@@ -69,7 +69,7 @@ def build(request: Request) -> Product:
     for number, unit in enumerate(units):
         binaries = {
             arch: compile_gpu_module(
-                ir.SymbolTable(each.operation)[unit], Options(arch, request.ptxas_options)
+                ir.SymbolTable(each.operation)[unit], Options(arch, tuple(request.ptxas_options))
             )
             for arch, each in modules.items()
         }
@@ -82,7 +82,7 @@ def _common_host(modules: dict[str, Any]) -> Any:
     for arch, other in others:
         if str(host_part(other)) != str(host_part(module)):
             raise CompileError(
-                f"the launches differ between {first} and {arch}, as in their shared memory",
+                f"the host programs for {first} and {arch} differ, if only in shared memory",
                 "Export each architecture by itself.",
             )
     return module
@@ -110,7 +110,7 @@ def _add_entries(host: Any, functions: Sequence[Signature]) -> None:
             op.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
     defined = {symbol_name(op): op for op in children(host, "llvm.func")}
     for number, signature in enumerate(functions):
-        text = _entry(f"{c_text.ENTRY_PREFIX}{number}", defined[signature.name])
+        text = _entry(f"{c_text.ENTRY_PREFIX}{number}", defined[signature.symbol])
         holder = ir.Module.parse(text)
         children(holder)[-1].clone(ir.InsertionPoint(host.body))
 
@@ -170,26 +170,3 @@ def _c_compiler() -> list[str]:
         f"an export needs a C compiler, and there is no {program}",
         "Install gcc or clang, or name one in CC.",
     )
-
-
-def kind_of(output: Path) -> Kind:
-    if ".so" in output.suffixes:
-        return "shared"
-    return "object" if output.suffix == ".o" else "executable"
-
-
-def stem_of(output: Path) -> str:
-    """`libgemm.so.1` is `gemm`."""
-    stem = output.name.partition(".")[0]
-    return (stem.removeprefix("lib") or stem) if kind_of(output) == "shared" else stem
-
-
-def c_prefix(output: Path, name: str | None) -> str:
-    if kind_of(output) == "executable":
-        return "program"
-    prefix = name or re.sub(r"[- ]", "_", stem_of(output))
-    if not (prefix.isascii() and prefix.isidentifier()):
-        raise ArgumentError(
-            f"{prefix!r} cannot start the names of C functions", "Give a name that can."
-        )
-    return prefix

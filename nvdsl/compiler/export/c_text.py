@@ -32,8 +32,9 @@ _TYPES = {
 _RESERVED = re.compile(
     r"auto|bool|case|catch|char|const|default|delete|do|double|enum|errno|explicit|export|extern"
     r"|false|float|friend|goto|inline|int|linux|long|mutable|namespace|new|operator|private"
-    r"|protected|public|register|restrict|result|short|signed|sizeof|static|stream|struct|switch"
-    r"|template|this|throw|true|typedef|typename|union|unix|unsigned|using|virtual|void|volatile|I"
+    r"|protected|public|register|restrict|short|signed|sizeof|static|stream|struct|switch"
+    r"|template|this|throw|true|typedef|typename|union|unix|unsigned|using|virtual|void|volatile"
+    r"|I|result\d*"
 )
 
 _HEADER = """\
@@ -91,12 +92,13 @@ _FUNCTION = """
 void {entry}(int64_t *);
 {prototype} {{
   static const struct array_rule rules[] = {{{rules}{{0}}}};
-  static const struct function function = {{{entry}, {count}, rules, {apart:d}, {waits:d}}};
-  int64_t slots[{slots} + 1] = {{0}};
+  static const struct function function = {{{entry}, {count}, rules, {waits:d}}};
+  int64_t slots[{slots}] = {{0}};
   {scalars}
   nvdsl_status status = call(&function, stream, (const nvdsl_array *[]){{{arrays}0}}, slots);
-  {result}
-  return status;
+  if (status) return status;
+  {results}
+  return NVDSL_SUCCESS;
 }}
 """
 _MAIN = """
@@ -149,9 +151,13 @@ def _prototype(name: str, function: Signature, names: Iterable[str]) -> str:
         f"const nvdsl_array *{name}" if each.is_array else f"{_c_type(each.dtype)} {name}"
         for each, name in zip(function.parameters, names, strict=True)
     ]
-    if function.result is not None:
-        parameters.append(f"{_c_type(function.result)} *result")
+    parameters += [f"{kind} *{result}" for result, kind in _result_names(function).items()]
     return f"nvdsl_status {name}(" + ",\n    ".join(["nvdsl_stream stream", *parameters]) + ")"
+
+
+def _result_names(function: Signature) -> dict[str, str]:
+    several = len(function.results) > 1
+    return {f"result{i if several else ''}": _c_type(t) for i, t in enumerate(function.results)}
 
 
 def _c_type(dtype: np.dtype[Any]) -> str:
@@ -164,8 +170,8 @@ def _comment(function: Signature, names: Sequence[str]) -> str:
         for each, name in zip(function.parameters, names, strict=True)
         if (text := _demands(each))
     ]
-    if function.assumes_no_overlap:
-        lines.append("An array that is written must overlap no other.")
+    if len({each.span for each in function.parameters if each.is_array}) > 1:
+        lines.append("Arrays that were apart in the trace must stay so, if one is written.")
     return "/* " + "\n * ".join(lines) + " */\n" if lines else ""
 
 
@@ -180,7 +186,8 @@ def _demands(parameter: Parameter) -> str:
     facts = {
         dtype + listed(parameter.shape): True,
         "row-major" if parameter.is_row_major else f"strides {listed(parameter.strides)}": True,
-        f"start and rows aligned to {parameter.alignment} bytes": parameter.alignment > 1,
+        f"aligned to {parameter.alignment} bytes": parameter.alignment > 1,
+        f"rows a multiple of {parameter.row_alignment} bytes apart": parameter.row_alignment > 1,
         "on the device": parameter.on_device,
         "only read": not parameter.is_written,
     }
@@ -217,18 +224,21 @@ def _function(name: str, function: Signature, number: int, waits: bool) -> str:
         else:
             scalars.append(f"memcpy(&slots[{slot}], &{value}, sizeof {value});")
         slot += 3 + 2 * len(parameter.shape) if parameter.is_array else 1
-    has_result = function.result is not None
+    # MLIR returns several results as one struct, which is laid out as C's would be.
+    results = _result_names(function)
+    fields = "".join(f"{kind} {result}; " for result, kind in results.items())
+    stores = [f"struct {{ {fields}}} all;", "memcpy(&all, slots, sizeof all);"] * bool(results)
+    stores += [f"if ({result}) *{result} = all.{result};" for result in results]
     return _FUNCTION.format(
         entry=f"{ENTRY_PREFIX}{number}",
         prototype=_prototype(name, function, names),
         rules="".join(rules),
         count=len(rules),
-        apart=function.assumes_no_overlap,
         waits=waits,
-        slots=slot,
+        slots=slot + len(function.results) + 1,
         scalars="\n  ".join(scalars),
         arrays="".join(arrays),
-        result="if (!status && result) memcpy(result, slots, sizeof *result);" * has_result,
+        results="\n  ".join(stores),
     )
 
 
@@ -243,20 +253,29 @@ def _rule(parameter: Parameter, slot: int) -> str:
         return ", ".join("ANY" if number is None else str(int(number)) for number in numbers) or "0"
 
     name = re.sub(r"\W", "_", parameter.name)
+    numbers = parameter.offset, parameter.alignment, parameter.row_alignment
     flags = parameter.is_row_major, parameter.is_written, parameter.on_device
     return (
         f'{{"{name}", NVDSL_{_TYPES[parameter.dtype.name][0].upper()}, {len(parameter.shape)}, '
         f"{{{listed(*parameter.shape)}}}, {{{listed(*parameter.strides)}}}, "
-        f"{listed(parameter.offset, parameter.alignment, *flags, slot)}}}, "
+        f"{listed(*numbers, *flags, parameter.span, slot)}}}, "
     )
 
 
 def _main(library: Library) -> str:
     (function,) = library.functions
-    name = library.c_name(function)
-    if function.result is None:
-        return _MAIN.format(declaration="", call=f"{name}(NULL)", printing="")
-    is_float = function.result.kind == "f" and function.result.itemsize > 2
-    printing = 'printf("%.17g\\n", result);' if is_float else 'printf("%ld\\n", (long)result);'
-    declaration = f"{_c_type(function.result)} result;"
-    return _MAIN.format(declaration=declaration, call=f"{name}(NULL, &result)", printing=printing)
+    results = _result_names(function)
+    formats = {
+        "float": "%.17g",
+        "double": "%.17g",
+        "int64_t": "%ld",
+        "uint64_t": "%lu",
+        "uint32_t": "%u",
+    }
+    return _MAIN.format(
+        declaration=" ".join(f"{kind} {result};" for result, kind in results.items()),
+        call=f"{library.c_name(function)}({', &'.join(['NULL', *results])})",
+        printing=" ".join(
+            f'printf("{formats.get(kind, "%d")}\\n", {result});' for result, kind in results.items()
+        ),
+    )

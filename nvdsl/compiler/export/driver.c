@@ -23,7 +23,8 @@
   X(cuMemcpyAsync) X(cuMemsetD8Async) X(cuMemsetD16Async) X(cuMemsetD32Async)                   \
   X(cuMemHostRegister) X(cuMemHostUnregister) X(cuPointerGetAttribute) X(cuStreamCreate)        \
   X(cuStreamDestroy) X(cuStreamGetCtx) X(cuStreamSynchronize) X(cuStreamWaitEvent)              \
-  X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord)
+  X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuStreamIsCapturing) X(cuMemAllocAsync) \
+  X(cuMemFreeAsync)
 
 #define OLDEST_DRIVER 13000
 

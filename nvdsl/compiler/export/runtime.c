@@ -8,6 +8,7 @@
 struct held {
   struct held *next;
   int64_t start, end;
+  bool in_graph;
 };
 
 /* One call of an exported function. Stream 0 is the caller's. */
@@ -20,10 +21,10 @@ static _Thread_local struct run {
   struct held *allocations, *registered;
 } run;
 
-static int hold(struct held **list, int64_t start, int64_t end) {
+static int hold(struct held **list, int64_t start, int64_t end, bool in_graph) {
   struct held *item = malloc(sizeof *item);
   if (!item) return fail(NVDSL_ERROR_OUT_OF_MEMORY, "the host is out of memory");
-  *item = (struct held){*list, start, end};
+  *item = (struct held){*list, start, end, in_graph};
   *list = item;
   return NVDSL_SUCCESS;
 }
@@ -81,20 +82,31 @@ static int wait_all(void) {
   return NVDSL_SUCCESS;
 }
 
-static int allocate(int64_t nbytes, int64_t managed, int64_t *result) {
+static CUresult give_back(CUdeviceptr address, bool in_graph) {
+  return in_graph ? cu.cuMemFreeAsync(address, run.streams[0]) : cu.cuMemFree(address);
+}
+
+/* A traced program keeps to the caller's stream, so its temporaries can be part of a graph. */
+static int allocate(int64_t nbytes, bool managed, bool is_temporary, int64_t *result) {
   CUdeviceptr address = *result = 0;
+  CUstreamCaptureStatus captured = CU_STREAM_CAPTURE_STATUS_NONE;
   if (nbytes < 0) return fail(NVDSL_ERROR_ARGUMENT, "cannot allocate %ld bytes", nbytes);
   if (!nbytes) return NVDSL_SUCCESS;
-  TRY(managed ? CUDA(cuMemAllocManaged, &address, nbytes, CU_MEM_ATTACH_GLOBAL)
-              : CUDA(cuMemAlloc, &address, nbytes));
-  int status = hold(&run.allocations, *result = address, address + nbytes);
-  if (status) cu.cuMemFree(address);
+  if (is_temporary && !managed) TRY(CUDA(cuStreamIsCapturing, run.streams[0], &captured));
+  TRY(captured  ? CUDA(cuMemAllocAsync, &address, nbytes, run.streams[0])
+      : managed ? CUDA(cuMemAllocManaged, &address, nbytes, CU_MEM_ATTACH_GLOBAL)
+                : CUDA(cuMemAlloc, &address, nbytes));
+  int status = hold(&run.allocations, *result = address, address + nbytes, captured);
+  if (status) give_back(address, captured);
   return status;
 }
 
 static int deallocate(int64_t address) {
+  struct held *item = run.allocations;
+  while (item && item->start != address) item = item->next;
+  bool in_graph = item && item->in_graph;
   forget(&run.allocations, address);
-  return address ? CUDA(cuMemFree, address) : NVDSL_SUCCESS;
+  return address ? check(give_back(address, in_graph), "cuMemFree") : NVDSL_SUCCESS;
 }
 
 static int copy(int64_t destination, int64_t source, int64_t nbytes, int64_t stream) {
@@ -134,7 +146,7 @@ static int register_host(int64_t start, int64_t end) {
   }
   TRY(CUDA(cuMemHostRegister, (void *)start, end - start,
            CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP));
-  int status = hold(&run.registered, start, end);
+  int status = hold(&run.registered, start, end, false);
   if (status) cu.cuMemHostUnregister((void *)start);
   return status;
 }
@@ -197,8 +209,8 @@ INTERFACE(begin_chain, begin_chain(result), i64 *result)
 INTERFACE(order, order(stream, after), i64 stream, i64 after)
 INTERFACE(wait, wait_for(stream), i64 stream)
 INTERFACE(wait_all, wait_all())
-INTERFACE(alloc, allocate(nbytes, managed, result), i64 nbytes, i64 managed, i64 buffer,
-          const char *name, i64 *result)
+INTERFACE(alloc, allocate(nbytes, managed, *name && buffer < 0, result), i64 nbytes, i64 managed,
+          i64 buffer, const char *name, i64 *result)
 INTERFACE(free, deallocate(address), i64 address)
 INTERFACE(copy, copy(to, from, nbytes, stream), i64 to, i64 from, i64 nbytes, i64 stream)
 INTERFACE(fill, fill(address, pattern, width, count, stream), i64 address, i64 pattern, i64 width,
@@ -228,7 +240,7 @@ static int finish(bool wait) {
 /* After a fault every call fails, and the first error is the one to report. */
 static void release(void) {
   for (; run.allocations; forget(&run.allocations, run.allocations->start))
-    cu.cuMemFree(run.allocations->start);
+    give_back(run.allocations->start, run.allocations->in_graph);
   for (; run.registered; forget(&run.registered, run.registered->start))
     cu.cuMemHostUnregister((void *)run.registered->start);
   for (int i = 1; i < run.stream_count; i++) cu.cuStreamDestroy(run.streams[i]);
@@ -236,11 +248,11 @@ static void release(void) {
 }
 
 struct function {
-  /* Takes each value from a slot of 8 bytes, and writes any result to the first. */
+  /* Takes each value from a slot of 8 bytes, and writes the results over the first ones. */
   void (*entry)(int64_t *slots);
   int array_count;
   const struct array_rule *rules;
-  bool arrays_apart, waits;
+  bool waits;
 };
 
 static nvdsl_status call(const struct function *function, nvdsl_stream stream,
@@ -249,9 +261,7 @@ static nvdsl_status call(const struct function *function, nvdsl_stream stream,
   run = (struct run){.stream_count = 1, .streams = {stream}};
   site = "";
   int status = enter_context(stream, &pushed, &run.loaded);
-  if (!status)
-    status = bind_arrays(function->array_count, function->rules, arrays, function->arrays_apart,
-                         slots);
+  if (!status) status = bind_arrays(function->array_count, function->rules, arrays, slots);
   if (!status) {
     function->entry(slots);
     site = "";

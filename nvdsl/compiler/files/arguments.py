@@ -26,7 +26,7 @@ def check(signature: Signature, arguments: Sequence[Any]) -> None:
     if len(arguments) != len(parameters):
         listed = ", ".join(f"{each.name}: {describe(each)}" for each in parameters)
         raise ArgumentError(
-            f"@{signature.name}({listed}) takes {len(parameters)} arguments, "
+            f"{signature.name}({listed}) takes {len(parameters)} arguments, "
             f"and got {len(arguments)}"
         )
     for parameter, value in zip(parameters, arguments, strict=True):
@@ -57,12 +57,64 @@ def _is_number_for(parameter: Parameter, value: Any) -> bool:
     return limits.min <= int(value) <= limits.max
 
 
-def place_array(
+class Binding:
+    """One call's values, with a copy of each array in memory from `allocate(nbytes, name)`."""
+
+    def __init__(
+        self, signature: Signature, arguments: Sequence[Any], allocate: Callable[[int, str], int]
+    ) -> None:
+        self.values: list[Any] = []
+        self._allocate, self._arguments = allocate, arguments
+        self._copies: dict[int, tuple[Parameter, NDArray[Any], list[int]]] = {}
+        for position, (parameter, value) in enumerate(
+            zip(signature.parameters, arguments, strict=True)
+        ):
+            if not parameter.is_array:
+                self.values.append(_lowered_number(parameter, value))
+                continue
+            first = next(at for at, other in enumerate(arguments) if other is value)
+            if first == position:
+                self._copies[first] = parameter, *_place(parameter, value, allocate)
+            else:
+                _require_may_share(self._copies[first][0], parameter)
+            self.values += self._copies[first][2]
+
+    def changed(self) -> dict[int, tuple[str, NDArray[Any]]]:
+        return {
+            position: (parameter.name, array.copy())
+            for position, (parameter, array, _) in self._copies.items()
+            if array.tobytes() != self._arguments[position].tobytes()
+        }
+
+
+def _require_may_share(first: Parameter, second: Parameter) -> None:
+    assumed_apart = first.span != second.span and (first.is_written or second.is_written)
+    if assumed_apart or (first.strides, first.offset) != (second.strides, second.offset):
+        raise ArgumentError(
+            f"{first.name} and {second.name} are one array, and the program assumes two",
+            "Pass a copy as one of them.",
+        )
+
+
+def _lowered_number(parameter: Parameter, value: Any) -> Any:
+    if parameter.dtype.kind in "biu":
+        return int(value)
+    # fp8 travels as its byte.
+    return int(parameter.dtype.type(value).view("u1")) if parameter.dtype.itemsize == 1 else value
+
+
+def returned_number(dtype: np.dtype[Any], value: Any) -> Any:
+    if not isinstance(value, int):
+        return value
+    return np.array(value).astype(f"i{dtype.itemsize}").view(dtype).item()
+
+
+def _place(
     parameter: Parameter, array: NDArray[Any], allocate: Callable[[int, str], int]
 ) -> tuple[NDArray[Any], list[int]]:
     """A copy of `array` in the layout of the parameter, and the fields of its memref."""
     width = array.dtype.itemsize
-    row = max(parameter.alignment // width, 1)
+    row = max(parameter.row_alignment // width, 1)
     strides: list[int] = []
     extent = 1
     for size, stride in zip(array.shape[::-1], parameter.strides[::-1], strict=True):

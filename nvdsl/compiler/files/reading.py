@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import codecs
+import linecache
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,10 +40,22 @@ class Source(NamedTuple):
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Source:
+        # Errors quote the file, which may have been edited since the last run.
+        linecache.checkcache(os.fspath(path))
         try:
             return cls(os.fspath(path), Path(path).read_bytes().removeprefix(codecs.BOM_UTF8))
         except OSError as error:
             raise ArgumentError(f"{path} cannot be read: {error.strerror}") from None
+
+    def targets(self, archs: Sequence[str]) -> list[Target]:
+        return [Target(self, arch) for arch in dict.fromkeys(archs)] or [Target(self)]
+
+
+class Target(NamedTuple):
+    """A program to compile for one architecture. A Python kernel is traced anew for each."""
+
+    source: Source
+    arch: str | None = None
 
 
 def parse(source: Source) -> Any:

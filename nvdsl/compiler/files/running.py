@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ class FaultWarning(UserWarning):
 
 
 class Outcome(NamedTuple):
-    result: int | float | None
+    results: tuple[Any, ...]
     #: The arrays that the program changed, by their position, each with its parameter's name.
     changed: dict[int, tuple[str, NDArray[Any]]]
 
@@ -51,8 +51,8 @@ def run_mlir(
     entry: str | None = None,
     arch: str | None = None,
     strict: bool = False,
-) -> int | float | None:
-    """Lowers an MLIR file, runs its `@main`, and returns that function's result if it has one.
+) -> Any:
+    """Lowers an MLIR file, runs its `@main`, and returns what that returns.
 
     `args` are numbers and NumPy arrays; arrays are updated once the run has succeeded. On the
     simulator, a fault that a GPU would most likely survive is a `FaultWarning`, or with `strict` a
@@ -60,10 +60,10 @@ def run_mlir(
     """
     arrays = [(i, value) for i, value in enumerate(args) if isinstance(value, np.ndarray)]
     for (i, first), (j, second) in itertools.combinations(arrays, 2):
-        if np.shares_memory(first, second):
+        if first is not second and np.shares_memory(first, second):
             raise ArgumentError(
                 f"arguments {i} and {j} overlap, and the program would get a copy of each",
-                "Pass arrays that are apart.",
+                "Pass arrays that are apart, or the very same array.",
             )
     outcome = run_source(Source.read(path), args, entry, arch, None if strict else _warn)
     for position, (name, _) in outcome.changed.items():
@@ -71,7 +71,7 @@ def run_mlir(
             raise ArgumentError(f"the program writes {name}, which is read-only", "Pass a copy.")
     for position, (_, values) in outcome.changed.items():
         args[position][...] = values
-    return outcome.result
+    return outcome.results[0] if len(outcome.results) == 1 else outcome.results or None
 
 
 def _warn(fault: KernelError) -> None:
@@ -115,7 +115,7 @@ class Program:
             self._images[symbol_name(unit)] = Image(binary.ptx, binary.cubin if fits else None)
             if os.environ.get("NVDSL_DUMP"):
                 dump(symbol_name(unit), module.operation.get_asm(enable_debug_info=True), binary)
-        self._host = HostProgram(module, self._signature.name)
+        self._host = HostProgram(module, self._signature.symbol)
 
     def run(self, args: Sequence[Any] = (), on_fault: OnFault | None = None) -> Outcome:
         arguments.check(self._signature, args)
@@ -126,37 +126,27 @@ class Program:
         device = self._device if self._device.info.kind == "cuda" else _simulator(on_fault)
         # Every kernel is loaded first: a later load would wait for those that are running.
         kernels = {key: device.load(self._images[key[0]], key[1]) for key in self._host.kernels}
-        host_buffers: list[NDArray[np.uint8]] = []
-
-        def allocate(nbytes: int, name: str) -> int:
-            # Both sides can reach managed memory, but it cannot be registered.
-            if not self._registers_memory:
-                return device.alloc_managed(nbytes, name)
-            host_buffers.append(np.zeros(nbytes + _ALIGNMENT, np.uint8))
-            return (int(host_buffers[-1].ctypes.data) + _ALIGNMENT) & -_ALIGNMENT
-
-        values: list[Any] = []
-        arrays = {}
-        for position, parameter in enumerate(self._signature.parameters):
-            if parameter.is_array:
-                array, fields = arguments.place_array(parameter, args[position], allocate)
-                arrays[position] = parameter.name, array
-                values += fields
-            else:
-                values.append(np.array(args[position]).item())
+        binding = arguments.Binding(self._signature, args, self._allocator(device))
         try:
             # Work on the default stream could not wait for work that is queued after it.
-            result = self._host.run(device, kernels, values, stream=device.create_stream())
+            result = self._host.run(device, kernels, binding.values, stream=device.create_stream())
             device.synchronize()
         except KernelError as error:
             _print_failed_assertions(error)
             raise
-        changed = {
-            position: (name, array.copy())
-            for position, (name, array) in arrays.items()
-            if array.tobytes() != args[position].tobytes()
-        }
-        return Outcome(result, changed)
+        numbers = result if isinstance(result, tuple) else [result]
+        returned = map(arguments.returned_number, self._signature.results, numbers)
+        return Outcome(tuple(returned), binding.changed())
+
+    def _allocator(self, device: Device) -> Callable[[int, str], int]:
+        """Both sides can reach managed memory, but a program cannot register it."""
+        kept: list[NDArray[np.uint8]] = []
+
+        def on_the_host(nbytes: int, name: str) -> int:
+            kept.append(np.zeros(nbytes + _ALIGNMENT, np.uint8))
+            return (int(kept[-1].ctypes.data) + _ALIGNMENT) & -_ALIGNMENT
+
+        return on_the_host if self._registers_memory else device.alloc_managed
 
 
 def _choose_device(name: str, arch: str) -> Device:

@@ -35,24 +35,27 @@ class Parameter(NamedTuple):
     offset: int | None = 0
     #: The default layout, whose strides follow from the sizes.
     is_row_major: bool = False
-    #: In bytes, of the first element and of each row.
+    #: In bytes: of the first element, and of every stride but the last.
     alignment: int = 1
+    row_alignment: int = 1
     is_written: bool = True
     on_device: bool = False
+    #: The code assumes that arrays with different numbers do not overlap, if one is written.
+    span: int = 0
 
 
 class Signature(NamedTuple):
+    symbol: str
     name: str
     parameters: tuple[Parameter, ...]
-    result: np.dtype[Any] | None
-    #: Whether the code assumes that an array which it writes overlaps no other.
-    assumes_no_overlap: bool
+    results: tuple[np.dtype[Any], ...]
 
 
 def public_functions(module: Any) -> dict[str, Any]:
     def is_public(op: Any) -> bool:
         visibility = attribute(op, "sym_visibility")
-        return visibility is None or visibility.value == "public"
+        is_local = "internal" in str(attribute(op, "linkage")) or symbol_name(op).startswith("__")
+        return not is_local and (visibility is None or visibility.value == "public")
 
     functions = children(module, "func.func", "llvm.func")
     return {symbol_name(op): op for op in functions if op.regions[0].blocks and is_public(op)}
@@ -63,48 +66,71 @@ def find_entry(module: Any, name: str | None) -> Any:
     functions = public_functions(module)
     name = name or (next(iter(functions)) if len(functions) == 1 else "main")
     if name not in functions:
+        place = place_of(module.operation.location)
         known = ", ".join(f"@{name}" for name in functions)
         raise CompileError(
-            f"there is no public function @{name}",
+            f"{place.file if place else 'the program'} has no public function @{name}",
             f"Choose one of {known} as the entry." if known else "Add a func.func @main.",
-            place_of(module.operation.location),
         )
     return functions[name]
 
 
 def signature_of(function: Any) -> Signature:
-    name = symbol_name(function)
-    kinds = [argument.type for argument in function.regions[0].blocks[0].arguments]
-    given = attribute(function, "arg_attrs") or [()] * len(kinds)
-    parameters = tuple(
-        _parameter(function, position, kind, {item.name: item.attr for item in attributes})
-        for position, (kind, attributes) in enumerate(zip(kinds, given, strict=True))
-    )
-    ends = (block.operations[-1].operation for block in function.regions[0].blocks)
+    symbol, name = symbol_name(function), attribute(function, "nvdsl.name")
+    blocks = function.regions[0].blocks
+    ends = (block.operations[-1].operation for block in blocks)
     results = next((list(end.operands) for end in ends if end.name.endswith(".return")), [])
-    if len(results) > 1 or any(str(result.type) not in _DTYPES for result in results):
-        returned = ", ".join(str(result.type) for result in results)
+    if refused := [result.type for result in results if str(result.type) not in _DTYPES]:
         raise error_at(
             function,
-            f"@{name} returns {returned}, and an entry can return only one number",
-            "Write the results to memrefs that it takes as arguments.",
+            f"@{symbol} returns {refused[0]}, and an entry can return only numbers",
+            "Write to a memref that it takes as an argument.",
         )
-    result = np.dtype(_DTYPES[str(results[0].type)]) if results else None
-    return Signature(name, parameters, result, "nvdsl.no_overlap" in function.attributes)
+    parameters = enumerate(_with_facts(function, "arg_attrs", list(blocks[0].arguments)))
+    return Signature(
+        symbol,
+        symbol if name is None else name.value,
+        tuple(_parameter(function, position, *pair) for position, pair in parameters),
+        tuple(_dtype(*pair) for pair in _with_facts(function, "res_attrs", results)),
+    )
+
+
+def _with_facts(function: Any, key: str, values: list[Any]) -> list[tuple[Any, dict[str, Any]]]:
+    """The type of each value, and its `nvdsl.*` attributes."""
+    return [
+        (
+            value.type,
+            {
+                item.name.removeprefix("nvdsl."): getattr(item.attr, "value", True)
+                for item in attributes
+                if item.name.startswith("nvdsl.")
+            },
+        )
+        for value, attributes in zip(
+            values, attribute(function, key) or [()] * len(values), strict=True
+        )
+    ]
+
+
+def _dtype(kind: Any, facts: dict[str, Any]) -> np.dtype[Any]:
+    """MLIR's integers have no sign, and traced code keeps bool and fp8 in them too."""
+    own: np.dtype[Any] = np.dtype(_DTYPES[str(kind)])
+    stated = [
+        np.dtype(each) for each in _DTYPES.values() if np.dtype(each).name == facts.get("dtype")
+    ]
+    return stated[0] if stated and stated[0].itemsize == own.itemsize else own
 
 
 def _parameter(function: Any, position: int, kind: Any, facts: dict[str, Any]) -> Parameter:
     is_array = isinstance(kind, ir.MemRefType)
-    element = str(kind.element_type if is_array else kind)
-    if element not in _DTYPES:
+    element = kind.element_type if is_array else kind
+    if str(element) not in _DTYPES:
         raise error_at(
             function,
             f"@{symbol_name(function)} takes {kind}",
             "An entry can take numbers, and ranked memrefs of numbers.",
         )
-    is_traced = "nvdsl.name" in facts
-    name = facts["nvdsl.name"].value if is_traced else f"arg{position}"
-    dtype = np.dtype(facts["nvdsl.dtype"].value if "nvdsl.dtype" in facts else _DTYPES[element])
+    name, dtype = facts.get("name", f"arg{position}"), _dtype(element, facts)
     if not is_array:
         return Parameter(name, dtype)
     strides, offset = kind.get_strides_and_offset()
@@ -117,9 +143,11 @@ def _parameter(function: Any, position: int, kind: Any, facts: dict[str, Any]) -
         offset=_static(offset),
         is_row_major=isinstance(kind.layout, ir.AffineMapAttr)
         and kind.affine_map == ir.AffineMap.get_identity(kind.rank, kind.context),
-        alignment=facts["nvdsl.alignment"].value if "nvdsl.alignment" in facts else 1,
-        is_written=not is_traced or "nvdsl.written" in facts,
-        on_device="nvdsl.device" in facts or kind.memory_space is not None,
+        alignment=facts.get("alignment", 1),
+        row_alignment=facts.get("row_alignment", 1),
+        is_written=facts.get("written", "span" not in facts),
+        on_device=facts.get("device", kind.memory_space is not None),
+        span=facts.get("span", 0),
     )
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from nvdsl._mlir import ir, llvm
 from nvdsl.compiler import architecture, toolchain
 from nvdsl.compiler.binary import Binary
 from nvdsl.compiler.fatbin import fatbin
 from nvdsl.compiler.files.faults import drop_broken_promises, launched_kernel
-from nvdsl.compiler.files.reading import FILE_STEPS, Source, read_program
+from nvdsl.compiler.files.reading import FILE_STEPS, Source, Target, read_program
 from nvdsl.compiler.host.gpu_ops import BY_VALUE
 from nvdsl.compiler.host.lowering import HOST_STEPS, lower_host
 from nvdsl.compiler.kernels import KERNEL_STEPS, compile_gpu_module, lower_gpu_module
@@ -36,20 +36,18 @@ STAGES = ("mlir", "llvm", "host-llvm", *_FROM_BINARY, "fatbin")
 BINARY_STAGES = ("cubin", "fatbin")
 
 
-class Target(NamedTuple):
-    """A program to compile for one architecture. A Python kernel is traced anew for each."""
-
-    source: Source
-    arch: str | None = None
-
-
 def load(targets: Sequence[Target]) -> dict[str, Any]:
     """The module for each architecture, which is inferred where none is given."""
     modules = {}
     for source, arch in targets:
         module = read_program(source)
         drop_broken_promises(module)
-        modules[Options(arch or architecture.infer(module)).arch] = module
+        arch = Options(arch or architecture.infer(module)).arch
+        if arch in modules:
+            raise ArgumentError(
+                f"two programs are for {arch}", "Give one program, once for each architecture."
+            )
+        modules[arch] = module
     return modules
 
 
@@ -67,7 +65,8 @@ def mlir_after(source: Source, after: str | None) -> bytes:
             for lowered in units:
                 children(lowered)[0].clone(ir.InsertionPoint(module.body))
             _match_launches(module)
-    return f"{module.operation.get_asm(enable_debug_info=True)}\n".encode()
+    text = module.operation.get_asm(enable_debug_info=True, use_name_loc_as_prefix=True)
+    return f"{text}\n".encode()
 
 
 def _match_launches(module: Any) -> None:

@@ -10,8 +10,8 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from nvdsl._mlir import ir
 from nvdsl.compiler.host import interface
+from nvdsl.compiler.host.support import define
 from nvdsl.compiler.rewriting import children, symbol_name
 
 DISPATCH = "nvdsl.dispatch"
@@ -95,7 +95,7 @@ def dispatch(name: str, site: bytes | None, *arguments: Any) -> Any:
 
 def define_runtime(host: Any) -> None:
     """Gives a body to each function of the interface that a lowered program declares."""
-    declared = {symbol_name(op): op for op in children(host, "llvm.func")}
+    declared = {symbol_name(op) for op in children(host, "llvm.func")}
     parts = [_COMMON]
     parts += [
         _forward(name, function)
@@ -104,11 +104,7 @@ def define_runtime(host: Any) -> None:
     ]
     if "printf" in declared:
         parts += [_PRINTF, _forward("write", interface.Function("text$"))]
-    definitions = ir.Module.parse("".join(parts))
-    for op in children(definitions):
-        if (name := symbol_name(op)) in declared:
-            declared[name].erase()
-        host.body.append(op)
+    define(host, "".join(parts))
 
 
 def _forward(name: str, function: interface.Function) -> str:

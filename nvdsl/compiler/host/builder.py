@@ -163,13 +163,30 @@ class Builder:
             yield body.arguments[0]
             emit("scf.yield")
 
-    def layout(self, memref: Any) -> Layout:
+    def metadata(self, memref: Any) -> tuple[Any, Any, list[Any], list[Any]]:
+        """The base address, and in elements the offset, the sizes and the strides."""
         kind = memref.type
-        width = byte_size(kind.element_type)
         results = [ir.MemRefType.get([], kind.element_type), *[self.index] * (1 + 2 * kind.rank)]
         metadata = ir.Operation.create("memref.extract_strided_metadata", results, [memref])
         _, offset, *axes = metadata.results
         base = emit("memref.extract_aligned_pointer_as_index", self.index, memref)
+        return base, offset, axes[: kind.rank], axes[kind.rank :]
+
+    def layout(self, memref: Any) -> Layout:
+        base, offset, sizes, strides = self.metadata(memref)
+        width = byte_size(memref.type.element_type)
         address = self.fold("addi", base, self.fold("muli", offset, width))
-        strides = [self.fold("muli", stride, width) for stride in axes[kind.rank :]]
-        return Layout(address, axes[: kind.rank], strides, width)
+        return Layout(address, sizes, [self.fold("muli", each, width) for each in strides], width)
+
+    def extent(self, memref: Any) -> tuple[Any, Any]:
+        """The lowest address of a memref, and the number of bytes up to its end."""
+        start, sizes, strides, width = self.layout(memref)
+        steps = [
+            self.fold("muli", self.fold("subi", size, 1), stride)
+            for size, stride in zip(sizes, strides, strict=True)
+        ]
+        any_elements = self.fold("minsi", 1, *sizes)
+        below = self.fold("addi", 0, *(self.fold("minsi", step, 0) for step in steps))
+        above = self.fold("addi", width, *(self.fold("maxsi", step, 0) for step in steps))
+        nbytes = self.fold("muli", self.fold("subi", above, below), any_elements)
+        return self.fold("addi", start, self.fold("muli", below, any_elements)), nbytes

@@ -189,26 +189,12 @@ class _Lowering(Builder):
             self.call("fill", address, emit("llvm.load", self.i64, pattern), width, count, stream)
         return [stream] * len(op.results)
 
-    def _span(self, unranked: Any) -> tuple[Any, Any]:
-        """The lowest address of an unranked memref, and the number of bytes up to its end."""
-        width = byte_size(unranked.type.element_type)
-        start, sizes, strides, _ = self.layout(_known_rank(unranked))
-        steps = [
-            self.fold("muli", self.fold("subi", size, 1), stride)
-            for size, stride in zip(sizes, strides, strict=True)
-        ]
-        below = self.fold("addi", 0, *(self.fold("minsi", step, 0) for step in steps))
-        above = self.fold("addi", width, *(self.fold("maxsi", step, 0) for step in steps))
-        any_elements = self.fold("minsi", 1, *sizes)
-        nbytes = self.fold("muli", self.fold("subi", above, below), any_elements)
-        return self.fold("addi", start, below), nbytes
-
     def host_register(self, op: Any) -> list[Any]:
-        self.call("register_host", *self._span(op.operands[0]))
+        self.call("register_host", *self.extent(_known_rank(op.operands[0])))
         return []
 
     def host_unregister(self, op: Any) -> list[Any]:
-        self.call("unregister_host", self._span(op.operands[0])[0])
+        self.call("unregister_host", self.extent(_known_rank(op.operands[0]))[0])
         return []
 
     def launch_func(self, op: Any) -> list[Any]:

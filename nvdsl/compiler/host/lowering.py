@@ -9,6 +9,7 @@ from nvdsl.compiler.addressing import allow_signed_strides, mark_signed_strides
 from nvdsl.compiler.host.checks import check_statuses
 from nvdsl.compiler.host.gpu_ops import KERNELS, lower_gpu_ops
 from nvdsl.compiler.host.printers import define_printers
+from nvdsl.compiler.host.support import define_support
 from nvdsl.compiler.pipeline import Step, needed, refuse_unlowered, run_steps, verify
 from nvdsl.compiler.rewriting import children, generic_text, module_of, op_names
 
@@ -23,6 +24,9 @@ def _refuse_unlowered(module: Any) -> None:
 HOST_STEPS = (
     Step("symbol-dce"),
     Step("nvdsl-lower-gpu-ops", lower_gpu_ops),
+    Step("convert-complex-to-standard", only_for=("complex.",)),
+    Step("convert-math-to-funcs", only_for=("math.ipowi", "math.fpowi")),
+    Step("lower-vector-multi-reduction", only_for=("vector.multi_",), anchor="func.func"),
     Step("convert-vector-to-scf", only_for=("vector.",)),
     Step("convert-vector-to-llvm", only_for=("vector.",)),
     Step("nvdsl-define-printers", define_printers),
@@ -36,6 +40,7 @@ HOST_STEPS = (
     Step("nvdsl-allow-signed-strides", allow_signed_strides),
     Step("nvdsl-refuse-unlowered", _refuse_unlowered),
     Step("nvdsl-check-statuses", check_statuses),
+    Step("nvdsl-define-support", define_support),
     Step("nvdsl-verify", verify),
 )
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from nvdsl._mlir import ir
 from nvdsl.compiler.diagnostics import error_at
+from nvdsl.compiler.host.support import define
 from nvdsl.compiler.rewriting import children, symbol_name
 
 
@@ -198,13 +199,8 @@ def define_printers(module: Any) -> None:
                 library.memref(name, "Unranked Memref", suffix)
             else:
                 library.memref_of_type(name, _memref_parameter(op, match[3]), suffix)
-    if len(library.symbols) == 1:
-        return
-    definitions = ir.Module.parse("\n".join(library.symbols.values()))
-    for op in children(definitions):
-        if symbol_name(op) in functions:
-            functions[symbol_name(op)].erase()
-        module.body.append(op)
+    if len(library.symbols) > 1:
+        define(module, "\n".join(library.symbols.values()))
 
 
 def _memref_parameter(function: Any, suffix: str) -> Any:

@@ -49,8 +49,10 @@ class HostProgram:
             function = _find_entry(host, entry)
             self._entry = entry
             self._parameters = [str(a.type) for a in function.regions[0].blocks[0].arguments]
-            self._result = str(result_type(function) or "")
-            for kind in filter(None, (*self._parameters, self._result)):
+            # Several results are returned as one struct.
+            results = str(result_type(function) or "").removeprefix("!llvm.struct<(")
+            self._results = [*filter(None, results.removesuffix(")>").split(", "))]
+            for kind in (*self._parameters, *self._results):
                 if kind not in _SCALARS:
                     raise error_at(function, f"@{entry} cannot be run: it takes or returns {kind}")
             #: The `gpu.module` and name of each kernel that the program launches.
@@ -74,8 +76,8 @@ class HostProgram:
         *,
         stream: int = 0,
         names: Sequence[str] = (),
-    ) -> int | float | None:
-        """Runs the program, and returns its result if it has one.
+    ) -> Any:
+        """Runs the program, and returns None, its result, or a tuple of its results.
 
         `functions` holds a handle from `device.load` for each of `kernels`, and `arguments` a
         number for each lowered parameter. `names[i]` is what reports call the `gpu.alloc` whose
@@ -86,7 +88,8 @@ class HostProgram:
                 f"@{self._entry} takes {len(self._parameters)} values, and got {len(arguments)}"
             )
         # The entry takes one pointer for each value, and a last one for its result.
-        slots = (ctypes.c_uint64 * (len(arguments) + 1))(*map(_bits, self._parameters, arguments))
+        count = len(arguments) + max(len(self._results), 1)
+        slots = (ctypes.c_uint64 * count)(*map(_bits, self._parameters, arguments))
         first = ctypes.addressof(slots)
         pointers = (ctypes.c_uint64 * len(slots))(*range(first, first + 8 * len(slots), 8))
         runtime = Runtime(device, [functions[kernel] for kernel in self.kernels], stream, names)
@@ -101,10 +104,11 @@ class HostProgram:
         finally:
             bridge.current.runtime = outer
             runtime.release()
-        if not self._result:
+        if not self._results:
             return None
-        result: int | float = np.frombuffer(bytes(slots)[-8:], _SCALARS[self._result])[0].item()
-        return result
+        layout = np.dtype([("", _SCALARS[kind]) for kind in self._results], align=True)
+        results = np.frombuffer(bytes(slots), layout, 1, 8 * len(arguments)).item()
+        return results if len(results) > 1 else results[0]
 
 
 def running_place() -> Place | None:
@@ -123,7 +127,7 @@ def _bits(kind: str, value: Any) -> int:
 def _find_entry(host: Any, entry: str) -> Any:
     defined = {symbol_name(op): op for op in children(host, "llvm.func") if op.regions[0].blocks}
     if entry not in defined:
-        known = ", ".join(f"@{name}" for name in defined if not name.startswith("nvdsl"))
+        known = ", ".join(f"@{name}" for name in defined if not name.startswith(("nvdsl", "__")))
         raise CompileError(
             f"there is no function @{entry}",
             f"The functions are: {known}." if known else "",

@@ -1,0 +1,168 @@
+"""What the host spends on a launch of a compiled kernel, beside Triton's for the same arguments.
+
+    python -m benchmarks.launch_cost
+
+It needs no GPU. Both launchers are the real ones, and call the stand-in driver of `tests/driver`,
+which here returns at once. The tensors are PyTorch's own, on the CPU, made to answer as if they
+were on GPU 0. The figures are medians of CPU time over interleaved rounds. Successive calls differ
+in their numbers and arrays. The arrays come round again, as a caching allocator's addresses do,
+except in the rows marked "new", where nvdsl remembers none of them.
+"""
+
+import argparse
+import functools
+import itertools
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+import nvdsl as nv
+from nvdsl.runtime.launch import MAX_REMEMBERED
+from tests.driver import model, stand_in
+
+BOX = (64, 64)
+
+
+@nv.kernel
+def saxpy(alpha, x, y, n):
+    i = nv.block_idx.x * nv.block_dim.x + nv.thread_idx.x
+    if i < n:
+        y[i] += alpha * x[i]
+
+
+@triton.jit
+def triton_saxpy(alpha, x, y, n):
+    i = tl.program_id(0) * 128 + tl.arange(0, 128)
+    tl.store(y + i, alpha * tl.load(x + i, i < n) + tl.load(y + i, i < n), i < n)
+
+
+@nv.kernel
+def scale_rows(x, weights, out, scale, rows, width: nv.Const[int]):
+    row, column = nv.block_idx.x, nv.thread_idx.x
+    if row < rows and column < width:
+        out[row, column] = scale * x[row, column] * weights[column]
+
+
+@triton.jit
+def triton_scale_rows(x, weights, out, scale, rows, width: tl.constexpr):
+    row, columns = tl.program_id(0), tl.arange(0, width)
+    product = scale * tl.load(x + row * width + columns, row < rows) * tl.load(weights + columns)
+    tl.store(out + row * width + columns, product, row < rows)
+
+
+@nv.kernel
+def add_tiles(a: nv.TensorMap, b: nv.TensorMap, c: nv.TensorMap):
+    tile, loaded = nv.shared(a.tile), nv.mbarrier()
+    if nv.thread_rank == 0:
+        for phase, source in enumerate((a, b)):
+            loaded.arrive(expect_bytes=a.tile.nbytes)
+            source.load(tile, (0, 0), loaded)
+            loaded.wait(phase=phase)
+            c.store(tile, (0, 0), reduce="add" if phase else None)
+            nv.wait_stores()
+
+
+@triton.jit
+def triton_add_tiles(a, b, c):
+    c.store([0, 0], a.load([0, 0]) + b.load([0, 0]))
+
+
+def pretend_to_have_a_gpu() -> model.Driver:
+    library = stand_in.library()
+    os.environ.update(NVDSL_DEVICE="cuda", TRITON_LIBCUDA_PATH=str(library.parent))
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+    driver = model.connect(library)
+    # Each stands for a function of PyTorch's in C++ that does as little.
+    torch.Tensor.is_cuda, torch.Tensor.get_device = torch.Tensor.is_cpu, torch.Tensor.storage_offset
+    torch._C._cuda_getCurrentRawStream = torch._C._cuda_getDevice = int
+    torch.cuda._initialized, torch.cuda.get_device_capability = True, lambda _: (9, 0)
+
+    from triton.backends.nvidia.driver import CudaDriver
+
+    # The stand-in lacks some calls that Triton makes to load a kernel, though none of its launch.
+    sys.setdlopenflags(os.RTLD_LAZY)
+    theirs = CudaDriver()
+    theirs.utils.load_binary = lambda *_: (1, 1, 32, 0, 1024)
+    theirs.utils.unload_module = lambda _: None
+    theirs.utils.get_device_properties = lambda _: {"max_shared_mem": 227 * 1024}
+    triton.runtime.driver.set_active(theirs)
+    return driver
+
+
+def launch_vectors(kernel, grid, _, calls):
+    for x, y, number in calls:
+        kernel[grid](number, x, y, 1024)
+
+
+def launch_rows(kernel, grid, _, calls):
+    for x, weights, out, number in calls:
+        kernel[grid](x, weights, out, number, 8, width=128)
+
+
+def launch_tiles(kernel, grid, make_map, calls):
+    for a, b, c, _ in calls:
+        kernel[grid](make_map(a, BOX), make_map(b, BOX), make_map(c, BOX))
+
+
+#: By name: the loop of launches, the arrays' shapes, nvdsl's kernel and Triton's.
+CASES = {
+    "2 vectors, 2 numbers": (launch_vectors, [1024] * 2, saxpy, triton_saxpy),
+    "3 arrays, 2 numbers, 1 constant": (
+        *(launch_rows, [(8, 128), 128, (8, 128)]),
+        *(scale_rows, triton_scale_rows),
+    ),
+    "3 tensor maps, made at each call": (launch_tiles, [BOX] * 3, add_tiles, triton_add_tiles),
+}
+
+
+def timer(loop: Callable, make: Callable, shapes: list, sets: int) -> Callable[[int], float]:
+    """A function that makes so many launches, and gives the microseconds that each took."""
+    arrays = itertools.cycle([[make(shape) for shape in shapes] for _ in range(sets)])
+
+    def microseconds(count: int) -> float:
+        calls = [(*next(arrays), 1 / (call + 2)) for call in range(count)]
+        start = time.process_time()
+        loop(calls)
+        return (time.process_time() - start) / count * 1e6
+
+    return microseconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--calls", type=int, default=400, help="in each round")
+    options = parser.parse_args()
+
+    pretend_to_have_a_gpu().set_idle(True)
+    tensor = functools.partial(torch.empty, dtype=torch.float16)
+    kinds = {
+        "PyTorch": (tensor, 16),
+        "nvdsl": (functools.partial(nv.empty, dtype=nv.f16), 16),
+        "PyTorch, new": (tensor, 2 * MAX_REMEMBERED),
+    }
+    print(f"{'arguments':<34}{'arrays of':<14}{'nvdsl, µs':>10}{'Triton, µs':>12}{'ratio':>7}")
+    for kind, (make, sets) in kinds.items():
+        for name, (loop, shapes, kernel, peer) in CASES.items():
+            loops = {
+                functools.partial(loop, kernel, (8, 128), nv.TensorMap): make,
+                functools.partial(loop, peer, (8,), TensorDescriptor.from_tensor): tensor,
+            }
+            timers = [timer(*pair, shapes, sets) for pair in loops.items()]
+            rounds = [[each(options.calls) for each in timers] for _ in range(1 + options.rounds)][
+                1:
+            ]
+            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+            ratio = statistics.median(mine / other for mine, other in rounds)
+            print(f"{name:<34}{kind:<14}{ours:>10.2f}{theirs:>12.2f}{ratio:>7.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,275 @@
+"""The ops of an MLIR file's kernels, run strictly against NumPy."""
+
+import numpy as np
+import pytest
+
+import nvdsl as nv
+from tests.compiler.mlir_text import MLIR_TYPES, PROGRAMS, launch, main, run, run_main
+
+INTEGER_OPERATORS = {
+    "add": np.add,
+    "mul": np.multiply,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "minsi": np.minimum,
+    "maxsi": np.maximum,
+    "minui": np.minimum,
+    "maxui": np.maximum,
+}
+FLOAT_OPERATORS = {
+    "add": np.add,
+    "mul": np.multiply,
+    "minnumf": np.fmin,
+    "maxnumf": np.fmax,
+    "minimumf": np.minimum,
+    "maximumf": np.maximum,
+}
+
+
+def each_thread(x, operations, block=None):
+    """Row i of the result has what each thread gets from operation i, which makes %r of %v."""
+    y = np.zeros((len(operations), len(x)), x.dtype)
+    steps = "".join(
+        f"scf.execute_region {{ {text}\n memref.store %r, %y[%c{row}, %i] : !y scf.yield }}\n"
+        for row, text in enumerate(operations)
+    )
+    position = "%i = affine.apply affine_map<()[x, y, n] -> (x + y * n)>()[%tx, %ty, %nx]"
+    body = f"{position}\n%v = memref.load %x[%i] : !x\n{steps}"
+    run_main(launch(body, block or [len(x)]), x=x, y=y)
+    return y
+
+
+def reduction_input(dtype, count, rng):
+    if np.issubdtype(dtype, np.integer):
+        limits = np.iinfo(dtype)
+        return INTEGER_OPERATORS, rng.integers(limits.min, limits.max, count, dtype) | 0x11
+    # Powers of two, so that every order of summing and multiplying is exact.
+    return FLOAT_OPERATORS, rng.choice([-2, -1, -0.5, 0.5, 1, 2], count).astype(dtype)
+
+
+def reduced(name, function, x):
+    values = x.view(f"u{x.itemsize}") if name.endswith("ui") else x
+    return function.reduce(values, dtype=values.dtype).astype(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block"),
+    [(np.int32, (13, 5)), (np.float32, (96, 1)), (np.int64, (6, 1)), (np.float64, (33, 1))],
+)
+def test_all_reduce_with_each_operator(dtype, block, rng):
+    operators, x = reduction_input(dtype, np.prod(block), rng)
+    kind = MLIR_TYPES[x.dtype.name]
+    texts = [f"%r = gpu.all_reduce {name} %v {{}} : ({kind}) -> {kind}" for name in operators]
+    for row, (name, function) in zip(each_thread(x, texts, block), operators.items(), strict=True):
+        np.testing.assert_array_equal(row, reduced(name, function, x), name)
+
+
+def test_all_reduce_with_a_region_of_several_blocks(rng):
+    x = rng.permutation(70).astype(np.int32)
+    text = """%r = gpu.all_reduce %v uniform {
+        ^entry(%a: i32, %b: i32):
+          %larger = arith.cmpi sgt, %a, %b : i32
+          cf.cond_br %larger, ^first, ^second
+        ^first:
+          gpu.yield %a : i32
+        ^second:
+          gpu.yield %b : i32
+        } : (i32) -> i32"""
+    np.testing.assert_array_equal(each_thread(x, [text]), x.max())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "uniform"), [(np.int32, "uniform"), (np.int8, ""), (np.float64, "uniform")]
+)
+def test_subgroup_reduce_in_a_whole_and_a_partial_warp(dtype, uniform, rng):
+    operators, x = reduction_input(dtype, 43, rng)
+    kind = MLIR_TYPES[x.dtype.name]
+    texts = [
+        f"%r = gpu.subgroup_reduce {name} %v {uniform} : ({kind}) -> {kind}" for name in operators
+    ]
+    for row, (name, function) in zip(each_thread(x, texts), operators.items(), strict=True):
+        for warp in slice(0, 32), slice(32, 43):
+            np.testing.assert_array_equal(row[warp], reduced(name, function, x[warp]), name)
+
+
+def test_subgroup_reduce_in_strided_clusters(rng):
+    x = rng.integers(0, 99, 32, np.int32)
+    text = "%r = gpu.subgroup_reduce add %v cluster(size = 4, stride = 2) : (i32) -> i32"
+    sums = x.reshape(4, 4, 2).sum(axis=1, keepdims=True)
+    np.testing.assert_array_equal(each_thread(x, [text])[0], sums.repeat(4, axis=1).ravel())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int64])
+def test_shuffles(dtype, rng):
+    x, lanes = rng.integers(1, 2000, 32).astype(dtype), np.arange(32)
+    x = x << 33 | x if dtype is np.int64 else x
+    sources = {"xor": lanes ^ 3, "up": lanes - 3, "down": lanes + 3, "idx": lanes * 0 + 3}
+    kind = MLIR_TYPES[x.dtype.name]
+    texts = [
+        f"""%step = arith.constant 3 : i32
+        %width = arith.constant 32 : i32
+        %moved, %valid = gpu.shuffle {mode} %v, %step, %width : {kind}
+        %r = arith.select %valid, %moved, %v : {kind}"""
+        for mode in sources
+    ]
+    expected = [x[np.where(np.isin(at, lanes), at, lanes)] for at in sources.values()]
+    np.testing.assert_array_equal(each_thread(x, texts), expected)
+
+
+def test_warp_queries_and_bit_counts(rng):
+    x = rng.integers(1, 2**20, 70, np.int32)
+    queries = ["subgroup_id", "num_subgroups", "subgroup_size"]
+    texts = [
+        f"%q = gpu.{query} : index %r = arith.index_cast %q : index to i32" for query in queries
+    ]
+    y = each_thread(x, [*texts, "%r = math.ctpop %v : i32", "%r = math.ctlz %v : i32"], (10, 7))
+    zeros = [32 - number.bit_length() for number in x.tolist()]
+    expected = [np.arange(70) // 32, [3] * 70, [32] * 70, np.bitwise_count(x), zeros]
+    np.testing.assert_array_equal(y, expected)
+
+
+def test_math_that_libdevice_does_not_cover(rng):
+    x = rng.uniform(-3, 3, 8).astype(np.float32)
+    texts = [
+        "%r = math.trunc %v : f32",
+        "%z = complex.create %v, %v : complex<f32> %r = complex.abs %z : complex<f32>",
+    ]
+    expected = [np.trunc(x), abs(x + 1j * x)]
+    np.testing.assert_allclose(each_thread(x, texts), expected, rtol=1e-6)
+
+
+def test_raw_nvvm_ops_and_a_device_function(rng):
+    x, y = rng.random(32, np.float32), np.zeros(32, np.float32)
+    body = """%lane = nvvm.read.ptx.sreg.laneid : i32
+        %i = arith.index_cast %lane : i32 to index
+        %v = memref.load %x[%i] : !x
+        %r = func.call @helper(%v) : (f32) -> f32
+        nvvm.barrier0
+        memref.store %r, %y[%i] : !y"""
+    helper = "func.func private @helper(%v: f32) -> f32 { %r = math.sin %v : f32 return %r : f32 }"
+    run_main(launch(body, [32]), helper, x=x, y=y)
+    np.testing.assert_allclose(y, np.sin(x), rtol=1e-6)
+
+
+def test_clusters():
+    y = np.zeros((6, 2), np.int64)
+    body = "".join(
+        f"""%v{i} = gpu.{query} x
+        %w{i} = arith.index_cast %v{i} : index to i64
+        memref.store %w{i}, %y[%bx, %c{i}] : !y\n"""
+        for i, query in enumerate(["cluster_id", "cluster_block_id"])
+    )
+    clusters = "clusters(%cx, %cy, %cz) in (%kx = %c2, %ky = %c1, %kz = %c1) blocks("
+    run_main(launch(body, blocks=6).replace("blocks(", clusters), y=y)
+    assert y.tolist() == [list(divmod(block, 2)) for block in range(6)]
+
+
+def test_printf_widens_narrow_arguments(capfd):
+    body = r"""%small = arith.constant -2 : i8
+        %half = arith.constant 1.5 : f16
+        gpu.printf "%lld %d %d %.1f\n", %tx, %small, %small, %half : index, i8, i8, f16"""
+    run_main(launch(body, [2]))
+    assert capfd.readouterr().out == "0 -2 -2 1.5\n1 -2 -2 1.5\n"
+
+
+@pytest.mark.simulator
+def test_a_failed_assertion_prints_cudas_message(capfd):
+    body = """%fine = arith.cmpi ne, %tx, %c1 : index
+        cf.assert %fine, "not one" loc("check"("user.cu":9:2))"""
+    with pytest.raises(nv.KernelError) as raised:
+        run_main(launch(body, [3]))
+    assert raised.value.kind == "assert"
+    assert capfd.readouterr().err.endswith(
+        "user.cu:9: check: block: [0,0,0], thread: [1,0,0] Assertion `not one` failed.\n"
+    )
+
+
+def small_integers(rng, shape, dtype):
+    return rng.integers(-3, 4, shape).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("operand", "result", "side", "depth"),
+    [("f2", "f2", 16, 16), ("f2", "f4", 16, 16), ("f8", "f8", 8, 4)],
+)
+def test_subgroup_mma(operand, result, side, depth, rng):
+    arrays = {
+        "a": small_integers(rng, (side, depth), operand),
+        "b": small_integers(rng, (depth, side), operand),
+        "c": small_integers(rng, (side, side), result),
+    }
+    expected = arrays["a"] @ arrays["b"] + arrays["c"]
+    kinds = {
+        name: '!gpu.mma_matrix<{}x{}x{}, "{}Op">'.format(
+            *array.shape, MLIR_TYPES[array.dtype.name], name.upper()
+        )
+        for name, array in arrays.items()
+    }
+    body = "".join(
+        f"""%in_{name} = gpu.subgroup_mma_load_matrix %{name}[%c0, %c0]
+            {{leadDimension = {array.shape[1]} : index}} : !{name} -> {kinds[name]}\n"""
+        for name, array in arrays.items()
+    )
+    body += f"""%d = gpu.subgroup_mma_compute %in_a, %in_b, %in_c
+            : {kinds["a"]}, {kinds["b"]} -> {kinds["c"]}
+        gpu.subgroup_mma_store_matrix %d, %c[%c0, %c0] {{leadDimension = {side} : index}}
+            : {kinds["c"]}, !c"""
+    run_main(launch(body, [32]), **arrays)
+    np.testing.assert_array_equal(arrays["c"], expected)
+
+
+def script(op, rewrite):
+    return f"""module attributes {{transform.with_named_sequence}} {{
+      transform.named_sequence @__transform_main(%root: !transform.any_op {{transform.readonly}}) {{
+        %found = transform.structured.match ops{{["{op}"]}} in %root
+            : (!transform.any_op) -> !transform.any_op
+        transform.nvgpu.{rewrite} %found : (!transform.any_op) -> ()
+        transform.yield
+      }}
+    }}"""
+
+
+@pytest.mark.parametrize(("dtype", "depth"), [(np.float16, 16), (np.float32, 4)])
+def test_a_script_makes_mma_sync_of_a_matmul(dtype, depth, rng):
+    a, b, c = (small_integers(rng, s, dtype) for s in [(16, depth), (depth, 8), (16, 8)])
+    expected = a @ b + c
+    # Left to become loops in every thread, this would be a race.
+    body = launch("linalg.matmul ins(%a, %b : !a, !b) outs(%c : !c)", [32])
+    run_main(body, script("linalg.matmul", "rewrite_matmul_as_mma_sync"), a=a, b=b, c=c)
+    np.testing.assert_array_equal(c, expected)
+
+
+def test_a_script_makes_tma_of_a_copy(rng):
+    x, y = rng.random((32, 8), np.float32), np.zeros(32, np.float32)
+    tile = "memref<32x8xf32, 3>"
+    body = f"""%tile = memref.get_global @tile : {tile}
+        linalg.copy ins(%x : !x) outs(%tile : {tile})
+        %v = memref.load %tile[%tx, %c5] : {tile}
+        memref.store %v, %y[%tx] : !y"""
+    before = f'memref.global "private" @tile : {tile}\n'
+    run_main(launch(body, [32]), before + script("linalg.copy", "rewrite_copy_as_tma"), x=x, y=y)
+    np.testing.assert_array_equal(y, x[:, 5])
+
+
+def test_linalg_becomes_loops_on_both_sides(rng):
+    a, b = small_integers(rng, (3, 4), "f4"), small_integers(rng, (4, 4), "f4")
+    c, d = np.zeros_like(a), np.zeros_like(a)
+    on_host = "\nlinalg.matmul ins(%c, %b : !c, !b) outs(%d : !d)"
+    run_main(
+        launch("linalg.matmul ins(%a, %b : !a, !b) outs(%c : !c)") + on_host, a=a, b=b, c=c, d=d
+    )
+    np.testing.assert_array_equal(d, a @ b @ b)
+
+
+def test_tma_mbarriers_and_warpgroup_mma(rng):
+    a, b = small_integers(rng, (64, 128), "f2"), small_integers(rng, (128, 128), "f2")
+    c = np.zeros((64, 128), np.float32)
+    run(PROGRAMS / "gemm_hopper.mlir", a, b, c)
+    np.testing.assert_array_equal(c, a.astype("f4") @ b)
+
+
+@pytest.mark.simulator
+def test_a_newer_architecture_than_the_simulators_is_refused():
+    with pytest.raises(nv.DeviceError, match=r"t.mlir needs sm_120, and the simulator is sm_90a"):
+        run(main(launch("")), arch="sm_120")
