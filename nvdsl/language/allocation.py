@@ -101,7 +101,9 @@ class SharedPlan:
         """An overrun shows only if it lands in a gap. One after a swizzled tile would cost 1 KiB."""
         regions, free = [], 0
         for buffer in self.buffers:
-            regions.append(SharedRegion(buffer.name, _round_up(free, buffer.alignment), buffer.nbytes))
+            regions.append(
+                SharedRegion(buffer.name, _round_up(free, buffer.alignment), buffer.nbytes)
+            )
             self.dynamic_bytes = regions[-1].offset + buffer.nbytes
             free = self.dynamic_bytes + (gap if buffer.alignment <= TMA_TILE_ALIGNMENT else 0)
         self.regions = tuple(regions)

@@ -127,10 +127,14 @@ class Number(Mould):
     def _pairs(self) -> int:
         """LLVM splits a vector of halves into single ones unless its length is a power of two."""
         length = self.layout.length if self.layout else 1
-        return length // 2 if self.dtype.bits == 16 and length % 2 == 0 and length & length - 1 else 0
+        return (
+            length // 2 if self.dtype.bits == 16 and length % 2 == 0 and length & length - 1 else 0
+        )
 
     def mlir_types(self) -> list[Any]:
-        return [values.mlir_type(self.dtype, _PAIR)] * self._pairs or [values.mlir_type(self.dtype, self.layout)]
+        return [values.mlir_type(self.dtype, _PAIR)] * self._pairs or [
+            values.mlir_type(self.dtype, self.layout)
+        ]
 
     def lower(self, source: Fixed) -> list[Any]:
         value = values.broadcast(convert(source.value, self.dtype), self.layout)
