@@ -136,7 +136,10 @@ class Kernel(EntryPoint):
 
     def _launch(self, /, *args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
-        (self._shortcuts.first or self._launch_anew)(*args, **kwargs)
+        try:
+            (self._shortcuts.first or self._launch_anew)(*args, **kwargs)
+        except Error as error:
+            raise error.with_traceback(None) from error.__cause__
 
     def _launch_anew(self, geometry: Geometry, stream: Any, /, *args: Any, **kwargs: Any) -> None:
         """The general path."""

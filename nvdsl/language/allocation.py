@@ -98,7 +98,7 @@ class SharedPlan:
                 buffer.mlir.owner.erase()
 
     def _place(self, gap: int) -> None:
-        """An overrun shows only if it lands in a gap. One after a swizzled tile would cost 1 KiB."""
+        """An overrun shows only if it lands in a gap. One after a swizzled tile costs 1 KiB."""
         regions, free = [], 0
         for buffer in self.buffers:
             regions.append(

@@ -168,8 +168,6 @@ def view_of(value: Any, name: str) -> ArrayView | None:
         return value._view
     if isinstance(value, np.ndarray):
         return numpy_view(value, name)
-    if isinstance(value, ArrayView):
-        return value
     return frameworks.foreign_view(value, name)
 
 

@@ -1,7 +1,6 @@
 """`nvdsl run` and `nv.run_mlir`, through their child process."""
 
 import codecs
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -107,15 +106,15 @@ def test_an_abort_in_llvm_is_traced_to_its_op(nvdsl):
 
 
 def test_an_abort_in_a_pass_is_traced_to_its_op(nvdsl):
-    body = """%v = memref.load %x[%tx] : !x
-        %m = gpu.subgroup_mma_constant_matrix %v : !gpu.mma_matrix<3x5xi32, "COp">
-        gpu.subgroup_mma_store_matrix %m, %x[%c0] {leadDimension = 5 : index}
-            : !gpu.mma_matrix<3x5xi32, "COp">, !x"""
-    text = main(launch(body), x=X)
+    body = """%m = gpu.subgroup_mma_load_matrix %x[%c0] {leadDimension = 16 : index} : !x -> !m
+        %n = gpu.subgroup_mma_elementwise addi %m, %m : (!m, !m) -> !m
+        gpu.subgroup_mma_store_matrix %n, %x[%c0] {leadDimension = 16 : index} : !m, !x"""
+    text = main(launch(body), '!m = !gpu.mma_matrix<16x16xi32, "COp">', x=X)
     status, _, err = nvdsl("compile", saved(text))
     assert status == 1
-    assert re.match(
-        r"t.mlir:[67]: error: MLIR's pass convert-gpu-to-nvvm .* 'gpu.subgroup_mma", err
+    assert err.startswith(
+        f"t.mlir:{line_of(text, 'addi')}: error: MLIR's pass convert-gpu-to-nvvm cannot lower "
+        "'gpu.subgroup_mma_elementwise'"
     )
 
 

@@ -88,7 +88,9 @@ class Launcher:
         self.shortcuts = Memo()
         #: By all that there is to know of a call but its numbers, grid and stream.
         self.recent = Memo()
-        self._namespace = dict(_NAMESPACE, recent=self.recent, remember=self._remember)
+        self._namespace: dict[str, Any] = dict(
+            _NAMESPACE, recent=self.recent, remember=self._remember
+        )
         self._checks: list[str] = []
         self._reads: list[str] = []
         self._fixed = [*_SETTINGS]

@@ -55,7 +55,10 @@ def read(address, ctype, count):
 
 
 def call(needs="context"):
-    """Registers a driver call. It needs a "context", which it is given, "init" or "nothing"."""
+    """Registers a driver call that needs "nothing", "init" or a "context", which it is given.
+
+    With "any context" it is given the current one, or None.
+    """
 
     def register(function):
         CALLS[function.__name__] = function, needs
@@ -160,9 +163,11 @@ class Driver:
                 self.failed.append(name)
                 raise Refusal(self.settings.failure)
         require(needs == "nothing" or self.started, "cuInit comes first", "NOT_INITIALIZED")
+        context = self.objects.get(current)
+        if needs == "any context":
+            return function(self, context, *args)
         if needs != "context":
             return function(self, *args)
-        context = self.objects.get(current)
         require(context and context.retains, "no context is current", "INVALID_CONTEXT")
         if context.spoiled:
             raise Refusal(context.spoiled)

@@ -149,9 +149,11 @@ def cuStreamDestroy(driver, handle):
     del driver.objects[handle]
 
 
-@call()
-def cuStreamGetCtx(driver, context, handle, out):
-    put(out, (driver.find(Stream, handle).context if handle > 1 else context).handle)
+@call(needs="any context")
+def cuStreamGetCtx(driver, current, handle, out):
+    context = driver.find(Stream, handle).context if handle > 1 else current
+    require(context, "no context is current", "INVALID_CONTEXT")
+    put(out, context.handle)
 
 
 @call()
