@@ -168,6 +168,8 @@ from nvdsl.runtime.devices import device_info, synchronize
 from nvdsl.runtime.foreign import load_ptx
 from nvdsl.runtime.streams import Event, Stream
 from nvdsl.runtime.views import ArrayView
+from nvdsl.tuning.autotune import Autotuned, autotune
+from nvdsl.tuning.timing import Timing, benchmark
 
 if TYPE_CHECKING:
     from nvdsl import ops
@@ -184,6 +186,7 @@ __all__ = [
     "Accumulator",
     "ArgumentError",
     "ArrayView",
+    "Autotuned",
     "CompileError",
     "CompiledKernel",
     "CompiledProgram",
@@ -210,6 +213,7 @@ __all__ = [
     "Tensor",
     "TensorMap",
     "Tile",
+    "Timing",
     "Vector",
     "accumulator",
     "acos",
@@ -230,9 +234,11 @@ __all__ = [
     "atomic_or",
     "atomic_store",
     "atomic_xor",
+    "autotune",
     "ballot",
     "barrier_arrive",
     "barrier_sync",
+    "benchmark",
     "bf16",
     "bitcast",
     "block_dim",

@@ -11,9 +11,11 @@ PAGES = {
     path: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# The blocks of testing.md are a user's files, and the pytest plugin's tests run them as such.
+SCRIPTS = [page for page in PAGES if BLOCK.search(PAGES[page]) and page.name != "testing.md"]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(PAGES[p])], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", SCRIPTS, ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     """A page's blocks are one script, which checks its own results."""
     script = tmp_path / f"{page.stem}_page.py"

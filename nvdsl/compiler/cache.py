@@ -92,11 +92,15 @@ def _read(path: Path) -> Binary | None:
 def _write(path: Path, binary: Binary) -> None:
     ptx, log = binary.ptx.encode(), binary.log.encode()
     data = b"".join((path.name.encode(), _LENGTHS.pack(len(ptx), len(log)), ptx, log, binary.cubin))
+    write_atomically(path, zlib.compress(data, level=1))
+
+
+def write_atomically(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     handle, partial = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
     try:
         with open(handle, "wb") as file:
-            file.write(zlib.compress(data, level=1))
+            file.write(content)
         os.replace(partial, path)
     finally:
         Path(partial).unlink(missing_ok=True)

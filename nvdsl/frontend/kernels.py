@@ -176,7 +176,7 @@ class Kernel(EntryPoint):
             return
         if (rehearsed := rehearsing()) is not None:
             written = tuple(arguments.arrays[position] for position in traced.written)
-            rehearsed.append(Rehearsed(device, build, handle, written))
+            rehearsed.append(Rehearsed(device, build, written))
             return
         if any(span.on_host for span in arguments.spans):
             _program(build, arguments, shared_bytes).run(device, arguments, handle, grid)

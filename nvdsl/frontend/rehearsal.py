@@ -15,7 +15,6 @@ from nvdsl.runtime.views import ArrayView
 class Rehearsed(NamedTuple):
     device: Device
     build: Build
-    stream: int
     written: tuple[ArrayView, ...]
 
 

@@ -32,6 +32,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OWN_FILES = (
     *(os.path.join(_PACKAGE, part, "") for part in ("language", "frontend", "runtime", "compiler")),
     os.path.join(_PACKAGE, "interop", ""),
+    *(os.path.join(_PACKAGE, "tuning", part) for part in ("autotune.py", "timing.py")),
     contextlib.__file__,
     functools.__file__,
 )

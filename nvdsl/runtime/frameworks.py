@@ -101,6 +101,15 @@ def _torch_stream(index: int) -> Callable[[], int]:
     return functools.partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, index)
 
 
+def torch_whereabouts() -> tuple[Device, int] | None:
+    """PyTorch's current GPU and stream, if it has used a GPU."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized() or devices.device_setting() == "sim":
+        return None
+    index = torch.cuda.current_device()
+    return devices.gpu(index), _torch_stream(index)()
+
+
 def _interface_view(array: Any, name: str) -> ArrayView:
     from nvdsl.runtime.cuda import device_of
 

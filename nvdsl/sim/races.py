@@ -15,7 +15,7 @@ from nvdsl.sim.scalars import Array
 if TYPE_CHECKING:
     from nvdsl.sim.batch import Batch
 
-#: Reads of memory that nothing has written are only listed, up to this many.
+#: Reads of memory that nothing has written are only listed: so many, or one for each word.
 _DEFERRED_READS = 1 << 22
 _REMEMBERED_TWINS = 64
 _NONE = np.zeros(0, int)
@@ -100,7 +100,7 @@ class Shadow:
 
     def read(self, touch: Touch) -> None:
         stamps = self._stamps(touch)
-        if not self.cell and self.deferred_count < _DEFERRED_READS:
+        if not self.cell and self.deferred_count < max(_DEFERRED_READS, self.nbytes // 4):
             self.deferred.append((touch.units, touch.nbytes, stamps))
             self.deferred_count += len(stamps)
             return

@@ -1,0 +1,1 @@
+"""Timing work on a GPU, and choosing among configurations by it."""

@@ -1,0 +1,239 @@
+"""`@nv.autotune`: a kernel, or a function that launches some, in its fastest configuration."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FunctionType, MethodType
+from typing import Any, cast
+
+from nvdsl.errors import ArgumentError, Error
+from nvdsl.frontend.annotations import COMPILE_TIME
+from nvdsl.frontend.diagnosis import for_the_caller
+from nvdsl.frontend.functions import Traceable
+from nvdsl.frontend.kernels import Kernel
+from nvdsl.frontend.rehearsal import rehearsing
+from nvdsl.language.tracing import tracing
+from nvdsl.runtime import devices
+from nvdsl.runtime.device import Device
+from nvdsl.runtime.launch import Memo, grid_and_block
+from nvdsl.runtime.streams import launch_stream
+from nvdsl.runtime.views import ArrayView
+from nvdsl.tuning import results
+from nvdsl.tuning.shape_classes import arrays_in, spell
+
+Config = dict[str, Any]
+
+_LAUNCH_SHAPES = ("block", "cluster")
+# Trials that shared a GPU would time one another.
+_tuning = threading.RLock()
+
+
+class Autotuned:
+    """Call it as the function that it was, or launch it as the kernel."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, target: Any, configs: list[Config], key: Callable[..., Any] | None) -> None:
+        #: The first is the default.
+        self.configs: tuple[Config, ...] = tuple(configs)
+        #: The configuration of the latest call.
+        self.choice: Config | None = None
+        self._kernel = target if isinstance(target, Kernel) else None
+        self._function = target.__wrapped__ if self._kernel else target
+        if not isinstance(self._function, FunctionType):
+            raise ArgumentError(
+                f"@nv.autotune is on a {type(target).__name__}",
+                "Put it above @nv.kernel, or on a plain function that launches kernels.",
+            )
+        functools.update_wrapper(self, self._function, updated=())
+        self._key, self._chosen = key, Memo()
+        self._tuned = {name for config in configs for name in config}
+        self._parameters = list(inspect.signature(self._function).parameters)
+        self._exact = set(self._tuned)
+        self._shapes: set[str] = set()
+        if self._kernel:
+            meanings = zip(self._parameters, self._kernel._parameters.meanings, strict=True)
+            self._exact |= {name for name, meaning in meanings if meaning is COMPILE_TIME}
+            self._shapes = {*_LAUNCH_SHAPES} & self._tuned - {*self._parameters}
+        if unknown := self._tuned - self._shapes - {*self._parameters}:
+            raise ArgumentError(
+                f"{self.__name__} has no parameter {', '.join(sorted(unknown))} to tune",
+                f"Its parameters are ({', '.join(self._parameters)}).",
+            )
+
+    def __repr__(self) -> str:
+        return f"<{self.__name__}, tuned over {len(self.configs)} configurations>"
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is not None and self._kernel:
+            error = ArgumentError("a tuned kernel cannot be a method", "Tune its caller.")
+            raise for_the_caller(error)
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._kernel:
+            self._kernel(*args, **kwargs)
+
+        def run(config: Config) -> Any:
+            return self._function(*args, **kwargs | self._not_given(config, args))
+
+        return run(self._choose(run, args, kwargs, kwargs.get("stream")))
+
+    def __getitem__(self, subscript: Any) -> Callable[..., None]:
+        """`[grid, block]`, or `[grid]` if the block is tuned."""
+        if "block" in self._shapes:
+            return self.configure(grid=subscript)
+        try:
+            grid, block = grid_and_block(subscript)
+        except Error as error:
+            raise for_the_caller(error) from None
+        return self.configure(grid=grid, block=block)
+
+    def configure(
+        self,
+        *,
+        grid: Any,
+        block: Any = None,
+        cluster: Any = None,
+        stream: Any = None,
+        shared_bytes: Any = 0,
+    ) -> Callable[..., None]:
+        """As for a kernel. All but the stream may be functions of the configuration, a dict."""
+        if (kernel := self._kernel) is None:
+            error = ArgumentError(f"{self.__name__} is not a kernel", "Call it as a function.")
+            raise for_the_caller(error)
+        shape = {"grid": grid, "block": block, "cluster": cluster, "shared_bytes": shared_bytes}
+        pinned = {name: shape[name] for name in self._shapes if shape[name] is not None}
+        if any(map(callable, pinned.values())):
+            error = ArgumentError(f"the {' and '.join(pinned)} is tuned", "Leave it out here.")
+            raise for_the_caller(error)
+
+        def launch(*args: Any, **kwargs: Any) -> None:
+            def run(config: Config) -> None:
+                sides = {name: s(config) if callable(s) else s for name, s in shape.items()}
+                constants = self._not_given(config, args)
+                sides |= {name: constants.pop(name) for name in self._shapes & {*constants}}
+                kernel.configure(**sides, stream=stream)(*args, **kwargs | constants)
+
+            run(self._choose(run, args, kwargs | pinned, stream))
+
+        return launch
+
+    def _not_given(self, config: Config, args: Sequence[Any]) -> Config:
+        by_position = self._parameters[: min(len(args), self._function.__code__.co_argcount)]
+        return {name: value for name, value in config.items() if name not in by_position}
+
+    def _choose(
+        self, run: Callable[[Config], Any], args: Sequence[Any], kwargs: Config, stream: Any
+    ) -> Config:
+        by_position = self._parameters[: self._function.__code__.co_argcount]
+        given = dict(zip(by_position, args, strict=False)) | kwargs
+        given |= {str(at): args[at] for at in range(len(by_position), len(args))}
+        pinned = {name: given[name] for name in self._tuned & {*given}}
+        position = 0
+        if not tracing() and rehearsing() is None and len(pinned) < len(self._tuned):
+            try:
+                views = list(arrays_in(given.values()))
+                device = next((v.device for v in views if v.device), None)
+                device = device or devices.default_device()
+                if device.info.kind == "cuda":
+                    rest = {name: kwargs[name] for name in kwargs.keys() - self._tuned}
+                    asked = self._key and (self._key(*args, **rest), *sorted(pinned.items()))
+                    call = device, spell(asked, True) if asked else self._shape_class(given)
+                    known = self._chosen.get(call)
+                    if known is None:
+                        known = self._decide(*call, run, pinned, views, stream)
+                    position = known
+            except Error as error:
+                raise for_the_caller(error) from error.__cause__
+        self.choice = choice = self.configs[position] | pinned
+        return choice
+
+    def _shape_class(self, given: Config) -> str:
+        names = sorted(given.keys() - {"stream"})
+        return ", ".join(f"{name}={spell(given[name], name in self._exact)}" for name in names)
+
+    def _decide(
+        self,
+        device: Device,
+        shape_class: str,
+        run: Callable[[Config], Any],
+        pinned: Config,
+        views: list[ArrayView],
+        stream: Any,
+    ) -> int:
+        from nvdsl.runtime.cuda import CudaDevice
+        from nvdsl.tuning.trials import Trials
+
+        configs = [config | pinned for config in self.configs]
+        labels = tuple(spell(config, True) for config in configs)
+        gpu = f"{device.info.name}, {device.info.sm_count} SMs"
+        question = results.Question(self.__qualname__, self._digest, gpu, shape_class, labels)
+        with _tuning:
+            if (position := results.read_choice(question)) is None:
+                handle = launch_stream(stream, device, views)
+                if cast(CudaDevice, device).is_capturing(handle):
+                    return 0
+                runs = {configs.index(c): functools.partial(run, c) for c in configs}
+                trials = Trials(self.__name__, runs, labels.__getitem__)
+                position = trials.fastest(device, handle, [] if self._kernel else views)
+                if position is None:
+                    # Running the default then raises its own error.
+                    return 0
+                outcomes = [trials.outcomes[configs.index(config)] for config in configs]
+                results.write_choice(question, position, outcomes)
+        self._chosen.keep((device, shape_class), position)
+        return position
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        """Of the function's source, and that of the kernels and helpers that it names."""
+        digest, code = hashlib.sha256(), self._function.__code__
+        named = (self._function.__globals__.get(name) for name in code.co_names)
+        for function in (self._function, *(f for f in named if isinstance(f, Traceable))):
+            with contextlib.suppress(OSError):
+                digest.update(inspect.getsource(cast(Any, function)).encode())
+        return digest.hexdigest()
+
+
+def autotune(
+    configs: Iterable[Mapping[str, Any]] = ({},),
+    /,
+    *,
+    key: Callable[..., Any] | None = None,
+    **choices: Iterable[Any],
+) -> Callable[[Callable[..., Any]], Autotuned]:
+    """Tries each of `configs` with each combination of `choices`, once for each shape class.
+
+    They give values to parameters, and for a kernel also to `block` and `cluster`. `key` takes
+    the call's other arguments, and returns what stands for its shape class.
+    """
+    remedy = "Write @nv.autotune(tile=[64, 128]), or @nv.autotune([{'tile': 64}, {'tile': 128}])."
+    # Without its parentheses, the decorator is given the function here.
+    listed = () if callable(configs) else configs
+    try:
+        combined = [
+            {**config, **dict(zip(choices, values, strict=True))}
+            for config, *values in itertools.product(listed, *choices.values())
+        ]
+    except TypeError:
+        combined = []
+    if not any(combined):
+        raise for_the_caller(ArgumentError("there are no configurations to tune over", remedy))
+    if key is not None and not callable(key):
+        raise for_the_caller(ArgumentError(f"key is {key!r}", "Pass a function of the arguments."))
+
+    def decorate(target: Callable[..., Any]) -> Autotuned:
+        try:
+            return Autotuned(target, combined, key)
+        except Error as error:
+            raise for_the_caller(error) from None
+
+    return decorate

@@ -1,0 +1,13 @@
+"""A kernel that keeps a stream busy, and touches no cache."""
+
+from nvdsl.frontend.kernels import kernel
+from nvdsl.language.synchronization import sleep
+from nvdsl.language.tensors import Tensor
+
+NAP_NANOSECONDS = 20_000
+
+
+@kernel
+def hold_stream(on_its_device: Tensor, naps: int) -> None:
+    for _ in range(naps):
+        sleep(NAP_NANOSECONDS)

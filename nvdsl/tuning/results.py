@@ -1,0 +1,46 @@
+"""Choices on disk: a small file for each, so that processes never have to merge theirs."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nvdsl.compiler import cache, toolchain
+
+VERSION = 1
+
+
+class Question(NamedTuple):
+    function: str
+    #: A digest of the function's source and of its kernels'.
+    source: str
+    gpu: str
+    shape_class: str
+    configurations: tuple[str, ...]
+
+    @property
+    def path(self) -> Path:
+        digest = hashlib.sha256(json.dumps(self).encode()).hexdigest()
+        return cache.folder() / "tuning" / f"v{VERSION}" / f"{digest[:32]}.json"
+
+
+def read_choice(question: Question) -> int | None:
+    """The position of the fastest configuration. A damaged file is tuned anew."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        stored = json.loads(question.path.read_bytes())
+        if stored["version"] == VERSION:
+            return range(len(question.configurations)).index(stored["choice"])
+    return None
+
+
+def write_choice(question: Question, choice: int, outcomes: list[Any]) -> None:
+    """`outcomes` has each configuration's milliseconds, or why it was dropped."""
+    ptxas = ".".join(map(str, toolchain.ptxas_version()))
+    stored = {"version": VERSION, **question._asdict(), "ptxas": ptxas}
+    text = json.dumps(stored | {"outcomes": outcomes, "choice": choice}, indent=1)
+    # A folder that is full or read-only costs time, never a result.
+    with contextlib.suppress(OSError):
+        cache.write_atomically(question.path, text.encode())

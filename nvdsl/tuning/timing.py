@@ -1,0 +1,118 @@
+"""`nv.benchmark`: the time that a GPU spends on some work, apart from the host's."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, overload
+
+from nvdsl.errors import ArgumentError, DeviceError, Error
+from nvdsl.frontend.diagnosis import for_the_caller
+from nvdsl.runtime import devices, frameworks
+from nvdsl.runtime.arrays import allocate
+from nvdsl.runtime.device import Device
+from nvdsl.runtime.streams import Stream, release_quietly, stream_handle
+from nvdsl.tuning.holding import NAP_NANOSECONDS, hold_stream
+
+K = TypeVar("K")
+Work = Callable[[], object]
+
+#: Work that blocks the host takes longer there than any head start could cover.
+_LONGEST_HEAD_START_SECONDS = 0.005
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The time of each round, in milliseconds."""
+
+    samples_ms: tuple[float, ...]
+
+    @property
+    def median_ms(self) -> float:
+        return statistics.median(self.samples_ms)
+
+    def __repr__(self) -> str:
+        low, high = min(self.samples_ms), max(self.samples_ms)
+        return f"<{self.median_ms:.4g} ms, from {low:.4g} to {high:.4g}>"
+
+
+def measure(
+    works: Sequence[Work],
+    device: Device,
+    stream: int,
+    rounds: int,
+    flush_l2: bool,
+    reset: Work = lambda: None,
+) -> list[Timing]:
+    """Each work must have run once. `reset` is queued before each, and is not timed."""
+    sweep = allocate(2 * device.info.l2_bytes if flush_l2 else 1, "u1", device)
+    hold = hold_stream.configure(grid=1, block=1, stream=stream)
+    samples: list[list[float]] = [[] for _ in works]
+    host_seconds = [0.0] * len(works)
+    with contextlib.ExitStack() as cleanup:
+
+        def new_event() -> int:
+            cleanup.callback(release_quietly, device.destroy_event, event := device.create_event())
+            return event
+
+        spans = [(new_event(), new_event()) for _ in works]
+        # The first round warms up, and shows how long the host takes.
+        for turn in range(1 + rounds):
+            # Clocks drift as the GPU warms, so each work takes each place in the order.
+            for index in ((turn + place) % len(works) for place in range(len(works))):
+                reset()
+                if flush_l2:
+                    device.fill(sweep._view.address, b"\0", sweep.size, stream)
+                # The host queues all of the work while the GPU waits, so it leaves no gaps.
+                head_start = min(2 * host_seconds[index], _LONGEST_HEAD_START_SECONDS)
+                hold(sweep, math.ceil(head_start * 1e9 / NAP_NANOSECONDS))
+                began = time.perf_counter()
+                device.record_event(spans[index][0], stream)
+                works[index]()
+                device.record_event(spans[index][1], stream)
+                host_seconds[index] = time.perf_counter() - began
+            device.synchronize()
+            for times, span in zip(samples, spans, strict=True):
+                times.append(device.elapsed_ms(*span))
+    return [Timing(tuple(times[1:])) for times in samples]
+
+
+@overload
+def benchmark(
+    work: Work, *, rounds: int = 30, flush_l2: bool = True, stream: Any = None
+) -> Timing: ...
+@overload
+def benchmark(
+    work: Mapping[K, Work], *, rounds: int = 30, flush_l2: bool = True, stream: Any = None
+) -> dict[K, Timing]: ...
+def benchmark(work: Any, *, rounds: int = 30, flush_l2: bool = True, stream: Any = None) -> Any:
+    """Times a function that queues work on a GPU, or a dict of such functions, interleaved.
+
+    The work must go to `stream`. By default that is PyTorch's current one, or the default stream.
+    """
+    works = list(work.values()) if isinstance(work, Mapping) else [work]
+    try:
+        if not works or not all(map(callable, works)):
+            raise ArgumentError(
+                "there is no function to time",
+                "Write nv.benchmark(lambda: kernel[grid, block](x)), or pass a dict of such.",
+            )
+        if not isinstance(rounds, int) or rounds < 1:
+            raise ArgumentError(f"rounds is {rounds!r}", "Give a positive integer.")
+        device, current = frameworks.torch_whereabouts() or (devices.default_device(), 0)
+        device = stream._device if isinstance(stream, Stream) else device
+        if device.info.kind == "sim":
+            raise DeviceError(
+                "the simulator has no clock", "Time it on a GPU. nvdsl profile gives counts here."
+            )
+        handle = current if stream is None else stream_handle(stream, device)
+    except Error as error:
+        raise for_the_caller(error) from None
+    for each in works:
+        each()
+    timings = measure(works, device, handle, rounds, flush_l2)
+    return dict(zip(work, timings, strict=True)) if isinstance(work, Mapping) else timings[0]

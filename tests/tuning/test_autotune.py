@@ -1,0 +1,201 @@
+"""The stand-in driver's events time the simulator, so a kernel that does more takes longer."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cuda.bindings import driver as cu
+from numpy.testing import assert_array_equal
+
+import nvdsl as nv
+from tests.driver.bindings import captured, ok
+from tests.driver.stand_in import on_stand_in
+
+SLOW, QUICK = 400, 1
+
+
+@nv.kernel
+def increment(x, waste: nv.Const[int], room: nv.Const[int] = 32):
+    staged = nv.shared(room, nv.i32)
+    i = nv.block_idx.x * nv.block_dim.x + nv.thread_idx.x
+    for _ in range(waste):
+        nv.sleep(1)
+    if i < len(x):
+        staged[nv.thread_idx.x % room] = x[i]
+        # A run on what an earlier one left would stop here.
+        assert x[i] == 0
+        x[i] = staged[nv.thread_idx.x % room] + 1
+
+
+def tuned_increment():
+    return nv.autotune(waste=[SLOW, QUICK, SLOW + 1])(increment)
+
+
+def stored():
+    return sorted(Path(os.environ["NVDSL_CACHE_DIR"]).glob("tuning/v1/*.json"))
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_tuned_yet():
+    shutil.rmtree(Path(os.environ["NVDSL_CACHE_DIR"], "tuning"), ignore_errors=True)
+
+
+def launches_during(driver, work):
+    start = len(driver.calls)
+    work()
+    return driver.calls[start:].count("cuLaunchKernelEx")
+
+
+@pytest.mark.parametrize("on_device", [True, False])
+@on_stand_in()
+def test_the_fastest_wins_and_runs_once(driver, on_device):
+    tuned, x = tuned_increment(), nv.zeros(20, nv.i32) if on_device else np.zeros(20, np.int32)
+    tuned[1, 32](x)
+    assert tuned.choice == {"waste": QUICK}
+    assert_array_equal(x, 1)
+
+
+@on_stand_in()
+def test_a_choice_is_kept_for_its_shape_class(driver):
+    tuned_increment()[1, 32](nv.zeros(20, nv.i32))
+    again = tuned_increment()
+    assert launches_during(driver, lambda: again[1, 32](nv.zeros(31, nv.i32))) == 1
+    assert again.choice == {"waste": QUICK}
+    assert launches_during(driver, lambda: again[1, 32](nv.zeros(9, nv.i32))) > 1
+    assert len(stored()) == 2
+
+
+@on_stand_in()
+def test_version_1_of_the_results_still_opens(driver):
+    """The file names a slow configuration, which no tuning would choose.
+
+    It belongs to `increment` as that is written here, so leave that kernel as it is.
+    """
+    folder = Path(os.environ["NVDSL_CACHE_DIR"], "tuning")
+    shutil.copytree(Path(__file__).with_name("v1"), folder / "v1")
+    tuned = tuned_increment()
+    tuned[1, 32](nv.zeros(20, nv.i32))
+    assert tuned.choice == {"waste": SLOW + 1}
+
+
+@pytest.mark.parametrize("damage", [b"", b"[]", b"\xff", b'{"version": 1, "choice": 3}'])
+@on_stand_in()
+def test_a_damaged_result_is_tuned_anew(driver, damage):
+    tuned_increment()[1, 32](nv.zeros(20, nv.i32))
+    stored()[0].write_bytes(damage)
+    tuned_increment()[1, 32](nv.zeros(20, nv.i32))
+    assert json.loads(stored()[0].read_bytes())["choice"] == 1
+
+
+@on_stand_in()
+def test_launch_shapes_are_tuned_and_the_unfit_dropped(driver):
+    configs = [{"room": 100_000, "block": 32}, {"room": 32, "block": 2048}, {"block": 16}]
+    tuned, x = nv.autotune(configs)(increment), nv.zeros(40, nv.i32)
+    tuned[lambda config: nv.ceil_div(40, config["block"])](x, QUICK)
+    assert tuned.choice == {"block": 16}
+    assert_array_equal(x, 1)
+    shared, threads, milliseconds = json.loads(stored()[0].read_bytes())["outcomes"]
+    assert "shared memory" in shared and "2048" in threads and milliseconds > 0
+
+
+@on_stand_in()
+def test_if_nothing_fits_the_defaults_error_is_raised(driver):
+    with pytest.raises(nv.CompileError, match="400000 bytes of shared memory"):
+        nv.autotune(room=[100_000, 200_000])(increment)[1, 32](nv.zeros(4, nv.i32), QUICK)
+    assert not stored()
+
+
+@on_stand_in()
+def test_a_function_keeps_all_that_it_overwrites(driver):
+    captured_array = nv.zeros(4, nv.i32)
+
+    @nv.host
+    def by_program(y):
+        y[0] += 1
+
+    @nv.autotune(waste=[SLOW, QUICK])
+    def launcher(x, others, *, waste):
+        result = nv.zeros(4, nv.i32)
+        for array in (x, captured_array, result):
+            increment[1, 4](array, waste)
+        by_program(others["y"])
+        return result
+
+    x, y = nv.zeros(4, nv.i32), nv.zeros(1, nv.i32)
+    for array in (launcher(x, {"y": y}), x, y, captured_array):
+        assert_array_equal(array, 1)
+    assert launcher.choice == {"waste": QUICK}
+
+
+@on_stand_in()
+def test_an_interrupt_leaves_the_arrays_as_they_were(driver):
+    calls = []
+
+    @nv.autotune(waste=[QUICK, SLOW])
+    def launcher(x, waste):
+        increment[1, 4](x, waste)
+        calls.append(waste)
+        if len(calls) == 8:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        launcher(x := nv.zeros(4, nv.i32))
+    assert_array_equal(x, 0)
+
+
+@on_stand_in()
+def test_a_key_replaces_the_shape_class(driver):
+    tuned = nv.autotune(waste=[SLOW, QUICK], key=lambda x: len(x) % 2)(increment)
+    for length in (2, 30, 3):
+        tuned[1, 32](nv.zeros(length, nv.i32))
+    assert sorted(json.loads(path.read_bytes())["shape_class"] for path in stored()) == [
+        "(0)",
+        "(1)",
+    ]
+
+
+@on_stand_in()
+def test_a_capture_takes_the_default_and_keeps_nothing(driver):
+    tuned, x, stream = tuned_increment(), nv.zeros(4, nv.i32), nv.Stream()
+    handle = stream.__cuda_stream__()[1]
+    with captured(handle) as graph:
+        tuned.configure(grid=1, block=4, stream=stream)(x)
+    assert tuned.choice == {"waste": SLOW} and not stored()
+    ok(cu.cuGraphLaunch(graph[0], handle))
+    assert_array_equal(x, 1)
+
+
+@pytest.mark.simulator
+def test_the_simulator_takes_the_default_unless_told():
+    tuned = tuned_increment()
+    for args, kwargs, waste in [((), {}, SLOW), ((7,), {}, 7), ((), {"waste": 8}, 8)]:
+        tuned[1, 4](x := np.zeros(4, np.int32), *args, **kwargs)
+        assert tuned.choice == {"waste": waste}
+        assert_array_equal(x, 1)
+    assert not stored()
+
+
+def test_a_host_program_takes_the_default():
+    tuned = tuned_increment()
+    nv.host(lambda x: tuned[1, 4](x))(x := np.zeros(4, np.int32))
+    assert_array_equal(x, 1)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda: nv.autotune(wast=[1])(increment), "no parameter wast"),
+        (lambda: nv.autotune(waste=[]), "no configurations"),
+        (lambda: nv.autotune(waste=1), "no configurations"),
+        (lambda: nv.autotune(increment), "no configurations"),
+        (lambda: nv.autotune(waste=[1], key=["x"]), "key is"),
+        (lambda: tuned_increment()(np.zeros(1)), "launched, not called"),
+    ],
+)
+def test_mistakes_are_named(mistake, words):
+    with pytest.raises(nv.ArgumentError, match=words) as caught:
+        mistake()
+    assert caught.value.place.file == __file__

@@ -1,0 +1,48 @@
+import gc
+
+import pytest
+
+import nvdsl as nv
+from tests.driver.stand_in import on_stand_in
+
+
+@nv.kernel
+def idle(x, steps):
+    for _ in range(steps):
+        nv.sleep(1)
+
+
+@on_stand_in()
+def test_contenders_are_interleaved_and_each_gets_its_own_time(driver):
+    x, order, stream = nv.zeros(1, nv.i32), [], nv.Stream()
+
+    def work(steps):
+        order.append(steps)
+        idle.configure(grid=1, block=1, stream=stream)(x, steps)
+
+    held = driver.leaks()
+    works = {"long": lambda: work(5000), "short": lambda: work(1)}
+    timings = nv.benchmark(works, rounds=3, stream=stream)
+    assert order[-6:] == [1, 5000, 5000, 1, 1, 5000]
+    assert len(timings["long"].samples_ms) == 3
+    assert timings["long"].median_ms > timings["short"].median_ms
+    gc.collect()
+    assert driver.leaks() == held
+
+
+@pytest.mark.parametrize("flush_l2", [True, False])
+@on_stand_in()
+def test_l2_is_flushed_before_each_round(driver, flush_l2):
+    nv.benchmark(lambda: None, rounds=2, flush_l2=flush_l2)
+    assert sum(call.startswith("cuMemset") for call in driver.calls) == 3 * flush_l2
+
+
+@pytest.mark.simulator
+def test_the_simulator_invents_no_time():
+    with pytest.raises(nv.DeviceError, match="no clock"):
+        nv.benchmark(lambda: None)
+
+
+def test_a_call_in_place_of_a_function_is_refused():
+    with pytest.raises(nv.ArgumentError, match="lambda"):
+        nv.benchmark(None)
