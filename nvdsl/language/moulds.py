@@ -17,7 +17,8 @@ import numpy as np
 
 from nvdsl.errors import CompileError
 from nvdsl.language import forms, types, values
-from nvdsl.language.conversion import convert
+from nvdsl.language.builder import assembly
+from nvdsl.language.conversion import bitcast, convert
 from nvdsl.language.types import DType
 from nvdsl.language.values import Value
 
@@ -132,18 +133,21 @@ class Number(Mould):
         )
 
     def mlir_types(self) -> list[Any]:
-        return [values.mlir_type(self.dtype, _PAIR)] * self._pairs or [
-            values.mlir_type(self.dtype, self.layout)
-        ]
+        word = values.mlir_type(types.u32, None)
+        return [word] * self._pairs or [values.mlir_type(self.dtype, self.layout)]
 
     def lower(self, source: Fixed) -> list[Any]:
         value = values.broadcast(convert(source.value, self.dtype), self.layout)
         pairs = [values.permute(value, (2 * i, 2 * i + 1), _PAIR) for i in range(self._pairs)]
-        return list(map(values.raw, pairs or [value]))
+        words = [values.raw(bitcast(pair, types.u32)) for pair in pairs]
+        # Words that LLVM can see into are split again, and packed only where they are used.
+        opaque = [assembly("", "=r,0", [word], [word.type], pure=True)[0] for word in words]
+        return opaque or [values.raw(value)]
 
     def lift(self, mlir: Iterator[Any]) -> Any:
         if self._pairs:
-            pairs = [values.wrap(next(mlir), self.dtype, _PAIR) for _ in range(self._pairs)]
+            words = [values.wrap(next(mlir), types.u32) for _ in range(self._pairs)]
+            pairs = [bitcast(word, self.dtype) for word in words]
             return values.from_elements([half for pair in pairs for half in pair], self.layout)
         form = forms.opaque(self.multiple)
         return values.wrap(next(mlir), self.dtype, self.layout, weak=self.weak, form=form)

@@ -145,8 +145,9 @@ def flash_attention(
         steps = last_step_before(first + config.queries)
         first += nv.u32(band)
         if causal and config.keys % config.queries:
-            # Keys that only the later consumers' queries see.
-            while steps > last_step_before(first + BAND):
+            # Only the later consumers' queries may see the last step's keys.
+            assert config.queries - BAND <= config.keys
+            if steps > last_step_before(first + BAND):
                 keys.acquire().release()
                 values.acquire().release()
                 turns.take()

@@ -24,6 +24,8 @@ CONFIGS = (
 
 # A model of the H100 in clock cycles, good enough to rank configurations and for nothing else.
 _CYCLES_PER_COLUMN = 4
+#: Whatever its width, a step pays for its barriers, and in power for reading A.
+_CYCLES_PER_STEP = 64
 _L2_BYTES_PER_SM_CYCLE = 44
 _DRAM_BYTES_PER_CYCLE = 1750
 _CYCLES_BETWEEN_TILES = 400
@@ -60,7 +62,7 @@ class Problem(NamedTuple):
         sms = self.sms * (_SHARE_OF_SMS_FOR_LARGE_CLUSTERS if config.blocks > 2 else 1)
         rounds = math.ceil(self.tiles(config) / max(sms // config.blocks, 1))
         loading = (TILE_ROWS + config.columns / sharing) * STEP_BYTES / _L2_BYTES_PER_SM_CYCLE
-        step = max(_CYCLES_PER_COLUMN * config.columns, loading)
+        step = max(_CYCLES_PER_STEP + _CYCLES_PER_COLUMN * config.columns, loading)
         busy = rounds * nv.ceil_div(self.depth_bytes, STEP_BYTES * splitting) * step
         if config.persistent:
             idle = _CYCLES_TO_FILL_AND_DRAIN + rounds * _CYCLES_BETWEEN_TILES

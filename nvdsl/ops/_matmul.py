@@ -20,6 +20,7 @@ from nvdsl.ops._tile_writer import output_map
 _RESULT_TYPES = (*HALVES, np.dtype(nv.f32))
 #: What a persistent kernel's ring leaves of shared memory, for each row of the tile.
 _STAGED_ROW_BYTES = {256: 256, 192: 384, 128: 256}
+_TUNED_CONFIGS = 6
 
 
 def matmul(
@@ -33,12 +34,14 @@ def matmul(
     epilogue: Callable[..., Any] | None = None,
     operands: Sequence[Any] = (),
     fast_accumulation: bool = False,
+    tune: bool = False,
 ) -> Any:
     """`a @ b` for f16, bf16 or fp8, with NumPy's rules for batches and vectors, summed in f32.
 
     Each sum is multiplied by `scale_a` and `scale_b`, passed through `epilogue(x, *operands)`, and
     stored as `dtype`. Scales and operands are numbers, or arrays that broadcast to the result.
     `fast_accumulation` leaves the sums of fp8 to the tensor cores, which keep fewer bits.
+    `tune` times the most promising tiles at the first call of each shape, and keeps the fastest.
     """
     left, right = arrays.checked(a, "a", HALVES + FP8), arrays.checked(b, "b", HALVES + FP8)
     is_fp8 = left.dtype in FP8 and right.dtype in FP8
@@ -65,7 +68,8 @@ def matmul(
         right = arrays.broadcast(right, (*batch, whole[-1], depth), "b")
         view, *extras = (_with_matrix_axes(x, whole, *vectors) for x in (view, *extras))
         finish = functools.partial(_epilogue, len(scales), epilogue)
-        _multiply(a, left, right, view, extras, finish, is_fp8 and not fast_accumulation)
+        promotes = is_fp8 and not fast_accumulation
+        _multiply(a, left, right, view, extras, finish, promotes, tune)
     return nv.same_kind(result, a) if out is None else out
 
 
@@ -154,13 +158,14 @@ def _multiply(
     extras: list[Any],
     finish: Callable[[list[Any]], Epilogue | None],
     promotes: bool,
+    tune: bool,
 ) -> None:
     """`a` is (..., rows, K), `b` is (..., columns, K), and all have the same leading sides."""
     inputs = [x for x in (a, b, *extras) if isinstance(x, nv.ArrayView)]
     target = arrays.flattened(out, 2)
     if target is None or any(map(out.overlaps, inputs)):
         target = arrays.scratch(like, out.shape, out.dtype)
-        _multiply(like, a, b, target, extras, finish, promotes)
+        _multiply(like, a, b, target, extras, finish, promotes, tune)
         arrays.copy(out, target)
         return
     a, b, *extras = (_batched(like, x) for x in (a, b, *extras))
@@ -175,13 +180,40 @@ def _multiply(
     batches, rows, columns = target.shape
     problem = Problem(batches, rows, columns, depth_bytes, promotes, a.device_info.sm_count)
     form = gemm.Form(a_along_k, b_along_k, promotes)
-    config = ranked(problem)[0]
-    if config.persistent and not arrays.tma_can_store(target):
-        staged = arrays.padded(like, target.shape, target.dtype)
-        _launch(a, b, staged, finish(extras), form, problem, config)
-        arrays.copy(target, staged.as_strided(target.shape, staged.strides))
+    operands = a, b, target, finish(extras), form, problem
+    if tune:
+        _tuned(ranked(problem)[:_TUNED_CONFIGS])(like, *operands)
     else:
-        _launch(a, b, target, finish(extras), form, problem, config)
+        _run(like, *operands, ranked(problem)[0])
+
+
+def _run(
+    like: Any,
+    a: nv.ArrayView,
+    b: nv.ArrayView,
+    out: nv.ArrayView,
+    epilogue: Epilogue | None,
+    form: gemm.Form,
+    problem: Problem,
+    config: gemm.Config,
+) -> None:
+    is_direct = not config.persistent or arrays.tma_can_store(out)
+    target = out if is_direct else arrays.padded(like, out.shape, out.dtype)
+    _launcher(problem, config)(*kernel_call(a, b, target, epilogue, form, problem, config))
+    if not is_direct:
+        arrays.copy(out, target.as_strided(out.shape, target.strides))
+
+
+@functools.lru_cache(maxsize=1024)
+def _tuned(configs: tuple[gemm.Config, ...]) -> nv.Autotuned:
+    # A few rows more can cost a whole wave of tiles, so sizes count exactly.
+    return nv.autotune(config=configs, key=_tuning_class)(_run)
+
+
+def _tuning_class(
+    like: Any, a: Any, b: Any, out: Any, epilogue: Epilogue | None, form: Any, problem: Problem
+) -> Any:
+    return a, b, out, epilogue is not None and epilogue.function, form
 
 
 def _factor_map(factor: nv.ArrayView, side: int, along_k: bool, parts: int = 1) -> nv.TensorMap:
@@ -211,10 +243,6 @@ def kernel_call(
         return *maps, out, epilogue, config, form, transposes
     staged = math.gcd(config.columns, _STAGED_ROW_BYTES[config.columns] // out.dtype.itemsize)
     return *maps, output_map(out, staged), epilogue, config, form
-
-
-def _launch(*call: Any) -> None:
-    _launcher(*call[-2:])(*kernel_call(*call))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -54,7 +54,7 @@ PLANS = (
     *(Plan(lanes, 1) for lanes in (1, 2, 4, 8)),
     *(Plan(8, 2), Plan(8, 4), Plan(16, 4), Plan(32, 4), Plan(32, 8)),
     *(Plan(128, 4), Plan(256, 4), Plan(256, 8)),
-    *(Plan(512, 8, blocks) for blocks in (1, 2, 4, 8)),
+    *(Plan(256, 16, blocks) for blocks in (1, 2, 4, 8)),
     Plan(1024, 12, 8),
 )
 
@@ -186,8 +186,6 @@ class _Matrix(NamedTuple):
     stride: Any
 
 
-# Left to itself, ptxas would spill to reach 32 registers, and shared memory limits the blocks.
-@nv.kernel(max_registers=40)
 def staged_rows(
     x: nv.Tensor,
     out: nv.Tensor,
@@ -221,6 +219,10 @@ def staged_rows(
         if ragged:
             row.pad(padding)
         operation(row, *arguments)
+
+
+# Left to itself, ptxas would spill to reach 32 registers, and shared memory limits the blocks.
+_LEAN, _ROOMY = (nv.kernel(staged_rows, max_registers=most) for most in (48, 64))
 
 
 class _StreamedRow(Row):
@@ -308,12 +310,12 @@ def for_each_row(
     plan, ragged = staging
     strides = source.strides[0], target.strides[0]
     flat = [v.as_strided(((rows - 1) * v.strides[0] + width,), (1,)) for v in (source, target)]
-    launch = _launcher(nv.ceil_div(rows, plan.rows), plan)
+    launch = _launcher(nv.ceil_div(rows, plan.rows), plan, x.dtype.itemsize)
     launch(*flat, rows, width, *strides, plan, ragged, padding, operation, *arguments)
 
 
 @functools.lru_cache(maxsize=1024)
-def _launcher(clusters: int, plan: Plan) -> Callable[..., None]:
-    return staged_rows.configure(
-        grid=clusters * plan.blocks, block=plan.threads, cluster=plan.blocks
-    )
+def _launcher(clusters: int, plan: Plan, itemsize: int) -> Callable[..., None]:
+    # f64 needs more registers, and deep plans run out of shared memory first.
+    kernel = _ROOMY if itemsize == 8 or plan.depth > 8 else _LEAN
+    return kernel.configure(grid=clusters * plan.blocks, block=plan.threads, cluster=plan.blocks)

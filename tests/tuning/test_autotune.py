@@ -1,4 +1,4 @@
-"""The stand-in driver's events time the simulator, so a kernel that does more takes longer."""
+"""Here the stand-in driver's events count instructions, so the fastest kernel is known."""
 
 import json
 import os
@@ -50,7 +50,7 @@ def launches_during(driver, work):
 
 
 @pytest.mark.parametrize("on_device", [True, False])
-@on_stand_in()
+@on_stand_in(counts_instructions=True)
 def test_the_fastest_wins_and_runs_once(driver, on_device):
     tuned, x = tuned_increment(), nv.zeros(20, nv.i32) if on_device else np.zeros(20, np.int32)
     tuned[1, 32](x)
@@ -58,7 +58,7 @@ def test_the_fastest_wins_and_runs_once(driver, on_device):
     assert_array_equal(x, 1)
 
 
-@on_stand_in()
+@on_stand_in(counts_instructions=True)
 def test_a_choice_is_kept_for_its_shape_class(driver):
     tuned_increment()[1, 32](nv.zeros(20, nv.i32))
     again = tuned_increment()
@@ -68,7 +68,7 @@ def test_a_choice_is_kept_for_its_shape_class(driver):
     assert len(stored()) == 2
 
 
-@on_stand_in()
+@on_stand_in(counts_instructions=True)
 def test_version_1_of_the_results_still_opens(driver):
     """The file names a slow configuration, which no tuning would choose.
 
@@ -82,7 +82,7 @@ def test_version_1_of_the_results_still_opens(driver):
 
 
 @pytest.mark.parametrize("damage", [b"", b"[]", b"\xff", b'{"version": 1, "choice": 3}'])
-@on_stand_in()
+@on_stand_in(counts_instructions=True)
 def test_a_damaged_result_is_tuned_anew(driver, damage):
     tuned_increment()[1, 32](nv.zeros(20, nv.i32))
     stored()[0].write_bytes(damage)
@@ -90,7 +90,7 @@ def test_a_damaged_result_is_tuned_anew(driver, damage):
     assert json.loads(stored()[0].read_bytes())["choice"] == 1
 
 
-@on_stand_in()
+@on_stand_in(counts_instructions=True)
 def test_launch_shapes_are_tuned_and_the_unfit_dropped(driver):
     configs = [{"room": 100_000, "block": 32}, {"room": 32, "block": 2048}, {"block": 16}]
     tuned, x = nv.autotune(configs)(increment), nv.zeros(40, nv.i32)
@@ -101,14 +101,14 @@ def test_launch_shapes_are_tuned_and_the_unfit_dropped(driver):
     assert "shared memory" in shared and "2048" in threads and milliseconds > 0
 
 
-@on_stand_in()
+@on_stand_in(counts_instructions=True)
 def test_if_nothing_fits_the_defaults_error_is_raised(driver):
     with pytest.raises(nv.CompileError, match="400000 bytes of shared memory"):
         nv.autotune(room=[100_000, 200_000])(increment)[1, 32](nv.zeros(4, nv.i32), QUICK)
     assert not stored()
 
 
-@on_stand_in()
+@on_stand_in(counts_instructions=True)
 def test_a_function_keeps_all_that_it_overwrites(driver):
     captured_array = nv.zeros(4, nv.i32)
 
@@ -130,7 +130,7 @@ def test_a_function_keeps_all_that_it_overwrites(driver):
     assert launcher.choice == {"waste": QUICK}
 
 
-@on_stand_in()
+@on_stand_in(counts_instructions=True)
 def test_an_interrupt_leaves_the_arrays_as_they_were(driver):
     calls = []
 
@@ -146,7 +146,7 @@ def test_an_interrupt_leaves_the_arrays_as_they_were(driver):
     assert_array_equal(x, 0)
 
 
-@on_stand_in()
+@on_stand_in(counts_instructions=True)
 def test_a_key_replaces_the_shape_class(driver):
     tuned = nv.autotune(waste=[SLOW, QUICK], key=lambda x: len(x) % 2)(increment)
     for length in (2, 30, 3):
@@ -157,7 +157,7 @@ def test_a_key_replaces_the_shape_class(driver):
     ]
 
 
-@on_stand_in()
+@on_stand_in(counts_instructions=True)
 def test_a_capture_takes_the_default_and_keeps_nothing(driver):
     tuned, x, stream = tuned_increment(), nv.zeros(4, nv.i32), nv.Stream()
     handle = stream.__cuda_stream__()[1]

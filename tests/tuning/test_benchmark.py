@@ -12,7 +12,7 @@ def idle(x, steps):
         nv.sleep(1)
 
 
-@on_stand_in()
+@on_stand_in(counts_instructions=True)
 def test_contenders_are_interleaved_and_each_gets_its_own_time(driver):
     x, order, stream = nv.zeros(1, nv.i32), [], nv.Stream()
 
@@ -21,9 +21,9 @@ def test_contenders_are_interleaved_and_each_gets_its_own_time(driver):
         idle.configure(grid=1, block=1, stream=stream)(x, steps)
 
     held = driver.leaks()
-    works = {"long": lambda: work(5000), "short": lambda: work(1)}
+    works = {"long": lambda: work(500), "short": lambda: work(1)}
     timings = nv.benchmark(works, rounds=3, stream=stream)
-    assert order[-6:] == [1, 5000, 5000, 1, 1, 5000]
+    assert order[-6:] == [1, 500, 500, 1, 1, 500]
     assert len(timings["long"].samples_ms) == 3
     assert timings["long"].median_ms > timings["short"].median_ms
     gc.collect()
@@ -31,7 +31,7 @@ def test_contenders_are_interleaved_and_each_gets_its_own_time(driver):
 
 
 @pytest.mark.parametrize("flush_l2", [True, False])
-@on_stand_in()
+@on_stand_in(counts_instructions=True)
 def test_l2_is_flushed_before_each_round(driver, flush_l2):
     nv.benchmark(lambda: None, rounds=2, flush_l2=flush_l2)
     assert sum(call.startswith("cuMemset") for call in driver.calls) == 3 * flush_l2

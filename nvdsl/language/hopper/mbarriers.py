@@ -75,7 +75,7 @@ class MBarrier(Compound):
         """
         count = None if expect_bytes is None else _byte_count(expect_bytes)
         if block is not None:
-            self._arrive_at(block, ".release.cluster", count)
+            self._arrive_at(block, count)
             return
         group, index = self._group_and_index()
         if count is None:
@@ -83,15 +83,20 @@ class MBarrier(Compound):
         else:
             nvgpu.mbarrier_arrive_expect_tx(group, raw_index(count), index)
 
-    def _arrive_at(self, block: Any, ordering: str = "", count: Any = None) -> None:
+    def _arrive_at(self, block: Any, count: Any) -> None:
         extra = [] if count is None else [raw_integer(count, "expect_bytes")]
-        text = f"mbarrier.arrive{'.expect_tx' * len(extra)}{ordering}.shared::cluster.b64 _, [$0]"
-        assembly(
-            text + ", $1" * len(extra) + ";",
-            "r" + ",r" * len(extra),
-            [self._address(block), *extra],
-            [],
-        )
+        name = f"mbarrier.arrive{'.expect_tx' * len(extra)}.release.cluster.shared::cluster.b64"
+        text = f"{name} _, [$0]{', $1' * len(extra)};"
+        assembly(text, "r" + ",r" * len(extra), [self._address(block), *extra], [])
+
+    def _release(self, chosen: Any, block: Any) -> None:
+        """The arrival of a reader. It publishes nothing, so it needs no costly cluster fence.
+
+        A branch in place of the guard can make ptxas keep a loop's ring out of uniform registers.
+        """
+        space = "cta" if block is None else "cluster"
+        text = f"@$1 mbarrier.arrive.shared::{space}.b64 _, [$0];"
+        assembly(text, "r,b", [self._address(block), raw(chosen)], [])
 
     def expect_bytes(self, count: Any) -> None:
         """Adds to the bytes that TMA must deliver in this phase, without arriving."""

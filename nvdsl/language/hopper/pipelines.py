@@ -76,9 +76,7 @@ class Slot(Compound):
         """Hands the slot back. Every consumer warp calls it once it has done reading."""
         empty, blocks = self._ring.empty[self.stage], self._ring._blocks
         sync_warp()
-        with only_if(raw(lane_idx < blocks)):
-            # A slot that was only read publishes nothing, so the costly cluster fence is left out.
-            empty._arrive_at(lane_idx) if blocks > 1 else empty.arrive()
+        empty._release(lane_idx < blocks, lane_idx % blocks if blocks > 1 else None)
 
 
 class Pipeline:

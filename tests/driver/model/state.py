@@ -29,6 +29,8 @@ class Settings:
     failure: str = "OUT_OF_MEMORY"
     #: Launches, copies and waits return at once in C, which leaves only the caller's own cost.
     idle: bool = False
+    #: Time passes only as kernels run, a microsecond for each instruction, so that it repeats.
+    counts_instructions: bool = False
     #: A file that gets the calls, the broken rules and the leaks as JSON when the process ends.
     report: str | None = None
 
@@ -87,6 +89,7 @@ class Driver:
         #: One for all GPUs, so that they share an address space as real ones do.
         self.simulator = Simulator()
         self.started = False
+        self.instructions = 1
         self.objects, self.allocations, self.capture_modes = {}, {}, {}
         self._handles = itertools.count(0x1000, 0x10)
         self.contexts = [Context(*gpu) for gpu in enumerate(settings.gpus)]

@@ -4,6 +4,7 @@ Work runs as late as the rules allow: only when something waits for it. A caller
 a wait therefore sees stale data every time, and not just on an unlucky day.
 """
 
+import contextlib
 import ctypes
 import sys
 import threading
@@ -96,6 +97,15 @@ def enqueue(stream, action, after=None):
     stream.last = Work(stream.context, action, [after, *(other.last for other in partners)])
 
 
+def _perform(driver, action):
+    counts = driver.settings.counts_instructions
+    with driver.simulator.profile() if counts else contextlib.nullcontext(()) as launches:
+        action()
+        driver.simulator.synchronize()
+    for launch in launches:
+        driver.instructions += sum(line.warp_instructions for line in launch.lines.values())
+
+
 def complete(driver, goal):
     pending = [goal]
     while pending:
@@ -108,13 +118,14 @@ def complete(driver, goal):
             continue
         try:
             if not work.context.spoiled:
-                work.action()
-                driver.simulator.synchronize()
+                _perform(driver, work.action)
         except nv.Error as error:
             print(f"stand-in driver: {error}", file=sys.stderr)
             driver.faults.append(error)
             work.context.spoiled = FAULT_CODES.get(getattr(error, "kind", ""), "LAUNCH_FAILED")
-        work.finished_at, work.action = time.perf_counter(), None
+        counts = driver.settings.counts_instructions
+        work.finished_at = driver.instructions / 1e6 if counts else time.perf_counter()
+        work.action = None
     if goal and goal.context.spoiled:
         raise Refusal(goal.context.spoiled)
 

@@ -1,0 +1,40 @@
+"""Our kernels as the benchmarks that need no GPU compile them."""
+
+import numpy as np
+
+import nvdsl as nv
+from nvdsl.ops import _attention, _flash, _gemm, _gemm_configs, _matmul
+from tutorials import ch5_warp_specialised_gemm as chapter5
+
+
+@nv.kernel
+def _saxpy(alpha, x, y):
+    i = nv.block_idx.x * nv.block_dim.x + nv.thread_idx.x
+    if i < y.shape[0]:
+        y[i] += alpha * x[i]
+
+
+def _arrays(count, shape, dtype):
+    return [nv.view(np.zeros(shape, dtype)) for _ in range(count)]
+
+
+def saxpy() -> nv.CompiledKernel:
+    return _saxpy.compile(2.0, *_arrays(2, 256, nv.f32), block=256)
+
+
+def chapter_5() -> nv.CompiledKernel:
+    arguments = chapter5.arguments(*_arrays(3, (256, 256), nv.bf16))
+    return chapter5.gemm.compile(*arguments, block=chapter5.THREADS)
+
+
+def matmul() -> nv.CompiledKernel:
+    config, form = _gemm_configs.CONFIGS[0], _gemm.Form(True, True, False)
+    problem = _gemm_configs.Problem(1, 256, 256, 512, False, 132)
+    call = _matmul.kernel_call(*_arrays(3, (1, 256, 256), nv.bf16), None, form, problem, config)
+    return _gemm.persistent_gemm.compile(*call, block=_gemm.PERSISTENT_THREADS, cluster=2)
+
+
+def attention() -> nv.CompiledKernel:
+    """The causal one, whose tile of 128 by 128 Triton can have too."""
+    call = _attention.kernel_call(*_arrays(4, (1, 1, 256, 128), nv.bf16), True, 0.1)
+    return _flash.flash_attention.compile(*call, block=call[-1].threads)

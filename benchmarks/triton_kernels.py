@@ -1,0 +1,55 @@
+"""Triton's counterparts of our kernels, with the same tiles. Compiling them needs no GPU."""
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+
+@triton.jit
+def saxpy(alpha, x, y, n):
+    i = tl.program_id(0) * 256 + tl.arange(0, 256)
+    tl.store(y + i, alpha * tl.load(x + i, i < n) + tl.load(y + i, i < n), i < n)
+
+
+@triton.jit
+def gemm(a, b, c, depth):
+    row, column = tl.program_id(0) * 128, tl.program_id(1) * 256
+    total = tl.zeros((128, 256), tl.float32)
+    for k in range(0, depth, 64):
+        total = tl.dot(a.load([row, k]), b.load([column, k]).T, total)
+    c.store([row, column], total.to(tl.bfloat16))
+
+
+@triton.jit
+def attention(q, k, v, out, scale, length):
+    first = tl.program_id(1) * length
+    queries = q.load([first + tl.program_id(0) * 128, 0])
+    top, total = tl.full((128,), -1e30, tl.float32), tl.zeros((128,), tl.float32)
+    sums = tl.zeros((128, 128), tl.float32)
+    for key in range(first, first + length, 128):
+        scores = tl.dot(queries, k.load([key, 0]).T)
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights, shrink = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+        top, total = new_top, total * shrink + tl.sum(weights, 1)
+        sums = tl.dot(weights.to(tl.bfloat16), v.load([key, 0]), sums * shrink[:, None])
+    out.store([first + tl.program_id(0) * 128, 0], (sums / total[:, None]).to(tl.bfloat16))
+
+
+def _maps(*boxes):
+    return [f"tensordesc<bf16[{rows}, {columns}]>" for rows, columns in boxes]
+
+
+#: The kernel, its parameters' types, and its stages.
+_KERNELS = {
+    "saxpy": (saxpy, ["fp32", "*fp32", "*fp32", "i32"], 1),
+    "gemm": (gemm, [*_maps((128, 64), (256, 64), (128, 256)), "i32"], 4),
+    "attention": (attention, [*_maps(*[(128, 128)] * 4), "fp32", "i32"], 2),
+}
+
+
+def cubin(name: str) -> bytes:
+    kernel, types, stages = _KERNELS[name]
+    source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)))
+    options = {"num_warps": 8, "num_stages": stages}
+    return triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["cubin"]

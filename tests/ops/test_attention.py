@@ -1,0 +1,99 @@
+import re
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import nvdsl as nv
+from nvdsl import ops
+from nvdsl.ops import _attention
+from tests.ops.support import opcodes, poisoned, wide
+
+
+def reference(q, k, v, causal=False, scale=None):
+    k, v = (wide(x).repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    scores = wide(q) @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
+    if causal:
+        scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights @ v / weights.sum(-1, keepdims=True)
+
+
+def check(q, k, v, **options):
+    out = poisoned((*q.shape[:3], v.shape[3]), q.dtype)
+    ops.attention(q, k, v, out=out, **options)
+    tolerance = 2e-3 if q.dtype == np.float16 else 1.6e-2
+    assert_allclose(wide(out), reference(q, k, v, **options), rtol=tolerance, atol=tolerance)
+
+
+def normal(rng, *shape, dtype=nv.f16):
+    return rng.standard_normal(shape, np.float32).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [nv.f16, nv.bf16], ids=str)
+@pytest.mark.parametrize(("width", "causal"), _attention.CONFIGS)
+def test_every_configuration_with_several_tiles_a_block(rng, monkeypatch, width, causal, dtype):
+    launcher = _attention._launcher
+    monkeypatch.setattr(_attention, "_launcher", lambda *args: launcher(*args[:-1], 2))
+    q = normal(rng, 1, 2, 403, width, dtype=dtype)
+    check(q, *normal(rng, 2, 1, 1, 403, width, dtype=dtype), causal=causal)
+
+
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 700), (257, 3), (128, 129), (193, 176)])
+def test_any_lengths(rng, width, causal, queries, keys):
+    check(normal(rng, 1, 1, queries, width), *normal(rng, 2, 1, 1, keys, width), causal=causal)
+
+
+def test_grouped_heads_in_a_projections_layout(rng):
+    q, k, v = (normal(rng, 2, 37, heads, 64).transpose(0, 2, 1, 3) for heads in (6, 2, 2))
+    check(q, k, v, causal=True)
+
+
+def test_other_widths_and_unaligned_views(rng):
+    check(*normal(rng, 2, 1, 2, 20, 38)[..., 1:], normal(rng, 1, 2, 20, 13))
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.3, 4.0])
+def test_any_scale(rng, scale):
+    check(*normal(rng, 3, 1, 1, 150, 64), causal=True, scale=scale)
+
+
+def test_no_keys_give_zeros(rng):
+    assert_array_equal(ops.attention(normal(rng, 1, 1, 5, 64), *normal(rng, 2, 1, 1, 0, 64)), 0)
+
+
+def test_it_is_pytorchs_attention(rng):
+    torch = pytest.importorskip("torch")
+    q, k, v = (
+        torch.from_numpy(normal(rng, 1, heads, n, 64)) for heads, n in [(4, 9), *[(2, 14)] * 2]
+    )
+    want = torch.nn.functional.scaled_dot_product_attention(
+        q.double(), k.double(), v.double(), is_causal=True, scale=0.2, enable_gqa=True
+    )
+    got = ops.attention(q, k, v, causal=True, scale=0.2)
+    torch.testing.assert_close(got, want.half(), rtol=2e-3, atol=2e-3)
+
+
+def test_the_exponentials_overlap_a_product(rng, launched):
+    """The scores are waited for alone, and the values' product only after the exponentials."""
+    check(*normal(rng, 3, 1, 1, 8, 128))
+    steps = "".join(re.findall(r"HGMMA|DEPBAR|EX2", " ".join(opcodes(launched[0]))))
+    assert "HGMMA" * 19 + "DEPBAR" + "EX2" * 88 in steps
+    # Descriptors that ptxas cannot keep in uniform registers cost a move for each product.
+    assert opcodes(launched[0]).count("R2UR") < 19
+
+
+@pytest.mark.parametrize(
+    ("shapes", "words"),
+    [
+        ([(4, 64)] * 3, "batch, heads, length, width"),
+        ([(1, 3, 4, 64), *[(1, 2, 4, 64)] * 2], "multiple"),
+        ([(1, 1, 4, 256)] * 3, "width from 1 to 128"),
+        ([(1, 1, 4, 64), (1, 1, 4, 64), (1, 1, 5, 64)], "length of v"),
+    ],
+)
+def test_mistakes_are_named(shapes, words):
+    with pytest.raises(nv.ArgumentError, match=words):
+        ops.attention(*(np.zeros(shape, np.float16) for shape in shapes))
