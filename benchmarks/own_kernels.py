@@ -8,6 +8,11 @@ from tutorials import ch5_warp_specialised_gemm as chapter5
 
 
 @nv.kernel
+def _fill(x):
+    x[nv.thread_idx.x] = 1.0
+
+
+@nv.kernel
 def _saxpy(alpha, x, y):
     i = nv.block_idx.x * nv.block_dim.x + nv.thread_idx.x
     if i < y.shape[0]:
@@ -16,6 +21,10 @@ def _saxpy(alpha, x, y):
 
 def _arrays(count, shape, dtype):
     return [nv.view(np.zeros(shape, dtype)) for _ in range(count)]
+
+
+def fill() -> nv.CompiledKernel:
+    return _fill.compile(*_arrays(1, 256, nv.f32), block=256)
 
 
 def saxpy() -> nv.CompiledKernel:

@@ -7,6 +7,11 @@ from triton.compiler import ASTSource
 
 
 @triton.jit
+def fill(x):
+    tl.store(x + tl.arange(0, 256), 1.0)
+
+
+@triton.jit
 def saxpy(alpha, x, y, n):
     i = tl.program_id(0) * 256 + tl.arange(0, 256)
     tl.store(y + i, alpha * tl.load(x + i, i < n) + tl.load(y + i, i < n), i < n)
@@ -42,6 +47,7 @@ def _maps(*boxes):
 
 #: The kernel, its parameters' types, and its stages.
 _KERNELS = {
+    "fill": (fill, ["*fp32"], 1),
     "saxpy": (saxpy, ["fp32", "*fp32", "*fp32", "i32"], 1),
     "gemm": (gemm, [*_maps((128, 64), (256, 64), (128, 256)), "i32"], 4),
     "attention": (attention, [*_maps(*[(128, 128)] * 4), "fp32", "i32"], 2),
