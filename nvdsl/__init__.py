@@ -161,6 +161,7 @@ from nvdsl.language.warps import (
     warp_all,
     warp_any,
 )
+from nvdsl.reports.pictures import Picture, draw_fragment, draw_swizzle
 from nvdsl.runtime.arrays import DeviceArray, empty_like, pinned, same_kind, to_device
 from nvdsl.runtime.arrays import require_view as view
 from nvdsl.runtime.device import DeviceInfo
@@ -205,6 +206,7 @@ __all__ = [
     "MBarrier",
     "MBarriers",
     "PerformanceWarning",
+    "Picture",
     "Pipeline",
     "Resources",
     "Scalar",
@@ -261,6 +263,8 @@ __all__ = [
     "cos",
     "cosh",
     "device_info",
+    "draw_fragment",
+    "draw_swizzle",
     "elect_one",
     "empty",
     "empty_like",

@@ -8,7 +8,7 @@ import nvdsl as nv
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
-    path: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    path: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("[dt]*/*.md"))]
 }
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # The blocks of testing.md are a user's files, and the pytest plugin's tests run them as such.

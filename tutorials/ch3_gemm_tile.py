@@ -39,6 +39,11 @@ def gemm_tile(a: nv.TensorMap, b: nv.TensorMap, c):
 
 
 def main() -> None:
+    # Chunk 0 of the eight rows lies in eight different columns, and so in different banks.
+    print(nv.draw_swizzle(128))
+    # A quarter of one instruction's result: the part that the first warp holds.
+    print(nv.draw_fragment((16, 16), scope="warp"))
+
     rng = np.random.default_rng()
     a = rng.standard_normal((M, K)).astype(np.float16)
     b = rng.standard_normal((K, N)).astype(np.float16)

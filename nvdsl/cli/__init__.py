@@ -16,11 +16,7 @@ from collections.abc import Sequence
 
 from nvdsl.errors import Error
 
-COMMANDS = (
-    "run",
-    "compile",
-    "export",
-)
+COMMANDS = ("run", "compile", "export", "profile", "doctor")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

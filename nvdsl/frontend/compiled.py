@@ -64,6 +64,14 @@ class CompiledKernel:
             f"{used.shared_bytes} bytes of shared memory>"
         )
 
+    def _repr_html_(self) -> str:
+        from nvdsl.reports import resources, stages
+
+        used, threads = self.resources, self._build.traced.target.threads
+        facts = resources.describe(used, used.dynamic_shared_bytes, threads)
+        texts = {"MLIR": self.mlir, "PTX": self.ptx, "SASS": self.sass, "ptxas log": self.log}
+        return stages.stages_html(f"{self.name} for {self.arch}", facts, texts)
+
 
 class CompiledProgram:
     """One specialisation of a host program: its MLIR, and the kernels that it launches."""

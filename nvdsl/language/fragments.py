@@ -69,10 +69,13 @@ class FragmentLayout:
 
     def origin(self) -> tuple[Any, Any]:
         """The row and column of this thread's first element."""
-        row = lane_idx // 4
+        return self.origin_of(thread_rank, lane_idx)
+
+    def origin_of(self, thread: Any, lane: Any) -> tuple[Any, Any]:
+        row = lane // 4
         if self.scope == "warpgroup":
-            row = row + thread_rank // WARP % 4 * 16
-        return row if self.rows > 1 else 0, lane_idx % 4 * 2 if self.columns > 1 else 0
+            row = row + thread // WARP % 4 * 16
+        return row if self.rows > 1 else 0, lane % 4 * 2 if self.columns > 1 else 0
 
     def broadcast_with(self, other: Any) -> Layout:
         if isinstance(other, FragmentLayout) and other.scope == self.scope:

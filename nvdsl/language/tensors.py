@@ -21,6 +21,11 @@ from nvdsl.runtime.spans import VECTOR_BYTES
 MAX_VECTOR_LENGTH = 256
 
 
+def swizzled(offset: Any, span: int) -> Any:
+    """Where the byte at `offset` of a tile lies."""
+    return offset ^ (offset >> 3 & span - VECTOR_BYTES) if span > VECTOR_BYTES else offset
+
+
 class Swizzle(NamedTuple):
     """Hopper's layout of a tile: one axis is cut into panels that are `span` bytes wide.
 
@@ -227,9 +232,7 @@ class Tensor(Compound):
 
     def _byte_offset(self, indices: Sequence[Any]) -> Any:
         offset = self._logical_offset(indices)
-        if self._swizzle and self._swizzle.span > VECTOR_BYTES:
-            return offset ^ (offset >> 3 & self._swizzle.span - VECTOR_BYTES)
-        return offset
+        return swizzled(offset, self._swizzle.span) if self._swizzle else offset
 
     def _alignment(self, indices: Sequence[Any] | None = None) -> int:
         """The alignment, up to 16 bytes, that an element is known to have."""

@@ -111,6 +111,7 @@ class Trace:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        self._caller = id(_user_frame())
         token = _current.set(self)
         try:
             yield
@@ -122,6 +123,9 @@ class Trace:
 
     def location(self) -> Any:
         frame = _user_frame()
+        if id(frame) == self._caller:
+            # What nvdsl adds around the function belongs to its definition, not to the first call.
+            return ir.Location.current
         key = frame.f_code.co_filename, frame.f_lineno
         if key not in self._locations:
             self._locations[key] = ir.Location.file(*key, 0)

@@ -87,6 +87,16 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+def driver_version() -> int | None:
+    """The newest CUDA that the driver serves, such as 13000; None if there is no driver."""
+    try:
+        _library()
+    except OSError:
+        return None
+    status, version = cu.cuDriverGetVersion()
+    return None if status else int(version)
+
+
 def device_count() -> int:
     """0 where there is no driver or no GPU. A driver that is there but fails is a DeviceError."""
     try:

@@ -161,8 +161,10 @@ class Scheduler:
                 g.pop(register, None)
             if frame.marked and frame.marked & (step.uses | step.defines):
                 batch.undefined.forget(g, dead)
-        if profile and block.steps[-1].counted and not callable(block.steps[-1].action):
-            profile.count_instruction(block.steps[-1].site, g, g)
+        if profile:
+            for step in block.steps:
+                if step.counted and not callable(step.action):
+                    profile.count_instruction(step.site, g, g)
         batch.steps += len(block.steps)
 
     def _beat(self, g: Group, block: Block) -> None:

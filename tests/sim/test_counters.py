@@ -40,6 +40,11 @@ def test_bank_conflicts(store, stride, passes, ideal):
     assert (line.shared_wavefronts, line.ideal_shared_wavefronts) == (2 * passes, 2 * ideal)
 
 
+@pytest.mark.parametrize("statement", ["bar.sync 0;", "bar.warp.sync -1;"])
+def test_a_wait_is_counted_once(statement):
+    assert counts(statement).warp_instructions == 2
+
+
 def test_lanes_and_operations():
     before = "setp.ge.u32 p, t, 40; @p ret; setp.lt.u32 q, t, 10;"
     line = counts("@q fma.rn.f32 a, a, a, a;", before)

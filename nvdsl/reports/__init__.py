@@ -1,0 +1,1 @@
+"""What nvdsl shows people: profiles, compiled kernels and pictures of layouts."""

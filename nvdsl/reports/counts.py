@@ -1,0 +1,178 @@
+"""The simulator's counts, gathered by kernel and by source line, and what stands out in them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from nvdsl.compiler import Binary, Options
+from nvdsl.compiler.ptxas import assemble
+from nvdsl.errors import Error, Place
+from nvdsl.reports import resources
+from nvdsl.sim import LaunchProfile, LineCounts
+from nvdsl.sim.parser import parse
+from nvdsl.sim.sites import Site
+from nvdsl.sim.syntax import Function
+
+SECTOR_BYTES = 32
+#: Where code that has no source line is gathered.
+NO_LINE = Place("", 0, "(no source line)")
+
+_COUNTS = [field.name for field in dataclasses.fields(LineCounts) if field.default == 0]
+#: An access is pointed out if it costs so many times the least that it could.
+_WASTEFUL = 2
+_SASS_LINE = re.compile(
+    r'//## File "(?P<file>.*?)", line (?P<line>\d+)|\*/\s+(?P<code>[^;\n]+?)\s*;'
+    r"|^\s*\.section\s+\.text\.(?P<section>[^,]+)",
+    re.MULTILINE,
+)
+
+
+def total(parts: Iterable[LineCounts]) -> LineCounts:
+    result = LineCounts(NO_LINE, ())
+    for part in parts:
+        for name in _COUNTS:
+            setattr(result, name, getattr(result, name) + getattr(part, name))
+    return result
+
+
+@dataclasses.dataclass
+class Line:
+    """A line of source, and the code that was made from it."""
+
+    ptx: list[tuple[str, LineCounts]] = dataclasses.field(default_factory=list)
+    sass: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def counts(self) -> LineCounts:
+        return total(counts for _, counts in self.ptx)
+
+    @property
+    def findings(self) -> list[str]:
+        """Each instruction is judged alone, so that a good load cannot hide a bad store."""
+        scattered: dict[str, list[LineCounts]] = defaultdict(list)
+        conflicting: dict[str, list[LineCounts]] = defaultdict(list)
+        for text, each in self.ptx:
+            opcode = re.sub(r"^@\S+\s+", "", text)
+            kind = {"ld": "loads", "st": "stores"}.get(opcode[:2], "accesses")
+            least = max(each.warp_instructions, each.global_bytes / SECTOR_BYTES)
+            if each.global_sectors >= _WASTEFUL * least > 0:
+                scattered[kind].append(each)
+            if each.shared_wavefronts >= _WASTEFUL * each.ideal_shared_wavefronts > 0:
+                conflicting[kind].append(each)
+        return [
+            *(_uncoalesced(kind, total(parts)) for kind, parts in scattered.items()),
+            *(_conflict(kind, total(parts)) for kind, parts in conflicting.items()),
+        ]
+
+
+def sectors_used(counts: LineCounts) -> int:
+    return math.ceil(counts.global_bytes / SECTOR_BYTES)
+
+
+def _uncoalesced(kind: str, counts: LineCounts) -> str:
+    return (
+        f"uncoalesced {kind}: {counts.global_sectors:,} sectors moved for {sectors_used(counts):,} "
+        "used. Let neighbouring threads take neighbouring elements."
+    )
+
+
+def _conflict(kind: str, counts: LineCounts) -> str:
+    ways = counts.shared_wavefronts / counts.ideal_shared_wavefronts
+    return f"{ways:.0f}-way bank conflict in shared {kind}. Pad the rows, or swizzle the tile."
+
+
+class KernelReport:
+    """All launches of one compiled kernel with one block."""
+
+    def __init__(self, launches: list[LaunchProfile]) -> None:
+        self._first = first = launches[0]
+        self.name = self.title = first.kernel
+        self.launches = len(launches)
+        self._blocks = sum(math.prod(launch.shape.grid) for launch in launches)
+        self.lines: dict[Place, Line] = defaultdict(Line)
+        for site in self._sites(launches):
+            number = site.statement.line
+            counts = total(launch.lines[number] for launch in launches if number in launch.lines)
+            text = " ".join(site.ptx.text.split())
+            place = site.sources[0]._replace(text="") if site.sources else NO_LINE
+            self.lines[place].ptx.append((text, counts))
+        self.total = total(line.counts for line in self.lines.values())
+        self._binary = self._assembled()
+        if isinstance(self._binary, Binary):
+            self._add_sass(self._binary.sass)
+        self.lines = dict(sorted(self.lines.items(), key=lambda item: (not item[0].file, item[0])))
+
+    def _sites(self, launches: list[LaunchProfile]) -> Iterable[Site]:
+        """One for each line of PTX in the kernel, and in the functions that it ran."""
+        module, ran = parse(self._first.image.ptx), {n for each in launches for n in each.lines}
+        return {
+            statement.line: Site(module, statement)
+            for function in module.scope.names.values()
+            if isinstance(function, Function)
+            for statement in function.body or ()
+            if function.name == self.name or statement.line in ran
+        }.values()
+
+    def _assembled(self) -> Binary | Error:
+        """An image keeps no log, and foreign PTX has no cubin."""
+        ptx = self._first.image.ptx
+        target = re.search(r"\.target\s+(sm_90a?)\b", ptx)
+        try:
+            return assemble(ptx, Options(target[1] if target else "sm_90"))
+        except Error as error:
+            return error
+
+    def _add_sass(self, sass: str) -> None:
+        place, section = NO_LINE, ""
+        for match in _SASS_LINE.finditer(sass):
+            if match["section"]:
+                place, section = NO_LINE, match["section"]
+            elif match["file"]:
+                place = Place(match["file"], int(match["line"]))
+            elif match["code"] and section == self.name:
+                self.lines[place if place in self.lines else NO_LINE].sass.append(match["code"])
+
+    @property
+    def operations_per_byte(self) -> float | None:
+        moved = self.total.global_sectors * SECTOR_BYTES
+        return self.total.flops / moved if moved else None
+
+    def facts(self) -> list[tuple[str, str]]:
+        shape, counts, intensity = self._first.shape, self.total, self.operations_per_byte
+        if isinstance(self._binary, Binary):
+            used, threads = self._binary.resources[self.name], math.prod(shape.block)
+            taken = resources.describe(used, shape.dynamic_shared_bytes, threads)
+        else:
+            taken = [("Resources", f"unknown, as {self._binary.cause}")]
+        per_byte = "" if intensity is None else f", or {intensity:.3g} for each byte moved"
+        return [
+            ("Launches", f"{self.launches:,}, of {self._blocks:,} blocks in all"),
+            *taken,
+            ("Warp instructions", f"{counts.warp_instructions:,} of PTX"),
+            ("Global sectors", f"{sectors_used(counts):,} used of {counts.global_sectors:,} moved"),
+            ("Float operations", f"{counts.flops:,}{per_byte}"),
+        ]
+
+    def findings(self) -> Iterator[tuple[Place, str]]:
+        return ((place, text) for place, line in self.lines.items() for text in line.findings)
+
+    def summary(self) -> str:
+        lines = [self.title, *(f"  {name:<19}{value}" for name, value in self.facts())]
+        lines += [f"  {p if p.file else 'PTX'}: {text}{p.excerpt()}" for p, text in self.findings()]
+        return "\n".join(lines)
+
+
+def reports_of(launches: Iterable[LaunchProfile]) -> list[KernelReport]:
+    """In the order of their first launches."""
+    groups = defaultdict(list)
+    for launch in launches:
+        groups[launch.kernel, launch.image.ptx, launch.shape[1:]].append(launch)
+    reports = [KernelReport(group) for group in groups.values()]
+    for report in reports:
+        if len(alike := [other for other in reports if other.name == report.name]) > 1:
+            report.title += f", specialisation {alike.index(report) + 1} of {len(alike)}"
+    return reports

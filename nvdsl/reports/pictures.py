@@ -1,0 +1,94 @@
+"""Pictures of the layouts that tensor cores use."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from nvdsl.errors import ArgumentError
+from nvdsl.language.fragments import SCOPE_THREADS, FragmentLayout
+from nvdsl.language.tensors import swizzled
+from nvdsl.language.tracing import WARP
+from nvdsl.reports.markup import html, svg, tag
+from nvdsl.runtime.spans import VECTOR_BYTES
+
+_BANK_ROW_BYTES = 128
+_CELL_HEIGHT, _MARGIN = 20, 26
+_MOST_SIDE = 256
+
+
+class Picture:
+    """A grid of labelled cells. It prints as text, and a notebook shows it in colour."""
+
+    def __init__(
+        self, title: str, cells: Sequence[Sequence[str]], hues: Sequence[Sequence[int]]
+    ) -> None:
+        self.title, self.cells, self._hues = title, cells, hues
+        self._width = max(len(cell) for row in cells for cell in row)
+
+    def __repr__(self) -> str:
+        rows = (" ".join(cell.rjust(self._width) for cell in row) for row in self.cells)
+        return "\n".join([self.title, *(f"{i:3} | {row}" for i, row in enumerate(rows))])
+
+    def _repr_svg_(self) -> str:
+        width = 7 * self._width + 14
+        shapes = [tag("rect", width="100%", height="100%", fill="white")]
+        shapes.append(tag("text", self.title, x=4, y=15))
+        for i, (row, hues) in enumerate(zip(self.cells, self._hues, strict=True)):
+            y = _MARGIN + i * _CELL_HEIGHT
+            shapes.append(tag("text", str(i), x=_MARGIN - 5, y=y + 14, text_anchor="end"))
+            for j, (cell, hue) in enumerate(zip(row, hues, strict=True)):
+                x, fill = _MARGIN + j * width, f"hsl({hue * 45 % 360},70%,84%)"
+                shapes.append(tag("rect", x=x, y=y, width=width - 1, height=19, fill=fill))
+                shapes.append(tag("text", cell, x=x + width // 2, y=y + 14, text_anchor="middle"))
+        whole = max(_MARGIN + width * len(self.cells[0]), 6 * len(self.title)) + 4
+        return html(svg(whole, _MARGIN + _CELL_HEIGHT * len(self.cells) + 4, *shapes))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it as SVG."""
+        Path(path).write_text(self._repr_svg_() + "\n", "utf-8")
+
+
+def draw_swizzle(swizzle: int | None = 128) -> Picture:
+    """Where the 16-byte chunks of a tile's rows lie. A line of the picture spans the 32 banks."""
+    if swizzle not in (128, 64, 32, 16, None):
+        raise ArgumentError(f"the swizzle is {swizzle!r}", "Choose 128, 64, 32, 16 or None.")
+    span = swizzle or _BANK_ROW_BYTES
+    held = {
+        swizzled(offset, swizzle or 0): (offset // span, offset % span // VECTOR_BYTES)
+        for offset in range(0, 8 * span, VECTOR_BYTES)
+    }
+    lines = [
+        [held[start + at] for at in range(0, _BANK_ROW_BYTES, VECTOR_BYTES)]
+        for start in range(0, 8 * span, _BANK_ROW_BYTES)
+    ]
+    return Picture(
+        f"Swizzle {swizzle}: the row:chunk in each 16 bytes, with the 32 banks across",
+        [[f"{row}:{chunk}" for row, chunk in line] for line in lines],
+        [[chunk for _, chunk in line] for line in lines],
+    )
+
+
+def draw_fragment(shape: tuple[int, int] = (64, 16), scope: str = "warpgroup") -> Picture:
+    """Which thread holds each element of an accumulator or a fragment, and as which of its own."""
+    if scope not in SCOPE_THREADS:
+        raise ArgumentError(f"the scope is {scope!r}", 'Choose "warpgroup" or "warp".')
+    band = SCOPE_THREADS[scope] // 2
+    rows, columns = shape if isinstance(shape, tuple | list) and len(shape) == 2 else (0, 0)
+    if rows not in range(band, _MOST_SIDE + 1, band) or columns not in range(8, _MOST_SIDE + 1, 8):
+        raise ArgumentError(
+            f"the shape is {shape!r}",
+            f"Give a multiple of {band} rows and of 8 columns, each at most {_MOST_SIDE}.",
+        )
+    layout = FragmentLayout(scope, rows, columns)
+    held: dict[tuple[int, int], tuple[int, int]] = {}
+    for thread in range(SCOPE_THREADS[scope]):
+        top, left = layout.origin_of(thread, thread % WARP)
+        held |= {(top + i, left + j): (thread, own) for (i, j), own in layout.offsets.items()}
+    lines = [[held[row, column] for column in range(columns)] for row in range(rows)]
+    return Picture(
+        f"The thread:register of each element of {layout}",
+        [[f"{thread}:{register}" for thread, register in line] for line in lines],
+        [[thread // WARP * 2 + thread % 2 for thread, _ in line] for line in lines],
+    )
