@@ -40,10 +40,10 @@ def folder() -> Path:
     return platformdirs.user_cache_path("nvdsl")
 
 
-def key(text: str, options: Options) -> str:
-    """The digest of all that decides a compile's result. `text` is the IR with its locations."""
-    parts = (_own_source(), toolchain.identity(), repr(options), text)
-    return hashlib.sha256("\0".join(parts).encode(errors="surrogateescape")).hexdigest()
+def key(bytecode: bytes, options: Options) -> str:
+    """The digest of all that decides a compile's result: the IR, the options and the tools."""
+    setting = repr((_own_source(), toolchain.identity(), options))
+    return hashlib.sha256(setting.encode() + bytecode).hexdigest()
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from nvdsl.compiler.diagnostics import place_of
 from nvdsl.compiler.options import Options
 from nvdsl.compiler.pipeline import Step, needed, run_steps, verify
 from nvdsl.compiler.ptxas import assemble
-from nvdsl.compiler.rewriting import children, generic_text, module_of, op_names
+from nvdsl.compiler.rewriting import bytecode, children, module_of, op_names
 from nvdsl.compiler.serialize import serialize
 
 _VIEWS = ("memref.subview", "memref.expand_shape", "memref.collapse_shape", "memref.extract_")
@@ -59,24 +59,20 @@ KERNEL_STEPS = (
 def lower_gpu_module(op: Any, steps: Sequence[Step] = KERNEL_STEPS) -> Any:
     """A `builtin.module` that holds a lowered copy of the `gpu.module` `op`."""
     module = module_of([op], op.location)
-    _lower(module, generic_text(module), steps)
-    return module
-
-
-def _lower(module: Any, text: str, steps: Sequence[Step]) -> None:
     verify(module)
-    run_steps(module, needed(steps, op_names(text)))
+    run_steps(module, needed(steps, op_names(module)))
+    return module
 
 
 def compile_gpu_module(op: Any, options: Options) -> Binary:
     """Compiles a `gpu.module` operation, which is left unchanged."""
     module = module_of([op], op.location)
-    text = generic_text(module)
+    verify(module)
 
     def build() -> Binary:
         functions = children(op, "gpu.func", "llvm.func")
         place = place_of((functions[0] if len(functions) == 1 else op).location)
-        _lower(module, text, KERNEL_STEPS)
+        run_steps(module, needed(KERNEL_STEPS, op_names(module)))
         return assemble(serialize(module, options).decode(), options, place)
 
-    return cache.cached(cache.key(text, options), build)
+    return cache.cached(cache.key(bytecode(module), options), build)

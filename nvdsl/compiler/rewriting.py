@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
+import io
 from collections.abc import Iterable
 from typing import Any
 
 from nvdsl._mlir import ir, rewrite
-
-_GENERIC_OP = re.compile(r'"(\w+\.[\w.]+)"\(')
 
 
 def find_ops(root: Any, *names: str) -> list[Any]:
@@ -41,14 +39,14 @@ def all_ops(root: Any) -> list[Any]:
     return found
 
 
-def generic_text(op: Any) -> str:
-    """`op` with its locations, in the form that can be printed even if it is not valid."""
-    return str(op.operation.get_asm(enable_debug_info=True, print_generic_op_form=True))
+def bytecode(op: Any) -> bytes:
+    """A valid `op` with its locations. It is written several times faster than text."""
+    op.operation.write_bytecode(written := io.BytesIO())
+    return written.getvalue()
 
 
-def op_names(text: str) -> set[str]:
-    """The names of the ops in a `generic_text`."""
-    return set(_GENERIC_OP.findall(text))
+def op_names(root: Any) -> set[str]:
+    return {op.name for op in all_ops(root)}
 
 
 def children(op: Any, *names: str) -> list[Any]:

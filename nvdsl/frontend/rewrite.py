@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import copy
 import inspect
+import pickle
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -66,7 +67,8 @@ def rewritten(function: FunctionType, source: Source) -> FunctionType:
 
 def _bare_definition(node: ast.FunctionDef | ast.Lambda) -> ast.FunctionDef:
     """A copy without the parts that Python has already evaluated."""
-    node = LowerMatches().visit(copy.deepcopy(node))
+    # Pickling copies a tree in a fraction of deepcopy's time.
+    node = LowerMatches().visit(pickle.loads(pickle.dumps(node)))
     body = placed([ast.Return(node.body)], node) if isinstance(node, ast.Lambda) else node.body
     node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
     for argument in ast.iter_child_nodes(node.args):

@@ -20,7 +20,6 @@ from nvdsl.compiler.rewriting import (
     attribute,
     children,
     find_ops,
-    generic_text,
     op_names,
 )
 from nvdsl.errors import ArgumentError, CompileError, Place
@@ -139,7 +138,7 @@ def read_program(source: Source, steps: tuple[Step, ...] = FILE_STEPS) -> Any:
     module = parse(source)
     # A script can make any op, so each step looks at the module anew.
     for step in steps:
-        if needed([step], op_names(generic_text(module))):
+        if needed([step], op_names(module)):
             run_steps(module, [step])
             verify(module)
     return module

@@ -11,7 +11,7 @@ from nvdsl.compiler.host.gpu_ops import KERNELS, lower_gpu_ops
 from nvdsl.compiler.host.printers import define_printers
 from nvdsl.compiler.host.support import define_support
 from nvdsl.compiler.pipeline import Step, needed, refuse_unlowered, run_steps, verify
-from nvdsl.compiler.rewriting import children, generic_text, module_of, op_names
+from nvdsl.compiler.rewriting import children, module_of, op_names
 
 _WITHOUT_INTRINSICS = ("math.acosh", "math.asinh", "math.atanh", "math.cbrt", "math.erf")
 
@@ -58,7 +58,7 @@ def lower_host(module: Any, steps: Sequence[Step] = HOST_STEPS) -> Any:
     """Returns the host part of a `builtin.module`, which is left unchanged, in the LLVM dialect."""
     verify(module)
     host = host_part(module)
-    run_steps(host, needed(steps, op_names(generic_text(host))))
+    run_steps(host, needed(steps, op_names(host)))
     return host
 
 
