@@ -122,6 +122,18 @@ CASES = {
 }
 
 
+OPS = {
+    "matmul": (nv.ops.matmul, [(512, 512)] * 3),
+    "attention": (nv.ops.attention, [(1, 4, 256, 64)] * 4),
+    "softmax": (nv.ops.softmax, [(512, 512)] * 2),
+}
+
+
+def call_op(op, calls):
+    for *inputs, out, _ in calls:
+        op(*inputs, out=out)
+
+
 def timer(loop: Callable, make: Callable, shapes: list, sets: int) -> Callable[[int], float]:
     """A function that makes so many launches, and gives the microseconds that each took."""
     arrays = itertools.cycle([[make(shape) for shape in shapes] for _ in range(sets)])
@@ -156,12 +168,14 @@ def main() -> None:
                 functools.partial(loop, peer, (8,), TensorDescriptor.from_tensor): tensor,
             }
             timers = [timer(*pair, shapes, sets) for pair in loops.items()]
-            rounds = [[each(options.calls) for each in timers] for _ in range(1 + options.rounds)][
-                1:
-            ]
+            _, *rounds = ([t(options.calls) for t in timers] for _ in range(1 + options.rounds))
             ours, theirs = map(statistics.median, zip(*rounds, strict=True))
             ratio = statistics.median(mine / other for mine, other in rounds)
             print(f"{name:<34}{kind:<14}{ours:>10.2f}{theirs:>12.2f}{ratio:>7.2f}")
+    for name, (op, shapes) in OPS.items():
+        microseconds = timer(functools.partial(call_op, op), tensor, shapes, 16)
+        median = statistics.median(microseconds(options.calls) for _ in range(9))
+        print(f"{f'ops.{name}':<34}{'PyTorch':<14}{median:>10.2f}")
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ _RESULT_TYPES = (*HALVES, np.dtype(nv.f32))
 #: What a persistent kernel's ring leaves of shared memory, for each row of the tile.
 _STAGED_ROW_BYTES = {256: 256, 192: 384, 128: 256}
 _TUNED_CONFIGS = 6
+#: A launch knows a constant that it has seen before by its identity.
+_form = functools.cache(gemm.Form)
 
 
 def matmul(
@@ -179,7 +181,7 @@ def _multiply(
     depth_bytes = a.shape[2 if a_along_k else 1] * a.dtype.itemsize
     batches, rows, columns = target.shape
     problem = Problem(batches, rows, columns, depth_bytes, promotes, a.device_info.sm_count)
-    form = gemm.Form(a_along_k, b_along_k, promotes)
+    form = _form(a_along_k, b_along_k, promotes)
     operands = a, b, target, finish(extras), form, problem
     if tune:
         _tuned(ranked(problem)[:_TUNED_CONFIGS])(like, *operands)
@@ -233,7 +235,7 @@ def kernel_call(
 ) -> tuple[Any, ...]:
     """The arguments of the configuration's kernel."""
     if transposes := problem.transposes(config):
-        a, b, form = b, a, gemm.Form(form.b_along_k, form.a_along_k, form.promotes)
+        a, b, form = b, a, _form(form.b_along_k, form.a_along_k, form.promotes)
     parts = config.blocks if config.persistent else 1
     maps = (
         _factor_map(a, gemm.TILE_ROWS, form.a_along_k),
