@@ -6,7 +6,7 @@ It needs no GPU. Both launchers are the real ones, and call the stand-in driver 
 which here returns at once. The tensors are PyTorch's own, on the CPU, made to answer as if they
 were on GPU 0. The figures are medians of CPU time over interleaved rounds. Successive calls differ
 in their numbers and arrays. The arrays come round again, as a caching allocator's addresses do,
-except in the rows marked "new", where nvdsl remembers none of them.
+except in the rows marked "never seen", where nvdsl remembers none of them.
 """
 
 import argparse
@@ -158,7 +158,7 @@ def main() -> None:
     kinds = {
         "PyTorch": (tensor, 16),
         "nvdsl": (functools.partial(nv.empty, dtype=nv.f16), 16),
-        "PyTorch, new": (tensor, 2 * MAX_REMEMBERED),
+        "never seen": (tensor, 2 * MAX_REMEMBERED),
     }
     print(f"{'arguments':<34}{'arrays of':<14}{'nvdsl, µs':>10}{'Triton, µs':>12}{'ratio':>7}")
     for kind, (make, sets) in kinds.items():
