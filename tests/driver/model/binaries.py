@@ -14,9 +14,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from cuda.pathfinder import find_nvidia_binary_utility
 from elftools.elf.elffile import ELFFile
 
+from nvdsl.compiler import toolchain
 from tests.driver.model.state import Refusal, require
 
 ELF_MAGIC, FATBIN_MAGIC = b"\x7fELF", struct.pack("<I", 0xBA55ED50)
@@ -67,7 +67,7 @@ def assemble(ptx, capability, driver_version):
     arch = f"sm_{capability}{'a' if f'sm_{capability}a'.encode() in ptx else ''}"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "input").write_bytes(ptx)
-        command = [find_nvidia_binary_utility("ptxas"), f"-arch={arch}", "input", "-o", "cubin"]
+        command = [toolchain.ptxas(), f"-arch={arch}", "input", "-o", "cubin"]
         ptxas = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if ptxas.returncode:
             raise Refusal("INVALID_PTX", ptxas.stderr.strip())
