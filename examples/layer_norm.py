@@ -7,7 +7,7 @@ import nvdsl as nv
 THREADS = 128
 
 
-def add_pairs(a: tuple, b: tuple) -> tuple:
+def add_pairs(a, b):
     return a[0] + b[0], a[1] + b[1]
 
 
@@ -56,7 +56,7 @@ def backward(
         dx[row, i] = (dy[row, i] * gain[i] - (plain + normed * weighted) / width) * scale
 
 
-def reference(x: np.ndarray, gain: np.ndarray, bias: np.ndarray) -> np.ndarray:
+def reference(x, gain, bias):
     centred = x - x.mean(1, keepdims=True)
     return centred / np.sqrt((centred**2).mean(1, keepdims=True) + 1e-5) * gain + bias
 

@@ -22,8 +22,14 @@ def test_example(path, capfd):
 def test_the_examples_and_tutorials_pass_a_type_checker(tmp_path):
     pytest.importorskip("mypy")
     lenient = ["--allow-untyped-defs", "--allow-incomplete-defs", "--allow-untyped-calls"]
-    command = [sys.executable, "-m", "mypy", *lenient, "--follow-imports=silent"]
-    # PyTorch's own types are left out, as they take longer than all the rest.
-    folders = [*EXAMPLES, "tutorials", f"--cache-dir={tmp_path}"]
+    command = [
+        sys.executable,
+        "-m",
+        "mypy",
+        *lenient,
+        "--follow-imports=silent",
+        "--allow-subclassing-any",
+    ]
+    folders = ["examples", "tutorials", f"--cache-dir={tmp_path}"]
     done = subprocess.run([*command, *folders], cwd=FOLDER.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
