@@ -256,6 +256,19 @@ def test_vectors_move_16_bytes_and_pair_halves(rng):
     np.testing.assert_array_equal(sums, v.reshape(8, 8).sum(1))
 
 
+@pytest.mark.parametrize("dtype", [nv.f16, nv.bf16, nv.i16], ids=str)
+def test_pairs_of_halves_cross_loops_and_branches(dtype):
+    def double_or_add(x, rounds):
+        six = x[0:6].load()
+        for i in range(rounds):
+            six = six * 2 if i % 2 else six + 1
+        x[0:6] = six
+
+    x = np.arange(6).astype(dtype)
+    run(double_or_add, x, 3)
+    assert x.tolist() == [(i + 1) * 2 + 1 for i in range(6)]
+
+
 def test_register_arrays_stay_in_registers():
     @nv.kernel
     def powers(x):
