@@ -237,3 +237,17 @@ def test_spills_are_a_warning_at_the_kernel():
     with pytest.warns(nv.PerformanceWarning, match="registers spill") as caught:
         hungry.compile(np.zeros(64, np.float32), block=1)
     assert caught[0].filename == __file__
+
+
+def test_a_barrier_counts_threads_whose_copies_are_done():
+    def reverse_rows(x, out):
+        i = nv.thread_idx.x
+        tile, copied = nv.shared((64, 4), nv.f32), nv.mbarrier(arrivals=64)
+        nv.copy_async(tile[i], x[i, 0:4])
+        copied.arrive_after_copies()
+        copied.wait(0)
+        out[i, 0:4] = tile[63 - i].load()
+
+    x, out = np.arange(256, dtype=np.float32).reshape(64, 4), np.zeros((64, 4), np.float32)
+    run(reverse_rows, x, out, block=64)
+    np.testing.assert_array_equal(out, x[::-1])

@@ -46,3 +46,13 @@ def test_the_simulator_invents_no_time():
 def test_a_call_in_place_of_a_function_is_refused():
     with pytest.raises(nv.ArgumentError, match="lambda"):
         nv.benchmark(None)
+
+
+@on_stand_in(counts_instructions=True)
+def test_events_time_what_lies_between_them(driver):
+    stream = nv.Stream()
+    start = stream.record()
+    idle.configure(grid=1, block=1, stream=stream)(nv.zeros(1, nv.i32), 500)
+    middle, end = stream.record(), stream.record()
+    assert middle.ms_since(start) >= 0.5
+    assert end.ms_since(middle) == 0
