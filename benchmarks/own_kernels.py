@@ -13,7 +13,7 @@ def _fill(x):
 
 
 @nv.kernel
-def _saxpy(alpha, x, y):
+def saxpy_kernel(alpha, x, y):
     i = nv.block_idx.x * nv.block_dim.x + nv.thread_idx.x
     if i < y.shape[0]:
         y[i] += alpha * x[i]
@@ -28,7 +28,7 @@ def fill() -> nv.CompiledKernel:
 
 
 def saxpy() -> nv.CompiledKernel:
-    return _saxpy.compile(2.0, *_arrays(2, 256, nv.f32), block=256)
+    return saxpy_kernel.compile(2.0, *_arrays(2, 256, nv.f32), block=256)
 
 
 def chapter_5() -> nv.CompiledKernel:

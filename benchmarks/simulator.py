@@ -17,18 +17,12 @@ import triton
 import triton.language as tl
 
 import nvdsl as nv
+from benchmarks.own_kernels import saxpy_kernel
 from tutorials import ch5_warp_specialised_gemm as chapter5
 
 REPEATS = 3
 WIDTH = 1024
 THREADS = 256
-
-
-@nv.kernel
-def saxpy(alpha, x, y):
-    i = nv.block_idx.x * nv.block_dim.x + nv.thread_idx.x
-    if i < y.shape[0]:
-        y[i] += alpha * x[i]
 
 
 @nv.kernel
@@ -82,7 +76,7 @@ def saxpy_case(rng, scale):
     x, y = rng.standard_normal((2, scale << 20), np.float32)
 
     def ours():
-        saxpy[len(x) // THREADS, THREADS](2.0, x, out := y.copy())
+        saxpy_kernel[len(x) // THREADS, THREADS](2.0, x, out := y.copy())
         return out
 
     def theirs():

@@ -6,20 +6,21 @@ import math
 
 from nvdsl.compiler import Resources
 from nvdsl.sim.hardware import H100, MAX_BLOCKS_PER_SM
+from nvdsl.sim.lanes import WARP
 
-_WARP, _SCHEDULERS = 32, 4
+_SCHEDULERS = 4
 _REGISTER_STEP, _SHARED_STEP, _SHARED_RESERVED = 8, 128, 1024
 
 
 def occupancy(threads: int, registers: int, shared_bytes: int) -> tuple[int, str]:
     """The blocks on an SM, and what keeps out the next one."""
-    warps = math.ceil(threads / _WARP)
-    warp_registers = math.ceil(max(registers, 1) / _REGISTER_STEP) * _REGISTER_STEP * _WARP
+    warps = math.ceil(threads / WARP)
+    warp_registers = math.ceil(max(registers, 1) / _REGISTER_STEP) * _REGISTER_STEP * WARP
     # Each scheduler has its own quarter of the registers.
     most_warps = H100.registers_per_sm // _SCHEDULERS // warp_registers * _SCHEDULERS
     shared = math.ceil(shared_bytes / _SHARED_STEP) * _SHARED_STEP + _SHARED_RESERVED
     limits = {
-        "threads": H100.max_threads_per_sm // _WARP // warps,
+        "threads": H100.max_threads_per_sm // WARP // warps,
         "block slots": MAX_BLOCKS_PER_SM,
         "registers": most_warps // warps,
         "shared bytes": H100.shared_bytes_per_sm // shared,
@@ -31,7 +32,7 @@ def occupancy(threads: int, registers: int, shared_bytes: int) -> tuple[int, str
 def describe(used: Resources, dynamic_shared_bytes: int, threads: int) -> list[tuple[str, str]]:
     shared = used.static_shared_bytes + dynamic_shared_bytes
     blocks, limit = occupancy(threads, used.registers, shared)
-    share = blocks * math.ceil(threads / _WARP) * _WARP / H100.max_threads_per_sm
+    share = blocks * math.ceil(threads / WARP) * WARP / H100.max_threads_per_sm
     spills = f"{used.spill_store_bytes} bytes stored and {used.spill_load_bytes} loaded"
     return [
         ("Registers", f"{used.registers} for each of {threads} threads"),

@@ -87,11 +87,17 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def driver_version() -> int | None:
-    """The newest CUDA that the driver serves, such as 13000; None if there is no driver."""
+def _has_driver() -> bool:
     try:
         _library()
     except OSError:
+        return False
+    return True
+
+
+def driver_version() -> int | None:
+    """The newest CUDA that the driver serves, such as 13000; None if there is no driver."""
+    if not _has_driver():
         return None
     status, version = cu.cuDriverGetVersion()
     return None if status else int(version)
@@ -99,9 +105,7 @@ def driver_version() -> int | None:
 
 def device_count() -> int:
     """0 where there is no driver or no GPU. A driver that is there but fails is a DeviceError."""
-    try:
-        _library()
-    except OSError:
+    if not _has_driver():
         return 0
     (status,) = cu.cuInit(0)
     # A toolkit's stub library is there to be linked against, and is no driver.

@@ -117,13 +117,7 @@ class PtxKernel:
         stream: Any = None,
         shared_bytes: int = 0,
     ) -> Callable[..., None]:
-        clusters = launch.cluster_shape(cluster or self._cluster)
-        shape = LaunchShape(
-            launch.grid_shape(grid, clusters),
-            launch.block_shape(block),
-            clusters,
-            launch.shared_byte_count(shared_bytes),
-        )
+        shape = launch.geometry_of(grid, block, cluster or self._cluster, shared_bytes).shape
         return functools.partial(self._launch, shape, stream)
 
     def _launch(self, shape: LaunchShape, stream: Any, *arguments: Any) -> None:

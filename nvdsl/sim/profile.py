@@ -17,7 +17,7 @@ from nvdsl.sim.sites import Site
 if TYPE_CHECKING:
     from nvdsl.sim.memory import Part
 
-_SECTOR_BYTES = 32
+SECTOR_BYTES = 32
 _BANKS = 32
 _WAVEFRONT_BYTES = 4 * _BANKS
 #: These move whole tiles by themselves, not an address for each lane.
@@ -77,8 +77,8 @@ class Counter:
             lanes = ids[part.which]
             offsets = np.broadcast_to(part.offsets, lanes.shape)
             if isinstance(part.segment, Allocation):
-                offsets = offsets + part.segment.origin % _SECTOR_BYTES
-                line.global_sectors += len(_distinct(lanes >> 5, offsets // _SECTOR_BYTES))
+                offsets = offsets + part.segment.origin % SECTOR_BYTES
+                line.global_sectors += len(_distinct(lanes >> 5, offsets // SECTOR_BYTES))
                 line.global_bytes += len(_distinct(lanes >> 5, offsets)) * nbytes
             elif part.space == "shared" and not site.opcode.startswith(_ENGINES):
                 self._count_wavefronts(line, lanes, offsets, nbytes)

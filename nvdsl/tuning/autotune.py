@@ -56,6 +56,7 @@ class Autotuned:
         self._key, self._chosen = key, Memo()
         self._tuned = {name for config in configs for name in config}
         self._parameters = list(inspect.signature(self._function).parameters)
+        self._positional = self._parameters[: self._function.__code__.co_argcount]
         self._exact = set(self._tuned)
         self._shapes: set[str] = set()
         if self._kernel:
@@ -127,33 +128,32 @@ class Autotuned:
         return launch
 
     def _not_given(self, config: Config, args: Sequence[Any]) -> Config:
-        by_position = self._parameters[: min(len(args), self._function.__code__.co_argcount)]
+        by_position = self._positional[: len(args)]
         return {name: value for name, value in config.items() if name not in by_position}
 
     def _choose(
         self, run: Callable[[Config], Any], args: Sequence[Any], kwargs: Config, stream: Any
     ) -> Config:
-        by_position = self._parameters[: self._function.__code__.co_argcount]
-        given = dict(zip(by_position, args, strict=False)) | kwargs
-        given |= {str(at): args[at] for at in range(len(by_position), len(args))}
+        given = dict(zip(self._positional, args, strict=False)) | kwargs
+        given |= {str(at): args[at] for at in range(len(self._positional), len(args))}
         pinned = {name: given[name] for name in self._tuned & {*given}}
-        position = 0
-        if not tracing() and rehearsing() is None and len(pinned) < len(self._tuned):
-            try:
-                views = list(arrays_in(given.values()))
-                device = next((v.device for v in views if v.device), None)
-                device = device or devices.default_device()
-                if device.info.kind == "cuda":
-                    rest = {name: kwargs[name] for name in kwargs.keys() - self._tuned}
-                    asked = self._key and (self._key(*args, **rest), *sorted(pinned.items()))
-                    call = device, spell(asked, True) if asked else self._shape_class(given)
-                    known = self._chosen.get(call)
-                    if known is None:
-                        known = self._decide(*call, run, pinned, views, stream)
-                    position = known
-            except Error as error:
-                raise for_the_caller(error) from error.__cause__
-        self.choice = choice = self.configs[position] | pinned
+
+        def fastest() -> int:
+            views = list(arrays_in(given.values()))
+            device = next((v.device for v in views if v.device), None) or devices.default_device()
+            if device.info.kind != "cuda":
+                return 0
+            rest = {name: kwargs[name] for name in kwargs.keys() - self._tuned}
+            asked = self._key and (self._key(*args, **rest), *sorted(pinned.items()))
+            call = device, spell(asked, True) if asked else self._shape_class(given)
+            known: int | None = self._chosen.get(call)
+            return self._decide(*call, run, pinned, views, stream) if known is None else known
+
+        can_tune = not tracing() and rehearsing() is None and len(pinned) < len(self._tuned)
+        try:
+            self.choice = choice = self.configs[fastest() if can_tune else 0] | pinned
+        except Error as error:
+            raise for_the_caller(error) from error.__cause__
         return choice
 
     def _shape_class(self, given: Config) -> str:
