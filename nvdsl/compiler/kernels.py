@@ -7,6 +7,7 @@ from typing import Any
 
 from nvdsl.compiler import cache, kernel_passes, warp_passes
 from nvdsl.compiler.addressing import allow_signed_strides, mark_signed_strides
+from nvdsl.compiler.atomics import SWAP_FLOATS_AS_BITS
 from nvdsl.compiler.binary import Binary
 from nvdsl.compiler.diagnostics import place_of
 from nvdsl.compiler.options import Options
@@ -47,6 +48,7 @@ KERNEL_STEPS = (
     Step("convert-math-to-llvm", only_for=("math.ct", "math.trunc")),
     Step("convert-nvvm-to-llvm", only_for=("nvvm.", "nvgpu.")),
     Step("reconcile-unrealized-casts"),
+    SWAP_FLOATS_AS_BITS,
     Step("nvdsl-split-shuffles", warp_passes.split_shuffles, ("gpu.shuffle", *_REDUCTIONS)),
     Step("nvdsl-allow-signed-strides", allow_signed_strides),
     Step("nvdsl-restore-parameters", kernel_passes.restore_parameters),

@@ -101,3 +101,23 @@ def replace(op: Any, *values: Any) -> None:
     for result, value in zip(op.results, values, strict=True):
         result.replace_all_uses_with(value)
     op.erase()
+
+
+def parse_at(text: str, op: Any) -> Any:
+    """The op that `text` spells, with the location of `op` on all that is in it."""
+    parsed = ir.Operation.parse(text)
+    for inner in all_ops(parsed):
+        inner.location = op.location
+    return parsed
+
+
+def inline(function: Any, op: Any) -> None:
+    """Replaces `op` by the body of a function with its operands and its results."""
+    *body, end = children(function)
+    for argument, operand in zip(function.regions[0].blocks[0].arguments, op.operands, strict=True):
+        argument.replace_all_uses_with(operand)
+    for inner in body:
+        inner.move_before(op)
+    results = list(end.operands)
+    end.erase()
+    replace(op, *results)

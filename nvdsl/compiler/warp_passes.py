@@ -14,6 +14,8 @@ from nvdsl.compiler.rewriting import (
     defined_values,
     emit,
     find_ops,
+    inline,
+    parse_at,
     replace,
 )
 
@@ -140,14 +142,7 @@ QUERIES = {
 def expand_queries(module: Any) -> None:
     for op in find_ops(module, *QUERIES):
         text = _QUERY.format(position=_LANES_OF_THE_WARP, answer=QUERIES[op.name])
-        _inline(_parse_at(text, op), op)
-
-
-def _parse_at(text: str, op: Any) -> Any:
-    function = ir.Operation.parse(text)
-    for inner in all_ops(function):
-        inner.location = op.location
-    return function
+        inline(parse_at(text, op), op)
 
 
 def expand_reductions(module: Any) -> None:
@@ -173,7 +168,7 @@ def _expand(op: Any, stride: int, span: int, members: str, finish: str) -> None:
     text = _SUBGROUP_REDUCE.format(
         stride=stride, span=span, outside=~(span - stride), members=members, finish=finish
     )
-    function = _parse_at(text, op)
+    function = parse_at(text, op)
     for inner in all_ops(function):
         for value in defined_values(inner):
             if isinstance(value.type, ir.F32Type):
@@ -186,7 +181,7 @@ def _expand(op: Any, stride: int, span: int, members: str, finish: str) -> None:
                 name = ir.FlatSymbolRefAttr.get(_SLOTS)
                 value = emit("llvm.mlir.addressof", stand_in.result.type, global_name=name)
             replace(stand_in, value)
-    _inline(function, op)
+    inline(function, op)
 
 
 def _combine(op: Any, left: Any, right: Any) -> Any:
@@ -215,18 +210,6 @@ def _apply_region(op: Any, *operands: Any) -> Any:
             emit("scf.yield", None, *end.operands)
         end.erase()
     return holder.result
-
-
-def _inline(function: Any, op: Any) -> None:
-    """Replaces `op` by the body of a function with its operands and its one result."""
-    *body, end = children(function)
-    for argument, operand in zip(function.regions[0].blocks[0].arguments, op.operands, strict=True):
-        argument.replace_all_uses_with(operand)
-    for inner in body:
-        inner.move_before(op)
-    result = end.operands[0]
-    end.erase()
-    replace(op, result)
 
 
 def split_shuffles(module: Any) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from nvdsl._mlir import ir, new_context
 from nvdsl.compiler.diagnostics import as_compile_errors
+from nvdsl.compiler.files.expansions import EXPANSIONS, VECTOR_OPS, expand_ops, expand_vector_ops
 from nvdsl.compiler.host.types import byte_size
 from nvdsl.compiler.kernel_passes import DYNAMIC_SHARED_ALIGNMENT
 from nvdsl.compiler.pipeline import Step, needed, run_steps, verify
@@ -125,6 +126,10 @@ FILE_STEPS = (
     Step("transform-interpreter", only_for=("transform.named_sequence",)),
     Step("nvdsl-erase-script", _erase_script, ("transform.",)),
     Step("nvdsl-unwrap", _unwrap),
+    Step("nvdsl-expand-vector-ops", expand_vector_ops, VECTOR_OPS),
+    Step("nvdsl-expand-ops", expand_ops, tuple(EXPANSIONS)),
+    Step("memref-expand", only_for=("memref.reshape",)),
+    Step("expand-realloc", only_for=("memref.realloc",)),
     Step("convert-linalg-to-loops", only_for=("linalg.",)),
     Step("gpu-launch-sink-index-computations", only_for=("gpu.launch",)),
     Step("gpu-kernel-outlining", only_for=("gpu.launch",)),

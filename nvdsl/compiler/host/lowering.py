@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nvdsl.compiler.addressing import allow_signed_strides, mark_signed_strides
+from nvdsl.compiler.atomics import SWAP_FLOATS_AS_BITS
 from nvdsl.compiler.host.checks import check_statuses
 from nvdsl.compiler.host.gpu_ops import KERNELS, lower_gpu_ops
 from nvdsl.compiler.host.printers import define_printers
@@ -26,7 +27,6 @@ HOST_STEPS = (
     Step("nvdsl-lower-gpu-ops", lower_gpu_ops),
     Step("convert-complex-to-standard", only_for=("complex.",)),
     Step("convert-math-to-funcs", only_for=("math.ipowi", "math.fpowi")),
-    Step("lower-vector-multi-reduction", only_for=("vector.multi_",), anchor="func.func"),
     Step("convert-vector-to-scf", only_for=("vector.",)),
     Step("convert-vector-to-llvm", only_for=("vector.",)),
     Step("nvdsl-define-printers", define_printers),
@@ -37,6 +37,7 @@ HOST_STEPS = (
     Step("nvdsl-mark-signed-strides", mark_signed_strides),
     Step("convert-to-llvm"),
     Step("reconcile-unrealized-casts"),
+    SWAP_FLOATS_AS_BITS,
     Step("nvdsl-allow-signed-strides", allow_signed_strides),
     Step("nvdsl-refuse-unlowered", _refuse_unlowered),
     Step("nvdsl-check-statuses", check_statuses),

@@ -1,0 +1,151 @@
+"""Rewrites ops that no stock conversion lowers, in kernels and on the host alike."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from nvdsl._mlir import ir
+from nvdsl.compiler.diagnostics import error_at
+from nvdsl.compiler.pipeline import Step, run_passes
+from nvdsl.compiler.rewriting import find_ops, inline, parse_at
+
+# MLIR has these rewrites only as patterns, or as passes that pass over a `gpu.func`.
+_VECTOR_SCRIPT = """
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    %functions = transform.structured.match ops{["func.func", "gpu.func"]} in %root
+        : (!transform.any_op) -> !transform.any_op
+    transform.apply_patterns to %functions {
+      transform.apply_patterns.vector.lower_masked_transfers
+      transform.apply_patterns.vector.lower_multi_reduction
+      transform.apply_patterns.vector.lower_scan
+    } : !transform.any_op
+    transform.yield
+  }
+}
+"""
+VECTOR_OPS = ("vector.mask", "vector.multi_reduction", "vector.scan")
+
+# Read as unsigned, a negative exponent keeps its parity, which is all that a base of 1 or -1 needs.
+_INTEGER_POWER = """
+  %zero = arith.constant 0 : {type}
+  %one = arith.constant 1 : {type}
+  %power:3 = scf.while (%product = %one, %square = %v0, %left = %v1)
+      : ({type}, {type}, {type}) -> ({type}, {type}, {type}) {{
+    %more = arith.cmpi ne, %left, %zero : {type}
+    scf.condition(%more) %product, %square, %left : {type}, {type}, {type}
+  }} do {{
+  ^bb0(%product: {type}, %square: {type}, %left: {type}):
+    %bit = arith.andi %left, %one : {type}
+    %odd = arith.cmpi ne, %bit, %zero : {type}
+    %factor = arith.select %odd, %square, %one : {type}
+    %next = arith.muli %product, %factor : {type}
+    %squared = arith.muli %square, %square : {type}
+    %half = arith.shrui %left, %one : {type}
+    scf.yield %next, %squared, %half : {type}, {type}, {type}
+  }}
+  %size = math.absi %v0 : {type}
+  %not_unit = arith.cmpi ne, %size, %one : {type}
+  %negative = arith.cmpi slt, %v1, %zero : {type}
+  %fraction = arith.andi %not_unit, %negative : i1
+  %result = arith.select %fraction, %zero, %power#0 : {type}
+"""
+# The bits of LLVM's `is.fpclass`, for both signs.
+_FLOAT_CLASSES = {"math.isinf": 0x204, "math.isnormal": 0x108}
+
+
+def expand_vector_ops(module: Any) -> None:
+    module.body.append(script := ir.Operation.parse(_VECTOR_SCRIPT))
+    run_passes(module, [Step("transform-interpreter")])
+    script.erase()
+
+
+def _is_in_kernel(op: Any) -> bool:
+    return op is not None and (op.name in ("gpu.launch", "gpu.module") or _is_in_kernel(op.parent))
+
+
+def _operands_from(first: int, op: Any) -> str:
+    return ", ".join(f"%v{n}" for n in range(first, len(op.operands)))
+
+
+def _copy(op: Any) -> str | None:
+    source, target = (operand.type for operand in op.operands)
+    is_ranked = isinstance(source, ir.MemRefType) and isinstance(target, ir.MemRefType)
+    if is_ranked and _is_in_kernel(op):
+        return f"linalg.copy ins(%v0 : {source}) outs(%v1 : {target})"
+    return None
+
+
+def _transfer(op: Any) -> str | None:
+    is_load = op.name == "vector.load"
+    first_index = 1 if is_load else 2
+    vector = (op.result if is_load else op.operands[0]).type
+    array = op.operands[first_index - 1].type
+    if vector.rank < 2 or array.element_type != vector.element_type:
+        return None
+    indices = _operands_from(first_index, op)
+    whole = "{in_bounds = [" + ", ".join(["true"] * vector.rank) + "]}"
+    if not is_load:
+        return f"vector.transfer_write %v0, %v1[{indices}] {whole} : {vector}, {array}"
+    return f"""%unused = ub.poison : {vector.element_type}
+        %result = vector.transfer_read %v0[{indices}], %unused {whole} : {array}, {vector}"""
+
+
+def _float_class(op: Any) -> str | None:
+    kind, bits = op.operands[0].type, _FLOAT_CLASSES[op.name]
+    if isinstance(kind, ir.ShapedType) and not (isinstance(kind, ir.VectorType) and kind.rank == 1):
+        return None
+    test = f'"llvm.intr.is.fpclass"(%v0) <{{bit = {bits} : i32}}>'
+    return f"%result = {test} : ({kind}) -> {op.result.type}"
+
+
+def _clamp(op: Any) -> str:
+    return f"""%below = arith.minimumf %v0, %v2 : {op.result.type}
+        %result = arith.maximumf %below, %v1 : {op.result.type}"""
+
+
+def _integer_power(op: Any) -> str | None:
+    kind = op.result.type
+    return _INTEGER_POWER.format(type=kind) if isinstance(kind, ir.IntegerType) else None
+
+
+def _atomic_product(op: Any) -> str | None:
+    product = re.search(r"atomic_rmw (mul[fi]) ", op.get_asm(use_local_scope=True))
+    if not product:
+        return None
+    kind, array = op.result.type, op.operands[1].type
+    return f"""%result = memref.generic_atomic_rmw %v1[{_operands_from(2, op)}] : {array} {{
+        ^bb0(%old: {kind}):
+          %new = arith.{product[1]} %old, %v0 : {kind}
+          memref.atomic_yield %new : {kind}
+        }}"""
+
+
+def _print(op: Any) -> None:
+    if _is_in_kernel(op):
+        raise error_at(op, "vector.print works only on the host", "In a kernel, use gpu.printf.")
+
+
+#: Each gives text that makes `%result` of the operands `%v0`, `%v1`, ..., or None to leave the op.
+EXPANSIONS: dict[str, Callable[[Any], str | None]] = {
+    "math.clampf": _clamp,
+    "math.ipowi": _integer_power,
+    "math.isinf": _float_class,
+    "math.isnormal": _float_class,
+    "memref.atomic_rmw": _atomic_product,
+    "memref.copy": _copy,
+    "vector.load": _transfer,
+    "vector.print": _print,
+    "vector.store": _transfer,
+}
+
+
+def expand_ops(module: Any) -> None:
+    for op in find_ops(module, *EXPANSIONS):
+        if body := EXPANSIONS[op.name](op):
+            parameters = ", ".join(f"%v{n}: {value.type}" for n, value in enumerate(op.operands))
+            kind = op.result.type if len(op.results) else ""
+            end = f"return %result : {kind}" if kind else "return"
+            inline(parse_at(f"func.func @f({parameters}) -> ({kind}) {{ {body}\n{end} }}", op), op)
