@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.frontend import loops
+from nvdsl.frontend import comparisons, loops, reductions
 from nvdsl.frontend.branches import Branch
 from nvdsl.frontend.liveness import Site
 from nvdsl.frontend.reach import CellHolder
 from nvdsl.frontend.state import UNSET, Slot, State
-from nvdsl.frontend.substitutes import COMPARISONS, SUBSTITUTES
+from nvdsl.frontend.substitutes import SUBSTITUTES
 from nvdsl.language import printing, types
 from nvdsl.language.arithmetic import logical_not, require
 from nvdsl.language.builder import only_if
@@ -122,13 +123,16 @@ class Frame:
     def held(self) -> Any:
         return self._held
 
-    @staticmethod
-    def compare(operator: str, left: Any, right: Any) -> Any:
-        return COMPARISONS[operator](left, right)
+    def compare(self, operator: str, left: Any, right: Any) -> Any:
+        return comparisons.compare(operator, left, right, self.snapshot)
 
-    @staticmethod
-    def callee(function: Any) -> Any:
+    def callee(self, function: Any) -> Any:
+        if reductions.is_reduction(function):
+            return functools.partial(reductions.reduce, self.snapshot, function)
         return SUBSTITUTES.get(id(function), function)
+
+    def reduce_generated(self, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        return reductions.reduce_generated(self.callee(function), function, *arguments, **options)
 
     @staticmethod
     def format_value(value: Any, conversion: int, spec: str) -> Any:

@@ -6,6 +6,7 @@ body is traced again only if it turns out to widen a variable, or to change an e
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -31,24 +32,33 @@ _MAX_TRACES = 16
 
 
 def unrolled(frame: Frame, site: Site, items: Any) -> Iterator[Any]:
-    """Once a run-time `break` may have happened, each further round goes under an `if`."""
+    """Once a run-time `break` may have happened, each further item and round go under an `if`."""
     assert site.flags is not None
-    guard_site = Site(site.live_after | site.live_at_start, site.captured, site.flags.stop)
-    for count, item in enumerate(items):
+    trace, stop, remaining = current(), site.flags.stop, iter(items)
+    guard_site = Site(site.live_after | site.live_at_start, site.captured, stop)
+    guards: list[Branch] = []
+    for count in itertools.count():
+        guards.append(guard := Branch(frame.get(stop), guard_site, frame.snapshot))
+        if guard.then():
+            frame.set(stop, True)
+        guard.otherwise()
+        frame.set(stop, False)
+        scope, operations = trace.scope, trace.operations
+        if (item := next(remaining, UNSET)) is UNSET:
+            break
+        # What a generator computes, its later items may use, so their `if`s nest in this one.
+        stays_open = trace.operations > operations
         if count == MAX_UNROLL:
             raise too_long(f"more than {MAX_UNROLL:,}")
-        current().count()
-        guard = Branch(frame.get(site.flags.stop), guard_site, frame.snapshot)
-        if guard.then():
-            frame.set(site.flags.stop, True)
-        guard.otherwise()
-        frame.set(site.flags.stop, False)
-        scope = current().scope
+        trace.count()
         yield item
-        current().require_innermost(scope)
+        trace.require_innermost(scope)
+        if not stays_open:
+            guards.pop().end()
+        if frame.get(stop) is True:
+            break
+    for guard in reversed(guards):
         guard.end()
-        if frame.get(site.flags.stop) is True:
-            return
 
 
 def over_range(frame: Frame, site: Site, loop: Range) -> Iterator[Any]:

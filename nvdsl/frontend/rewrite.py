@@ -13,7 +13,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from nvdsl.errors import CompileError, Place
-from nvdsl.frontend import syntax
+from nvdsl.frontend import reductions, syntax
 from nvdsl.frontend.frames import Frame
 from nvdsl.frontend.jumps import Loop, lower_jumps
 from nvdsl.frontend.liveness import Site, find_sites
@@ -85,6 +85,24 @@ def _find_code(code: CodeType) -> CodeType:
 
 def _frame(method: str, *arguments: Any) -> ast.Call:
     return method_call(FRAME, method, *arguments)
+
+
+def _generator_taken_apart(call: ast.Call) -> list[ast.expr] | None:
+    """For `sum(term for item in items)` and its like: the arguments of `reduce_generated`."""
+    name = call.func.id if isinstance(call.func, ast.Name) else None
+    generator = call.args[0] if call.args and name in reductions.BY_NAME else None
+    if not isinstance(generator, ast.GeneratorExp) or len(generator.generators) > 1:
+        return None
+    clause, term = generator.generators[0], generator.elt
+    # In a lambda, `:=` would set the wrong variable.
+    has_walrus = any(isinstance(node, ast.NamedExpr) for node in ast.walk(generator))
+    if has_walrus or (clause.ifs and name not in reductions.NEUTRAL):
+        return None
+    for condition in reversed(clause.ifs):
+        term = placed([ast.IfExp(condition, term, load("@neutral"))], condition)[0]
+    terms = ast.GeneratorExp(term, [ast.comprehension(clause.target, load("@items"), [], 0)])
+    generate = ast.Lambda(syntax.parameters(["@items", "@neutral"]), terms)
+    return [call.func, clause.iter, *placed([generate], generator), *call.args[1:]]
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -219,6 +237,10 @@ class _Rewriter(ast.NodeTransformer):
         return self._short_circuit(ast.And(), list(links))
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
+        if arguments := _generator_taken_apart(node):
+            return self.generic_visit(
+                ast.Call(_frame("reduce_generated").func, arguments, node.keywords)
+            )
         self.generic_visit(node)
         node.func = placed([_frame("callee", node.func)], node)[0]
         return node

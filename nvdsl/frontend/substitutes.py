@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from nvdsl.errors import CompileError
 from nvdsl.language import arithmetic, maths, printing, ranges, types
 from nvdsl.language.conversion import convert, truth
 from nvdsl.language.tensors import Tensor
-from nvdsl.language.values import Scalar, Value, is_number, raw, wrap
+from nvdsl.language.values import Scalar, Value, raw, wrap
 
 Function = Callable[..., Any]
 
@@ -29,29 +28,6 @@ def _on_values(original: Function, substitute: Function) -> Function:
         return original(*arguments, **options)
 
     return dispatch
-
-
-def _extreme(original: Function, combine: Function) -> Function:
-    def extreme(*arguments: Any, **options: Any) -> Any:
-        items = list(arguments[0]) if len(arguments) == 1 else list(arguments)
-        if options or not items or not all(map(is_number, items)):
-            return original(items, **options)
-        return functools.reduce(combine, items)
-
-    return extreme
-
-
-def _quantifier(combine: Function, deciding: bool) -> Function:
-    def quantify(items: Any) -> Any:
-        result: Any = not deciding
-        for item in items:
-            holds = truth(item)
-            if holds is deciding:
-                return deciding
-            result = combine(result, holds)
-        return result
-
-    return quantify
 
 
 def _int(value: Any) -> Any:
@@ -91,6 +67,17 @@ def _enumerate(items: Any, start: Any = 0) -> Any:
         isinstance(b, Value) for b in (loop.start, loop.stop, loop.step, start)
     )
     return loop.enumerated(start) if loop and is_run_time else enumerate(items, start)
+
+
+def _zip(*iterables: Any, strict: bool = False) -> Any:
+    loops = [loop for items in iterables if (loop := ranges.as_run_time_range(items))]
+    if len(loops) < len(iterables) or not any(map(ranges.of_run_time_length, iterables)):
+        return zip(*iterables, strict=strict)
+    lengths = [loop.length for loop in loops]
+    for length in lengths[1:] if strict else ():
+        arithmetic.require(length == lengths[0], "zip() got arguments of different lengths")
+    shortest = functools.reduce(arithmetic.minimum, lengths)
+    return ranges.Range(0, shortest, 1, lambda n: tuple(loop.nth(n) for loop in loops))
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
@@ -148,72 +135,11 @@ _ALWAYS: dict[Any, Function] = {
     len: _len,
     reversed: _reversed,
     enumerate: _enumerate,
+    zip: _zip,
     isinstance: _isinstance,
-    min: _extreme(min, arithmetic.minimum),
-    max: _extreme(max, arithmetic.maximum),
-    any: _quantifier(operator.or_, True),
-    all: _quantifier(operator.and_, False),
 }
 
 #: By the original's identity, since not everything that can be called can be hashed.
 SUBSTITUTES = {id(original): substitute for original, substitute in _ALWAYS.items()} | {
     id(original): _on_values(original, substitute) for original, substitute in _FOR_VALUES.items()
-}
-
-
-def _equal(left: Any, right: Any) -> Any:
-    if (
-        isinstance(left, tuple | list)
-        and type(left) is type(right)
-        and printing.has_run_time_part([left, right])
-    ):
-        return len(left) == len(right) and SUBSTITUTES[id(all)](map(_equal, left, right))
-    return left == right
-
-
-def _unequal(left: Any, right: Any) -> Any:
-    return (
-        arithmetic.logical_not(_equal(left, right))
-        if isinstance(left, tuple | list)
-        else left != right
-    )
-
-
-def _contains(item: Any, items: Any) -> Any:
-    if isinstance(items, range | ranges.Range) and (
-        isinstance(item, Value) or not isinstance(items, range)
-    ):
-        start, stop, step = items.start, items.stop, items.step
-        between = arithmetic.where(
-            step > 0, (start <= item) & (item < stop), (stop < item) & (item <= start)
-        )
-        return between & ((item - start) % step == 0)
-    if printing.has_run_time_part([item, items]) or isinstance(items, Value | Tensor):
-        return SUBSTITUTES[id(any)](_equal(item, candidate) for candidate in items)
-    return item in items
-
-
-def _is(left: Any, right: Any) -> bool:
-    if (
-        left is not right
-        and any(isinstance(x, Value) for x in (left, right))
-        and is_number(left)
-        and is_number(right)
-    ):
-        raise CompileError("`is` cannot compare run-time numbers", "Use ==.")
-    return left is right
-
-
-#: By the name of the operator's node in a syntax tree.
-COMPARISONS: dict[str, Function] = {
-    "Eq": _equal,
-    "NotEq": _unequal,
-    "Lt": operator.lt,
-    "LtE": operator.le,
-    "Gt": operator.gt,
-    "GtE": operator.ge,
-    "Is": _is,
-    "IsNot": lambda left, right: not _is(left, right),
-    "In": _contains,
-    "NotIn": lambda item, items: arithmetic.logical_not(_contains(item, items)),
 }

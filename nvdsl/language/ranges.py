@@ -19,6 +19,10 @@ from nvdsl.language.values import Value
 MAX_UNROLL = 10_000
 
 
+def counter_itself(counter: Any) -> Any:
+    return counter
+
+
 @dataclass(frozen=True, eq=False)
 class Range:
     """A `range` whose bounds may be run-time values."""
@@ -27,7 +31,7 @@ class Range:
     stop: Any
     step: Any = 1
     #: Makes the loop's variable from its counter.
-    item: Callable[[Any], Any] = lambda counter: counter
+    item: Callable[[Any], Any] = counter_itself
     unroll_factor: int | None = None
     #: A type that holds both bounds. Counting in 32 bits saves instructions in every round.
     counter_type: types.DType = types.i64
@@ -41,10 +45,11 @@ class Range:
         last = self.start + (self.length - 1) * self.step
         return replace(self, start=last, stop=self.start - self.step, step=-self.step)
 
+    def nth(self, position: Any) -> Any:
+        return self.item(self.start + position * self.step)
+
     def enumerated(self, first: Any) -> Range:
-        return Range(
-            0, self.length, 1, lambda n: (first + n, self.item(self.start + n * self.step))
-        )
+        return Range(0, self.length, 1, lambda n: (first + n, self.nth(n)))
 
     def __iter__(self) -> NoReturn:
         raise CompileError(
@@ -78,6 +83,14 @@ def as_run_time_range(iterable: Any) -> Range | None:
     if isinstance(iterable, Tensor) and iterable.ndim:
         return Range(0, iterable.shape[0], 1, iterable.__getitem__)
     return iterable if isinstance(iterable, Range) else None
+
+
+def of_run_time_length(iterable: Any) -> Range | None:
+    """The loop over an iterable that Python itself cannot go through."""
+    has_length = isinstance(iterable, range) or (
+        isinstance(iterable, Tensor) and iterable.ndim and not isinstance(iterable.shape[0], Value)
+    )
+    return None if has_length else as_run_time_range(iterable)
 
 
 def unroll(iterable: Any, factor: int | None = None) -> Any:

@@ -120,7 +120,7 @@ class Value:
         raise CompileError(
             "Python needs the truth of this value now, but it is known only at run time",
             "If this line is in a helper, put @nv.func on it. Functions such as sorted() and a "
-            "comprehension's `if` take only compile-time values.",
+            "list comprehension's `if` take only compile-time values.",
         )
 
     def __index__(self) -> int:

@@ -1,0 +1,99 @@
+"""What Python's comparisons mean for run-time values, and for tuples and lists of them."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from nvdsl.errors import CompileError
+from nvdsl.frontend import reductions
+from nvdsl.frontend.state import State
+from nvdsl.language import arithmetic, printing, ranges
+from nvdsl.language.tensors import Tensor
+from nvdsl.language.values import Value, is_number
+
+Function = Callable[..., Any]
+
+
+def _are_run_time_sequences(left: Any, right: Any) -> bool:
+    return (
+        isinstance(left, tuple | list)
+        and type(left) is type(right)
+        and printing.has_run_time_part([left, right])
+    )
+
+
+def _equal(left: Any, right: Any) -> Any:
+    if _are_run_time_sequences(left, right):
+        return len(left) == len(right) and reductions.quantify(map(_equal, left, right), False)
+    return left == right
+
+
+def _unequal(left: Any, right: Any) -> Any:
+    return (
+        arithmetic.logical_not(_equal(left, right))
+        if isinstance(left, tuple | list)
+        else left != right
+    )
+
+
+def _ordered(order: Function, left: Any, right: Any) -> Any:
+    if not _are_run_time_sequences(left, right):
+        return order(left, right)
+    # The first elements that differ decide, and otherwise the lengths do.
+    result = order(len(left), len(right))
+    for first, second in reversed(list(zip(left, right, strict=False))):
+        is_equal = _equal(first, second)
+        if is_equal is not True:
+            result = arithmetic.where(is_equal, result, _ordered(order, first, second))
+    return result
+
+
+def _contains(item: Any, items: Any) -> Any:
+    loop = ranges.of_run_time_length(items)
+    if loop and loop.item is not ranges.counter_itself:
+        return reductions.contains(loop, functools.partial(_equal, item))
+    if loop or (isinstance(items, range) and isinstance(item, Value)):
+        start, stop, step = items.start, items.stop, items.step
+        between = arithmetic.where(
+            step > 0, (start <= item) & (item < stop), (stop < item) & (item <= start)
+        )
+        return between & ((item - start) % step == 0)
+    if printing.has_run_time_part([item, items]) or isinstance(items, Value | Tensor):
+        return reductions.quantify((_equal(item, candidate) for candidate in items), True)
+    return item in items
+
+
+def _is(left: Any, right: Any) -> bool:
+    if (
+        left is not right
+        and any(isinstance(x, Value) for x in (left, right))
+        and is_number(left)
+        and is_number(right)
+    ):
+        raise CompileError("`is` cannot compare run-time numbers", "Use ==.")
+    return left is right
+
+
+#: By the name of the operator's node in a syntax tree.
+_BY_NODE: dict[str, Function] = {
+    "Eq": _equal,
+    "NotEq": _unequal,
+    "Lt": functools.partial(_ordered, operator.lt),
+    "LtE": functools.partial(_ordered, operator.le),
+    "Gt": functools.partial(_ordered, operator.gt),
+    "GtE": functools.partial(_ordered, operator.ge),
+    "Is": _is,
+    "IsNot": lambda left, right: not _is(left, right),
+    "In": _contains,
+    "NotIn": lambda item, items: arithmetic.logical_not(_contains(item, items)),
+}
+
+
+def compare(name: str, left: Any, right: Any, snapshot: Callable[[], State]) -> Any:
+    if name in ("In", "NotIn") and isinstance(right, Iterator):
+        found = reductions.short_circuit((_equal(left, item) for item in right), True, snapshot)
+        return found if name == "In" else arithmetic.logical_not(found)
+    return _BY_NODE[name](left, right)
