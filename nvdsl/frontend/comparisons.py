@@ -53,9 +53,9 @@ def _ordered(order: Function, left: Any, right: Any) -> Any:
 
 def _contains(item: Any, items: Any) -> Any:
     loop = ranges.of_run_time_length(items)
-    if loop and loop.item is not ranges.counter_itself:
+    if loop is not None and loop.item is not ranges.counter_itself:
         return reductions.contains(loop, functools.partial(_equal, item))
-    if loop or (isinstance(items, range) and isinstance(item, Value)):
+    if loop is not None or (isinstance(items, range) and isinstance(item, Value)):
         start, stop, step = items.start, items.stop, items.step
         between = arithmetic.where(
             step > 0, (start <= item) & (item < stop), (stop < item) & (item <= start)

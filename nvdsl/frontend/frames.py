@@ -55,7 +55,7 @@ class Frame:
         return Branch(condition, self._sites[site], self.snapshot)
 
     def for_loop(self, site: int, iterable: Any) -> Iterator[Any]:
-        if loop := as_run_time_range(iterable):
+        if (loop := as_run_time_range(iterable)) is not None:
             return loops.over_range(self, self._sites[site], loop)
         return loops.unrolled(self, self._sites[site], iterable)
 

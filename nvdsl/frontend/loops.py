@@ -128,11 +128,11 @@ class _Loop:
             ]
             body = self._open(initial)
             scope, arguments = trace.enter(body), iter(body.arguments)
-            counter = self._counter(next(arguments)) if self._range else None
+            counter = self._counter(next(arguments)) if self._range is not None else None
             entered = {slot: mould.lift(arguments) for slot, mould in self._carried.items()}
             self._assign(entered)
             unset_at_jumps = self._frame.watch_jumps(self._flags.stop)
-            yield self._range.item(counter) if self._range else None
+            yield self._range.item(counter) if self._range is not None else None
             trace.leave(scope)
             self._stopped = self._frame.get(self._flags.stop)
             final = before | self._state.changes()
@@ -255,7 +255,9 @@ class OpenLoop(_Loop):
 
     def _open(self, initial: list[Any]) -> Any:
         self._initial = (
-            [raw(convert(self._range.start, types.i64)), *initial] if self._range else initial
+            [raw(convert(self._range.start, types.i64)), *initial]
+            if self._range is not None
+            else initial
         )
         self._operation = create("scf.while", self._initial, regions=2)
         return self._operation.regions[0].blocks.append(*(value.type for value in self._initial))
@@ -266,10 +268,10 @@ class OpenLoop(_Loop):
         trace = current()
         with trace.inside(scope):
             again = logical_not(self._stopped)
-            if not self._range:
+            if self._range is None:
                 # MLIR would delete a loop that writes nothing, even one that never ends.
                 intrinsic("llvm.sideeffect", [])
-            if self._range and self._goes_on:
+            if self._range is not None and self._goes_on:
                 following = counter + self._range.step
                 again = again & self._goes_on(following)
                 if not isinstance(self._range.step, int) or abs(self._range.step) >= 2**31:
@@ -288,7 +290,7 @@ class OpenLoop(_Loop):
         back_scope = trace.enter(back_edge)
         create("scf.yield", list(back_edge.arguments)[: len(carried)])
         trace.leave(back_scope)
-        return list(operation.results)[1 if self._range else 0 :]
+        return list(operation.results)[1 if self._range is not None else 0 :]
 
 
 def _refuse_stale_locals(carried: dict[Slot, Mould], body: Scope) -> None:

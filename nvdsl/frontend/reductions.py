@@ -36,7 +36,7 @@ def reduce(
 ) -> Any:
     if function in (min, max) and len(arguments) > 1:
         arguments = (arguments,)
-    if arguments and (loop := ranges.of_run_time_length(arguments[0])):
+    if arguments and (loop := ranges.of_run_time_length(arguments[0])) is not None:
         return _in_a_loop(function, loop, lambda item: item, *arguments[1:], **options)
     if len(arguments) == 1 and function in (min, max):
         return _extreme(function, list(arguments[0]), **options)
@@ -55,7 +55,7 @@ def reduce_generated(
         terms = generate(items, _LEFT_OUT)
         return call((term for term in terms if term is not _LEFT_OUT), *rest, **options)
     neutral = NEUTRAL.get(function.__name__)
-    if loop := ranges.of_run_time_length(items):
+    if (loop := ranges.of_run_time_length(items)) is not None:
         # A partial, unlike a closure of ours, lets the loop see what the user's code changes.
         return _in_a_loop(
             function, loop, functools.partial(_term, generate, neutral), *rest, **options

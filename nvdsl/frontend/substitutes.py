@@ -63,15 +63,15 @@ def _reversed(items: Any) -> Any:
 
 def _enumerate(items: Any, start: Any = 0) -> Any:
     loop = ranges.as_run_time_range(items)
-    is_run_time = loop and any(
-        isinstance(b, Value) for b in (loop.start, loop.stop, loop.step, start)
-    )
-    return loop.enumerated(start) if loop and is_run_time else enumerate(items, start)
+    if loop is None or not printing.has_run_time_part([loop.start, loop.stop, loop.step, start]):
+        return enumerate(items, start)
+    return loop.enumerated(start)
 
 
 def _zip(*iterables: Any, strict: bool = False) -> Any:
-    loops = [loop for items in iterables if (loop := ranges.as_run_time_range(items))]
-    if len(loops) < len(iterables) or not any(map(ranges.of_run_time_length, iterables)):
+    loops = [loop for loop in map(ranges.as_run_time_range, iterables) if loop is not None]
+    is_static = all(ranges.of_run_time_length(items) is None for items in iterables)
+    if is_static or len(loops) < len(iterables):
         return zip(*iterables, strict=strict)
     lengths = [loop.length for loop in loops]
     for length in lengths[1:] if strict else ():
@@ -82,10 +82,24 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
 
 def _isinstance(value: Any, kinds: Any) -> bool:
     if isinstance(value, Scalar):
-        example = 0.0 if value.dtype.is_float else 0 if value.dtype.is_integer else False
-        if isinstance(example, kinds) or issubclass(value.dtype, kinds):
+        classes = _python_type(value), value.dtype, value.dtype._numpy.type
+        if any(issubclass(own, kinds) for own in classes):
             return True
     return isinstance(value, kinds)
+
+
+def _python_type(value: Any) -> type:
+    if not isinstance(value, Scalar):
+        return type(value)
+    return float if value.dtype.is_float else int if value.dtype.is_integer else bool
+
+
+def _power(base: Any, exponent: Any, modulus: Any = None) -> Any:
+    if modulus is not None:
+        raise CompileError(
+            "pow() with a modulus takes only compile-time values", "Square and multiply in a loop."
+        )
+    return base**exponent
 
 
 def _print(*items: Any, file: Any = None, **options: Any) -> None:
@@ -103,6 +117,8 @@ _FOR_VALUES: dict[Any, Function] = {
     float: _float,
     bool: truth,
     round: _round,
+    pow: _power,
+    type: _python_type,
     str: printing.formatted,
     format: printing.formatted,
     math.log: _log,

@@ -51,6 +51,16 @@ class Range:
     def enumerated(self, first: Any) -> Range:
         return Range(0, self.length, 1, lambda n: (first + n, self.nth(n)))
 
+    def __bool__(self) -> NoReturn:
+        raise CompileError(
+            "whether this range is empty is known only at run time", "Test its len()."
+        )
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise CompileError(
+            "a range with run-time bounds cannot be compared", "Compare the bounds themselves."
+        )
+
     def __iter__(self) -> NoReturn:
         raise CompileError(
             "this range's length is known only at run time",

@@ -130,6 +130,19 @@ def a_name_of_the_users_own(x, n):
 
 
 @agrees
+def types_of_numbers(x, n):
+    return (type(n) is int) + 2 * (type(n / 2) is float) + 4 * (type(n > 0) is bool) + type(n)(8.5)
+
+
+@agrees
+def a_range_crosses_a_branch(x, n):
+    steps = range(n)
+    if x[0] > 0:
+        n += 1
+    return sum(steps) + pow(n, 2)
+
+
+@agrees
 def compile_time_reductions(x, n):
     joined = sum((part for part in ((1,), (), (2, 3)) if part), ())
     return len(joined) + len(max("a", "bcd", key=len)) + max((k for k in ()), default=4) + n
@@ -157,6 +170,18 @@ def test_a_looped_sum_of_halves_is_kept_in_f32():
     assert out[0] == 3000
 
 
+def test_a_number_is_an_instance_of_its_numpy_type():
+    kinds = np.float32, np.floating, np.float64, np.integer
+
+    def classify(x, out):
+        for position, kind in enumerate(kinds):
+            out[position] = isinstance(x[0], kind)
+
+    x, out = np.zeros(1, np.float32), np.zeros(4, bool)
+    run(classify, x, out)
+    assert out.tolist() == [isinstance(x[0], kind) for kind in kinds]
+
+
 def largest_of_nothing(x):
     x[0] = max(x[2:])
 
@@ -172,6 +197,31 @@ def unequal_lengths(x):
 )
 def test_what_python_raises_stops_the_kernel(function, message, line):
     with refused(message, line, nv.KernelError):
+        run(function, np.zeros(2, np.int64))
+
+
+def emptiness_of_a_range(x):
+    x[0] = 1 if range(x[1]) else 2
+
+
+def equality_of_ranges(x):
+    x[0] = range(1) == range(x[1])
+
+
+def modular_power(x):
+    x[0] = pow(x[1], 5, 7)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (emptiness_of_a_range, "is empty"),
+        (equality_of_ranges, "cannot be compared"),
+        (modular_power, "modulus"),
+    ],
+)
+def test_is_refused_with_a_reason(function, message):
+    with refused(message, "x[0] ="):
         run(function, np.zeros(2, np.int64))
 
 
