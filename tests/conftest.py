@@ -1,7 +1,18 @@
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
+
+from nvdsl.runtime import devices
+
+
+def pytest_configure():
+    # The programs that tests start import this tree too, whether or not it is installed.
+    search = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ["PYTHONPATH"] = os.pathsep.join(search)
+    # JAX would take three quarters of the GPU's memory in each process.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -11,9 +22,12 @@ def private_compile_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def simulator_where_marked(request, monkeypatch):
-    if request.node.get_closest_marker("simulator"):
-        monkeypatch.setenv("NVDSL_DEVICE", "sim")
+def no_fault_is_left_behind():
+    """A GPU reports a fault at the next wait, which would otherwise fail some later test."""
+    gpu = devices.default_device() if devices.device_setting() == "cuda" else None
+    yield
+    if gpu:
+        gpu.synchronize()
 
 
 @pytest.fixture

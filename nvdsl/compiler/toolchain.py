@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import platform
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from nvdsl.errors import CompileError
 
@@ -18,21 +19,34 @@ _PACKAGES = {
     "fatbinary": "nvidia-cuda-nvcc",
     "nvdisasm": "nvidia-cuda-nvdisasm",
 }
+_TOOLKIT_VARIABLES = ("CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX")
+_DEFAULT_TOOLKIT = Path("/usr/local/cuda")
 
 
+@functools.cache
 def _package_folders(package: str) -> list[Path]:
     spec = importlib.util.find_spec(package)
     return [Path(folder) for folder in spec.submodule_search_locations or ()] if spec else []
 
 
-def _from_packages(relative: str) -> Path | None:
-    # Looked up directly: importing cuda.pathfinder costs as much as compiling a small kernel.
-    candidates = (folder / "cu13" / relative for folder in _package_folders("nvidia"))
-    return next((path for path in candidates if path.is_file()), None)
+def _toolkits() -> Iterator[Path]:
+    """cuda.pathfinder is slow to import, and finds a toolkit's libdevice only by CUDA_HOME."""
+    yield from (folder / "cu13" for folder in _package_folders("nvidia"))
+    yield from map(Path, filter(None, map(os.environ.get, _TOOLKIT_VARIABLES)))
+    if on_path := shutil.which("ptxas"):
+        yield Path(on_path).resolve().parent.parent
+    yield _DEFAULT_TOOLKIT
 
 
-def _pathfinder() -> Any:
-    return importlib.import_module("cuda.pathfinder")
+def _find(package: str, *places: str) -> Path:
+    for toolkit in _toolkits():
+        for place in places:
+            if (toolkit / place).is_file():
+                return (toolkit / place).absolute()
+    raise CompileError(
+        f"{Path(places[0]).name} is not installed",
+        f"Run: pip install {package}. Or set CUDA_HOME to a CUDA toolkit that has it.",
+    )
 
 
 @functools.cache
@@ -46,20 +60,12 @@ def llvm_tool(name: str) -> Path:
 
 def cuda_include() -> Path:
     """The folder of `cuda.h`."""
-    if header := _from_packages("include/cuda.h"):
-        return header.parent
-    if found := _pathfinder().find_nvidia_header_directory("cudart"):
-        return Path(found)
-    raise CompileError("cuda.h is not installed", "Run: pip install nvidia-cuda-runtime")
+    conda = f"targets/{platform.machine().replace('aarch64', 'sbsa')}-linux/include/cuda.h"
+    return _find("nvidia-cuda-runtime", "include/cuda.h", conda).parent
 
 
-@functools.cache
 def tool(name: str) -> Path:
-    if path := _from_packages(f"bin/{name}"):
-        return path
-    if found := _pathfinder().find_nvidia_binary_utility(name):
-        return Path(found)
-    raise CompileError(f"{name} is not installed", f"Run: pip install {_PACKAGES[name]}")
+    return _find(_PACKAGES[name], f"bin/{name}")
 
 
 def ptxas() -> Path:
@@ -74,14 +80,8 @@ def ptxas() -> Path:
     )
 
 
-@functools.cache
 def libdevice() -> Path:
-    if path := _from_packages("nvvm/libdevice/libdevice.10.bc"):
-        return path
-    try:
-        return Path(_pathfinder().find_bitcode_lib("device"))
-    except _pathfinder().BitcodeLibNotFoundError:
-        raise CompileError("libdevice is not installed", "Run: pip install nvidia-nvvm") from None
+    return _find("nvidia-nvvm", "nvvm/libdevice/libdevice.10.bc")
 
 
 def run(*command: str | Path, folder: str | Path | None = None) -> tuple[int, str]:

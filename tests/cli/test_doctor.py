@@ -8,7 +8,7 @@ from tests.driver import stand_in
 DOCTOR = [sys.executable, "-m", "nvdsl", "doctor"]
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_it_succeeds_with_no_gpu(nvdsl):
     status, out, _ = nvdsl("doctor")
     assert status == 0 and "PROBLEM" not in out

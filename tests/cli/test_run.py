@@ -39,7 +39,7 @@ def test_the_command_itself():
     assert [lines[0], lines[-1]] == ["the sum is 55", "[25,  16,  9,  4,  1,  0]"]
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_a_latent_fault_is_a_warning_or_an_error(nvdsl):
     np.save("x.npy", X)
     where = f"t.mlir:{line_of(PAST_THE_END, 'memref.load')}"
@@ -52,7 +52,7 @@ def test_a_latent_fault_is_a_warning_or_an_error(nvdsl):
     assert strict.err.startswith(f"{where}: error: out of bounds")
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_from_python(tmp_path, capsys):
     path, x = saved(PAST_THE_END, tmp_path / "t.mlir"), X.copy()
     with pytest.warns(nv.FaultWarning) as warned:
@@ -82,7 +82,7 @@ def test_from_python(tmp_path, capsys):
     ],
     ids=["parse", "lowering"],
 )
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_an_error_has_its_file_and_line(nvdsl, text, culprit, message):
     status, out, err = nvdsl("run", saved(text))
     assert (status, out) == (1, "")
@@ -90,7 +90,7 @@ def test_an_error_has_its_file_and_line(nvdsl, text, culprit, message):
     assert "Traceback" not in err
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_an_abort_in_llvm_is_traced_to_its_op(nvdsl):
     body = """%before = arith.addi %tx, %tx : index
         gpu.barrier

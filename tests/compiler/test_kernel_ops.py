@@ -173,7 +173,7 @@ def test_printf_widens_narrow_arguments(capfd):
     assert capfd.readouterr().out == "0 -2 -2 1.5\n1 -2 -2 1.5\n"
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_a_failed_assertion_prints_cudas_message(capfd):
     body = """%fine = arith.cmpi ne, %tx, %c1 : index
         cf.assert %fine, "not one" loc("check"("user.cu":9:2))"""
@@ -269,7 +269,7 @@ def test_tma_mbarriers_and_warpgroup_mma(rng):
     np.testing.assert_array_equal(c, a.astype("f4") @ b)
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_a_newer_architecture_than_the_simulators_is_refused():
     with pytest.raises(nv.DeviceError, match=r"t.mlir needs sm_120, and the simulator is sm_90a"):
         run(main(launch("")), arch="sm_120")

@@ -6,7 +6,7 @@ import pytest
 import nvdsl as nv
 from tests.compiler.mlir_text import launch, line_of, main, run
 
-pytestmark = pytest.mark.simulator
+pytestmark = pytest.mark.nvdsl_sim
 
 TILE = "memref<64xi32, 3>"
 BARRIER = "!nvgpu.mbarrier.group<memorySpace = #gpu.address_space<workgroup>>"

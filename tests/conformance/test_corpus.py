@@ -3,8 +3,8 @@
 import subprocess
 
 import pytest
-from cuda.pathfinder import find_nvidia_binary_utility
 
+from nvdsl.compiler import toolchain
 from tests.conformance import hardware
 from tests.conformance.case import PTX_FOLDER
 from tests.conformance.corpus import ALL, CASES, COMPILED, FORMS
@@ -41,6 +41,6 @@ def test_every_kept_kernel_has_a_case():
 def test_ptxas_accepts_every_instruction_form(tmp_path):
     source = tmp_path / "forms.ptx"
     source.write_text(HEADER + "".join(form.entry() for form in FORMS))
-    command = [find_nvidia_binary_utility("ptxas"), "-arch=sm_90a", "-O0", source]
+    command = [toolchain.ptxas(), "-arch=sm_90a", "-O0", source]
     ptxas = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert ptxas.returncode == 0, ptxas.stderr

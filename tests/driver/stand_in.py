@@ -1,6 +1,8 @@
 """Runs a test, a Python program or a C program with the stand-in as its CUDA driver.
 
 A process cannot change its driver, and this one may have a real one, so each gets a new process.
+
+python -m tests.driver.stand_in pytest    runs a module of Python's, here the suite, in GPU mode
 """
 
 import atexit
@@ -17,15 +19,15 @@ import sys
 import sysconfig
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from importlib import metadata
 from pathlib import Path
 
 import pytest
 
+from nvdsl.compiler import toolchain
 from tests.driver import model
 
 ROOT = Path(__file__).parents[2]
-CUDA_INCLUDE = metadata.distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/include")
+CUDA_INCLUDE = toolchain.cuda_include()
 LIBPYTHON = Path(*sysconfig.get_config_vars("LIBDIR", "INSTSONAME"))
 
 
@@ -116,6 +118,11 @@ def on_stand_in(**settings):
 
         parameters = list(inspect.signature(test).parameters.values())
         in_parent.__signature__ = inspect.Signature(parameters[1:])
-        return in_parent
+        # The test's own process has no use for a GPU.
+        return pytest.mark.nvdsl_sim(in_parent)
 
     return decorate
+
+
+if __name__ == "__main__":
+    sys.exit(subprocess.call([sys.executable, "-m", *sys.argv[1:]], env=environment()))

@@ -23,7 +23,7 @@ from tests.driver.bindings import captured, current_context, enter_gpu
 from tests.driver.stand_in import on_stand_in
 from tests.interop.producers import ByInterface, OnGpu, new_stream
 
-pytestmark = pytest.mark.simulator
+pytestmark = pytest.mark.nvdsl_sim
 
 
 class Watch:

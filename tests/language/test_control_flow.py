@@ -347,7 +347,7 @@ def test_views_are_chosen_at_run_time():
     assert (a[0], b[0]) == (4, 5)
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_a_step_of_zero_is_an_error_not_a_hang():
     def stuck(out, step):
         for i in range(9, 0, step):
@@ -357,7 +357,7 @@ def test_a_step_of_zero_is_an_error_not_a_hang():
         run(stuck, np.zeros(1, np.int64), 0)
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_an_endless_loop_that_writes_nothing_does_not_end(monkeypatch):
     def spin(flag):
         while flag[0] == 0:

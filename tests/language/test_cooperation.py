@@ -159,7 +159,7 @@ def test_print_shows_what_python_shows(capfd):
     assert on_device == capfd.readouterr().out
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_assert_stops_the_kernel_and_leaves_the_arrays():
     @nv.kernel
     def checked(x):

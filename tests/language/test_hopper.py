@@ -95,7 +95,7 @@ def test_a_map_that_tma_cannot_take_is_refused(shape, box, message):
         nv.TensorMap(np.zeros(shape, np.float16), box=box)
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_a_load_at_column_3_is_diagnosed():
     source = nv.TensorMap(np.zeros((8, 128), np.float16), box=(8, 64))
     with refused("16", "source.load", nv.KernelError) as caught:

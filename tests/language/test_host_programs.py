@@ -81,7 +81,7 @@ def test_a_tensor_map_of_a_temporary(rng):
     np.testing.assert_array_equal(out, x * 6)
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_a_failed_launch_leaves_the_hosts_arrays():
     @nv.host
     def second_fails(x):

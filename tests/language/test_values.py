@@ -323,7 +323,7 @@ def test_offsets_past_32_bits(static):
     assert out[0] == 2**32
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_checked_bounds_are_those_of_each_axis():
     def read(x, column):
         x[0, 0] = x[0, column]
@@ -336,7 +336,7 @@ def test_checked_bounds_are_those_of_each_axis():
     assert caught.value.kind == "out-of-bounds"
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 @pytest.mark.parametrize("length", [32, 8192])
 def test_an_overrun_names_its_shared_tensor(length):
     def overrun(x):
@@ -348,7 +348,7 @@ def test_an_overrun_names_its_shared_tensor(length):
     assert (caught.value.kind, caught.value.buffer) == ("out-of-bounds", "first")
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_division_by_zero_is_reported():
     with refused("zero", "a // b", nv.KernelError):
         one(lambda a, b: a // b, nv.i64, np.array([1]), np.array([0]))

@@ -13,7 +13,7 @@ from nvdsl.sim import Simulator
 from tests.conformance.case import PTX_FOLDER
 from tests.sim.support import HEADER, launch, ptx, reported, run_ptx, upload
 
-pytestmark = pytest.mark.simulator
+pytestmark = pytest.mark.nvdsl_sim
 
 SEEDED = settings(max_examples=250, derandomize=True, database=None, deadline=None)
 SAMPLE = ptx(

@@ -6,7 +6,7 @@ import pytest
 import nvdsl as nv
 from tests.sim.support import ptx, run_ptx
 
-pytestmark = pytest.mark.simulator
+pytestmark = pytest.mark.nvdsl_sim
 
 SHARED = ".shared .align 16 .b64 m[2]; .shared .align 16 .b64 s[2];"
 LOAD = """@p mbarrier.arrive.expect_tx.shared.b64 _, [{barrier}], 16;

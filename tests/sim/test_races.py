@@ -6,7 +6,7 @@ import pytest
 import nvdsl as nv
 from tests.sim.support import ptx, reported, run_ptx
 
-pytestmark = pytest.mark.simulator
+pytestmark = pytest.mark.nvdsl_sim
 
 
 @nv.kernel

@@ -11,7 +11,7 @@ import nvdsl as nv
 from nvdsl.sim import launch
 from tests.sim.support import ptx, reported, run_ptx
 
-pytestmark = pytest.mark.simulator
+pytestmark = pytest.mark.nvdsl_sim
 
 #: Counts up to the array's first word; from 0 it would take 2^32 laps.
 COUNT = ptx("""ld.global.b32 b, [base]; mov.u32 a, 0;

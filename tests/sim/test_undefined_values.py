@@ -6,7 +6,7 @@ import pytest
 import nvdsl as nv
 from tests.sim.support import ptx, reported, run_ptx
 
-pytestmark = pytest.mark.simulator
+pytestmark = pytest.mark.nvdsl_sim
 
 #: Lanes 16 and up load words that nothing wrote, and `p` is true in the others.
 HALF_WRITTEN = """setp.lt.u32 p, t, 16; mov.u32 b, s; mad.lo.u32 b, t, 4, b;

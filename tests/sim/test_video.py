@@ -5,7 +5,7 @@ import pytest
 
 from tests.sim.support import ptx, run_ptx
 
-pytestmark = pytest.mark.simulator
+pytestmark = pytest.mark.nvdsl_sim
 
 
 def parts(words, kind):

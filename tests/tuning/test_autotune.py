@@ -168,7 +168,7 @@ def test_a_capture_takes_the_default_and_keeps_nothing(driver):
     assert_array_equal(x, 1)
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_the_simulator_takes_the_default_unless_told():
     tuned = tuned_increment()
     for args, kwargs, waste in [((), {}, SLOW), ((7,), {}, 7), ((), {"waste": 8}, 8)]:

@@ -37,7 +37,7 @@ def test_l2_is_flushed_before_each_round(driver, flush_l2):
     assert sum(call.startswith("cuMemset") for call in driver.calls) == 3 * flush_l2
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_the_simulator_invents_no_time():
     with pytest.raises(nv.DeviceError, match="no clock"):
         nv.benchmark(lambda: None)
