@@ -115,7 +115,10 @@ def test_async_execute_passes_device_memory_on(rng):
     np.testing.assert_array_equal(x, expected)
 
 
+@pytest.mark.nvdsl_sim
 def test_kernels_on_two_streams_wait_for_each_other():
+    """A GPU need not run two kernels at once, and would then spin for ever."""
+
     def handshake(own, other):
         body = f"""%one = arith.constant 1 : i32
             %old = memref.atomic_rmw assign %one, %flags[%c{own}] : (i32, !flags) -> i32

@@ -170,7 +170,7 @@ def test_printf_widens_narrow_arguments(capfd):
         %half = arith.constant 1.5 : f16
         gpu.printf "%lld %d %d %.1f\n", %tx, %small, %small, %half : index, i8, i8, f16"""
     run_main(launch(body, [2]))
-    assert capfd.readouterr().out == "0 -2 -2 1.5\n1 -2 -2 1.5\n"
+    assert sorted(capfd.readouterr().out.splitlines()) == ["0 -2 -2 1.5", "1 -2 -2 1.5"]
 
 
 @pytest.mark.nvdsl_sim

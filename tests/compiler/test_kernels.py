@@ -29,25 +29,48 @@ def compiled(text, name="k.mlir", **options):
 
 
 def packaged(package, name):
+    if not list(metadata.distributions(name=package)):
+        pytest.skip(f"{package} is not installed")
     (file,) = [file for file in metadata.files(package) if file.name == name]
     return file.locate()
 
 
-def test_the_packages_tools_win_over_a_toolkit(tmp_path, monkeypatch):
-    # Whatever is taken from this toolkit makes the compile fail.
-    for name in ("bin/ptxas", "bin/nvdisasm", "nvvm/libdevice/libdevice.10.bc"):
+@pytest.fixture
+def toolkit(tmp_path, monkeypatch):
+    """Whatever is taken from it makes a compile fail."""
+    for name in ("bin/ptxas", "bin/nvdisasm", "nvvm/libdevice/libdevice.10.bc", "include/cuda.h"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("#!/bin/sh\nexit 1\n")
         (tmp_path / name).chmod(0o755)
+    for variable in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX", "NVDSL_PTXAS"):
+        monkeypatch.delenv(variable, raising=False)
+    return tmp_path
+
+
+@pytest.mark.parametrize("way", ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX", "PATH", "default"])
+def test_a_toolkit_serves_where_the_packages_are_missing(toolkit, monkeypatch, way):
+    monkeypatch.setattr(toolchain, "_package_folders", lambda _: [])
+    monkeypatch.setattr(toolchain, "_DEFAULT_TOOLKIT", toolkit / "absent")
+    monkeypatch.setenv("PATH", str(toolkit / "absent"))
+    with pytest.raises(nv.CompileError, match=r"(?s)libdevice.* not installed.*CUDA_HOME"):
+        toolchain.libdevice()
+    if way == "default":
+        monkeypatch.setattr(toolchain, "_DEFAULT_TOOLKIT", toolkit)
+    else:
+        monkeypatch.setenv(way, str(toolkit / "bin" if way == "PATH" else toolkit))
+    assert toolchain.ptxas().samefile(toolkit / "bin/ptxas")
+    assert toolchain.libdevice().samefile(toolkit / "nvvm/libdevice/libdevice.10.bc")
+    assert toolchain.cuda_include().samefile(toolkit / "include")
+
+
+def test_the_packages_tools_win_over_a_toolkit(toolkit, monkeypatch):
+    ptxas = packaged("nvidia-cuda-nvcc", "ptxas")
+    libdevice = packaged("nvidia-nvvm", "libdevice.10.bc")
     for variable in ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "NVDSL_CACHE_DIR"):
-        monkeypatch.setenv(variable, str(tmp_path))
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
-    monkeypatch.delenv("NVDSL_PTXAS", raising=False)
-    toolchain.tool.cache_clear()
-    toolchain.libdevice.cache_clear()
+        monkeypatch.setenv(variable, str(toolkit))
+    monkeypatch.setenv("PATH", str(toolkit / "bin"), prepend=":")
     binary = compiled(SINE, "with a toolkit.mlir")
-    assert toolchain.ptxas().samefile(packaged("nvidia-cuda-nvcc", "ptxas"))
-    assert toolchain.libdevice().samefile(packaged("nvidia-nvvm", "libdevice.10.bc"))
+    assert toolchain.ptxas().samefile(ptxas) and toolchain.libdevice().samefile(libdevice)
     assert f"V{metadata.version('nvidia-cuda-nvcc')}".encode() in binary.cubin
     assert "FFMA" in binary.sass and ".extern .func" not in binary.ptx
 

@@ -191,6 +191,7 @@ def unequal_lengths(x):
         x[0] = a + b
 
 
+@pytest.mark.nvdsl_sim
 @pytest.mark.parametrize(
     ("function", "message", "line"),
     [(largest_of_nothing, "nothing to choose", "max("), (unequal_lengths, "lengths", "zip(")],
