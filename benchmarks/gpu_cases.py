@@ -41,6 +41,7 @@ class Case:
 class Cases:
     def __init__(self, device: str, tiny: bool, tune: bool) -> None:
         self._device, self._tiny = device, tiny
+        self._suffix = " tuned" * tune
         self._matmul = functools.partial(ops.matmul, tune=tune)
 
     def __iter__(self) -> Iterator[Case]:
@@ -51,10 +52,10 @@ class Cases:
         yield self._scaled_product(*self._sizes(8192, 8192, 8192))
         for shape in TRANSFORMER_SHAPES:
             yield self._product("transformer", *self._sizes(*shape), as_layer=True)
-        for width, causal, length in itertools.product((64, 128), (False, True), (4096, 16384)):
+        for width, causal, length in itertools.product((128, 64), (False, True), (4096, 16384)):
             yield self._attention(*self._sizes(length), width, causal)
         yield self._attention(*self._sizes(8192), 128, True, group=4, dtype=F16)
-        for width in (128, 1024, 4096, 2**15, 50257, 2**18):
+        for width in (4096, 128, 1024, 2**15, 50257, 2**18):
             yield from self._rows(*self._sizes(2**27 // width, width))
 
     def _sizes(self, *sizes: int) -> list[int]:
@@ -68,7 +69,7 @@ class Cases:
             chapter5.gemm[chapter5.grid_for(c), chapter5.THREADS](*chapter5.arguments(a, b, c))
 
         case = self._product("chapter5", m, n, k, dtype=F16)
-        case.ours = ours
+        case.ours, case.name = ours, case.name.removesuffix(self._suffix)
         return case
 
     def _product(self, group, m, n, k, dtype=BF16, target=None, as_layer=False) -> Case:
@@ -77,7 +78,7 @@ class Cases:
             return self._random(m, k, dtype=dtype), b, self._random(m, n, dtype=dtype)
 
         return Case(
-            *(group, f"{_name(dtype)} {m}x{n}x{k}", arrays, torch.matmul),
+            *(group, f"{_name(dtype)} {m}x{n}x{k}{self._suffix}", arrays, torch.matmul),
             ours=lambda a, b, out: self._matmul(a, b, out=out),
             peers={"cuBLAS": lambda a, b, out: torch.matmul(a, b, out=out)},
             targets={"cuBLAS": target} if target else {},
@@ -91,7 +92,8 @@ class Cases:
             return a, b, *scales, self._random(m, n)
 
         return Case(
-            *("matmul", f"fp8 {m}x{n}x{k}", arrays, lambda a, b, s, t: a @ b * s * t),
+            *("matmul", f"fp8 {m}x{n}x{k}{self._suffix}", arrays),
+            reference=lambda a, b, s, t: a @ b * s * t,
             ours=lambda a, b, s, t, out: self._matmul(a, b, scale_a=s, scale_b=t, out=out),
             peers={"cuBLAS": lambda a, b, s, t, _: torch._scaled_mm(a, b, s, t, out_dtype=BF16)},
             flops=2 * m * n * k,

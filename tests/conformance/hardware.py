@@ -1,9 +1,11 @@
 """Outputs of a real GPU, kept so that machines with none can hold the simulator to them."""
 
+import base64
 import dataclasses
 import hashlib
 import json
 import re
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,14 @@ def fingerprint(trial):
 
 def raw_outputs(trial):
     return [np.frombuffer(output.got.tobytes(), np.uint8) for output in trial.outputs]
+
+
+def as_text(data):
+    return base64.b64encode(zlib.compress(data)).decode()
+
+
+def from_text(text):
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
 
 
 def check_against(trial, raw):

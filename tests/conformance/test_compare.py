@@ -9,6 +9,8 @@ from tests.conformance import hardware
 from tests.conformance.corpus import CASES
 from tests.driver import stand_in
 
+pytestmark = pytest.mark.nvdsl_sim
+
 
 def compare(*arguments, **settings):
     command = [sys.executable, "-m", "tests.conformance.compare", *arguments]
@@ -18,7 +20,6 @@ def compare(*arguments, **settings):
     )
 
 
-@pytest.mark.nvdsl_sim
 def test_saved_outputs_are_checked_from_then_on(tmp_path):
     done = compare("triton-softmax", "cuda-wgmma-k_128", "ptx-add_s32", "--save", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -34,14 +35,9 @@ def test_saved_outputs_are_checked_from_then_on(tmp_path):
     assert recording.outputs_for(case.name, CASES["ptx-sub_s32"].trial()) is None
 
 
-def test_a_fault_on_the_gpu_is_reported_and_the_rest_still_run():
+def test_a_fault_is_reported_and_the_stand_in_cannot_pass_for_hardware():
     # Each new process meets the failure at its first tensor map, which only the first case has.
     failure = {"fail_at": "cuTensorMapEncodeTiled", "failure": "ILLEGAL_INSTRUCTION"}
-    done = compare("cuda-tma_load-1-None", "ptx-add_s32", **failure)
-    assert done.returncode == 1
+    done = compare("cuda-tma_load-1-None", "ptx-add_s32", "--save", **failure)
     assert "1 failed on the GPU" in done.stdout and "1 are identical" in done.stdout
-
-
-def test_the_stand_in_cannot_pass_for_hardware():
-    done = compare("ptx-add_s32", "--save")
     assert done.returncode == 1 and "not hardware" in done.stderr

@@ -10,11 +10,14 @@ from tests.conformance.case import PTX_FOLDER
 from tests.conformance.corpus import ALL, CASES, COMPILED, FORMS
 from tests.conformance.instructions.form import HEADER
 from tests.conformance.ptx_text import kernel_names
+from tests.hardware.results import is_stand_in
 
 
 @pytest.fixture(scope="module")
 def recorded():
-    return hardware.recordings()
+    recordings = hardware.recordings()
+    assert not any(is_stand_in(each.gpu) for each in recordings), "the stand-in is not hardware"
+    return recordings
 
 
 @pytest.mark.parametrize("name", CASES)

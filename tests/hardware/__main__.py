@@ -1,0 +1,5 @@
+import sys
+
+from tests.hardware.command import main
+
+sys.exit(main())
