@@ -21,7 +21,7 @@ def as_a_command():
     except KeyboardInterrupt:
         sys.exit("Stopped.")
     except CannotStart as error:
-        sys.exit(f"No worker could start.\n{error}")
+        sys.exit(f"The cases cannot start.\n{error}")
     except (Refused, OSError) as error:
         sys.exit(str(error))
 

@@ -13,7 +13,7 @@ from tests.hardware.pool import Pool
 from tests.hardware.results import Results, is_file, title
 
 #: With the time to stop the workers and to write the report, that is under eight minutes.
-SECONDS = 450
+SECONDS = 440
 #: A worker's context, its libraries and its arrays.
 GIB_PER_WORKER = 3
 
@@ -35,8 +35,8 @@ def cases(*names):
 #: A loan of a GPU may end at any time, so what tells most comes first.
 STAGES = {
     "smoke": Stage(cases("smoke"), 40, most_jobs=4),
-    "benchmark": Stage(cases("benchmark"), 90, most_jobs=1),
-    "frameworks": Stage(cases("streams", "pytorch", "jax_arrays", "model"), 180, first=("gpt2",)),
+    "benchmark": Stage(cases("benchmark", "model"), 120, most_jobs=1),
+    "frameworks": Stage(cases("streams", "pytorch", "jax_arrays"), 150),
     "compare": Stage(cases("compare"), 60, first=("[[]nvdsl-", "wgmma", "tma")),
     "tests": Stage(
         # The corpus has the stage above, and the driver's tests need the stand-in.

@@ -125,4 +125,4 @@ def test_the_deadline_stops_every_worker(hung):
 def test_with_no_gpu_it_says_so(tmp_path):
     done = run(*COMMAND, "--out", tmp_path, gpus=[])
     assert done.returncode == 1 and "no NVIDIA driver with a GPU was found" in done.stderr
-    assert not list(tmp_path.iterdir())
+    assert "Traceback" not in done.stderr and not list(tmp_path.iterdir())

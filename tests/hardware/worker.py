@@ -28,11 +28,20 @@ def pytest_addoption(parser):
     parser.addoption("--tune", action="store_true")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
     # A parent that is killed outright must not leave a kernel spinning on the card.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    config.pluginmanager.register(Worker(Connection(config.getoption("--parent"))))
+    try:
+        if not devices.gpu_count():
+            raise nv.DeviceError(
+                "no NVIDIA driver with a GPU was found",
+                "docs/hardware.md says what runs without one.",
+            )
+        config.pluginmanager.register(Worker(Connection(config.getoption("--parent"))))
+    except nv.Error as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def machine():

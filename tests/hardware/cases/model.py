@@ -1,4 +1,4 @@
-"""A whole model, which checks itself against PyTorch."""
+"""A whole model, which checks itself against PyTorch. It times itself too, so it runs alone."""
 
 import importlib.util
 import subprocess
