@@ -24,6 +24,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import nvdsl as nv
+from nvdsl import ops
 from nvdsl.runtime.launch import MAX_REMEMBERED
 from tests.driver import model, stand_in
 
@@ -111,27 +112,69 @@ def launch_tiles(kernel, grid, make_map, calls):
         kernel[grid](make_map(a, BOX), make_map(b, BOX), make_map(c, BOX))
 
 
-#: By name: the loop of launches, the arrays' shapes, nvdsl's kernel and Triton's.
+@triton.jit
+def triton_attend(q, k, v, out):
+    corner: tl.constexpr = [0, 0, 0, 0]
+    out.store(corner, q.load(corner) + k.load(corner) + v.load(corner))
+
+
+@triton.jit
+def triton_softmax(x, out, stride, width, block: tl.constexpr):
+    columns = tl.program_id(0) * stride + tl.arange(0, block)
+    inside = tl.arange(0, block) < width
+    values = tl.load(x + columns, inside, -float("inf")).to(tl.float32)
+    tl.store(out + columns, tl.softmax(values), inside)
+
+
+def call_matmul(calls):
+    for a, b, out, _ in calls:
+        ops.matmul(a, b, out=out)
+
+
+def call_attention(calls):
+    for q, k, v, out, _ in calls:
+        ops.attention(q, k, v, out=out)
+
+
+def launch_attend(calls):
+    describe, box = TensorDescriptor.from_tensor, (1, 1, *BOX)
+    for q, k, v, out, _ in calls:
+        triton_attend[(8,)](
+            describe(q, box), describe(k, box), describe(v, box), describe(out, box)
+        )
+
+
+def call_softmax(calls):
+    for x, out, _ in calls:
+        ops.softmax(x, out=out)
+
+
+def launch_softmax(calls):
+    for x, out, _ in calls:
+        triton_softmax[(64,)](x, out, 64, 64, block=64)
+
+
+def kernel_loops(loop, kernel, peer):
+    return (
+        functools.partial(loop, kernel, (8, 128), nv.TensorMap),
+        functools.partial(loop, peer, (8,), TensorDescriptor.from_tensor),
+    )
+
+
+TILE_LOOPS = kernel_loops(launch_tiles, add_tiles, triton_add_tiles)
+#: By name: the arrays' shapes, nvdsl's loop of calls, and Triton's. Against an op, Triton makes a
+#: bare launch with the same arrays and as many descriptors.
 CASES = {
-    "2 vectors, 2 numbers": (launch_vectors, [1024] * 2, saxpy, triton_saxpy),
+    "2 vectors, 2 numbers": ([1024] * 2, *kernel_loops(launch_vectors, saxpy, triton_saxpy)),
     "3 arrays, 2 numbers, 1 constant": (
-        *(launch_rows, [(8, 128), 128, (8, 128)]),
-        *(scale_rows, triton_scale_rows),
+        [(8, 128), 128, (8, 128)],
+        *kernel_loops(launch_rows, scale_rows, triton_scale_rows),
     ),
-    "3 tensor maps, made at each call": (launch_tiles, [BOX] * 3, add_tiles, triton_add_tiles),
+    "3 tensor maps, made at each call": ([BOX] * 3, *TILE_LOOPS),
+    "ops.matmul": ([(256, 256)] * 3, call_matmul, TILE_LOOPS[1]),
+    "ops.attention": ([(1, 1, *BOX)] * 4, call_attention, launch_attend),
+    "ops.softmax": ([BOX] * 2, call_softmax, launch_softmax),
 }
-
-
-OPS = {
-    "matmul": (nv.ops.matmul, [(512, 512)] * 3),
-    "attention": (nv.ops.attention, [(1, 4, 256, 64)] * 4),
-    "softmax": (nv.ops.softmax, [(512, 512)] * 2),
-}
-
-
-def call_op(op, calls):
-    for *inputs, out, _ in calls:
-        op(*inputs, out=out)
 
 
 def timer(loop: Callable, make: Callable, shapes: list, sets: int) -> Callable[[int], float]:
@@ -162,20 +205,12 @@ def main() -> None:
     }
     print(f"{'arguments':<34}{'arrays of':<14}{'nvdsl, µs':>10}{'Triton, µs':>12}{'ratio':>7}")
     for kind, (make, sets) in kinds.items():
-        for name, (loop, shapes, kernel, peer) in CASES.items():
-            loops = {
-                functools.partial(loop, kernel, (8, 128), nv.TensorMap): make,
-                functools.partial(loop, peer, (8,), TensorDescriptor.from_tensor): tensor,
-            }
-            timers = [timer(*pair, shapes, sets) for pair in loops.items()]
+        for name, (shapes, loop, peer) in CASES.items():
+            timers = timer(loop, make, shapes, sets), timer(peer, tensor, shapes, sets)
             _, *rounds = ([t(options.calls) for t in timers] for _ in range(1 + options.rounds))
             ours, theirs = map(statistics.median, zip(*rounds, strict=True))
             ratio = statistics.median(mine / other for mine, other in rounds)
             print(f"{name:<34}{kind:<14}{ours:>10.2f}{theirs:>12.2f}{ratio:>7.2f}")
-    for name, (op, shapes) in OPS.items():
-        microseconds = timer(functools.partial(call_op, op), tensor, shapes, 16)
-        median = statistics.median(microseconds(options.calls) for _ in range(9))
-        print(f"{f'ops.{name}':<34}{'PyTorch':<14}{median:>10.2f}")
 
 
 if __name__ == "__main__":

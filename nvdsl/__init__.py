@@ -19,6 +19,7 @@ from nvdsl.frontend.functions import func
 from nvdsl.frontend.host_memory import empty, zeros
 from nvdsl.frontend.hosts import Host, host
 from nvdsl.frontend.kernels import Kernel, kernel
+from nvdsl.interop import dynamo as _dynamo
 from nvdsl.interop.torch_ops import torch_op
 from nvdsl.language.accumulators import Accumulator, accumulator
 from nvdsl.language.allocation import Tile, local, shared
@@ -171,6 +172,8 @@ from nvdsl.runtime.streams import Event, Stream
 from nvdsl.runtime.views import ArrayView
 from nvdsl.tuning.autotune import Autotuned, autotune
 from nvdsl.tuning.timing import Timing, benchmark
+
+_dynamo.hide_when_dynamo_loads()
 
 if TYPE_CHECKING:
     from nvdsl import ops

@@ -163,6 +163,10 @@ class Arguments:
             overlaps = any(tensor._memory.may_overlap(other._memory) for other in others)
             yield position, _tensor_spec(tensor, overlaps)
 
+    def views(self, written: Iterable[int]) -> tuple[list[ArrayView], list[ArrayView]]:
+        """All the arrays, and those at the positions `written`."""
+        return list(self.arrays.values()), [self.arrays[position] for position in written]
+
     def require_writable(self, written: Iterable[int]) -> None:
         for position in written:
             if not self.arrays[position].writable:

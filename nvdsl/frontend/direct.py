@@ -18,11 +18,17 @@ from nvdsl.runtime.views import ArrayView
 _I64, _I32 = struct.Struct("q").pack, struct.Struct("i").pack
 
 
+def extent_parameters(array: ArrayView | MappedArray) -> list[bytes]:
+    if isinstance(array, ArrayView):
+        return list(map(_I64, (0, *array.shape, *array.strides)))
+    return list(map(_I32, array.shape))
+
+
 def array_parameters(device: Device, array: ArrayView | MappedArray) -> list[bytes]:
     if isinstance(array, ArrayView):
-        return list(map(_I64, (array.address, array.address, 0, *array.shape, *array.strides)))
+        return [_I64(array.address)] * 2 + extent_parameters(array)
     view = array._source
-    return [encode(device, array._layout, view, view.address), *map(_I32, array.shape)]
+    return [encode(device, array._layout, view, view.address), *extent_parameters(array)]
 
 
 def parameters(device: Device, build: Build, arguments: Arguments) -> list[list[bytes]]:

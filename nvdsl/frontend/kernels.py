@@ -19,7 +19,6 @@ from nvdsl.frontend.host_launch import emit_launch
 from nvdsl.frontend.host_trace import ARCH, integer_parameter, trace_program
 from nvdsl.frontend.kernel_trace import trace_kernel
 from nvdsl.frontend.programs import Program, is_dumping, placement_of
-from nvdsl.frontend.rehearsal import Rehearsed, rehearsing
 from nvdsl.frontend.shortcuts import Shortcuts
 from nvdsl.language.conversion import integer, static_integer
 from nvdsl.language.indexing import bounds_are_checked_by_default
@@ -27,8 +26,10 @@ from nvdsl.language.printing import has_run_time_part
 from nvdsl.language.tracing import Target, current, tracing
 from nvdsl.runtime import launch
 from nvdsl.runtime.device import Dim3, LaunchShape
-from nvdsl.runtime.launch import Geometry, are_ints
-from nvdsl.runtime.streams import launch_stream
+from nvdsl.runtime.launch import Geometry, are_ints, keep
+from nvdsl.runtime.observers import current_observer, is_dry_run
+from nvdsl.runtime.ordering import in_order
+from nvdsl.runtime.streams import stream_handle
 
 
 class Kernel(EntryPoint):
@@ -63,19 +64,20 @@ class Kernel(EntryPoint):
 
     def __getitem__(self, subscript: Any) -> Callable[..., None]:
         try:
-            is_pair = type(subscript) is tuple and len(subscript) == 2
-            grid, block = subscript if is_pair else launch.grid_and_block(subscript)
+            known, same = self._shortcuts.configured[subscript]
+            if (subscript is same or _are_plain(*subscript)) and not self._bound:
+                return known
+        # In a host program, hashing a run-time grid is an Error.
+        except (KeyError, TypeError, Error):
+            pass
+        try:
+            grid, block = launch.grid_and_block(subscript)
         except Error as error:
             raise for_the_caller(error) from None
-        is_plain = (type(grid) is int or are_ints(grid)) and (type(block) is int or are_ints(block))
-        shortcuts = self._shortcuts
-        if not is_plain or self._bound or shortcuts.first is None:
-            return self.configure(grid=grid, block=block)
-        known: Callable[..., None] | None = shortcuts.configured.get(subscript)
-        if known is None:
-            known = functools.partial(shortcuts.first, _geometry(grid, block, None, 0), None)
-            shortcuts.configured.keep(subscript, known)
-        return known
+        configured = self.configure(grid=grid, block=block)
+        if self._shortcuts.first and _are_plain(grid, block) and not (self._bound or tracing()):
+            keep(self._shortcuts.configured, subscript, (configured, subscript))
+        return configured
 
     def configure(
         self,
@@ -130,7 +132,7 @@ class Kernel(EntryPoint):
             return build
 
         build = self._cached((arguments.key, block, cluster, arch, checks), make)
-        if rehearsing() is None:
+        if not is_dry_run():
             build.compile()
         return build
 
@@ -157,10 +159,7 @@ class Kernel(EntryPoint):
         grid, block, cluster, shared_bytes = geometry.shape
         prepare = functools.partial(self._build, arguments, block, cluster)
         device, build = on_some_device(arguments, prepare)
-        traced, handle = (
-            build.traced,
-            launch_stream(stream, device, list(arguments.arrays.values())),
-        )
+        traced, observer = build.traced, current_observer()
         arguments.require_writable(traced.written)
         for position in traced.stored_by_tma:
             mapped = arguments.values[position]
@@ -173,27 +172,34 @@ class Kernel(EntryPoint):
                 "Leave it out: a traced kernel sizes its own shared memory.",
             )
         if 0 in grid:
+            # Only to refuse a bad one.
+            stream_handle(stream, device)
             return
-        if (rehearsed := rehearsing()) is not None:
-            written = tuple(arguments.arrays[position] for position in traced.written)
-            rehearsed.append(Rehearsed(device, build, written))
+        if observer and observer.is_dry_run:
+            observer.skipped(device, [build])
             return
         if any(span.on_host for span in arguments.spans):
-            _program(build, arguments, shared_bytes).run(device, arguments, handle, grid)
+            _program(build, arguments, shared_bytes).run(device, arguments, stream, grid)
             return
-        shared_bytes = max(shared_bytes, traced.dynamic_shared_bytes)
-        launch_directly(
-            device, build, arguments, LaunchShape(grid, block, cluster, shared_bytes), handle
-        )
+        shape = LaunchShape(grid, block, cluster, max(shared_bytes, traced.dynamic_shared_bytes))
+        with in_order(stream, device, *arguments.views(traced.written)) as handle:
+            launch_directly(device, build, arguments, shape, handle)
         if not arguments.spans and stream is None:
             # With no array to wait on, nothing would bring its output or its faults to light.
             device.synchronize(handle)
-        self._shortcuts.learn(geometry, arguments, device, build)
+        if observer:
+            observer.launched(device, build, arguments, shape)
+        else:
+            self._shortcuts.learn(geometry, arguments, device, build)
 
     def _emit(self, shape: LaunchShape, /, *args: Any, **kwargs: Any) -> None:
         arguments, arch = self._bind(args, kwargs), current().keep(ARCH, str)
         build = self._build(arguments, shape.block, shape.cluster, arch)
         emit_launch(build, shape.grid, arguments.values, shape.dynamic_shared_bytes)
+
+
+def _are_plain(grid: Any, block: Any) -> bool:
+    return (type(grid) is int or are_ints(grid)) and (type(block) is int or are_ints(block))
 
 
 def _geometry(grid: Any, block: Any, cluster: Any, shared_bytes: Any) -> Geometry:

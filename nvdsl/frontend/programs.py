@@ -17,6 +17,7 @@ from nvdsl.frontend.specs import ArraySpec, MapSpec, NumberSpec
 from nvdsl.language import types
 from nvdsl.language.warps import map_numbers
 from nvdsl.runtime.device import Device
+from nvdsl.runtime.ordering import in_order
 from nvdsl.runtime.tensor_maps import check_map_address
 
 
@@ -51,10 +52,14 @@ class Program:
                 build.is_dumped = True
 
     def run(
-        self, device: Device, arguments: Arguments, stream: int, grid: Sequence[int] = ()
+        self, device: Device, arguments: Arguments, stream: Any, grid: Sequence[int] = ()
     ) -> Any:
+        arguments.require_writable(self.traced.written)
+        with in_order(stream, device, *arguments.views(self.traced.written)) as handle:
+            return self._run(device, arguments, handle, grid)
+
+    def _run(self, device: Device, arguments: Arguments, stream: int, grid: Sequence[int]) -> Any:
         traced, spans = self.traced, arguments.spans
-        arguments.require_writable(traced.written)
         flat: list[Any] = []
         for span in spans:
             flat += _bytes_at(span.open(traced.written), span.nbytes)

@@ -1,7 +1,11 @@
-"""Tuned kernels for the H100, written on nvdsl's public interface alone."""
+"""Tuned kernels for the H100. Each module is written on nvdsl's public interface alone."""
 
-from nvdsl.ops._attention import attention
-from nvdsl.ops._matmul import matmul
-from nvdsl.ops._norms import rms_norm, softmax
+from nvdsl.frontend.shortcuts import planned as _planned
+from nvdsl.ops import _attention, _matmul, _norms
+
+attention = _planned(_attention.attention)
+matmul = _planned(_matmul.matmul)
+rms_norm = _planned(_norms.rms_norm)
+softmax = _planned(_norms.softmax)
 
 __all__ = ["attention", "matmul", "rms_norm", "softmax"]

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nvdsl.errors import ArgumentError
 from nvdsl.runtime import frameworks
+from nvdsl.runtime.allocations import Allocation
 from nvdsl.runtime.device import Device
 from nvdsl.runtime.devices import default_device, describe
-from nvdsl.runtime.streams import launch_stream, release_with, stream_handle
+from nvdsl.runtime.ordering import in_order, stream_for
+from nvdsl.runtime.streams import LEGACY_STREAM, queue_of, release_with
 from nvdsl.runtime.views import ArrayView, element_type, numpy_view, row_major_strides
 
-
-class _Allocation:
-    def __init__(self, device: Device, nbytes: int, name: str) -> None:
-        self.address = device.alloc(max(nbytes, 1), name)
-        release_with(self, device.free, self.address)
+if TYPE_CHECKING:
+    from nvdsl.runtime.cuda import CudaDevice
 
 
 class DeviceArray:
@@ -97,12 +97,13 @@ class DeviceArray:
 
     def numpy(self, stream: Any = None) -> NDArray[Any]:
         """Copies the elements to the host: after `stream`'s work, or else after all work."""
-        view, handle = self._view, stream_handle(stream, self._device)
+        view = self._view
         if stream is None:
             self._device.synchronize()
         span = np.empty(view.high - view.low, np.uint8)
         if span.size:
-            self._device.copy(span.ctypes.data, view.low, span.size, handle)
+            with in_order(stream, self._device, [view]) as handle:
+                self._device.copy(span.ctypes.data, view.low, span.size, handle)
             self._device.synchronize(handle)
         strides = [stride * view.dtype.itemsize for stride in view.strides]
         elements = np.ndarray(view.shape, view.dtype, span, view.address - view.low, strides)
@@ -145,15 +146,44 @@ class DeviceArray:
                 "a queued copy needs arrays whose elements lie one after the other",
                 "Copy whole rows, or use .numpy(), which takes any view.",
             )
-        if nbytes := source.high - source.low:
-            handle = launch_stream(stream, self._device, (destination, source))
+        if not (nbytes := source.high - source.low):
+            return
+        with in_order(stream, self._device, (destination, source), [destination]) as handle:
             self._device.copy(destination.address, source.address, nbytes, handle)
+        on_host = next((view for view in (destination, source) if view.device is None), None)
+        if on_host and self._device.info.kind == "cuda":
+            from nvdsl.runtime import cuda
+
+            # Otherwise the driver is done with the host's memory by now.
+            if cuda.is_pinned(on_host.address) or self._device.is_capturing(handle):
+                cast("CudaDevice", self._device).keep_for_stream(handle, on_host)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self._device.info.kind != "cuda":
             raise AttributeError("the simulator's memory is not CUDA memory")
-        return {**self._view.as_numpy().__array_interface__, "typestr": self.dtype.str}
+        layout = self._view.as_numpy()
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "strides": layout.__array_interface__["strides"],
+            "typestr": self.dtype.str,
+            "data": (self._view.address if self.size else 0, False),
+            "stream": self._lend() or LEGACY_STREAM,
+        }
+
+    def _lend(self) -> int:
+        """A stream that all pending work on the array is ahead in, and that lasts as it does."""
+        view, allocation = self._view, self._view.owner
+        if not isinstance(allocation, Allocation):
+            return 0
+        last, *others = allocation.last_used_on(view.low, view.high) or [None]
+        if others or not (last and last.is_alive):
+            last = queue_of(self._device, 0)
+            allocation.move_to(last, view.low, view.high)
+        # PyTorch and CuPy go on to use it on their own streams, whichever one is named.
+        allocation.lend(frameworks.current_streams(self._device.info.index) | {last.handle: last})
+        return last.handle
 
 
 def _is_basic(index: Any) -> bool:
@@ -182,6 +212,10 @@ def require_view(value: Any, name: str = "the array") -> ArrayView:
     return view
 
 
+#: NumPy takes as long to spell a type as the pool does to allocate.
+_type_name = functools.cache(str)
+
+
 def _sizes(shape: Any) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, shape if isinstance(shape, tuple | list) else (shape,)))
@@ -192,30 +226,46 @@ def _sizes(shape: Any) -> tuple[int, ...]:
     return sizes
 
 
-def allocate(shape: Any, dtype: Any, device: Device | None = None) -> DeviceArray:
+def allocate(shape: Any, dtype: Any, device: Device | None = None, stream: int = 0) -> DeviceArray:
     sizes, element = _sizes(shape), element_type(dtype, "the array")
     device = device or default_device()
-    owner = _Allocation(device, math.prod(sizes) * element.itemsize, f"{element}{list(sizes)}")
+    name = f"{_type_name(element)}{list(sizes)}"
+    owner = Allocation(device, math.prod(sizes) * element.itemsize, name, stream)
     strides = row_major_strides(sizes)
     return DeviceArray(ArrayView(owner.address, sizes, strides, element, device, True, owner))
 
 
+def _capture_for_zeros(device: Device) -> int | None:
+    """In a capture the zeros must be part of the graph, or a replay would find the last one's."""
+    if device.info.kind == "sim":
+        return None
+    for stream in frameworks.current_streams(device.info.index):
+        if stream and device.is_capturing(stream):
+            return stream
+    cast("CudaDevice", device).refuse_during_capture(
+        "nv.zeros cannot tell which stream is being captured",
+        "Make the array before the capture, or in an @nv.host program.",
+    )
+    return None
+
+
 def allocate_zeros(shape: Any, dtype: Any, device: Device | None = None) -> DeviceArray:
     array = allocate(shape, dtype, device)
-    if array.size:
-        array._device.fill(array._view.address, b"\0", array.size * array.dtype.itemsize)
-        # Streams do not wait for the default one, and the array may go to any of them.
-        array._device.synchronize(0)
+    view, device = array._view, array._device
+    with in_order(_capture_for_zeros(device), device, [view]) as stream:
+        device.fill(view.address, b"\0", max(view.high - view.low, 1), stream)
     return array
 
 
 def to_device(array: Any, stream: Any = None) -> DeviceArray:
     """Copies an array to the device. With a `stream`, the copy is only queued there."""
     view = require_view(array, "the array")
-    result = allocate(view.shape, view.dtype, view.device)
-    result.copy_from(array, stream)
+    device = view.device or default_device()
+    handle = stream_for(stream, device, [view])
+    result = allocate(view.shape, view.dtype, device, handle)
+    result.copy_from(view, handle)
     if stream is None:
-        result._device.synchronize(launch_stream(None, result._device, (view,)))
+        device.synchronize(handle)
     return result
 
 
@@ -235,7 +285,7 @@ def empty_like(like: Any, shape: Any = None, dtype: Any = None) -> Any:
         return np.empty(sizes, element)
     if frameworks.is_jax(like):
         return DeviceArray(frameworks.jax_empty(like, sizes, element))
-    return allocate(sizes, element, view.device)
+    return allocate(sizes, element, view.device, stream_for(None, view.device, [view]))
 
 
 def same_kind(result: Any, like: Any) -> Any:

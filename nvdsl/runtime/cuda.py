@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import math
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from nvdsl.errors import ArgumentError, CompileError, DeviceError, Error, FaultKind, KernelError
+from nvdsl.errors import ArgumentError, DeviceError, Error
 from nvdsl.runtime.device import (
     TENSOR_MAP_BYTES,
     Device,
@@ -24,72 +23,21 @@ from nvdsl.runtime.device import (
     LaunchShape,
     TensorMapFields,
 )
+from nvdsl.runtime.driver import check, code_of, error_of, library, outside_any_capture
+from nvdsl.runtime.lifetimes import Keeper, graph_watch
+from nvdsl.runtime.printing import forwarding_c_output
 
 _PORTABLE_CLUSTER_BLOCKS = 8
+#: The share of the GPU's memory that the pool keeps through a synchronisation. By default it
+#: keeps none, and each later allocation would go to the operating system.
+_POOL_SHARE = 1 / 64
+_pointer = ctypes.c_void_p.from_param
 _MEMSETS = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
-
-# The tables below are keyed by a CUresult's name, less its prefix.
-_FAULTS: dict[str, FaultKind] = {
-    "ILLEGAL_ADDRESS": "out-of-bounds",
-    "HARDWARE_STACK_ERROR": "out-of-bounds",
-    "MISALIGNED_ADDRESS": "misaligned",
-    "ASSERT": "assert",
-    "LAUNCH_TIMEOUT": "deadlock",
-    "ILLEGAL_INSTRUCTION": "illegal",
-    "INVALID_ADDRESS_SPACE": "illegal",
-    "INVALID_PC": "illegal",
-    "LAUNCH_FAILED": "illegal",
-}
-_UPDATE_DRIVER = "Update the NVIDIA driver."
-_REMEDIES = {
-    "OUT_OF_MEMORY": "Free some device arrays, or work on a part at a time.",
-    "NO_BINARY_FOR_GPU": "Compile for this GPU, or set NVDSL_DEVICE=sim.",
-    "INVALID_PTX": "Correct the PTX, or compile it for this GPU.",
-    "INVALID_IMAGE": _UPDATE_DRIVER,
-    "UNSUPPORTED_PTX_VERSION": _UPDATE_DRIVER,
-    "SYSTEM_DRIVER_MISMATCH": "Restart the machine, so that both parts of the driver match.",
-    "INVALID_HANDLE": "Use streams and events of this GPU that still exist.",
-    "INVALID_CLUSTER_SIZE": "Use the cluster that the kernel declares, or a smaller one.",
-    "STREAM_CAPTURE_UNSUPPORTED": "While a graph is captured, pass only device arrays.",
-    "STREAM_CAPTURE_IMPLICIT": "While a graph is captured, launch on the stream that captures it.",
-}
-
-
-def _code(status: Any) -> str:
-    return str(status.name).removeprefix("CUDA_ERROR_")
-
-
-def _error(status: Any, failure: str) -> Error:
-    """`failure` says what went wrong in the user's terms, and the driver says why."""
-    unknown, text = cu.cuGetErrorString(status)
-    reason = status.name if unknown else f"{text.decode()} ({status.name})"
-    if kind := _FAULTS.get(_code(status)):
-        return KernelError(
-            kind,
-            f"a kernel launched earlier faulted on the GPU: {reason}",
-            "The CUDA context is spoiled: all further work on this GPU fails until the process "
-            "restarts. Run with NVDSL_DEVICE=sim to find the line.",
-        )
-    error = CompileError if _code(status) == "INVALID_PTX" else DeviceError
-    return error(f"{failure}: {reason}", _REMEDIES.get(_code(status), ""))
-
-
-def _check(function: Callable[..., Any], *args: Any, failure: str = "") -> Any:
-    """Calls the driver, and returns the call's result if it has one."""
-    status, *results = function(*args)
-    if status:
-        raise _error(status, failure or f"the CUDA driver's {function.__name__} failed")
-    return results[0] if results else None
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
 
 
 def _has_driver() -> bool:
     try:
-        _library()
+        library()
     except OSError:
         return False
     return True
@@ -109,41 +57,43 @@ def device_count() -> int:
         return 0
     (status,) = cu.cuInit(0)
     # A toolkit's stub library is there to be linked against, and is no driver.
-    if _code(status) in ("NO_DEVICE", "STUB_LIBRARY"):
+    if code_of(status) in ("NO_DEVICE", "STUB_LIBRARY"):
         return 0
     if status:
-        error = _error(status, "the NVIDIA driver is installed but does not start")
+        error = error_of(status, "the NVIDIA driver is installed but does not start")
         error.remedy = f"{error.remedy} NVDSL_DEVICE=sim runs without it.".lstrip()
         raise error
-    return int(_check(cu.cuDeviceGetCount))
+    return int(check(cu.cuDeviceGetCount))
 
 
 def device_of(address: int) -> int:
     """The index of the GPU whose memory holds `address`."""
     ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     status, index = cu.cuPointerGetAttribute(ordinal, address)
-    if _code(status) == "INVALID_VALUE":
+    if code_of(status) == "INVALID_VALUE":
         raise ArgumentError(
             f"the address {address:#x} is not in any GPU's memory",
             "Pass an array that is on a GPU, and keep it alive during the call.",
         )
     if status:
-        raise _error(status, f"the driver cannot say which GPU holds {address:#x}")
+        raise error_of(status, f"the driver cannot say which GPU holds {address:#x}")
     return int(index)
 
 
-def _describe(handle: Any, index: int) -> DeviceInfo:
-    def ask(name: str) -> int:
-        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(_check(cu.cuDeviceGetAttribute, attribute, handle))
+def _attribute(handle: Any, name: str) -> int:
+    attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(cu.cuDeviceGetAttribute, attribute, handle))
 
+
+def _describe(handle: Any, index: int) -> DeviceInfo:
+    ask = functools.partial(_attribute, handle)
     return DeviceInfo(
         kind="cuda",
         index=index,
-        name=_check(cu.cuDeviceGetName, 256, handle).partition(b"\0")[0].decode(),
+        name=check(cu.cuDeviceGetName, 256, handle).partition(b"\0")[0].decode(),
         compute_capability=(ask("COMPUTE_CAPABILITY_MAJOR"), ask("COMPUTE_CAPABILITY_MINOR")),
         sm_count=ask("MULTIPROCESSOR_COUNT"),
-        memory_bytes=_check(cu.cuDeviceTotalMem, handle),
+        memory_bytes=check(cu.cuDeviceTotalMem, handle),
         l2_bytes=ask("L2_CACHE_SIZE"),
         max_threads_per_block=ask("MAX_THREADS_PER_BLOCK"),
         max_threads_per_sm=ask("MAX_THREADS_PER_MULTIPROCESSOR"),
@@ -155,24 +105,49 @@ def _describe(handle: Any, index: int) -> DeviceInfo:
     )
 
 
-@contextlib.contextmanager
-def _outside_any_capture() -> Iterator[None]:
-    """Allocating or freeing would otherwise wreck a graph capture, and a free can come any time."""
-    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    previous = _check(cu.cuThreadExchangeStreamCaptureMode, relaxed)
-    try:
-        yield
-    finally:
-        _check(cu.cuThreadExchangeStreamCaptureMode, previous)
+def is_pinned(address: int) -> bool:
+    """The driver knows only of host memory that is page-locked."""
+    ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return not cu.cuPointerGetAttribute(ordinal, address)[0]
+
+
+def _is_capturing(stream: int) -> tuple[Any, bool]:
+    status, state = cu.cuStreamIsCapturing(stream)
+    # The default stream is out of use while a stream that it would wait for is captured.
+    if code_of(status) == "STREAM_CAPTURE_IMPLICIT":
+        return 0, True
+    return status, state != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+
+
+def _capture_info(stream: int) -> tuple[Any, tuple[Any, Any]]:
+    status, state, number, graph, *_ = cu.cuStreamGetCaptureInfo(stream)
+    if not status and state != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+        status = cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+    return status, (number, graph)
+
+
+def _has_happened(event: int) -> tuple[Any, bool]:
+    (status,) = cu.cuEventQuery(event)
+    return (0, False) if code_of(status) == "NOT_READY" else (status, True)
+
+
+class _MapSlot:
+    """Room for a tensor map. cuda.h wants it on 64 bytes, and the bindings put theirs on 16."""
+
+    def __init__(self) -> None:
+        space = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
+        padding = -ctypes.addressof(space) % TENSOR_MAP_BYTES
+        self.bytes = (ctypes.c_char * TENSOR_MAP_BYTES).from_buffer(space, padding)
+        self.address = ctypes.c_void_p()
+        replace = library(ctypes.PyDLL).cuTensorMapReplaceAddress
+        self.replace = functools.partial(replace, ctypes.byref(self.bytes), self.address)
 
 
 def _encode_tiled(fields: TensorMapFields) -> tuple[Any, bytes]:
-    """cuda.h wants the result on 64 bytes, and the bindings put theirs on only 16."""
-    space = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
-    result = ctypes.addressof(space) + -ctypes.addressof(space) % TENSOR_MAP_BYTES
+    result = _MapSlot().bytes
     longs, words = ctypes.c_uint64 * len(fields.sizes), ctypes.c_uint32 * len(fields.sizes)
-    status = _library().cuTensorMapEncodeTiled(
-        ctypes.c_void_p(result),
+    status = library().cuTensorMapEncodeTiled(
+        result,
         fields.data_type,
         len(fields.sizes),
         ctypes.c_void_p(fields.address),
@@ -185,7 +160,7 @@ def _encode_tiled(fields: TensorMapFields) -> tuple[Any, bytes]:
         fields.l2_promotion,
         fields.oob_fill,
     )
-    return cu.CUresult(status), ctypes.string_at(result, TENSOR_MAP_BYTES)
+    return cu.CUresult(status), result.raw
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,6 +172,7 @@ class _Function:
     static_shared_bytes: int
     #: The dynamic shared memory that it may have without opting in.
     default_shared_bytes: int
+    prints: bool
 
 
 class CudaDevice(Device):
@@ -205,67 +181,75 @@ class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         if not 0 <= index < (count := device_count()):
             raise DeviceError(f"there is no GPU {index}: the driver sees {count}")
-        handle = _check(cu.cuDeviceGet, index)
+        handle = check(cu.cuDeviceGet, index)
         self.info = _describe(handle, index)
-        self._context = _check(cu.cuDevicePrimaryCtxRetain, handle)
+        self._context = check(cu.cuDevicePrimaryCtxRetain, handle)
         self._context_address = int(self._context)
         # A module is never unloaded, since a captured graph may replay it at any later time.
         self._loaded: weakref.WeakKeyDictionary[Image, tuple[Any, dict[str, _Function]]]
         self._loaded = weakref.WeakKeyDictionary()
-        #: The capturing stream of each allocation that belongs to a graph.
-        self._in_graphs: dict[int, int] = {}
+        self.keeper = Keeper()
         self._loading = threading.Lock()
         self._launch_config = functools.lru_cache(maxsize=4096)(self._new_launch_config)
+        self._free_map_slots: list[_MapSlot] = []
+        self._has_pool = bool(_attribute(handle, "MEMORY_POOLS_SUPPORTED"))
+        if self._has_pool:
+            self._raise_release_threshold(check(cu.cuDeviceGetMemPool, handle))
+
+    def _raise_release_threshold(self, pool: Any) -> None:
+        key = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        wanted = int(self.info.memory_bytes * _POOL_SHARE)
+        with outside_any_capture():
+            if int(self._call(cu.cuMemPoolGetAttribute, pool, key)) < wanted:
+                self._call(cu.cuMemPoolSetAttribute, pool, key, cu.cuuint64_t(wanted))
 
     def _call(self, function: Callable[..., Any], *args: Any, failure: str = "") -> Any:
         """Calls the driver in this GPU's context, and leaves the thread's own as it was."""
-        current = int(_check(cu.cuCtxGetCurrent))
+        current = int(check(cu.cuCtxGetCurrent))
         if current == self._context_address:
-            return _check(function, *args, failure=failure)
+            return check(function, *args, failure=failure)
         if not current and self.info.index == 0:
             # A thread with no context is on GPU 0 anyway, so this one may stay.
-            _check(cu.cuCtxSetCurrent, self._context)
-            return _check(function, *args, failure=failure)
-        _check(cu.cuCtxPushCurrent, self._context)
+            check(cu.cuCtxSetCurrent, self._context)
+            return check(function, *args, failure=failure)
+        check(cu.cuCtxPushCurrent, self._context)
         try:
-            return _check(function, *args, failure=failure)
+            return check(function, *args, failure=failure)
         finally:
-            _check(cu.cuCtxPopCurrent)
+            check(cu.cuCtxPopCurrent)
 
     def _allocate(self, function: Callable[..., Any], name: str, nbytes: int, *flags: Any) -> int:
         failure = f"GPU {self.info.index} cannot allocate {nbytes:,} bytes for {name or 'an array'}"
-        with _outside_any_capture():
+        self.keeper.collect()
+        with outside_any_capture():
             return int(self._call(function, max(nbytes, 1), *flags, failure=failure))
 
-    def alloc(self, nbytes: int, name: str = "") -> int:
-        return self._allocate(cu.cuMemAlloc, name, nbytes)
+    def alloc(self, nbytes: int, name: str = "", stream: int | None = None) -> int:
+        if stream is None or not self._has_pool:
+            return self._allocate(cu.cuMemAlloc, name, nbytes)
+        return self._allocate(cu.cuMemAllocAsync, name, nbytes, stream)
 
     def alloc_managed(self, nbytes: int, name: str = "") -> int:
         everywhere = cu.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL
         return self._allocate(cu.cuMemAllocManaged, name, nbytes, everywhere)
 
-    def alloc_for(self, stream: int, nbytes: int, name: str = "") -> int:
-        if not self.is_capturing(stream):
-            return self.alloc(nbytes, name)
-        address = self._allocate(cu.cuMemAllocAsync, name, nbytes, stream)
-        self._in_graphs[address] = stream
-        return address
-
-    def free(self, address: int) -> None:
-        if address in self._in_graphs:
-            self._call(cu.cuMemFreeAsync, address, self._in_graphs.pop(address))
-            return
-        with _outside_any_capture():
+    def free(self, address: int, stream: int | None = None) -> None:
+        with outside_any_capture():
+            if stream is not None and self._has_pool:
+                self._call(cu.cuMemFreeAsync, address, stream)
+                return
+            # The manual says only that cuMemFree may wait.
+            self.synchronize(stream)
             self._call(cu.cuMemFree, address)
 
     def register_host(self, address: int, nbytes: int) -> None:
         flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
         failure = f"{nbytes:,} bytes of host memory cannot be pinned"
-        with _outside_any_capture():
+        with outside_any_capture():
             self._call(cu.cuMemHostRegister, address, nbytes, flags, failure=failure)
 
     def unregister_host(self, address: int) -> None:
-        with _outside_any_capture():
+        with outside_any_capture():
             self._call(cu.cuMemHostUnregister, address)
 
     def copy(self, destination: int, source: int, nbytes: int, stream: int = 0) -> None:
@@ -281,11 +265,11 @@ class CudaDevice(Device):
                 self._loaded[image] = self._load_module(image, name), {}
             module, functions = self._loaded[image]
             if name not in functions:
-                functions[name] = self._find_function(module, name)
+                functions[name] = self._find_function(module, name, "vprintf" in image.ptx)
             return functions[name]
 
     def _load_module(self, image: Image, name: str) -> Any:
-        driver = _check(cu.cuDriverGetVersion)
+        driver = check(cu.cuDriverGetVersion)
         made_for = dict(re.findall(r"^\s*\.(version|target)\s+([\w.]+)", image.ptx, re.MULTILINE))
         failure = (
             f"the {'cubin' if image.cubin else 'PTX'} of {name}, made for {made_for.get('target')} "
@@ -308,7 +292,7 @@ class CudaDevice(Device):
             error.cause = f"{error.cause}\n{complaints}".rstrip()
             raise
 
-    def _find_function(self, module: Any, name: str) -> _Function:
+    def _find_function(self, module: Any, name: str, prints: bool) -> _Function:
         failure = f"the kernel {name} cannot be loaded"
         handle = self._call(cu.cuModuleGetFunction, module, name.encode(), failure=failure)
 
@@ -323,32 +307,55 @@ class CudaDevice(Device):
             registers=ask("NUM_REGS"),
             static_shared_bytes=ask("SHARED_SIZE_BYTES"),
             default_shared_bytes=ask("MAX_DYNAMIC_SHARED_SIZE_BYTES"),
+            prints=prints,
         )
 
     def encode_tensor_map(self, fields: TensorMapFields) -> bytes:
         failure = f"the {self.info.name} cannot take the tensor map {fields}"
         return bytes(self._call(_encode_tiled, fields, failure=failure))
 
+    def replace_map_address(self, encoded: bytes, address: int) -> bytes:
+        slot = self._free_map_slots.pop() if self._free_map_slots else _MapSlot()
+        slot.bytes.raw, slot.address.value = encoded, address
+        status, current = cu.cuCtxGetCurrent()
+        # The usual case is spelled out, as each launch on a new array comes here.
+        if status or int(current) != self._context_address or slot.replace():
+            failure = f"a tensor map cannot start at {address:#x}"
+            self._call(lambda: [cu.CUresult(slot.replace())], failure=failure)
+        moved = slot.bytes.raw
+        self._free_map_slots.append(slot)
+        return moved
+
     def launch(self, function: Any, shape: LaunchShape, parameters: int, stream: int = 0) -> None:
-        self.prepare(function, shape, stream)(parameters)
+        self.prepare(function, shape, parameters, stream)()
 
-    def prepare(self, function: Any, shape: LaunchShape, stream: int) -> Callable[[int], None]:
-        config, handle = self._launch_config(function, shape, stream), function.handle
-        context, get_context, launch = (
-            self._context_address,
-            cu.cuCtxGetCurrent,
-            cu.cuLaunchKernelEx,
+    def prepare(
+        self, function: Any, shape: LaunchShape, parameters: int, stream: int
+    ) -> Callable[[], None]:
+        config, context = self._launch_config(function, shape, stream), self._context_address
+        current = ctypes.c_void_p()
+        # A launch is little more than these two calls, and the bindings would add half again.
+        get_context = functools.partial(
+            library(ctypes.PyDLL).cuCtxGetCurrent, ctypes.byref(current)
         )
+        pointers = map(_pointer, (config.getPtr(), int(function.handle), parameters, 0))
+        launch = functools.partial(library().cuLaunchKernelEx, *pointers)
 
-        def queue(parameters: int) -> None:
-            # The usual case is spelled out, because a launch is little more than these two calls.
-            status, current = get_context()
-            if status or int(current) != context:
-                self._call(launch, config, handle, parameters, 0, failure=_refused(function, shape))
-            elif status := launch(config, handle, parameters, 0)[0]:
-                raise _error(status, _refused(function, shape))
+        def queue(_kept_alive: Any = config) -> None:
+            if get_context() or current.value != context:
+                self._call(lambda: [cu.CUresult(launch())], failure=_refused(function, shape))
+            elif status := launch():
+                raise error_of(cu.CUresult(status), _refused(function, shape))
 
-        return queue
+        def queue_and_print() -> None:
+            if self.is_capturing(stream):
+                return queue()
+            # The driver hands over a kernel's text only when the host waits.
+            with forwarding_c_output():
+                queue()
+                self.synchronize(stream)
+
+        return queue_and_print if function.prints else queue
 
     def _new_launch_config(self, function: _Function, shape: LaunchShape, stream: int) -> Any:
         self._admit(function, shape)
@@ -395,6 +402,7 @@ class CudaDevice(Device):
             self._call(cu.cuCtxSynchronize)
         else:
             self._call(cu.cuStreamSynchronize, stream)
+        self.keeper.collect(most=None)
 
     def create_stream(self) -> int:
         return int(self._call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
@@ -402,8 +410,10 @@ class CudaDevice(Device):
     def destroy_stream(self, stream: int) -> None:
         self._call(cu.cuStreamDestroy, stream)
 
-    def create_event(self) -> int:
-        return int(self._call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DEFAULT))
+    def create_event(self, timed: bool = False) -> int:
+        flags = cu.CUevent_flags
+        flag = flags.CU_EVENT_DEFAULT if timed else flags.CU_EVENT_DISABLE_TIMING
+        return int(self._call(cu.cuEventCreate, flag))
 
     def destroy_event(self, event: int) -> None:
         self._call(cu.cuEventDestroy, event)
@@ -415,22 +425,43 @@ class CudaDevice(Device):
         self._call(cu.cuStreamWaitEvent, stream, event, 0)
 
     def is_capturing(self, stream: int) -> bool:
-        """Whether work on `stream` is going into a graph. The default stream's never is."""
-        idle = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
-        return bool(stream and self._call(cu.cuStreamIsCapturing, stream) != idle)
+        return bool(self._call(_is_capturing, stream))
 
-    def order(self, stream: int, after: int) -> None:
-        """Makes `stream` wait for the work now on `after`, unless a graph is being captured.
+    def refuse_during_capture(self, cause: str, remedy: str) -> None:
+        """No call tells whether any stream is being captured, but then a query is forbidden."""
+        event = self.create_event()
+        try:
+            self._call(_has_happened, event)
+        except DeviceError as error:
+            if "STREAM_CAPTURE" not in error.cause:
+                raise
+            raise DeviceError(cause, remedy) from None
+        finally:
+            self.destroy_event(event)
 
-        A graph cannot depend on work outside it, so there the order is left to whoever replays it.
-        """
-        if not self.is_capturing(stream):
-            event = self.create_event()
-            try:
-                self.record_event(event, after)
-                self.wait_event(event, stream)
-            finally:
-                self.destroy_event(event)
+    def capture_id(self, stream: int) -> int:
+        """Of the capture that `stream` is in. No other capture in this process has it."""
+        return int(self._call(_capture_info, stream)[0])
+
+    def keep_for_graph(self, stream: int, thing: object) -> None:
+        """Keeps `thing` alive as long as the graph that `stream` is capturing can be replayed."""
+        graph = self._call(_capture_info, stream)[1]
+        self.keeper.keep(thing, until=graph_watch(graph, self._call))
+
+    def keep_for_stream(self, stream: int, thing: object) -> None:
+        """Keeps `thing` alive until the work that is now on `stream` is done."""
+        if self.is_capturing(stream):
+            return self.keep_for_graph(stream, thing)
+        self.keeper.collect()
+        self.record_event(event := self.create_event(), stream)
+
+        def is_done() -> bool:
+            with outside_any_capture():
+                if has_happened := bool(self._call(_has_happened, event)):
+                    self.destroy_event(event)
+            return has_happened
+
+        self.keeper.keep(thing, until=is_done)
 
     def synchronize_event(self, event: int) -> None:
         self._call(cu.cuEventSynchronize, event)

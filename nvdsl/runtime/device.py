@@ -86,16 +86,15 @@ class Device(ABC):
     info: DeviceInfo
 
     @abstractmethod
-    def alloc(self, nbytes: int, name: str = "") -> int:
-        """Allocates memory aligned to 256 bytes. `name` is what reports call it."""
+    def alloc(self, nbytes: int, name: str = "", stream: int | None = None) -> int:
+        """Allocates memory aligned to 256 bytes. `name` is what reports call it.
 
-    def alloc_for(self, stream: int, nbytes: int, name: str = "") -> int:
-        """Memory that only work on `stream` uses. In a captured graph, each replay has its own."""
-        return self.alloc(nbytes, name)
+        With a `stream` it comes from the pool, and only work that follows on there may use it.
+        """
 
     @abstractmethod
-    def free(self, address: int) -> None:
-        """Frees an allocation once the work already queued is done with it."""
+    def free(self, address: int, stream: int | None = None) -> None:
+        """Frees an allocation after the work that is queued on `stream`, or else after all work."""
 
     @abstractmethod
     def copy(self, destination: int, source: int, nbytes: int, stream: int = 0) -> None:
@@ -114,12 +113,18 @@ class Device(ABC):
         """Returns the 128 opaque bytes that a kernel takes by value."""
 
     @abstractmethod
+    def replace_map_address(self, encoded: bytes, address: int) -> bytes:
+        """The same tensor map, of an array at another address."""
+
+    @abstractmethod
     def launch(self, function: Any, shape: LaunchShape, parameters: int, stream: int = 0) -> None:
         """Queues a kernel. `parameters` is the host address of one pointer per parameter."""
 
-    def prepare(self, function: Any, shape: LaunchShape, stream: int) -> Callable[[int], None]:
-        """`launch`, for many calls that differ only in their parameters."""
-        return lambda parameters: self.launch(function, shape, parameters, stream)
+    def prepare(
+        self, function: Any, shape: LaunchShape, parameters: int, stream: int
+    ) -> Callable[[], None]:
+        """`launch`, for many calls by one thread at a time. Only the parameters' values change."""
+        return lambda: self.launch(function, shape, parameters, stream)
 
     @abstractmethod
     def synchronize(self, stream: int | None = None) -> None:
@@ -132,7 +137,7 @@ class Device(ABC):
     def destroy_stream(self, stream: int) -> None: ...
 
     @abstractmethod
-    def create_event(self) -> int: ...
+    def create_event(self, timed: bool = False) -> int: ...
 
     @abstractmethod
     def destroy_event(self, event: int) -> None: ...
@@ -143,6 +148,20 @@ class Device(ABC):
     @abstractmethod
     def wait_event(self, event: int, stream: int = 0) -> None:
         """Makes later work on `stream` wait for the event."""
+
+    def order(self, stream: int, after: int) -> None:
+        """Makes later work on `stream` wait for the work that is now on `after`."""
+        if stream != after:
+            event = self.create_event()
+            try:
+                self.record_event(event, after)
+                self.wait_event(event, stream)
+            finally:
+                self.destroy_event(event)
+
+    def is_capturing(self, stream: int) -> bool:
+        """Whether a graph capture has the stream, so that work on it would not simply run."""
+        return False
 
     @abstractmethod
     def synchronize_event(self, event: int) -> None: ...
@@ -160,4 +179,5 @@ class Device(ABC):
         """Pins host memory, and lets kernels reach it at its own address."""
 
     @abstractmethod
-    def unregister_host(self, address: int) -> None: ...
+    def unregister_host(self, address: int) -> None:
+        """Queued work must be done with the memory."""

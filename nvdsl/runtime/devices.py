@@ -12,6 +12,9 @@ from nvdsl.runtime.device import Device, DeviceInfo
 
 OLDEST_GPU = (7, 5)
 
+#: A setting by its name, both in bytes. `os.environ.get` would be a fifth of a launch.
+setting = os.environ._data.get  # type: ignore[attr-defined]
+
 _opening = threading.Lock()
 _opened: dict[int | None, Device] = {}
 
@@ -46,18 +49,18 @@ def gpu_count() -> int:
 
 
 def device_setting() -> str:
-    setting = os.environ.get("NVDSL_DEVICE") or "auto"
-    if setting not in ("auto", "cuda", "sim"):
-        raise ArgumentError(f"NVDSL_DEVICE is {setting!r}", "Set it to cuda, sim or auto.")
-    return setting
+    choice = os.fsdecode(setting(b"NVDSL_DEVICE") or "auto")
+    if choice not in ("auto", "cuda", "sim"):
+        raise ArgumentError(f"NVDSL_DEVICE is {choice!r}", "Set it to cuda, sim or auto.")
+    return choice
 
 
 def default_device() -> Device:
     """Where a call runs when none of its arguments is on a device."""
-    setting = device_setting()
-    if setting == "sim":
+    choice = device_setting()
+    if choice == "sim":
         return simulator()
-    if setting == "cuda":
+    if choice == "cuda":
         if not gpu_count():
             raise DeviceError(
                 "NVDSL_DEVICE is cuda, but no NVIDIA driver with a GPU was found",

@@ -15,8 +15,10 @@ from nvdsl.errors import ArgumentError, CompileError
 from nvdsl.runtime import devices, launch, tensor_maps
 from nvdsl.runtime.arrays import view_of
 from nvdsl.runtime.device import Device, Image, LaunchShape
+from nvdsl.runtime.ordering import in_order
+from nvdsl.runtime.ptx_writes import written_names
 from nvdsl.runtime.spans import spans_of
-from nvdsl.runtime.streams import launch_stream, release_quietly
+from nvdsl.runtime.streams import release_quietly
 from nvdsl.runtime.views import ArrayView
 
 _COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
@@ -97,12 +99,18 @@ def _parse_parameter(declaration: str) -> _Parameter:
 class PtxKernel:
     """A kernel of a `PtxModule`, launched as `kernel[grid, block](*args)`."""
 
-    def __init__(self, module: PtxModule, name: str, parameters: str, directives: str) -> None:
+    def __init__(
+        self, module: PtxModule, name: str, parameters: str, directives: str, body: str
+    ) -> None:
         self.name = name
-        self._module = module
+        self._module, self._body = module, body
         self._parameters = [_parse_parameter(p) for p in parameters.split(",") if p.strip()]
         cluster = _CLUSTER.search(directives)
         self._cluster = cluster and tuple(map(int, cluster[1].split(",")))
+
+    @functools.cached_property
+    def _written_names(self) -> set[str]:
+        return written_names(self._body)
 
     def __getitem__(self, subscript: Any) -> Callable[..., None]:
         grid, block = launch.grid_and_block(subscript)
@@ -129,7 +137,7 @@ class PtxKernel:
         fields: list[dict[int | None, Any]] = [
             dict(each) if isinstance(each, dict) else {None: each} for each in arguments
         ]
-        slots, views, names = [], [], []
+        slots, views, names, written = [], [], [], []
         for parameter, values in zip(self._parameters, fields, strict=True):
             for offset, value in values.items():
                 name = parameter.name if offset is None else f"{parameter.name}+{offset}"
@@ -138,6 +146,9 @@ class PtxKernel:
                     slots.append((values, offset))
                     views.append(view)
                     names.append(name)
+                    # A struct's fields are not followed through the code.
+                    if offset is not None or parameter.name in self._written_names:
+                        written.append(view)
         device = launch.common_device(views, names) or self._module._default_device()
         if shape.dynamic_shared_bytes > (limit := device.info.max_shared_bytes_per_block):
             raise ArgumentError(
@@ -146,9 +157,11 @@ class PtxKernel:
             )
         if 0 in shape.grid:
             return
-        handle = launch_stream(stream, device, views)
         function = device.load(self._module._image, self.name)
-        with _on_device(device, views, names, handle) as addresses:
+        with (
+            in_order(stream, device, views, written) as handle,
+            _on_device(device, views, names, handle) as addresses,
+        ):
             for (values, offset), view, address in zip(slots, views, addresses, strict=True):
                 if isinstance(mapped := values[offset], tensor_maps.MappedArray):
                     values[offset] = tensor_maps.encode(device, mapped._layout, view, address)
@@ -170,8 +183,10 @@ def _on_device(
     results = []
     with contextlib.ExitStack() as allocations:
         for span in spans:
-            start = device.alloc(max(span.nbytes, 1), ", ".join(names[i] for i in span.members))
-            allocations.callback(release_quietly, device.free, start)
+            name = ", ".join(names[index] for index in span.members)
+            start = device.alloc(max(span.nbytes, 1), name, stream)
+            free = functools.partial(device.free, stream=stream)
+            allocations.callback(release_quietly, free, start)
             if span.nbytes:
                 device.copy(start, span.open(written=()), span.nbytes, stream)
                 results.append((span, start))
@@ -204,7 +219,11 @@ class PtxModule(Mapping[str, PtxKernel]):
         self._image = Image(text)
         code = _COMMENT.sub(" ", text)
         self._target = _TARGET.search(code)
-        self._kernels = {entry[0]: PtxKernel(self, *entry) for entry in _ENTRY.findall(code)}
+        # After the text before the first: each one's name, parameters, directives and body.
+        parts = [part or "" for part in _ENTRY.split(code)]
+        self._kernels = {
+            parts[at]: PtxKernel(self, *parts[at : at + 4]) for at in range(1, len(parts), 4)
+        }
         if not self._kernels:
             # The simulator's parser can say on which line the text goes wrong.
             devices.simulator().load(self._image, "")

@@ -7,15 +7,18 @@ import functools
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nvdsl.errors import ArgumentError, Error
 from nvdsl.runtime import devices
 from nvdsl.runtime.device import Device
+from nvdsl.runtime.streams import LEGACY_STREAM
+from nvdsl.runtime.torch_tensors import TorchView
 from nvdsl.runtime.views import (
     ArrayView,
+    default_stream,
     element_type,
     numpy_view,
     require_aligned,
@@ -24,8 +27,6 @@ from nvdsl.runtime.views import (
 
 # DLDeviceType: plain and pinned host memory; device and managed memory.
 _DLPACK_HOST, _DLPACK_GPU = (1, 3), (2, 13)
-#: Both protocols call the default stream 1, as the driver also does.
-_LEGACY_STREAM = 1
 
 
 def is_torch(value: Any) -> bool:
@@ -56,15 +57,16 @@ def foreign_view(value: Any, name: str) -> ArrayView | None:
         return None
     try:
         view = read(value, name)
+        address = view.address
     except (AttributeError, BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(
             f"{name} is a {type(value).__name__} whose memory cannot be reached: {error}",
             "Pass a plain, dense array that lies on the CPU or on one GPU.",
         ) from error
-    if view.low < view.high:
-        if not view.low:
+    if view.reach[1]:
+        if not address:
             raise ArgumentError(f"{name} has no memory behind it", "Pass a plain, dense array.")
-        require_aligned(view.address % view.dtype.itemsize == 0, view.dtype, name)
+        require_aligned(address % view.dtype.itemsize == 0, view.dtype, name)
     return view
 
 
@@ -89,7 +91,10 @@ def _torch_view(tensor: Any, name: str) -> ArrayView:
     dtype = _known_type(tensor.dtype, name)
     device = _gpu(tensor.get_device(), name) if tensor.is_cuda else None
     shape, strides, storage = tuple(tensor.shape), tensor.stride(), tensor.untyped_storage()
-    view = ArrayView(tensor.data_ptr(), shape, strides, dtype, device, True, storage)
+    view = TorchView(tensor.data_ptr(), shape, strides, dtype, device, True, storage)
+    view.tensor = tensor
+    if view.reach[1] and view.offset + view.reach[1] > storage.nbytes():
+        raise ArgumentError(f"{name} has no memory behind it", "Pass a plain, dense array.")
     if device:
         view.current_stream = _torch_stream(device.info.index)
     return view
@@ -101,13 +106,26 @@ def _torch_stream(index: int) -> Callable[[], int]:
     return functools.partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, index)
 
 
+def _torch_has_used_a_gpu() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.cuda.is_initialized())
+
+
 def torch_whereabouts() -> tuple[Device, int] | None:
     """PyTorch's current GPU and stream, if it has used a GPU."""
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized() or devices.device_setting() == "sim":
+    if not _torch_has_used_a_gpu() or devices.device_setting() == "sim":
         return None
-    index = torch.cuda.current_device()
+    index = sys.modules["torch"].cuda.current_device()
     return devices.gpu(index), _torch_stream(index)()
+
+
+def current_streams(index: int) -> dict[int, object]:
+    """PyTorch's and CuPy's on a GPU, each with what keeps it alive. PyTorch's last for good."""
+    streams: dict[int, object] = {_torch_stream(index)(): None} if _torch_has_used_a_gpu() else {}
+    if cupy := sys.modules.get("cupy"):
+        stream = cupy.cuda.get_current_stream(index)
+        streams[0 if stream.ptr == LEGACY_STREAM else stream.ptr] = stream
+    return streams
 
 
 def _interface_view(array: Any, name: str) -> ArrayView:
@@ -138,11 +156,13 @@ def _interface_view(array: Any, name: str) -> ArrayView:
 
 def _interface_stream(array: Any) -> int | None:
     stream: int | None = array.__cuda_array_interface__.get("stream")
-    return 0 if stream == _LEGACY_STREAM else stream
+    return 0 if stream == LEGACY_STREAM else stream
 
 
-def _default_stream() -> int:
-    return 0
+class Export(NamedTuple):
+    """What keeps a DLPack array's memory, which its owner may reuse on any stream."""
+
+    capsule: object
 
 
 def _dlpack_view(array: Any, name: str) -> ArrayView:
@@ -153,15 +173,17 @@ def _dlpack_view(array: Any, name: str) -> ArrayView:
         raise BufferError(f"it is on a device of DLPack's type {int(kind)}")
     device = _gpu(index, name) if kind in _DLPACK_GPU else None
     # The array's library makes the default stream wait until the array is ready.
-    exported = StridedMemoryView.from_dlpack(array, _LEGACY_STREAM if device else -1)
+    exported = StridedMemoryView.from_dlpack(array, LEGACY_STREAM if device else -1)
     # cuda.core does not know DLPack's codes for fp8.
     declared = getattr(array, "dtype", None)
     dtype = element_type(declared if "float8" in str(declared) else exported.dtype, name)
     strides = exported.strides or row_major_strides(exported.shape)
     writable = not exported.readonly
-    view = ArrayView(exported.ptr, exported.shape, strides, dtype, device, writable, exported)
+    view = ArrayView(
+        exported.ptr, exported.shape, strides, dtype, device, writable, Export(exported)
+    )
     if device:
-        view.current_stream = _default_stream
+        view.current_stream = default_stream
     return view
 
 

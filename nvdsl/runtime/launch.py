@@ -6,7 +6,6 @@ import ctypes
 import functools
 import math
 import operator
-import os
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -24,18 +23,13 @@ MAX_CLUSTER_BLOCKS = 16
 
 MAX_REMEMBERED = 4096
 
-#: A setting by its name, both in bytes. `os.environ.get` would be a fifth of a launch.
-setting = os.environ._data.get  # type: ignore[attr-defined]
 
-
-class Memo(dict[Any, Any]):
-    """A bounded table that threads may share. A hit costs no more than a dict's."""
-
-    def keep(self, key: Hashable, value: Any) -> Any:
-        if len(self) >= MAX_REMEMBERED:
-            self.clear()
-        self[key] = value
-        return value
+def keep(table: dict[Any, Any], key: Hashable, value: Any) -> Any:
+    """Adds to a bounded table that threads may share. A plain dict is the quickest to read."""
+    if len(table) >= MAX_REMEMBERED:
+        table.clear()
+    table[key] = value
+    return value
 
 
 def dim3(value: Any, what: str, least: int, limits: Dim3) -> Dim3:

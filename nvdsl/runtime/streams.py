@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import threading
 import weakref
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable
+from typing import Any
 
 from nvdsl.errors import ArgumentError, Error
 from nvdsl.runtime.device import Device
 from nvdsl.runtime.devices import default_device, describe
-from nvdsl.runtime.views import ArrayView
 
-if TYPE_CHECKING:
-    from nvdsl.runtime.cuda import CudaDevice
+#: The driver's other name for stream 0, which is also the array protocols'.
+LEGACY_STREAM = 1
+_PER_THREAD_STREAM = 2
 
 
 def release_quietly(release: Callable[[int], None], handle: int) -> None:
@@ -27,13 +29,71 @@ def release_with(owner: object, release: Callable[[int], None], handle: int) -> 
     weakref.finalize(owner, release_quietly, release, handle).atexit = False
 
 
+class Queue:
+    """A stream as an array remembers it.
+
+    Another library may destroy its stream at any time, and any stream may start to capture. So
+    what is waited for is an event, recorded after each use. The default stream needs none.
+    """
+
+    def __init__(self, device: Device, handle: int, is_ours: bool = False) -> None:
+        self.device, self.handle = device, handle
+        #: Whether the handle is good for as long as this object lives.
+        self.is_alive = is_ours or not handle
+        if is_ours:
+            release_with(self, device.destroy_stream, handle)
+        _queues[_key(device, handle)] = self
+
+    @functools.cached_property
+    def _event(self) -> int:
+        release_with(self, self.device.destroy_event, event := self.device.create_event())
+        return event
+
+    def record(self) -> None:
+        if self.handle:
+            self.device.record_event(self._event, self.handle)
+
+    def precede(self, stream: int) -> None:
+        """Makes later work on `stream` wait for what was recorded."""
+        if self.handle:
+            self.device.wait_event(self._event, stream)
+        else:
+            self.device.order(stream, after=0)
+
+    def synchronize(self) -> None:
+        if self.handle:
+            self.device.synchronize_event(self._event)
+        elif not self.device.is_capturing(0):
+            self.device.synchronize(0)
+
+
+_queues: weakref.WeakValueDictionary[Any, Queue] = weakref.WeakValueDictionary()
+
+
+def _key(device: Device, handle: int) -> Any:
+    return device, handle, handle == _PER_THREAD_STREAM and threading.get_ident()
+
+
+def queue_of(device: Device, handle: int) -> Queue:
+    """For work that is about to go to a stream that is not being captured."""
+    queue = _queues.get(_key(device, handle)) or Queue(device, handle)
+    if not queue.is_alive:
+        # The handle may by now be that of a new stream.
+        queue.precede(handle)
+    return queue
+
+
+def new_queue(device: Device) -> Queue:
+    return Queue(device, device.create_stream(), is_ours=True)
+
+
 class Stream:
     """A queue of work. Pass it as `stream=` to a launch or a copy."""
 
     def __init__(self) -> None:
         self._device = default_device()
-        self._handle = self._device.create_stream()
-        release_with(self, self._device.destroy_stream, self._handle)
+        self._queue = new_queue(self._device)
+        self._handle = self._queue.handle
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self._handle
@@ -57,7 +117,7 @@ class Event:
 
     def __init__(self) -> None:
         self._device = default_device()
-        self._handle = self._device.create_event()
+        self._handle = self._device.create_event(timed=True)
         release_with(self, self._device.destroy_event, self._handle)
 
     def record(self, stream: Any = None) -> None:
@@ -85,28 +145,14 @@ def stream_handle(stream: Any, device: Device) -> int:
             )
         return stream._handle
     if isinstance(stream, int):
-        return stream
-    if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1])
-    if hasattr(stream, "cuda_stream"):
-        return int(stream.cuda_stream)
-    raise ArgumentError(
-        f"stream is a {type(stream).__name__}",
-        "Pass an nv.Stream, a driver handle, or a stream that has __cuda_stream__.",
-    )
-
-
-def launch_stream(stream: Any, device: Device, views: Iterable[ArrayView]) -> int:
-    """The stream for work on `views`: the one given, or else their own library's current one.
-
-    If their libraries are working on other streams, it is made to wait for those.
-    """
-    asks = [view.current_stream for view in views if view.current_stream]
-    if not asks:
-        return stream_handle(stream, device)
-    theirs = [handle for ask in dict.fromkeys(asks) if (handle := ask()) is not None]
-    chosen = next(filter(None, theirs), 0) if stream is None else stream_handle(stream, device)
-    for other in {*theirs} - {chosen}:
-        # Only an array on a GPU has a stream.
-        cast("CudaDevice", device).order(chosen, after=other)
-    return chosen
+        handle = stream
+    elif hasattr(stream, "__cuda_stream__"):
+        handle = int(stream.__cuda_stream__()[1])
+    elif hasattr(stream, "cuda_stream"):
+        handle = int(stream.cuda_stream)
+    else:
+        raise ArgumentError(
+            f"stream is a {type(stream).__name__}",
+            "Pass an nv.Stream, a driver handle, or a stream that has __cuda_stream__.",
+        )
+    return 0 if handle == LEGACY_STREAM else handle

@@ -12,7 +12,8 @@ import numpy as np
 from nvdsl.errors import ArgumentError
 from nvdsl.runtime.arrays import require_view
 from nvdsl.runtime.device import Device, TensorMapFields
-from nvdsl.runtime.launch import MAX_REMEMBERED, Memo, are_ints, is_plain_tensor, setting
+from nvdsl.runtime.devices import setting
+from nvdsl.runtime.launch import MAX_REMEMBERED, are_ints, is_plain_tensor, keep
 from nvdsl.runtime.views import ArrayView
 
 MAX_RANK = 5
@@ -115,7 +116,7 @@ def _mapping(
 
 
 _known_mapping = functools.lru_cache(maxsize=MAX_REMEMBERED)(_mapping)
-_mapped_tensors = Memo()
+_mapped_tensors: dict[Any, Any] = {}
 
 
 def check_map_address(address: int) -> None:
@@ -134,31 +135,48 @@ def encoded_extents(view: ArrayView) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return view.shape, (*(stride if size > 1 else neutral for size, stride in outer), 1)
 
 
-def encode(device: Device, layout: BoxLayout, view: ArrayView, address: int) -> bytes:
-    return _encode(device, layout, address, *encoded_extents(view))
+_encoders: dict[Any, Any] = {}
 
 
-@functools.lru_cache(maxsize=4096)
-def _encode(
-    device: Device,
-    layout: BoxLayout,
-    address: int,
-    sizes: tuple[int, ...],
-    strides: tuple[int, ...],
-) -> bytes:
-    check_map_address(address)
-    return device.encode_tensor_map(
-        TensorMapFields(
-            layout.data_type,
-            address,
-            sizes[::-1],
-            tuple(stride * layout.dtype.itemsize for stride in reversed(strides[:-1])),
-            layout.copy_box[::-1],
-            element_strides=(1,) * len(sizes),
-            swizzle=SWIZZLE_MODES[layout.swizzle],
-            l2_promotion=_L2_PROMOTION_128B,
-        )
+def encoder(device: Device, fields: TensorMapFields) -> Callable[[int], bytes]:
+    """Gives the map for an address. A layout is encoded once, and then only has that patched."""
+    key = device, fields._replace(address=0)
+    known: Callable[[int], bytes] = _encoders.get(key) or keep(
+        _encoders, key, functools.partial(_patched, device, device.encode_tensor_map(fields))
     )
+    return known
+
+
+@functools.lru_cache(maxsize=MAX_REMEMBERED)
+def _patched(device: Device, encoded: bytes, address: int) -> bytes:
+    return device.replace_map_address(encoded, address)
+
+
+def map_encoder(
+    device: Device, layout: BoxLayout, view: ArrayView, address: int
+) -> Callable[[int], bytes]:
+    """For arrays that are laid out as `view`, of which one is at `address` on the device."""
+    check_map_address(address)
+    fields = _fields(layout, *encoded_extents(view))
+    return encoder(device, fields._replace(address=address))
+
+
+@functools.lru_cache(maxsize=MAX_REMEMBERED)
+def _fields(layout: BoxLayout, sizes: tuple[int, ...], strides: tuple[int, ...]) -> TensorMapFields:
+    return TensorMapFields(
+        layout.data_type,
+        0,
+        sizes[::-1],
+        tuple(stride * layout.dtype.itemsize for stride in reversed(strides[:-1])),
+        layout.copy_box[::-1],
+        element_strides=(1,) * len(sizes),
+        swizzle=SWIZZLE_MODES[layout.swizzle],
+        l2_promotion=_L2_PROMOTION_128B,
+    )
+
+
+def encode(device: Device, layout: BoxLayout, view: ArrayView, address: int) -> bytes:
+    return map_encoder(device, layout, view, address)(address)
 
 
 class MappedArray:
@@ -186,21 +204,22 @@ class MappedArray:
         self._source: Any = view
 
     def _map_tensor(self, x: Any, box: Any, swizzle: Any) -> None:
-        """Maps of one PyTorch tensor on a GPU share a view, which takes long to make."""
+        """PyTorch's tensors of one layout on a GPU are checked once, as that takes long."""
         try:
-            facts = x.data_ptr(), x.dtype, x.shape, x.stride(), x.get_device(), x.is_neg()
+            address, storage = x.data_ptr(), x.untyped_storage()
+            facts = x.dtype, x.shape, x.stride(), x.get_device(), x.is_neg()
         except RuntimeError:
             return self._map(x, box, swizzle, _known_mapping)
         key = facts, box, swizzle, setting(b"NVDSL_DEVICE")
-        if known := _mapped_tensors.get(key):
-            self.shape, self._layout, self._source = known
-        else:
-            self._map(x, box, swizzle, _known_mapping)
-            if self._source.device is None:
-                return
-            self._source.owner = None
-            _mapped_tensors.keep(key, (self.shape, self._layout, self._source))
-        self._storage_kept_alive = x.untyped_storage()
+        if address and not address % TMA_ALIGNMENT and (known := _mapped_tensors.get(key)):
+            self.shape, self._layout, view = known
+            self._source = view.moved_to(x, storage, address - storage.data_ptr())
+            return
+        self._map(x, box, swizzle, _known_mapping)
+        if self._source.device is not None:
+            # The table must not keep the tensor's memory.
+            layout_alone = self._source.moved_to(None, None, 0)
+            keep(_mapped_tensors, key, (self.shape, self._layout, layout_alone))
 
     @property
     def box(self) -> tuple[int, ...]:

@@ -26,6 +26,10 @@ ELEMENT_TYPES = frozenset(
 )
 
 
+def default_stream() -> int:
+    return 0
+
+
 class ArrayView:
     """An array as a launch sees it. `device` is None for the host's memory."""
 
@@ -34,9 +38,8 @@ class ArrayView:
         "current_stream",
         "device",
         "dtype",
-        "high",
-        "low",
         "owner",
+        "reach",
         "shape",
         "strides",
         "writable",
@@ -50,16 +53,19 @@ class ArrayView:
         dtype: np.dtype[Any],
         device: Device | None,
         writable: bool,
-        owner: object,
+        owner: Any,
     ) -> None:
+        self.owner = owner
         self.address = address
-        self.shape = shape
         self.dtype = dtype
         self.device = device
         self.writable = writable
-        self.owner = owner
         #: Asks the array's own library which stream it is working on at this moment.
         self.current_stream: Callable[[], int | None] | None = None
+        self._lay_out(shape, strides)
+
+    def _lay_out(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+        self.shape = shape
         #: In elements.
         self.strides = strides
         low, high = 0, 1
@@ -71,9 +77,37 @@ class ArrayView:
                 low += (size - 1) * stride
             else:
                 high += (size - 1) * stride
-        #: The addresses of the first byte that it covers, and of the one after the last.
-        self.low = address + low * dtype.itemsize
-        self.high = address + high * dtype.itemsize
+        #: `low` and `high`, from the first element.
+        self.reach = low * self.dtype.itemsize, high * self.dtype.itemsize
+
+    def _copy(self) -> ArrayView:
+        view = object.__new__(ArrayView)
+        view.owner, view.address, view.current_stream = (
+            self.owner,
+            self.address,
+            self.current_stream,
+        )
+        view.dtype, view.device, view.writable = self.dtype, self.device, self.writable
+        view.shape, view.strides, view.reach = self.shape, self.strides, self.reach
+        return view
+
+    @property
+    def low(self) -> int:
+        """The address of the first byte that it covers."""
+        return self.address + self.reach[0]
+
+    @property
+    def high(self) -> int:
+        """The address after the last byte that it covers."""
+        return self.address + self.reach[1]
+
+    @property
+    def is_differentiated(self) -> bool:
+        """Whether the array's own library may now want a gradient of what is made from it."""
+        return False
+
+    def note_write(self) -> None:
+        """Tells the array's own library that the elements have changed."""
 
     @property
     def is_dense(self) -> bool:
@@ -103,16 +137,14 @@ class ArrayView:
                 f"shape {shape} and strides {strides} describe no array",
                 "Give each axis a size of 0 or more, and a stride.",
             )
-        view = ArrayView(
-            self.address, shape, strides, self.dtype, self.device, self.writable, self.owner
-        )
-        if view.low < self.low or view.high > self.high:
+        view = self._copy()
+        view._lay_out(shape, strides)
+        if view.reach[0] < self.reach[0] or view.reach[1] > self.reach[1]:
             raise ArgumentError(
                 f"shape {shape} and strides {strides} reach outside the array, "
                 f"which has shape {self.shape} and strides {self.strides}",
                 "Count strides in elements, not bytes.",
             )
-        view.current_stream = self.current_stream
         return view
 
     def as_numpy(self, address: int | None = None) -> NDArray[Any]:

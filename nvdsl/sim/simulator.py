@@ -45,7 +45,7 @@ class Simulator(Device):
         self._launch_numbers = count(1)
         self._profiles: list[LaunchProfile] | None = None
 
-    def alloc(self, nbytes: int, name: str = "") -> int:
+    def alloc(self, nbytes: int, name: str = "", stream: int | None = None) -> int:
         with self._lock:
             return self._heap.allocate(nbytes, name).start
 
@@ -53,7 +53,7 @@ class Simulator(Device):
         with self._lock:
             return self._heap.allocate(nbytes, name, managed=True).start
 
-    def free(self, address: int) -> None:
+    def free(self, address: int, stream: int | None = None) -> None:
         with self._lock:
             allocation = self._heap.starting_at(address)
             self._streams.when_idle(lambda: self._heap.release(allocation))
@@ -116,6 +116,9 @@ class Simulator(Device):
     def encode_tensor_map(self, fields: TensorMapFields) -> bytes:
         return tensor_map.encode(fields)
 
+    def replace_map_address(self, encoded: bytes, address: int) -> bytes:
+        return tensor_map.encode(tensor_map.decode(encoded)._replace(address=address))
+
     def launch(self, function: Any, shape: LaunchShape, parameters: int, stream: int = 0) -> None:
         if not isinstance(function, Kernel) or function.program.heap is not self._heap:
             raise DeviceError("this kernel was not loaded by this simulator")
@@ -157,7 +160,7 @@ class Simulator(Device):
         with self._lock:
             self._streams.destroy(stream)
 
-    def create_event(self) -> int:
+    def create_event(self, timed: bool = False) -> int:
         with self._lock:
             return self._streams.create_event()
 

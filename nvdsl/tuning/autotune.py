@@ -17,12 +17,12 @@ from nvdsl.frontend.annotations import COMPILE_TIME
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.frontend.functions import Traceable
 from nvdsl.frontend.kernels import Kernel
-from nvdsl.frontend.rehearsal import rehearsing
 from nvdsl.language.tracing import tracing
 from nvdsl.runtime import devices
 from nvdsl.runtime.device import Device
-from nvdsl.runtime.launch import Memo, grid_and_block
-from nvdsl.runtime.streams import launch_stream
+from nvdsl.runtime.launch import grid_and_block, keep
+from nvdsl.runtime.observers import current_observer, is_dry_run
+from nvdsl.runtime.ordering import stream_for
 from nvdsl.runtime.views import ArrayView
 from nvdsl.tuning import results
 from nvdsl.tuning.shape_classes import arrays_in, spell
@@ -53,7 +53,8 @@ class Autotuned:
                 "Put it above @nv.kernel, or on a plain function that launches kernels.",
             )
         functools.update_wrapper(self, self._function, updated=())
-        self._key, self._chosen = key, Memo()
+        self._key = key
+        self._chosen: dict[Any, int] = {}
         self._tuned = {name for config in configs for name in config}
         self._parameters = list(inspect.signature(self._function).parameters)
         self._positional = self._parameters[: self._function.__code__.co_argcount]
@@ -149,7 +150,7 @@ class Autotuned:
             known: int | None = self._chosen.get(call)
             return self._decide(*call, run, pinned, views, stream) if known is None else known
 
-        can_tune = not tracing() and rehearsing() is None and len(pinned) < len(self._tuned)
+        can_tune = not tracing() and not is_dry_run() and len(pinned) < len(self._tuned)
         try:
             self.choice = choice = self.configs[fastest() if can_tune else 0] | pinned
         except Error as error:
@@ -169,7 +170,6 @@ class Autotuned:
         views: list[ArrayView],
         stream: Any,
     ) -> int:
-        from nvdsl.runtime.cuda import CudaDevice
         from nvdsl.tuning.trials import Trials
 
         configs = [config | pinned for config in self.configs]
@@ -178,8 +178,9 @@ class Autotuned:
         question = results.Question(self.__qualname__, self._digest, gpu, shape_class, labels)
         with _tuning:
             if (position := results.read_choice(question)) is None:
-                handle = launch_stream(stream, device, views)
-                if cast(CudaDevice, device).is_capturing(handle):
+                if observer := current_observer():
+                    observer.was_provisional()
+                if device.is_capturing(handle := stream_for(stream, device, views)):
                     return 0
                 runs = {configs.index(c): functools.partial(run, c) for c in configs}
                 trials = Trials(self.__name__, runs, labels.__getitem__)
@@ -189,7 +190,7 @@ class Autotuned:
                     return 0
                 outcomes = [trials.outcomes[configs.index(config)] for config in configs]
                 results.write_choice(question, position, outcomes)
-        self._chosen.keep((device, shape_class), position)
+        keep(self._chosen, (device, shape_class), position)
         return position
 
     @functools.cached_property

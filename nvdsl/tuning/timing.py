@@ -49,14 +49,15 @@ def measure(
     reset: Work = lambda: None,
 ) -> list[Timing]:
     """Each work must have run once. `reset` is queued before each, and is not timed."""
-    sweep = allocate(2 * device.info.l2_bytes if flush_l2 else 1, "u1", device)
+    sweep = allocate(2 * device.info.l2_bytes if flush_l2 else 1, "u1", device, stream)
     hold = hold_stream.configure(grid=1, block=1, stream=stream)
     samples: list[list[float]] = [[] for _ in works]
     host_seconds = [0.0] * len(works)
     with contextlib.ExitStack() as cleanup:
 
         def new_event() -> int:
-            cleanup.callback(release_quietly, device.destroy_event, event := device.create_event())
+            event = device.create_event(timed=True)
+            cleanup.callback(release_quietly, device.destroy_event, event)
             return event
 
         spans = [(new_event(), new_event()) for _ in works]

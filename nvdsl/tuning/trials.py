@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -11,8 +11,9 @@ from tqdm import tqdm
 
 from nvdsl.errors import ArgumentError, CompileError, Error
 from nvdsl.frontend.builds import Build
-from nvdsl.frontend.rehearsal import rehearsal
+from nvdsl.runtime import printing
 from nvdsl.runtime.device import Device
+from nvdsl.runtime.observers import DryRunEnds, observed_by
 from nvdsl.runtime.views import ArrayView
 from nvdsl.tuning.backups import Backup
 from nvdsl.tuning.timing import Work, measure
@@ -24,6 +25,48 @@ _FIRST_ROUNDS, _FINAL_ROUNDS = 3, 15
 _WITHIN_REACH = 1.2
 
 
+class _DryRun(Backup):
+    """Finds a run's kernels, so that all can be compiled at once. Its copies still happen."""
+
+    is_dry_run = True
+
+    def __init__(self, device: Device, stream: int) -> None:
+        super().__init__(stream)
+        self._device = device
+        self.builds: set[Build] = set()
+
+    def skipped(self, device: Device, builds: Sequence[Build]) -> None:
+        if device is not self._device:
+            raise CompileError(f"the {self._device.info.name} cannot run it")
+        self.builds.update(builds)
+
+
+@contextlib.contextmanager
+def _undone(device: Device, *backups: Backup) -> Iterator[None]:
+    def undo() -> None:
+        device.synchronize()
+        for backup in backups:
+            backup.restore()
+        device.synchronize()
+
+    device.synchronize()
+    try:
+        yield
+    except BaseException:
+        # After a fault the context refuses everything, and the fault is the error to raise.
+        with contextlib.suppress(Error):
+            undo()
+        raise
+    undo()
+
+
+def _written_by(run: Work, device: Device, journal: Backup, lasting: Backup) -> list[ArrayView]:
+    """Runs it, and puts back all that it wrote."""
+    with _undone(device, journal, lasting), observed_by(journal), contextlib.suppress(DryRunEnds):
+        run()
+    return journal.views
+
+
 class Trials:
     """`outcomes` gets each configuration's milliseconds, or why it was dropped."""
 
@@ -32,38 +75,26 @@ class Trials:
         self.outcomes: dict[int, float | str] = {}
 
     def fastest(self, device: Device, stream: int, exposed: Iterable[ArrayView]) -> int | None:
-        """`exposed` are arrays that a run may write other than by a traced kernel."""
+        """`exposed` are arrays that a run may write other than through nvdsl."""
         device.synchronize()
-        backup = Backup(stream)
-        backup.add(exposed)
-        try:
-            self._compile(self._trace(device, backup))
+        lasting = Backup(stream)
+        lasting.add(exposed, stream)
+        with observed_by(None), printing.muted(), _undone(device, lasting):
+            self._compile(self._trace(device, stream, lasting))
             for index, run in self._progress("trying", self._runs):
                 with self._dropped_if_unfit(index):
-                    backup.restore()
-                    run()
-                    device.synchronize()
-            return self._race(device, stream, backup) if self._runs else None
-        finally:
-            # After a fault the context refuses everything, and the fault is the error to raise.
-            with contextlib.suppress(Error):
-                backup.restore()
-                device.synchronize()
+                    first = _written_by(run, device, Backup(stream), lasting)
+                    # While the first's arrays are held, only one that outlives a call can recur.
+                    again = Backup(stream, only={view.low for view in first})
+                    lasting.add(_written_by(run, device, again, lasting), stream)
+            return self._race(device, stream, lasting) if self._runs else None
 
-    def _trace(self, device: Device, backup: Backup) -> dict[int, set[Build]]:
+    def _trace(self, device: Device, stream: int, lasting: Backup) -> dict[int, set[Build]]:
         builds = {}
         for index, run in self._progress("tracing", self._runs):
             with self._dropped_if_unfit(index):
-                with rehearsal() as first:
-                    run()
-                if any(launch.device is not device for launch in first):
-                    raise CompileError(f"the {device.info.name} cannot run it")
-                # While the first's arrays are held, only one that outlives a call can recur.
-                with rehearsal() as second:
-                    run()
-                seen = {view.low for launch in first for view in launch.written}
-                backup.add(v for launch in second for v in launch.written if v.low in seen)
-                builds[index] = {launch.build for launch in second}
+                _written_by(run, device, dry_run := _DryRun(device, stream), lasting)
+                builds[index] = dry_run.builds
         return builds
 
     def _compile(self, builds: dict[int, set[Build]]) -> None:

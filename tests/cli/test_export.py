@@ -173,7 +173,7 @@ def test_a_host_program_frees_all_whichever_call_fails(driver, twice_library):
     start = len(driver.calls)
     assert call() == SUCCESS
     for position, name in enumerate(driver.calls[start:]):
-        if name not in ("cuMemFree", "cuEventDestroy", "cuStreamDestroy", "cuCtxPopCurrent"):
+        if name not in ("cuMemFreeAsync", "cuEventDestroy", "cuStreamDestroy", "cuCtxPopCurrent"):
             driver.fail(position)
             assert call() == OUT_OF_MEMORY, name
             assert "CUDA_ERROR_OUT_OF_MEMORY" in last_error()

@@ -32,3 +32,4 @@ def captured(stream):
     finally:
         ended = cu.cuStreamEndCapture(stream)
     result.append(ok(cu.cuGraphInstantiate(ok(ended), 0)))
+    ok(cu.cuGraphDestroy(ended[1]))

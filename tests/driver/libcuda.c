@@ -59,8 +59,11 @@ CUresult cuGetProcAddress(const char *name, void **out, int version, cuuint64_t 
                    (version >= 12050 && !strcmp(name, "cuStreamGetCtx"));
   void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   char versioned[128];
-  snprintf(versioned, sizeof versioned, "%s_v2", name);
-  *out = dlsym(self, versioned);
+  *out = NULL;
+  for (int suffix = 3; suffix > 1 && !*out; suffix--) {
+    snprintf(versioned, sizeof versioned, "%s_v%d", name, suffix);
+    *out = dlsym(self, versioned);
+  }
   if (!*out && !superseded) *out = dlsym(self, name);
   if (found) *found = *out ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
   (void)flags;
@@ -114,6 +117,9 @@ ENTRY(cuMemAllocManaged, (CUdeviceptr *out, size_t size, unsigned flags), P(out)
 ENTRY(cuMemAllocAsync, (CUdeviceptr *out, size_t size, CUstream stream), P(out), size, P(stream))
 ENTRY(cuMemFree, (CUdeviceptr address), address)
 ENTRY(cuMemFreeAsync, (CUdeviceptr address, CUstream stream), address, P(stream))
+ENTRY(cuDeviceGetMemPool, (CUmemoryPool *out, CUdevice device), P(out), device)
+ENTRY(cuMemPoolGetAttribute, (CUmemoryPool pool, CUmemPool_attribute key, void *out), P(pool), key, P(out))
+ENTRY(cuMemPoolSetAttribute, (CUmemoryPool pool, CUmemPool_attribute key, void *value), P(pool), key, P(value))
 ENTRY(cuMemHostRegister, (void *address, size_t size, unsigned flags), P(address), size, flags)
 ENTRY(cuMemHostUnregister, (void *address), P(address))
 ENTRY(cuMemcpy, (CUdeviceptr to, CUdeviceptr from, size_t size), to, from, size)
@@ -135,6 +141,7 @@ HOT_ENTRY(cuTensorMapEncodeTiled,
            const cuuint64_t *strides, const cuuint32_t *box, const cuuint32_t *steps, CUtensorMapInterleave interleave,
            CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill),
           P(out), type, rank, P(address), P(sizes), P(strides), P(box), P(steps), interleave, swizzle, promotion, fill)
+HOT_ENTRY(cuTensorMapReplaceAddress, (CUtensorMap *map, void *address), P(map), P(address))
 
 ENTRY(cuModuleLoadData, (CUmodule *out, const void *image), P(out), P(image))
 ENTRY(cuModuleLoadDataEx, (CUmodule *out, const void *image, unsigned count, CUjit_option *keys, void **values),
@@ -168,15 +175,28 @@ HOT_ENTRY(cuStreamSynchronize, (CUstream stream), P(stream))
 HOT_ENTRY(cuStreamWaitEvent, (CUstream stream, CUevent event, unsigned flags), P(stream), P(event), flags)
 ENTRY(cuEventCreate, (CUevent *out, unsigned flags), P(out), flags)
 ENTRY(cuEventDestroy, (CUevent event), P(event))
-ENTRY(cuEventRecord, (CUevent event, CUstream stream), P(event), P(stream))
+HOT_ENTRY(cuEventRecord, (CUevent event, CUstream stream), P(event), P(stream))
+ENTRY(cuEventQuery, (CUevent event), P(event))
 ENTRY(cuEventSynchronize, (CUevent event), P(event))
 ENTRY(cuEventElapsedTime, (float *out, CUevent start, CUevent end), P(out), P(start), P(end))
 
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *out) {
+  if (stand_in_idle) *out = CU_STREAM_CAPTURE_STATUS_NONE;
+  return ASK_UNLESS_IDLE("cuStreamIsCapturing", P(stream), P(out));
+}
+
 ENTRY(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode *mode), P(mode))
 ENTRY(cuStreamBeginCapture, (CUstream stream, CUstreamCaptureMode mode), P(stream), mode)
-ENTRY(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus *out), P(stream), P(out))
+ENTRY(cuStreamGetCaptureInfo,
+      (CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
+       const CUgraphNode **nodes __attribute__((unused)), const CUgraphEdgeData **edges __attribute__((unused)), size_t *count),
+      P(stream), P(status), P(id), P(graph), P(count))
 ENTRY(cuStreamEndCapture, (CUstream stream, CUgraph *out), P(stream), P(out))
 ENTRY(cuGraphInstantiateWithFlags, (CUgraphExec *out, CUgraph graph, unsigned long long flags), P(out), P(graph), flags)
 ENTRY(cuGraphLaunch, (CUgraphExec graph, CUstream stream), P(graph), P(stream))
 ENTRY(cuGraphDestroy, (CUgraph graph), P(graph))
 ENTRY(cuGraphExecDestroy, (CUgraphExec graph), P(graph))
+ENTRY(cuUserObjectCreate, (CUuserObject *out, void *pointer, CUhostFn destructor, unsigned count, unsigned flags),
+      P(out), P(pointer), P(destructor), count, flags)
+ENTRY(cuGraphRetainUserObject, (CUgraph graph, CUuserObject object, unsigned count, unsigned flags),
+      P(graph), P(object), count, flags)

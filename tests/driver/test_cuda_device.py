@@ -166,7 +166,7 @@ def test_memory_streams_and_events(driver):
     device, pinned = CudaDevice(0), np.zeros(12, np.uint8)
     device.register_host(pinned.ctypes.data, 12)
     first, second = device.create_stream(), device.create_stream()
-    start, end = device.create_event(), device.create_event()
+    start, end = device.create_event(timed=True), device.create_event(timed=True)
     x, managed = device.alloc(12), device.alloc_managed(12)
 
     device.record_event(start, first)

@@ -5,7 +5,6 @@ import ctypes
 import dataclasses
 import gc
 import os
-import sys
 import threading
 import weakref
 from types import SimpleNamespace
@@ -21,7 +20,7 @@ from nvdsl.runtime import devices
 from nvdsl.runtime.device import Device
 from tests.driver.bindings import captured, current_context, enter_gpu
 from tests.driver.stand_in import on_stand_in
-from tests.interop.producers import ByInterface, OnGpu, new_stream
+from tests.interop.producers import ByInterface, Tensor, new_stream, pretend_pytorch
 
 pytestmark = pytest.mark.simulator
 
@@ -298,7 +297,7 @@ def test_threads_do_not_share_a_block_of_parameters(monkeypatch):
 
     def prepare(*args):
         queue = Device.prepare(simulator, *args)
-        return lambda parameters: (all_packed.wait(), queue(parameters))
+        return lambda: (all_packed.wait(), queue())
 
     monkeypatch.setattr(simulator, "prepare", prepare)
     threads = [
@@ -320,7 +319,7 @@ def round_trip(source: nv.TensorMap, destination: nv.TensorMap):
 
 
 @on_stand_in()
-def test_a_tensor_map_is_encoded_once_for_each_array(driver):
+def test_a_tensor_map_is_encoded_once_for_each_layout(driver):
     kernel, watch = nv.kernel(round_trip), Watch()
     values = [np.full((4, 8), n, np.float32) for n in range(2)]
     sources, out = list(map(nv.to_device, values)), nv.zeros((4, 8), nv.f32)
@@ -331,27 +330,10 @@ def test_a_tensor_map_is_encoded_once_for_each_array(driver):
     for source, expected in [*zip(sources, values, strict=True)] * 3:
         kernel[1, 1](mapped(source), mapped(out))
         assert_array_equal(out, expected)
-    assert (driver.calls.count("cuTensorMapEncodeTiled"), watch.general) == (3, 1)
+    assert (driver.calls.count("cuTensorMapEncodeTiled"), watch.general) == (1, 1)
+    assert driver.calls.count("cuTensorMapReplaceAddress") == 3
     with pytest.raises(nv.ArgumentError, match="would write on past its end"):
         kernel[1, 1](mapped(sources[0]), mapped(out[:, :6]))
-
-
-class Tensor(OnGpu):
-    """What is asked of a CUDA tensor, which a CPU build of PyTorch cannot make."""
-
-    is_cuda, negated, strides = True, False, (1,)
-
-    def __getattr__(self, name):
-        answers = {"is_neg": self.negated, "stride": self.strides, "untyped_storage": self}
-        return lambda: (answers | {"get_device": self.gpu, "data_ptr": self.address})[name]
-
-
-def pretend_pytorch():
-    """Gives the table of each GPU's current stream."""
-    current = collections.defaultdict(int)
-    internals = SimpleNamespace(_cuda_getCurrentRawStream=current.__getitem__)
-    sys.modules["torch"] = SimpleNamespace(Tensor=Tensor, _C=internals)
-    return current
 
 
 @on_stand_in(gpus=(90, 90))

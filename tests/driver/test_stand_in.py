@@ -192,3 +192,19 @@ def test_a_c_program_meets_an_injected_failure_and_its_leak_is_counted(c_program
     run = stand_in.run(command, fail_at="cuLaunchKernel", failure="LAUNCH_OUT_OF_RESOURCES")
     assert (run.returncode, run.stdout) == (1, "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES\n")
     assert run.leaks == ["16 bytes of device memory"]
+
+
+@on_stand_in()
+def test_giving_memory_back_waits_for_nothing(driver):
+    enter_gpu(0)
+    first, second = (ok(cu.cuStreamCreate(1)) for _ in range(2))
+    plain, pooled = ok(cu.cuMemAlloc(4)), ok(cu.cuMemAllocAsync(4, first))
+    refused(driver, cu.cuMemsetD32Async(pooled, 1, 1, second), "INVALID_VALUE")
+    for address in plain, pooled:
+        ok(cu.cuMemsetD32Async(address, 1, 1, first))
+    refused(driver, cu.cuMemFree(plain), "INVALID_VALUE")
+    refused(driver, cu.cuMemFreeAsync(pooled, second), "INVALID_VALUE")
+    ok(cu.cuMemFreeAsync(pooled, first))
+    ok(cu.cuStreamSynchronize(first))
+    ok(cu.cuMemFree(plain))
+    assert not driver.allocations

@@ -80,9 +80,9 @@ def test_whichever_driver_call_fails_nothing_leaks_and_nothing_is_half_done(driv
             assert_array_equal(y, 1 + amount)
         driver.fail(None)
         # What the driver refuses to take back stays with it. Each call first asks for the context.
-        refused = any(each.endswith(("Free", "Destroy")) for each in steps[position:][:2])
+        refused = any(each.endswith(("FreeAsync", "Destroy")) for each in steps[position:][:2])
         assert len(driver.leaks()) <= held + refused, (position, step, driver.leaks())
-    assert {"cuMemAlloc", "cuMemcpyAsync", "cuLaunchKernelEx", "cuStreamSynchronize"} <= failed
+    assert {"cuMemAllocAsync", "cuMemcpyAsync", "cuLaunchKernelEx", "cuStreamSynchronize"} <= failed
     y = ONES.copy()
     call(ONES, y)
     assert_array_equal(y, 1 + amount)

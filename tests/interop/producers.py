@@ -1,6 +1,8 @@
 """Arrays of other libraries on the stand-in's GPUs, each speaking one protocol and nothing else."""
 
+import collections
 import ctypes
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -56,6 +58,52 @@ class ByDlpack(OnGpu):
         # A DLTensor's device follows its data pointer.
         (ctypes.c_int * 2).from_address(tensor + 8)[:] = self.__dlpack_device__()
         return capsule
+
+
+class Tensor(OnGpu):
+    """What is asked of a CUDA tensor and its storage, for tests that need no real PyTorch."""
+
+    is_cuda, requires_grad, negated, strides = True, False, False, (1,)
+
+    def __getattr__(self, name):
+        answers = {"is_neg": self.negated, "stride": self.strides, "untyped_storage": self}
+        answers |= {"get_device": self.gpu, "data_ptr": self.address, "nbytes": 2**30}
+        return lambda: answers[name]
+
+
+def pretend_pytorch():
+    """Makes `Tensor` PyTorch's. Gives the table of each GPU's current stream."""
+    current = collections.defaultdict(int)
+    sys.modules["torch"] = SimpleNamespace(
+        Tensor=Tensor,
+        _C=SimpleNamespace(_cuda_getCurrentRawStream=current.__getitem__, _increment_version=len),
+        autograd=SimpleNamespace(graph=SimpleNamespace(increment_version=id)),
+        cuda=SimpleNamespace(is_initialized=lambda: True),
+    )
+    return current
+
+
+def pytorch_on_the_stand_in():
+    """The real PyTorch, whose CPU tensors from now on answer as if they were on GPU 0.
+
+    Those from its `on_gpu`, `empty` and `new_empty` lie in managed memory, which both sides reach.
+    """
+    import torch
+
+    def empty(shape, dtype, device=None):
+        nbytes = dtype.itemsize * int(np.prod(shape))
+        address = int(ok(cu.cuMemAllocManaged(nbytes, 1)))
+        memory = torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
+        return plain_empty(0, dtype=dtype).set_(memory.untyped_storage(), 0, shape)
+
+    enter_gpu(0)
+    plain_empty, torch.empty = torch.empty, empty
+    torch.on_gpu = lambda x: empty(x.shape, x.dtype).copy_(x)
+    torch.Tensor.new_empty = lambda _, shape, dtype: empty(shape, dtype)
+    torch.Tensor.is_cuda, torch.Tensor.get_device = True, lambda _: 0
+    torch.current_stream = 0
+    torch._C._cuda_getCurrentRawStream = lambda _: torch.current_stream
+    return torch
 
 
 def new_stream():

@@ -11,11 +11,12 @@ from cuda.bindings import driver as cu
 from numpy.testing import assert_array_equal
 
 import nvdsl as nv
+from nvdsl.runtime import devices
 from nvdsl.runtime.arrays import require_view, to_device
 from tests.driver.bindings import captured, current_context, enter_gpu, ok
 from tests.driver.kernels import INCREMENT
 from tests.driver.stand_in import on_stand_in
-from tests.interop.producers import ByDlpack, ByInterface, OnGpu, new_stream
+from tests.interop.producers import ByDlpack, ByInterface, Tensor, new_stream, pretend_pytorch
 
 ZEROS = np.zeros(4, np.int32)
 PROTOCOLS = [ByInterface, ByDlpack]
@@ -33,6 +34,7 @@ def fill_later(array, value, stream):
 @on_stand_in(gpus=(90, 90))
 def test_the_launch_goes_to_the_arrays_gpu_with_no_copy(driver, kind):
     x, elsewhere = kind(ZEROS, gpu=1), kind(ZEROS, gpu=0)
+    devices.gpu(1)
     driver.calls.clear()
     increment(x, x)
     assert not [call for call in driver.calls if call.startswith("cuMem") or "Synchron" in call]
@@ -99,21 +101,9 @@ def test_the_interface_gives_narrow_floats_and_strides(driver):
             require_view(SimpleNamespace(__cuda_array_interface__=backwards | change), "x")
 
 
-class Tensor(OnGpu):
-    """The few things that are asked of a CUDA tensor, which a CPU build of PyTorch cannot make."""
-
-    is_cuda = True
-
-    def __getattr__(self, name):
-        answers = {"is_neg": False, "stride": (1,), "untyped_storage": None}
-        return lambda: (answers | {"get_device": self.gpu, "data_ptr": self.address})[name]
-
-
 @on_stand_in(gpus=(90, 90))
 def test_pytorchs_stream_is_looked_up_at_each_launch(driver):
-    x, current = Tensor(ZEROS, gpu=1), {}
-    internals = SimpleNamespace(_cuda_getCurrentRawStream=current.__getitem__)
-    sys.modules["torch"] = SimpleNamespace(Tensor=Tensor, _C=internals)
+    x, current = Tensor(ZEROS, gpu=1), pretend_pytorch()
     mapped = nv.TensorMap(x, box=4, swizzle=None)
     for count in (1, 2):
         current[1] = new_stream()

@@ -1,5 +1,7 @@
 """Here the stand-in driver's events count instructions, so the fastest kernel is known."""
 
+import contextlib
+import io
 import json
 import os
 import shutil
@@ -12,6 +14,7 @@ from numpy.testing import assert_array_equal
 
 import nvdsl as nv
 from tests.driver.bindings import captured, ok
+from tests.driver.kernels import INCREMENT
 from tests.driver.stand_in import on_stand_in
 
 SLOW, QUICK = 400, 1
@@ -199,3 +202,68 @@ def test_mistakes_are_named(mistake, words):
     with pytest.raises(nv.ArgumentError, match=words) as caught:
         mistake()
     assert caught.value.place.file == __file__
+
+
+@nv.host
+def by_launch(x, waste: nv.Const[int]):
+    increment[1, 4](x, waste)
+
+
+@nv.host
+def by_store(x, waste: nv.Const[int]):
+    x[0:4] = x[0:4].load() + 1
+
+
+@nv.host
+def first_element(x):
+    return x[0]
+
+
+def after_a_result(x, waste):
+    if first_element(x) == 0:
+        by_launch(x, waste)
+
+
+WRITERS = {
+    "a host program's launch": by_launch,
+    "a host program's store": by_store,
+    "a write that depends on a result": after_a_result,
+    "foreign PTX": lambda x, _: nv.load_ptx(INCREMENT)["increment"][1, 4](x, x),
+    "a copy": lambda x, _: x.copy_from(x.numpy() + 1),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@on_stand_in(counts_instructions=True)
+def test_state_that_is_no_argument_is_written_once(driver, writer):
+    states = [nv.zeros(4, nv.i32), np.zeros(4, np.int32)][: 1 if writer == "a copy" else 2]
+
+    @nv.autotune(waste=[SLOW, QUICK])
+    def step(*, waste):
+        for state in states:
+            WRITERS[writer](state, waste)
+
+    step()
+    assert stored()
+    for state in states:
+        assert_array_equal(state, 1)
+
+
+@on_stand_in(counts_instructions=True)
+def test_trials_print_nothing(driver):
+    @nv.kernel
+    def say(x, word: nv.Const[str]):
+        print(word)
+
+    @nv.host
+    def program(x, word: nv.Const[str]):
+        print("host")
+        say[1, 1](x, word)
+
+    @nv.autotune(word=["one", "two"])
+    def tuned(x, *, word):
+        program(x, word)
+
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        tuned(nv.zeros(1, nv.i32))
+    assert text.getvalue().split() == ["host", tuned.choice["word"]]

@@ -20,6 +20,7 @@ def test_contenders_are_interleaved_and_each_gets_its_own_time(driver):
         order.append(steps)
         idle.configure(grid=1, block=1, stream=stream)(x, steps)
 
+    work(1)
     held = driver.leaks()
     works = {"long": lambda: work(500), "short": lambda: work(1)}
     timings = nv.benchmark(works, rounds=3, stream=stream)

@@ -23,8 +23,7 @@
   X(cuMemcpyAsync) X(cuMemsetD8Async) X(cuMemsetD16Async) X(cuMemsetD32Async)                   \
   X(cuMemHostRegister) X(cuMemHostUnregister) X(cuPointerGetAttribute) X(cuStreamCreate)        \
   X(cuStreamDestroy) X(cuStreamGetCtx) X(cuStreamSynchronize) X(cuStreamWaitEvent)              \
-  X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuStreamIsCapturing) X(cuMemAllocAsync) \
-  X(cuMemFreeAsync)
+  X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuMemAllocAsync) X(cuMemFreeAsync)
 
 #define OLDEST_DRIVER 13000
 
@@ -36,6 +35,7 @@ static struct {
 struct loaded {
   struct loaded *next;
   unsigned long long context_id;
+  int has_pool;
   CUfunction functions[COUNT(kernels)];
 };
 
@@ -140,11 +140,14 @@ static int load_image(const struct image *image, CUdevice device, CUmodule *modu
 }
 
 /* Opts each kernel in to all the shared memory there is, so that no launch has to. */
-static int load_kernels(CUmodule *modules, CUfunction *functions) {
+static int load_kernels(CUmodule *modules, struct loaded *loaded) {
+  CUfunction *functions = loaded->functions;
   CUdevice device;
   int most, fixed;
   TRY(CUDA(cuCtxGetDevice, &device));
   TRY(CUDA(cuDeviceGetAttribute, &most, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+           device));
+  TRY(CUDA(cuDeviceGetAttribute, &loaded->has_pool, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
            device));
   for (int i = 0; images[i].fatbin; i++) TRY(load_image(&images[i], device, &modules[i]));
   for (int i = 0; kernels[i].name; i++) {
@@ -163,7 +166,7 @@ static int find_loaded(CUcontext context, struct loaded **out) {
   for (*out = contexts; *out; *out = (*out)->next)
     if ((*out)->context_id == fresh.context_id) return NVDSL_SUCCESS;
   CUmodule modules[COUNT(images)] = {0};
-  int status = load_kernels(modules, fresh.functions);
+  int status = load_kernels(modules, &fresh);
   if (!status && (*out = malloc(sizeof fresh))) {
     **out = fresh;
     contexts = *out;

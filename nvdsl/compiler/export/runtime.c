@@ -8,7 +8,7 @@
 struct held {
   struct held *next;
   int64_t start, end;
-  bool in_graph;
+  bool from_pool;
 };
 
 /* One call of an exported function. Stream 0 is the caller's. */
@@ -21,10 +21,10 @@ static _Thread_local struct run {
   struct held *allocations, *registered;
 } run;
 
-static int hold(struct held **list, int64_t start, int64_t end, bool in_graph) {
+static int hold(struct held **list, int64_t start, int64_t end, bool from_pool) {
   struct held *item = malloc(sizeof *item);
   if (!item) return fail(NVDSL_ERROR_OUT_OF_MEMORY, "the host is out of memory");
-  *item = (struct held){*list, start, end, in_graph};
+  *item = (struct held){*list, start, end, from_pool};
   *list = item;
   return NVDSL_SUCCESS;
 }
@@ -82,31 +82,33 @@ static int wait_all(void) {
   return NVDSL_SUCCESS;
 }
 
-static CUresult give_back(CUdeviceptr address, bool in_graph) {
-  return in_graph ? cu.cuMemFreeAsync(address, run.streams[0]) : cu.cuMemFree(address);
+static int give_back(CUdeviceptr address, bool from_pool) {
+  if (from_pool) return CUDA(cuMemFreeAsync, address, run.streams[0]);
+  /* The manual says only that cuMemFree may wait. */
+  for (int i = 0; i < run.stream_count; i++) TRY(CUDA(cuStreamSynchronize, run.streams[i]));
+  return CUDA(cuMemFree, address);
 }
 
-/* A traced program keeps to the caller's stream, so its temporaries can be part of a graph. */
-static int allocate(int64_t nbytes, bool managed, bool is_temporary, int64_t *result) {
+/* A traced program names its buffers. It keeps to the caller's stream, as the pool needs. */
+static int allocate(int64_t nbytes, bool managed, bool is_named, int64_t *result) {
   CUdeviceptr address = *result = 0;
-  CUstreamCaptureStatus captured = CU_STREAM_CAPTURE_STATUS_NONE;
   if (nbytes < 0) return fail(NVDSL_ERROR_ARGUMENT, "cannot allocate %ld bytes", nbytes);
   if (!nbytes) return NVDSL_SUCCESS;
-  if (is_temporary && !managed) TRY(CUDA(cuStreamIsCapturing, run.streams[0], &captured));
-  TRY(captured  ? CUDA(cuMemAllocAsync, &address, nbytes, run.streams[0])
+  bool from_pool = is_named && !managed && run.loaded->has_pool;
+  TRY(from_pool ? CUDA(cuMemAllocAsync, &address, nbytes, run.streams[0])
       : managed ? CUDA(cuMemAllocManaged, &address, nbytes, CU_MEM_ATTACH_GLOBAL)
                 : CUDA(cuMemAlloc, &address, nbytes));
-  int status = hold(&run.allocations, *result = address, address + nbytes, captured);
-  if (status) give_back(address, captured);
+  int status = hold(&run.allocations, *result = address, address + nbytes, from_pool);
+  if (status) give_back(address, from_pool);
   return status;
 }
 
 static int deallocate(int64_t address) {
   struct held *item = run.allocations;
   while (item && item->start != address) item = item->next;
-  bool in_graph = item && item->in_graph;
+  if (address) TRY(give_back(address, item && item->from_pool));
   forget(&run.allocations, address);
-  return address ? check(give_back(address, in_graph), "cuMemFree") : NVDSL_SUCCESS;
+  return NVDSL_SUCCESS;
 }
 
 static int copy(int64_t destination, int64_t source, int64_t nbytes, int64_t stream) {
@@ -209,7 +211,7 @@ INTERFACE(begin_chain, begin_chain(result), i64 *result)
 INTERFACE(order, order(stream, after), i64 stream, i64 after)
 INTERFACE(wait, wait_for(stream), i64 stream)
 INTERFACE(wait_all, wait_all())
-INTERFACE(alloc, allocate(nbytes, managed, *name && buffer < 0, result), i64 nbytes, i64 managed,
+INTERFACE(alloc, allocate(nbytes, managed, *name || buffer >= 0, result), i64 nbytes, i64 managed,
           i64 buffer, const char *name, i64 *result)
 INTERFACE(free, deallocate(address), i64 address)
 INTERFACE(copy, copy(to, from, nbytes, stream), i64 to, i64 from, i64 nbytes, i64 stream)
@@ -239,12 +241,16 @@ static int finish(bool wait) {
 
 /* After a fault every call fails, and the first error is the one to report. */
 static void release(void) {
+  char first_error[sizeof last_error];
+  strcpy(first_error, last_error);
   for (; run.allocations; forget(&run.allocations, run.allocations->start))
-    give_back(run.allocations->start, run.allocations->in_graph);
+    give_back(run.allocations->start, run.allocations->from_pool);
+  if (run.registered) wait_all();
   for (; run.registered; forget(&run.registered, run.registered->start))
     cu.cuMemHostUnregister((void *)run.registered->start);
   for (int i = 1; i < run.stream_count; i++) cu.cuStreamDestroy(run.streams[i]);
   if (run.start) cu.cuEventDestroy(run.start);
+  strcpy(last_error, first_error);
 }
 
 struct function {

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from nvdsl.errors import ArgumentError, Error, KernelError, Place
+from nvdsl.runtime import printing
 from nvdsl.runtime.device import TENSOR_MAP_BYTES, Device, LaunchShape, TensorMapFields
+from nvdsl.runtime.tensor_maps import encoder
 
 #: Further chains share a stream. That is always right, as program order respects every token.
 MAX_SIDE_STREAMS = 16
@@ -30,7 +31,8 @@ class Runtime:
         self._side_streams: list[int] = []
         self._busy: set[int] = set()
         self._start: int | None = None
-        self._allocations: dict[int, None] = {}
+        #: By address, the stream that it came from the pool on.
+        self._allocations: dict[int, int | None] = {}
         self._registered: dict[int, int] = {}
 
     @property
@@ -58,13 +60,7 @@ class Runtime:
         return stream
 
     def order(self, stream: int, after: int) -> None:
-        if stream != after:
-            event = self._device.create_event()
-            try:
-                self._device.record_event(event, after)
-                self._device.wait_event(event, stream)
-            finally:
-                self._device.destroy_event(event)
+        self._device.order(stream, after)
 
     def wait(self, stream: int) -> None:
         self._device.synchronize(stream)
@@ -80,18 +76,20 @@ class Runtime:
         if nbytes == 0:
             return 0
         label = self._names[buffer] if 0 <= buffer < len(self._names) else name.decode()
-        allocate = self._device.alloc_managed if managed else self._device.alloc
-        if name and buffer < 0 and not managed:
-            # A traced program's temporary. Such a program keeps to the caller's stream.
-            allocate = partial(self._device.alloc_for, self._stream)
-        address = allocate(nbytes, label or f"the gpu.alloc at {self.site.decode() or '?'}")
-        self._allocations[address] = None
+        label = label or f"the gpu.alloc at {self.site.decode() or '?'}"
+        # A traced program names its buffers. It keeps to the caller's stream, as the pool needs.
+        stream = self._stream if (name or buffer >= 0) and not managed else None
+        if managed:
+            address = self._device.alloc_managed(nbytes, label)
+        else:
+            address = self._device.alloc(nbytes, label, stream)
+        self._allocations[address] = stream
         return address
 
     def free(self, address: int) -> None:
         if address:
+            self._device.free(address, self._allocations.get(address))
             self._allocations.pop(address, None)
-            self._device.free(address)
 
     def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
         if nbytes:
@@ -133,7 +131,7 @@ class Runtime:
     ) -> None:
         sizes, strides, box = map(tuple, (ctypes.c_int64 * rank * 3).from_address(axes))
         fields = TensorMapFields(data_type, address, sizes, strides[1:], box, (1,) * rank, *modes)
-        ctypes.memmove(out, self._device.encode_tensor_map(fields), TENSOR_MAP_BYTES)
+        ctypes.memmove(out, encoder(self._device, fields)(address), TENSOR_MAP_BYTES)
 
     def launch(self, kernel: int, *arguments: int) -> None:
         gx, gy, gz, bx, by, bz, cx, cy, cz, shared_bytes, parameters, stream = arguments
@@ -147,7 +145,7 @@ class Runtime:
         raise KernelError("assert", message.decode() or "assertion failed")
 
     def write(self, text: bytes) -> None:
-        sys.stdout.write(text.decode(errors="replace"))
+        printing.write(text)
 
     def finish(self) -> None:
         """Makes the caller's stream wait for the chains that were left open."""
@@ -160,7 +158,8 @@ class Runtime:
         """Gives back all that the program still holds, even if the device has failed."""
         device = self._device
         steps: list[Callable[[], None]] = [
-            *(partial(device.free, address) for address in self._allocations),
+            *(partial(device.free, *allocation) for allocation in self._allocations.items()),
+            *([self.wait_all] if self._registered else []),
             *(partial(device.unregister_host, address) for address in self._registered),
             *(partial(device.destroy_stream, stream) for stream in self._side_streams),
             *([] if self._start is None else [partial(device.destroy_event, self._start)]),

@@ -1,10 +1,12 @@
-"""Repeating a launch on device arrays at little cost.
+"""Repeating a launch, or all the launches of an op, on device arrays at little cost.
 
-When the general path has made a direct launch, a shortcut is kept for calls like it. They may have
-other addresses, sizes, numbers, grid and stream. Whatever is in any way unusual is left to the
-general path, which alone decides what a kernel is specialised on, and words every refusal.
+What the general path did for a call is kept as a plan, under the call's constants and its arrays'
+layouts. A later call with those fills in its own addresses, whether they are new or not. Whatever
+is in any way unusual is left to the general path, which alone decides what a kernel is specialised
+on, and words every refusal.
 """
 
-from nvdsl.frontend.shortcuts.learning import Shortcuts
+from nvdsl.frontend.shortcuts.launches import Shortcuts
+from nvdsl.frontend.shortcuts.plans import planned
 
-__all__ = ["Shortcuts"]
+__all__ = ["Shortcuts", "planned"]

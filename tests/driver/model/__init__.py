@@ -5,7 +5,7 @@ import ctypes
 import json
 import os
 
-from tests.driver.model import contexts, launches, memory, streams, tensor_maps
+from tests.driver.model import contexts, graphs, launches, memory, streams, tensor_maps
 from tests.driver.model.state import Driver, Settings
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Settings",
     "connect",
     "contexts",
+    "graphs",
     "launches",
     "memory",
     "streams",

@@ -78,6 +78,7 @@ def cuDeviceGetAttribute(driver, out, key, index):
         "MULTIPROCESSOR_COUNT": 132,
         "L2_CACHE_SIZE": 50 * 2**20,
         "WARP_SIZE": 32,
+        "MEMORY_POOLS_SUPPORTED": driver.settings.memory_pools,
         "MAX_THREADS_PER_BLOCK": 1024,
         "MAX_THREADS_PER_MULTIPROCESSOR": 2048,
         "MAX_REGISTERS_PER_BLOCK": 65536,

@@ -140,18 +140,19 @@ def cuLaunchKernelEx(driver, context, handle, stream, parameters, extra, shared_
     require(parameters or not sizes, "the parameters are null")
     # The values are copied now, and the caller may reuse their storage.
     values = list(map(ctypes.string_at, read(parameters, ctypes.c_uint64, len(sizes)), sizes))
+    # The simulator's tensor maps start with their address.
+    addresses = (int.from_bytes(value[:8], "little") for value in values if len(value) in (8, 128))
+    targets = [*filter(None, (memory.holder(driver, address) for address in addresses))]
 
     def run():
-        for value in values:
-            target = len(value) == 8 and memory.holder(driver, int.from_bytes(value, "little"))
-            if target and target.kind == memory.DEVICE and target.context is not context:
-                raise nv.KernelError("out-of-bounds", "a parameter points into another GPU")
+        if any(each.kind == memory.DEVICE and each.context is not context for each in targets):
+            raise nv.KernelError("out-of-bounds", "a parameter points into another GPU")
         table = (ctypes.c_char_p * len(values))(*values)
         loaded = driver.simulator.load(function.image, function.name)
         shape = LaunchShape(grid, block, cluster, shared_bytes)
         driver.simulator.launch(loaded, shape, ctypes.addressof(table))
 
-    streams.enqueue(stream, run)
+    streams.enqueue(stream, run, touching=targets)
 
 
 @call()

@@ -1,7 +1,12 @@
-"""Allocations, copies and fills."""
+"""Allocations, copies and fills.
+
+Giving memory back waits for nothing, since the manual promises no wait. To do it while work may
+still touch the memory is to break a rule.
+"""
 
 import ctypes
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, field
 
 from cuda.bindings import driver as cu
 
@@ -13,12 +18,18 @@ DEVICE, MANAGED, PINNED = "device memory", "managed memory", "pinned memory"
 HOST_END = 2**47
 
 
-@dataclass
+@dataclass(eq=False)
 class Allocation:
     context: Context
     address: int
     nbytes: int
     kind: str
+    #: For memory from the pool, the stream that allocates it and that step.
+    making: tuple = (None, None)
+    #: By stream, the latest work that touches it.
+    users: dict = field(default_factory=dict)
+    in_graph: bool = False
+    is_freed: bool = False
 
 
 def holder(driver, address):
@@ -46,12 +57,21 @@ def allocate(driver, context, out, nbytes, kind):
     address = (simulator.alloc_managed if kind == MANAGED else simulator.alloc)(nbytes)
     driver.allocations[address] = Allocation(context, address, nbytes, kind)
     put(out, address)
+    return driver.allocations[address]
 
 
 def owned(driver, address, kinds):
     allocation = driver.allocations.get(address)
     require(allocation and allocation.kind in kinds, f"{address:#x} starts no live {kinds[0]}")
     return allocation
+
+
+def give_back(driver, allocation, after=None):
+    """`after` is the step of a stream at which it happens; by default it is at once."""
+    in_order = all(streams.follows(after, user) for user in allocation.users.values())
+    require(in_order, f"{allocation.kind} is given back while work may still touch it")
+    allocation.is_freed = True
+    del driver.allocations[allocation.address]
 
 
 @call()
@@ -68,25 +88,62 @@ def cuMemAllocManaged(driver, context, out, nbytes, flags):
 
 
 @call()
-def cuMemAllocAsync(driver, context, out, nbytes, stream):
-    streams.find_stream(driver, context, stream)
-    allocate(driver, context, out, nbytes, DEVICE)
+def cuMemFree(driver, context, address):
+    streams.forbid_during_capture(driver)
+    give_back(driver, owned(driver, address, [DEVICE, MANAGED]))
+    driver.simulator.free(address)
+
+
+def pool_stream(driver, context, handle):
+    require(driver.settings.memory_pools, "this GPU has no memory pools", "NOT_SUPPORTED")
+    stream = streams.find_stream(driver, context, handle)
+    if not stream.capture:
+        streams.forbid_during_capture(driver)
+    return stream
 
 
 @call()
-def cuMemFree(driver, context, address):
-    streams.forbid_during_capture(driver)
-    streams.drain(driver, owned(driver, address, [DEVICE, MANAGED]).context)
-    driver.simulator.free(driver.allocations.pop(address).address)
+def cuMemAllocAsync(driver, context, out, nbytes, handle):
+    stream = pool_stream(driver, context, handle)
+    streams.enqueue(stream, streams.nothing)
+    allocation = allocate(driver, context, out, nbytes, DEVICE)
+    if stream.capture:
+        allocation.in_graph = True
+    else:
+        allocation.making = stream, stream.last
+        allocation.users[stream] = stream.last
 
 
 @call()
 def cuMemFreeAsync(driver, context, address, handle):
-    stream = streams.find_stream(driver, context, handle)
-    del driver.allocations[owned(driver, address, [DEVICE]).address]
+    stream, allocation = pool_stream(driver, context, handle), owned(driver, address, [DEVICE])
+    require(allocation.in_graph or not stream.capture, "a graph can free only its own memory")
     # A graph owns what was allocated in it, for each of its replays.
     if not stream.capture:
         streams.enqueue(stream, lambda: driver.simulator.free(address))
+    give_back(driver, allocation, stream.last)
+
+
+@call(needs="init")
+def cuDeviceGetMemPool(driver, out, index):
+    require(driver.settings.memory_pools, "this GPU has no memory pools", "NOT_SUPPORTED")
+    put(out, driver.contexts[index].handle)
+
+
+def pool_owner(driver, pool, key):
+    is_known = key == int(cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD)
+    require(is_known, "the stand-in's pools have only a release threshold", "NOT_SUPPORTED")
+    return driver.find(Context, pool)
+
+
+@call(needs="init")
+def cuMemPoolGetAttribute(driver, pool, key, out):
+    put(out, pool_owner(driver, pool, key).release_threshold)
+
+
+@call(needs="init")
+def cuMemPoolSetAttribute(driver, pool, key, value):
+    pool_owner(driver, pool, key).release_threshold = ctypes.c_uint64.from_address(value).value
 
 
 @call()
@@ -103,8 +160,8 @@ def cuMemHostRegister(driver, context, address, nbytes, flags):
 @call()
 def cuMemHostUnregister(driver, context, address):
     streams.forbid_during_capture(driver)
-    streams.drain(driver, owned(driver, address, [PINNED]).context)
-    driver.simulator.unregister_host(driver.allocations.pop(address).address)
+    give_back(driver, owned(driver, address, [PINNED]))
+    driver.simulator.unregister_host(address)
 
 
 @call(needs="init")
@@ -127,7 +184,8 @@ def cuMemcpyAsync(driver, context, to, source, nbytes, handle):
     stream = streams.find_stream(driver, context, handle)
     if not nbytes:
         return
-    pageable_to, pageable_source = (not checked_range(driver, end, nbytes) for end in (to, source))
+    ends = [checked_range(driver, end, nbytes) for end in (to, source)]
+    pageable_to, pageable_source = (not end for end in ends)
     # Pageable memory is read before the call returns, and written before it returns.
     staged = None
     if pageable_source and not stream.capture:
@@ -136,7 +194,7 @@ def cuMemcpyAsync(driver, context, to, source, nbytes, handle):
     def copy():
         driver.simulator.copy(to, source if staged is None else ctypes.addressof(staged), nbytes)
 
-    streams.enqueue(stream, copy)
+    streams.enqueue(stream, copy, touching=[*filter(None, ends)])
     if pageable_to and not stream.capture:
         streams.complete(driver, stream.last)
 
@@ -164,10 +222,12 @@ def cuMemcpyDtoH(driver, context, to, source, nbytes):
 def fill(width, driver, context, address, value, count, handle):
     stream = streams.find_stream(driver, context, handle)
     if count:
-        require(checked_range(driver, address, width * count), "pageable memory cannot be filled")
+        target = checked_range(driver, address, width * count)
+        require(target, "pageable memory cannot be filled")
         require(address % width == 0, f"the address is not a multiple of {width}")
         pattern = value.to_bytes(width, "little")
-        streams.enqueue(stream, lambda: driver.simulator.fill(address, pattern, count))
+        write = functools.partial(driver.simulator.fill, address, pattern, count)
+        streams.enqueue(stream, write, touching=[target])
 
 
 @call()

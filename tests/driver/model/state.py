@@ -5,7 +5,6 @@ import gc
 import itertools
 import json
 import os
-import sys
 import threading
 import traceback
 from dataclasses import dataclass, field
@@ -24,6 +23,8 @@ class Settings:
     gpus: tuple = (90,)
     version: int = 13000
     memory_bytes: int = 2**33
+    #: Whether it has the stream-ordered allocator, which some virtual GPUs lack.
+    memory_pools: bool = True
     #: The call that fails, by its name or by its position from 0, and how.
     fail_at: int | str | None = None
     failure: str = "OUT_OF_MEMORY"
@@ -80,6 +81,8 @@ class Context:
     #: After a kernel has faulted, what every call returns.
     spoiled: str | None = None
     streams: list = field(default_factory=list)
+    #: How much freed memory its pool may keep.
+    release_threshold: int = 0
 
 
 class Driver:
@@ -150,7 +153,6 @@ class Driver:
                 traceback.print_exc()
                 os._exit(70)
             finally:
-                sys.stdout.flush()
                 if collecting:
                     gc.enable()
 

@@ -1,4 +1,4 @@
-"""Streams, events and graphs.
+"""Streams and events.
 
 Work runs as late as the rules allow: only when something waits for it. A caller that leaves out
 a wait therefore sees stale data every time, and not just on an unlucky day.
@@ -6,6 +6,7 @@ a wait therefore sees stale data every time, and not just on an unlucky day.
 
 import contextlib
 import ctypes
+import io
 import sys
 import threading
 import time
@@ -20,6 +21,7 @@ GLOBAL_MODE, RELAXED_MODE = (
     int(getattr(cu.CUstreamCaptureMode, f"CU_STREAM_CAPTURE_MODE_{name}"))
     for name in ("GLOBAL", "RELAXED")
 )
+LIBC = ctypes.CDLL(None)
 #: Any other report of the simulator's, such as a race, becomes LAUNCH_FAILED.
 FAULT_CODES = {
     "out-of-bounds": "ILLEGAL_ADDRESS",
@@ -41,8 +43,13 @@ class Work:
 
 @dataclass(eq=False)
 class Graph:
+    number: int
     mode: int
+    handle: int = 0
+    #: Each action, with the allocations that it touches.
     actions: list = field(default_factory=list)
+    user_objects: list = field(default_factory=list)
+    last_replay: Work | None = None
     wrecked: bool = False
 
 
@@ -82,11 +89,13 @@ def find_stream(driver, context, handle):
     return context.streams[0] if handle in (0, 1) else driver.find(Stream, handle, context)
 
 
-def enqueue(stream, action, after=None):
+def enqueue(stream, action, after=None, touching=()):
     if stream.capture:
         require(not stream.capture.wrecked, "the capture has failed", "STREAM_CAPTURE_INVALIDATED")
-        stream.capture.actions.append(action)
+        stream.capture.actions.append((action, touching))
         return
+    for allocation in touching:
+        require(allocation.in_graph or not allocation.is_freed, "the memory has been freed")
     default, partners = stream.context.streams[0], [stream]
     if stream is default:
         partners = [other for other in stream.context.streams if other.blocking]
@@ -95,11 +104,39 @@ def enqueue(stream, action, after=None):
     elif stream.blocking:
         partners.append(default)
     stream.last = Work(stream.context, action, [after, *(other.last for other in partners)])
+    for allocation in touching:
+        made_on, making = allocation.making
+        in_order = made_on is stream or follows(stream.last, making)
+        require(in_order, "the work does not wait for the allocation of its memory")
+        allocation.users[stream] = stream.last
+
+
+def follows(work, earlier):
+    """Whether `earlier` is sure to be over when `work` starts. What is finished was waited for."""
+    if earlier is None or earlier.finished_at:
+        return True
+    pending, seen = [work], set()
+    while pending and earlier not in seen:
+        if (each := pending.pop()) and each not in seen:
+            seen.add(each)
+            pending += each.after
+    return earlier in seen
+
+
+@contextlib.contextmanager
+def _printing_as_c_does():
+    """A real driver knows nothing of `sys.stdout`, and leaves its text in C's buffer."""
+    try:
+        with contextlib.redirect_stdout(text := io.StringIO()):
+            yield
+    finally:
+        LIBC.printf(b"%s", text.getvalue().encode())
 
 
 def _perform(driver, action):
     counts = driver.settings.counts_instructions
-    with driver.simulator.profile() if counts else contextlib.nullcontext(()) as launches:
+    profile = driver.simulator.profile() if counts else contextlib.nullcontext(())
+    with _printing_as_c_does(), profile as launches:
         action()
         driver.simulator.synchronize()
     for launch in launches:
@@ -171,6 +208,7 @@ def cuStreamGetCtx(driver, current, handle, out):
 def cuStreamSynchronize(driver, context, handle):
     stream = find_stream(driver, context, handle)
     wreck([stream.capture] if stream.capture else [], "the stream is being captured")
+    forbid_during_capture(driver)
     enqueue(stream, nothing)
     complete(driver, stream.last)
 
@@ -180,6 +218,10 @@ def cuStreamWaitEvent(driver, context, handle, event, flags):
     require(flags == 0, "unknown flags")
     stream, mark = find_stream(driver, context, handle), driver.find(Event, event).mark
     if isinstance(mark, Graph):
+        is_open = any(other.capture is mark for other in context.streams)
+        require(is_open, "the event was recorded in a capture that has ended")
+        graphs = [mark] * (stream is context.streams[0])
+        wreck(graphs, "the default stream cannot join a capture", "STREAM_CAPTURE_IMPLICIT")
         stream.capture = mark
     else:
         graphs = [stream.capture] if stream.capture and mark else []
@@ -207,7 +249,17 @@ def cuEventRecord(driver, context, event, handle):
 
 
 @call()
+def cuEventQuery(driver, context, event):
+    forbid_during_capture(driver)
+    mark = driver.find(Event, event).mark
+    require(not isinstance(mark, Graph), "the event was captured", "CAPTURED_EVENT")
+    if mark and not mark.finished_at:
+        raise Refusal("NOT_READY")
+
+
+@call()
 def cuEventSynchronize(driver, context, event):
+    forbid_during_capture(driver)
     mark = driver.find(Event, event).mark
     require(not isinstance(mark, Graph), "the event was captured", "CAPTURED_EVENT")
     complete(driver, mark)
@@ -221,57 +273,3 @@ def cuEventElapsedTime(driver, context, out, *handles):
         require(usable, "the event has no time", "INVALID_HANDLE")
         require(event.mark.finished_at, "the event has not happened yet", "NOT_READY")
     put(out, 1000 * (end.mark.finished_at - start.mark.finished_at), ctypes.c_float)
-
-
-@call(needs="init")
-def cuThreadExchangeStreamCaptureMode(driver, address):
-    mode, thread = ctypes.c_int.from_address(address), threading.get_ident()
-    previous = driver.capture_modes.get(thread, GLOBAL_MODE)
-    driver.capture_modes[thread], mode.value = mode.value, previous
-
-
-@call()
-def cuStreamBeginCapture(driver, context, handle, mode):
-    require(handle > 1, "the default stream cannot be captured", "STREAM_CAPTURE_UNSUPPORTED")
-    stream = find_stream(driver, context, handle)
-    require(not stream.capture, "the stream is already being captured", "ILLEGAL_STATE")
-    stream.capture = Graph(mode)
-
-
-@call()
-def cuStreamIsCapturing(driver, context, handle, out):
-    graph = find_stream(driver, context, handle).capture
-    put(out, 1 + graph.wrecked if graph else 0, ctypes.c_int)
-
-
-@call()
-def cuStreamEndCapture(driver, context, handle, out):
-    graph = find_stream(driver, context, handle).capture
-    require(graph, "the stream is not being captured", "ILLEGAL_STATE")
-    for stream in context.streams:
-        if stream.capture is graph:
-            stream.capture = None
-    require(not graph.wrecked, "the capture has failed", "STREAM_CAPTURE_INVALIDATED")
-    put(out, driver.new_handle(graph))
-
-
-@call()
-def cuGraphInstantiateWithFlags(driver, context, out, graph, flags):
-    put(out, driver.new_handle(driver.find(Graph, graph)))
-
-
-@call()
-def cuGraphLaunch(driver, context, graph, handle):
-    for action in driver.find(Graph, graph).actions:
-        enqueue(find_stream(driver, context, handle), action)
-
-
-@call(needs="init")
-def cuGraphDestroy(driver, handle):
-    driver.find(Graph, handle)
-    del driver.objects[handle]
-
-
-@call(needs="init")
-def cuGraphExecDestroy(driver, handle):
-    cuGraphDestroy(driver, handle)

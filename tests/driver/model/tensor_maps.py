@@ -1,4 +1,4 @@
-"""The limits that cuda.h lists for cuTensorMapEncodeTiled."""
+"""The limits that cuda.h lists for tensor maps."""
 
 import ctypes
 
@@ -36,3 +36,11 @@ def cuTensorMapEncodeTiled(driver, context, out, data_type, rank, address, *rest
     options = interleave, swizzle, promotion, fill
     fields = TensorMapFields(data_type, address, sizes, strides, box, steps, *options)
     ctypes.memmove(out, driver.simulator.encode_tensor_map(fields), 128)
+
+
+@call()
+def cuTensorMapReplaceAddress(driver, context, tensor_map, address):
+    require(tensor_map and tensor_map % 64 == 0, "the tensor map must lie on 64 bytes")
+    require(address and address % 16 == 0, "the address must be a multiple of 16")
+    moved = driver.simulator.replace_map_address(ctypes.string_at(tensor_map, 128), address)
+    ctypes.memmove(tensor_map, moved, 128)

@@ -1,0 +1,87 @@
+"""Making `torch.compile` break its graph at nvdsl, and run all beneath as plain Python.
+
+`torch.compiler.disable` would do that, but it needs PyTorch at import, and adds a fifth to a
+launch. So the marks that Dynamo looks for go on nvdsl's own functions, just before Dynamo loads.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_DYNAMO = "torch._dynamo"
+#: The rest is reached only through these, or is arithmetic that Dynamo may trace.
+_ENTRY_MODULES = (
+    "nvdsl.compiler.files.",
+    "nvdsl.frontend.",
+    "nvdsl.language.hopper.tma",
+    "nvdsl.runtime.",
+    "nvdsl.tuning.",
+)
+_waiting: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """For a function that is made after nvdsl's import."""
+    if _DYNAMO in sys.modules:
+        _hide(function)
+    else:
+        _waiting.add(function)
+    return function
+
+
+def _hide(function: Any) -> None:
+    function._torchdynamo_disable = True
+    # These are private, and a change in them must not keep Dynamo from loading.
+    with contextlib.suppress(AttributeError, TypeError):
+        frames = sys.modules["torch"]._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        for code in _with_inner_code(function.__code__):
+            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_inner_code(constant)
+
+
+def _functions_of(owner: Any, module: str) -> Iterator[FunctionType]:
+    for member in list(vars(owner).values()):
+        function = member.fget if isinstance(member, property) else member
+        if inspect.isclass(member) and member.__module__ == module:
+            yield from _functions_of(member, module)
+        elif inspect.isfunction(function) and function.__globals__.get("__name__") == module:
+            yield function
+
+
+def _hide_all() -> None:
+    for name, module in list(sys.modules.items()):
+        for function in _functions_of(module, name) if name.startswith(_ENTRY_MODULES) else ():
+            _hide(function)
+    for function in list(_waiting):
+        _hide(function)
+
+
+class _ImportWatch:
+    """A finder that finds nothing."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
+        if name == _DYNAMO:
+            _hide_all()
+
+
+def hide_when_dynamo_loads() -> None:
+    if _DYNAMO in sys.modules:
+        _hide_all()
+    else:
+        sys.meta_path.insert(0, _ImportWatch)

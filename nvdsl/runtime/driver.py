@@ -1,0 +1,83 @@
+"""Calling the CUDA driver, and turning its failures into nvdsl's errors."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from nvdsl.errors import CompileError, DeviceError, Error, FaultKind, KernelError
+
+# The tables below are keyed by a CUresult's name, less its prefix.
+_FAULTS: dict[str, FaultKind] = {
+    "ILLEGAL_ADDRESS": "out-of-bounds",
+    "HARDWARE_STACK_ERROR": "out-of-bounds",
+    "MISALIGNED_ADDRESS": "misaligned",
+    "ASSERT": "assert",
+    "LAUNCH_TIMEOUT": "deadlock",
+    "ILLEGAL_INSTRUCTION": "illegal",
+    "INVALID_ADDRESS_SPACE": "illegal",
+    "INVALID_PC": "illegal",
+    "LAUNCH_FAILED": "illegal",
+}
+_UPDATE_DRIVER = "Update the NVIDIA driver."
+_REMEDIES = {
+    "OUT_OF_MEMORY": "Free some device arrays, or work on a part at a time.",
+    "NO_BINARY_FOR_GPU": "Compile for this GPU, or set NVDSL_DEVICE=sim.",
+    "INVALID_PTX": "Correct the PTX, or compile it for this GPU.",
+    "INVALID_IMAGE": _UPDATE_DRIVER,
+    "UNSUPPORTED_PTX_VERSION": _UPDATE_DRIVER,
+    "SYSTEM_DRIVER_MISMATCH": "Restart the machine, so that both parts of the driver match.",
+    "INVALID_HANDLE": "Use streams and events of this GPU that still exist.",
+    "INVALID_CLUSTER_SIZE": "Use the cluster that the kernel declares, or a smaller one.",
+    "STREAM_CAPTURE_UNSUPPORTED": "While a graph is captured, pass only device arrays.",
+    "STREAM_CAPTURE_IMPLICIT": "While a graph is captured, launch on the stream that captures it.",
+}
+
+
+def code_of(status: Any) -> str:
+    return str(status.name).removeprefix("CUDA_ERROR_")
+
+
+def error_of(status: Any, failure: str) -> Error:
+    """`failure` says what went wrong in the user's terms, and the driver says why."""
+    unknown, text = cu.cuGetErrorString(status)
+    reason = status.name if unknown else f"{text.decode()} ({status.name})"
+    if kind := _FAULTS.get(code_of(status)):
+        return KernelError(
+            kind,
+            f"a kernel launched earlier faulted on the GPU: {reason}",
+            "The CUDA context is spoiled: all further work on this GPU fails until the process "
+            "restarts. Run with NVDSL_DEVICE=sim to find the line.",
+        )
+    error = CompileError if code_of(status) == "INVALID_PTX" else DeviceError
+    return error(f"{failure}: {reason}", _REMEDIES.get(code_of(status), ""))
+
+
+def check(function: Callable[..., Any], *args: Any, failure: str = "") -> Any:
+    """Calls the driver, and returns the call's result if it has one."""
+    status, *results = function(*args)
+    if status:
+        raise error_of(status, failure or f"the CUDA driver's {function.__name__} failed")
+    return results[0] if results else None
+
+
+@functools.cache
+def library(kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
+    """A `PyDLL` keeps the GIL, which is quicker for calls that never wait."""
+    return kind("libcuda.so.1")
+
+
+@contextlib.contextmanager
+def outside_any_capture() -> Iterator[None]:
+    """Allocating, freeing or waiting would otherwise wreck a graph capture on any stream."""
+    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    previous = check(cu.cuThreadExchangeStreamCaptureMode, relaxed)
+    try:
+        yield
+    finally:
+        check(cu.cuThreadExchangeStreamCaptureMode, previous)

@@ -1,0 +1,53 @@
+"""Watching the work that some Python code queues."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from nvdsl.runtime.device import Device, LaunchShape
+from nvdsl.runtime.views import ArrayView
+
+
+class Observer:
+    """While there is one, every launch takes the general path, which tells it what happens."""
+
+    #: In a dry run, kernels and host programs are traced, but neither compiled nor run.
+    is_dry_run = False
+
+    def skipped(self, device: Device, builds: Sequence[Any]) -> None:
+        """A dry run would have launched these."""
+
+    def will_write(self, views: Sequence[ArrayView], stream: int) -> None:
+        """Before any launch, host program or copy. `stream` is by now in order with the arrays."""
+
+    def launched(self, device: Device, build: Any, arguments: Any, shape: LaunchShape) -> None:
+        """After a kernel's launch on device arrays alone."""
+
+    def was_provisional(self) -> None:
+        """The same call may do other work next time, as when it is yet to be tuned."""
+
+
+class DryRunEnds(BaseException):
+    """What follows depends on a result that a dry run does not have."""
+
+
+T = TypeVar("T", bound=Observer | None)
+
+_current: ContextVar[Observer | None] = ContextVar("nvdsl_observer", default=None)
+current_observer = _current.get
+
+
+def is_dry_run() -> bool:
+    return bool((observer := current_observer()) and observer.is_dry_run)
+
+
+@contextlib.contextmanager
+def observed_by(observer: T) -> Iterator[T]:
+    token = _current.set(observer)
+    try:
+        yield observer
+    finally:
+        _current.reset(token)

@@ -1,0 +1,115 @@
+"""What is particular to PyTorch's tensors: their storage may move, and autograd follows them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nvdsl.errors import ArgumentError
+from nvdsl.runtime.views import ArrayView
+
+
+class TorchView(ArrayView):
+    """As PyTorch's own views do, it stays with the storage, its `owner`, wherever that moves."""
+
+    __slots__ = ("offset", "tensor")
+    #: In bytes, from the storage's start.
+    offset: int
+    tensor: Any
+
+    @property
+    def address(self) -> int:
+        storage, end = self.owner, self.reach[1]
+        if end and self.offset + end > storage.nbytes():
+            raise ArgumentError(
+                f"a view of shape {self.shape} has no memory behind it: "
+                f"its tensor's storage has shrunk to {storage.nbytes()} bytes",
+                "Make the view or the tensor map again.",
+            )
+        address: int = storage.data_ptr() + self.offset
+        return address
+
+    @address.setter
+    def address(self, address: int) -> None:
+        # A tensor of no elements gives 0 as its address.
+        self.offset = address and address - self.owner.data_ptr()
+
+    def moved_to(self, tensor: Any, storage: Any, offset: int) -> TorchView:
+        """The same layout over other memory."""
+        view = object.__new__(TorchView)
+        view.tensor, view.owner, view.offset = tensor, storage, offset
+        view.dtype, view.device, view.writable = self.dtype, self.device, self.writable
+        view.shape, view.strides, view.reach = self.shape, self.strides, self.reach
+        view.current_stream = self.current_stream
+        return view
+
+    def _copy(self) -> ArrayView:
+        return self.moved_to(self.tensor, self.owner, self.offset)
+
+    @property
+    def is_differentiated(self) -> bool:
+        torch = sys.modules["torch"]
+        in_reverse = self.tensor.requires_grad and torch.is_grad_enabled()
+        return bool(in_reverse or torch.autograd.forward_ad._current_level >= 0)
+
+    def note_write(self) -> None:
+        sys.modules["torch"].autograd.graph.increment_version(self.tensor)
+        if self.tensor.requires_grad:
+            void_history(self.tensor)
+
+
+def _base(tensor: Any) -> Any:
+    return tensor if tensor._base is None else tensor._base
+
+
+def void_history(tensor: Any) -> None:
+    """After a kernel's write, the ops that autograd noted no longer say how a tensor was made."""
+    if sys.modules["torch"].is_grad_enabled() and not (base := _base(tensor)).is_leaf:
+        _no_gradient().apply(
+            "an nvdsl kernel wrote this tensor, and autograd cannot differentiate that. "
+            "Register the kernel with nv.torch_op, or pass tensor.detach() to hide the write.",
+            base,
+        )
+
+
+def differentiated(tensors: Sequence[Any], name: str) -> list[Any]:
+    """Those whose gradient autograd would now want of the op `name`."""
+    torch = sys.modules["torch"]
+    if any(torch.autograd.forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+        raise NotImplementedError(f"{name} has no forward-mode derivative")
+    return [each for each in tensors if each.requires_grad] if torch.is_grad_enabled() else []
+
+
+def without_gradient(name: str, run: Callable[[], Any], inputs: Sequence[Any], out: Any) -> Any:
+    """Runs an op, and ties its result to `inputs` by a step that raises in a backward pass."""
+    torch = sys.modules["torch"]
+    if out is not None and _base(out).is_leaf and _base(out).requires_grad:
+        raise ArgumentError(
+            "out is a leaf that requires a gradient, or a view of one",
+            "Call the op under torch.no_grad(), or pass out.detach().",
+        )
+    with torch.no_grad():
+        result = run()
+    if isinstance(target := result if out is None else out, torch.Tensor):
+        _no_gradient().apply(
+            f"{name} has no backward pass. Call it under torch.no_grad(), or on detached tensors.",
+            _base(target),
+            *inputs,
+        )
+    return result
+
+
+@functools.cache
+def _no_gradient() -> Any:
+    def forward(context: Any, message: str, tensor: Any, *inputs: Any) -> Any:
+        context.message = message
+        context.mark_dirty(tensor)
+        return tensor
+
+    def backward(context: Any, gradient: Any) -> Any:
+        raise NotImplementedError(context.message)
+
+    passes = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("NvdslNoGradient", (sys.modules["torch"].autograd.Function,), passes)

@@ -1,0 +1,186 @@
+"""An op's plan is replayed on new arrays, and must do what the op itself would."""
+
+import gc
+
+import numpy as np
+import pytest
+from cuda.bindings import driver as cu
+from numpy.testing import assert_allclose, assert_array_equal
+
+import nvdsl as nv
+from nvdsl import ops
+from tests.driver.bindings import captured, ok
+from tests.driver.stand_in import on_stand_in
+from tests.interop.producers import ByInterface, new_stream, pytorch_on_the_stand_in
+from tests.ops.support import exact, wide
+
+pytestmark = pytest.mark.nvdsl_sim
+RNG = np.random.default_rng(0)
+SHIFT = 1
+
+
+def is_replayed(call):
+    """Gives the result too. Only an op's own code asks for `nv.view`."""
+    with pytest.MonkeyPatch.context() as patch:
+        views, view = [], nv.view
+        patch.setattr(nv, "view", lambda *args: views.append(args) or view(*args))
+        return call(), not views
+
+
+def softmax(x):
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def shifted(x, bias):
+    return x + bias + SHIFT
+
+
+def in_place(a, b):
+    ops.matmul(a, b, out=a)
+    return a
+
+
+#: The shapes, the call on device arrays, and the same in NumPy.
+CALLS = {
+    "product": ([(24, 40), (40, 16)], ops.matmul, np.matmul),
+    "copied factors": ([(2, 9, 7), (5, 7)], lambda a, b: ops.matmul(a, b.T), lambda a, b: a @ b.T),
+    "in place": ([(16, 16), (16, 16)], in_place, np.matmul),
+    "epilogue": (
+        [(8, 16), (16, 8), (8,)],
+        lambda a, b, c: ops.matmul(a, b, scale_a=0.5, epilogue=shifted, operands=[c], dtype=nv.f32),
+        lambda a, b, c: 0.5 * a @ b + c + SHIFT,
+    ),
+    "interleaved heads": (
+        [(1, 2, 5, 3, 16)],
+        lambda x: ops.attention(*(x[:, :, :, part] for part in range(3)), scale=0.1),
+        lambda x: softmax(0.1 * x[:, :, :, 0] @ x[:, :, :, 1].mT) @ x[:, :, :, 2],
+    ),
+    "rows": ([(3, 4, 20)], lambda x: ops.softmax(x[:, :3]), lambda x: softmax(x[:, :3])),
+    "weights": (
+        [(5, 24), (24,)],
+        lambda x, w: ops.rms_norm(x, w, np.float32(2)),
+        lambda x, w: x / np.sqrt((x * x).mean(-1, keepdims=True) + 2) * w,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+@on_stand_in()
+def test_a_plan_serves_new_arrays(driver, name):
+    shapes, call, reference = CALLS[name]
+    for turn in range(4):
+        inputs = [exact(RNG, shape, np.float16) for shape in shapes]
+        arrays = list(map(nv.to_device, inputs))
+        driver.calls.clear()
+        result, replayed = is_replayed(lambda arrays=arrays: call(*arrays))
+        assert replayed == (turn >= 2)
+        assert turn == 0 or "cuTensorMapEncodeTiled" not in driver.calls
+        assert_allclose(wide(result), reference(*map(wide, inputs)), rtol=2e-3, atol=2e-3)
+    del arrays, result
+    gc.collect()
+    assert not driver.leaks()
+
+
+def test_overlap_alignment_and_numbers_each_have_their_own_plan():
+    values = exact(RNG, 2048, np.float16)
+    for start, scale in [(1024, 1.0), (0, 1.0), (64, 1.0), (1025, 1.0), (1024, 2), (1024, 0.0)] * 3:
+        memory = nv.to_device(values)
+        a, out = (memory[at : at + 256].reshape(16, 16) for at in (0, start))
+        ops.matmul(a, a.T, out=out, scale_a=scale)
+        square = wide(values[:256]).reshape(16, 16)
+        assert_array_equal(out, scale * square @ square.T)
+    ones = nv.to_device(np.ones((8, 8), np.float16))
+    for zero in [0.0, -0.0] * 3:
+        assert np.signbit(ops.matmul(ones, ones, scale_a=zero).numpy()).all() == np.signbit(zero)
+
+
+def test_what_an_epilogue_reads_is_checked_in_each_call(monkeypatch):
+    ones = nv.to_device(np.ones((8, 8), np.float16))
+    for shift in 1, 2:
+        monkeypatch.setitem(globals(), "SHIFT", shift)
+        for _ in range(4):
+            result, replayed = is_replayed(
+                lambda: ops.matmul(ones, ones, epilogue=shifted, operands=(3,))
+            )
+            assert_array_equal(result, 11 + shift)
+        assert replayed
+
+
+def test_refusals_outlast_a_plan():
+    x = nv.zeros((4, 8), nv.f32)
+    locked = nv.view(nv.zeros((4, 8), nv.f32))
+    for _ in range(3):
+        ops.softmax(x, out=locked)
+    locked.writable = False
+    with pytest.raises(nv.ArgumentError, match="read-only"):
+        ops.softmax(x, out=locked)
+    with pytest.raises(TypeError, match="dim"):
+        ops.softmax(x, dim=1)
+
+
+@on_stand_in()
+def test_a_plan_keeps_stream_order_and_can_be_captured(driver):
+    a, b = exact(RNG, (9, 7), np.float16), exact(RNG, (7, 8), np.float16)
+    theirs, ours, side = ByInterface(a), nv.empty(b.shape, b.dtype), nv.Stream()
+    for factor in range(4):
+        theirs.stream = new_stream()
+        ours.copy_from(factor * b, side)
+        assert_array_equal(ops.matmul(theirs, ours).numpy(side), factor * a @ b)
+    theirs.stream = new_stream()
+    with captured(theirs.stream) as graph:
+        result, replayed = is_replayed(lambda: ops.matmul(theirs, ours))
+    ours.copy_from(b, theirs.stream)
+    ok(cu.cuGraphLaunch(graph[0], theirs.stream))
+    assert replayed
+    assert_array_equal(result, a @ b)
+
+
+@on_stand_in(counts_instructions=True)
+def test_a_plan_holds_the_tuned_choice_and_not_the_trials(driver):
+    x = ByInterface(np.ones((16, 16), np.float16))
+    x.stream = new_stream()
+    for _ in range(3):
+        with captured(x.stream):
+            ops.matmul(x, x, tune=True)
+    launches = []
+    for _ in range(4):
+        driver.calls.clear()
+        result, replayed = is_replayed(lambda: ops.matmul(x, x, tune=True))
+        launches.append(driver.calls.count("cuLaunchKernelEx"))
+        assert_array_equal(result, 16)
+    assert launches[0] > 1 and launches[1:] == [1, 1, 1] and replayed
+
+
+@on_stand_in()
+def test_plans_and_shortcuts_tell_autograd(driver):
+    pytest.importorskip("torch")
+    torch = pytorch_on_the_stand_in()
+
+    @nv.kernel
+    def copy(x, y):
+        y[0, 0] = x[0, 0]
+
+    x, out = (torch.on_gpu(torch.randn(4, 8)) for _ in range(2))
+    writers = [copy[1, 1], lambda x, y: ops.softmax(x, out=y)]
+    for write in writers * 4:
+        for target, stream in (out, 0), (nv.view(out), new_stream()):
+            torch.current_stream, before = stream, (x._version, out._version)
+            write(x, target)
+            nv.synchronize()
+            assert x._version == before[0] and out._version > before[1]
+    for wants_gradient in [False] * 3 + [True] * 2:
+        result, replayed = is_replayed(lambda w=wants_gradient: ops.softmax(x.requires_grad_(w)))
+        nv.synchronize()
+        assert result.requires_grad == wants_gradient and torch.allclose(result, x.softmax(1))
+    assert replayed
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        result.sum().backward()
+    copy[1, 1](x, made := torch.on_gpu(x))
+    with pytest.raises(NotImplementedError, match="kernel wrote"):
+        made.sum().backward()
+    with (
+        torch.autograd.forward_ad.dual_level(),
+        pytest.raises(NotImplementedError, match="forward"),
+    ):
+        ops.softmax(torch.autograd.forward_ad.make_dual(x.detach(), out))
