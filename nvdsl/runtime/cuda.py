@@ -16,14 +16,24 @@ from cuda.bindings import driver as cu
 
 from nvdsl.errors import ArgumentError, DeviceError, Error
 from nvdsl.runtime.device import (
-    TENSOR_MAP_BYTES,
     Device,
     DeviceInfo,
     Image,
     LaunchShape,
     TensorMapFields,
 )
-from nvdsl.runtime.driver import check, code_of, error_of, library, outside_any_capture
+from nvdsl.runtime.driver import (
+    MapSlot,
+    ask_capture_info,
+    ask_has_happened,
+    ask_is_capturing,
+    check,
+    code_of,
+    encode_tiled,
+    error_of,
+    library,
+    outside_any_capture,
+)
 from nvdsl.runtime.lifetimes import Keeper, graph_watch
 from nvdsl.runtime.printing import forwarding_c_output
 
@@ -111,58 +121,6 @@ def is_pinned(address: int) -> bool:
     return not cu.cuPointerGetAttribute(ordinal, address)[0]
 
 
-def _is_capturing(stream: int) -> tuple[Any, bool]:
-    status, state = cu.cuStreamIsCapturing(stream)
-    # The default stream is out of use while a stream that it would wait for is captured.
-    if code_of(status) == "STREAM_CAPTURE_IMPLICIT":
-        return 0, True
-    return status, state != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
-
-
-def _capture_info(stream: int) -> tuple[Any, tuple[Any, Any]]:
-    status, state, number, graph, *_ = cu.cuStreamGetCaptureInfo(stream)
-    if not status and state != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
-        status = cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
-    return status, (number, graph)
-
-
-def _has_happened(event: int) -> tuple[Any, bool]:
-    (status,) = cu.cuEventQuery(event)
-    return (0, False) if code_of(status) == "NOT_READY" else (status, True)
-
-
-class _MapSlot:
-    """Room for a tensor map. cuda.h wants it on 64 bytes, and the bindings put theirs on 16."""
-
-    def __init__(self) -> None:
-        space = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
-        padding = -ctypes.addressof(space) % TENSOR_MAP_BYTES
-        self.bytes = (ctypes.c_char * TENSOR_MAP_BYTES).from_buffer(space, padding)
-        self.address = ctypes.c_void_p()
-        replace = library(ctypes.PyDLL).cuTensorMapReplaceAddress
-        self.replace = functools.partial(replace, ctypes.byref(self.bytes), self.address)
-
-
-def _encode_tiled(fields: TensorMapFields) -> tuple[Any, bytes]:
-    result = _MapSlot().bytes
-    longs, words = ctypes.c_uint64 * len(fields.sizes), ctypes.c_uint32 * len(fields.sizes)
-    status = library().cuTensorMapEncodeTiled(
-        result,
-        fields.data_type,
-        len(fields.sizes),
-        ctypes.c_void_p(fields.address),
-        longs(*fields.sizes),
-        longs(*fields.strides),
-        words(*fields.box),
-        words(*fields.element_strides),
-        fields.interleave,
-        fields.swizzle,
-        fields.l2_promotion,
-        fields.oob_fill,
-    )
-    return cu.CUresult(status), result.raw
-
-
 @dataclass(frozen=True, eq=False)
 class _Function:
     name: str
@@ -191,7 +149,7 @@ class CudaDevice(Device):
         self.keeper = Keeper()
         self._loading = threading.Lock()
         self._launch_config = functools.lru_cache(maxsize=4096)(self._new_launch_config)
-        self._free_map_slots: list[_MapSlot] = []
+        self._free_map_slots: list[MapSlot] = []
         self._has_pool = bool(_attribute(handle, "MEMORY_POOLS_SUPPORTED"))
         if self._has_pool:
             self._raise_release_threshold(check(cu.cuDeviceGetMemPool, handle))
@@ -312,10 +270,10 @@ class CudaDevice(Device):
 
     def encode_tensor_map(self, fields: TensorMapFields) -> bytes:
         failure = f"the {self.info.name} cannot take the tensor map {fields}"
-        return bytes(self._call(_encode_tiled, fields, failure=failure))
+        return bytes(self._call(encode_tiled, fields, failure=failure))
 
     def replace_map_address(self, encoded: bytes, address: int) -> bytes:
-        slot = self._free_map_slots.pop() if self._free_map_slots else _MapSlot()
+        slot = self._free_map_slots.pop() if self._free_map_slots else MapSlot()
         slot.bytes.raw, slot.address.value = encoded, address
         status, current = cu.cuCtxGetCurrent()
         # The usual case is spelled out, as each launch on a new array comes here.
@@ -425,13 +383,13 @@ class CudaDevice(Device):
         self._call(cu.cuStreamWaitEvent, stream, event, 0)
 
     def is_capturing(self, stream: int) -> bool:
-        return bool(self._call(_is_capturing, stream))
+        return bool(self._call(ask_is_capturing, stream))
 
     def refuse_during_capture(self, cause: str, remedy: str) -> None:
         """No call tells whether any stream is being captured, but then a query is forbidden."""
         event = self.create_event()
         try:
-            self._call(_has_happened, event)
+            self._call(ask_has_happened, event)
         except DeviceError as error:
             if "STREAM_CAPTURE" not in error.cause:
                 raise
@@ -441,11 +399,11 @@ class CudaDevice(Device):
 
     def capture_id(self, stream: int) -> int:
         """Of the capture that `stream` is in. No other capture in this process has it."""
-        return int(self._call(_capture_info, stream)[0])
+        return int(self._call(ask_capture_info, stream)[0])
 
     def keep_for_graph(self, stream: int, thing: object) -> None:
         """Keeps `thing` alive as long as the graph that `stream` is capturing can be replayed."""
-        graph = self._call(_capture_info, stream)[1]
+        graph = self._call(ask_capture_info, stream)[1]
         self.keeper.keep(thing, until=graph_watch(graph, self._call))
 
     def keep_for_stream(self, stream: int, thing: object) -> None:
@@ -457,7 +415,7 @@ class CudaDevice(Device):
 
         def is_done() -> bool:
             with outside_any_capture():
-                if has_happened := bool(self._call(_has_happened, event)):
+                if has_happened := bool(self._call(ask_has_happened, event)):
                     self.destroy_event(event)
             return has_happened
 

@@ -11,6 +11,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from nvdsl.errors import CompileError, DeviceError, Error, FaultKind, KernelError
+from nvdsl.runtime.device import TENSOR_MAP_BYTES, TensorMapFields
 
 # The tables below are keyed by a CUresult's name, less its prefix.
 _FAULTS: dict[str, FaultKind] = {
@@ -81,3 +82,58 @@ def outside_any_capture() -> Iterator[None]:
         yield
     finally:
         check(cu.cuThreadExchangeStreamCaptureMode, previous)
+
+
+# Each of these answers as the bindings do: with a status, and then a result.
+
+
+def ask_is_capturing(stream: int) -> tuple[Any, bool]:
+    status, state = cu.cuStreamIsCapturing(stream)
+    # The default stream is out of use while a stream that it would wait for is captured.
+    if code_of(status) == "STREAM_CAPTURE_IMPLICIT":
+        return 0, True
+    return status, state != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+
+
+def ask_capture_info(stream: int) -> tuple[Any, tuple[Any, Any]]:
+    status, state, number, graph, *_ = cu.cuStreamGetCaptureInfo(stream)
+    if not status and state != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+        status = cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+    return status, (number, graph)
+
+
+def ask_has_happened(event: int) -> tuple[Any, bool]:
+    (status,) = cu.cuEventQuery(event)
+    return (0, False) if code_of(status) == "NOT_READY" else (status, True)
+
+
+class MapSlot:
+    """Room for a tensor map. cuda.h wants it on 64 bytes, and the bindings put theirs on 16."""
+
+    def __init__(self) -> None:
+        space = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
+        padding = -ctypes.addressof(space) % TENSOR_MAP_BYTES
+        self.bytes = (ctypes.c_char * TENSOR_MAP_BYTES).from_buffer(space, padding)
+        self.address = ctypes.c_void_p()
+        replace = library(ctypes.PyDLL).cuTensorMapReplaceAddress
+        self.replace = functools.partial(replace, ctypes.byref(self.bytes), self.address)
+
+
+def encode_tiled(fields: TensorMapFields) -> tuple[Any, bytes]:
+    result = MapSlot().bytes
+    longs, words = ctypes.c_uint64 * len(fields.sizes), ctypes.c_uint32 * len(fields.sizes)
+    status = library().cuTensorMapEncodeTiled(
+        result,
+        fields.data_type,
+        len(fields.sizes),
+        ctypes.c_void_p(fields.address),
+        longs(*fields.sizes),
+        longs(*fields.strides),
+        words(*fields.box),
+        words(*fields.element_strides),
+        fields.interleave,
+        fields.swizzle,
+        fields.l2_promotion,
+        fields.oob_fill,
+    )
+    return cu.CUresult(status), result.raw

@@ -1,6 +1,7 @@
 """An op's plan is replayed on new arrays, and must do what the op itself would."""
 
 import gc
+import os
 
 import numpy as np
 import pytest
@@ -137,7 +138,8 @@ def test_a_plan_keeps_stream_order_and_can_be_captured(driver):
 
 
 @on_stand_in(counts_instructions=True)
-def test_a_plan_holds_the_tuned_choice_and_not_the_trials(driver):
+def test_a_plan_holds_the_tuned_choice_and_not_the_trials(driver, tmp_path):
+    os.environ["NVDSL_CACHE_DIR"] = str(tmp_path)
     x = ByInterface(np.ones((16, 16), np.float16))
     x.stream = new_stream()
     for _ in range(3):

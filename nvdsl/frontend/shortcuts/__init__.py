@@ -7,6 +7,6 @@ on, and words every refusal.
 """
 
 from nvdsl.frontend.shortcuts.launches import Shortcuts
-from nvdsl.frontend.shortcuts.plans import planned
+from nvdsl.frontend.shortcuts.op_calls import planned
 
 __all__ = ["Shortcuts", "planned"]
