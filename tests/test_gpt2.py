@@ -29,7 +29,7 @@ def test_it_agrees_with_pytorch_and_repacks_nothing(prompt, monkeypatch, capsys)
     assert "the logits are right" in capsys.readouterr().out
 
 
-@pytest.mark.simulator
+@pytest.mark.nvdsl_sim
 def test_the_simulator_is_not_timed(capsys):
     gpt2.main(TINY)
     output = "".join(capsys.readouterr())

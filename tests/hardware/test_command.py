@@ -62,8 +62,11 @@ def is_gone(process):
 def test_every_stage(tmp_path):
     pytest.importorskip("torch")
     pytest.importorskip("matplotlib")
-    some = "smoke.py", "benchmark.py", "goes_to_the", "graph_replays", "strided_tensors"
-    patterns = [f"-k{each}" for each in (*some, "ptx-add_s32", "test_a_chapter_checks_itself")]
+    # The suite runs the rest of the corpus and of the tests itself, and GPT-2.
+    whole = [
+        f"cases/{name}.py" for name in ("smoke", "benchmark", "streams", "pytorch", "jax_arrays")
+    ]
+    patterns = [f"-k{each}" for each in (*whole, "ptx-add_s32", "test_a_chapter_checks_itself")]
     done = run(*COMMAND, "--out", tmp_path, "--small", "--jobs=1", *patterns)
     assert done.returncode == 0, done.stdout + done.stderr
     assert all("passed" in outcomes(tmp_path, stage).values() for stage in STAGES)
