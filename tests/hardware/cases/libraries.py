@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
+import nvdsl as nv
 from tests.driver.bindings import captured, enter_gpu, ok
+from tests.hardware.results import is_stand_in
 from tests.interop.producers import ByInterface, new_stream
 
 NAP = b"""
@@ -78,6 +80,8 @@ class Torch:
 
 class CuPy:
     def __init__(self):
+        if is_stand_in(nv.device_info().name):
+            pytest.skip("CuPy cannot run on the stand-in")
         self.cupy = pytest.importorskip("cupy")
         if not self.cupy.is_available():
             pytest.skip("CuPy sees no GPU")
