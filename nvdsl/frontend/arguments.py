@@ -105,6 +105,10 @@ class Arguments:
     def _add(self, value: Any, name: str, meaning: Any) -> Any:
         if meaning is COMPILE_TIME or value is None:
             return Constant(value, name)
+        wants_number = meaning not in (None, Tensor, TensorMap)
+        if wants_number and isinstance(value, np.ndarray) and not value.ndim:
+            # torch.compile passes a NumPy scalar on as an array of no axes.
+            value = value[()]
         if is_number(value):
             _require_kind(name, meaning, "a number", meaning not in (Tensor, TensorMap))
             self._pass(name, *_number(value, name, meaning))

@@ -10,6 +10,7 @@ from nvdsl.errors import ArgumentError, Error
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.frontend.hosts import Host
 from nvdsl.frontend.kernels import Kernel
+from nvdsl.runtime import torch_tensors
 from nvdsl.runtime.arrays import require_view
 from nvdsl.runtime.frameworks import is_torch
 
@@ -32,6 +33,7 @@ class _Op:
         self._inputs = self._input_names(len(example))
         types = list(map(_schema_type, self._inputs, example))
         self.mutated = self._written(example) - set(outputs)
+        self.mutated_positions = [self._inputs.index(name) for name in self.mutated]
         declared = [
             f"Tensor(a{at}!) {name}" if name in self.mutated else f"{kind} {name}"
             for at, (name, kind) in enumerate(zip(self._inputs, types, strict=True))
@@ -146,7 +148,31 @@ def torch_op(
         raise for_the_caller(error) from error.__cause__
     registered = torch.library.custom_op(name, op.run, mutates_args=op.mutated, schema=op.schema)
     registered.register_fake(op.run_fake)
+    if op.mutated:
+        _tell_autograd_of_writes(registered, name, op.mutated_positions)
     return registered
+
+
+def _tell_autograd_of_writes(registered: Any, name: str, mutated: list[int]) -> None:
+    """PyTorch would leave a mutated tensor its old history, and so give a wrong gradient."""
+    import torch
+
+    def on_device(key: str) -> None:
+        pytorchs = torch.library.get_kernel(name, key)
+
+        def kernel(keys: Any, *args: Any) -> Any:
+            inputs = torch_tensors.differentiated(list(filter(is_torch, args)), name)
+            result = pytorchs.call_boxed(keys, *args)
+            for written in (args[at] for at in mutated) if inputs else ():
+                if is_torch(written) and not torch_tensors.is_parameter(written):
+                    torch_tensors.tie_without_gradient(name, written, inputs)
+            return result
+
+        # The op's own library, so that this goes when the op is registered anew.
+        registered._lib.impl(name, kernel, key, with_keyset=True)
+
+    for key in "AutogradCPU", "AutogradCUDA":
+        on_device(key)
 
 
 def _check_registration(

@@ -33,6 +33,8 @@ def checked(array: Any, name: str, dtypes: tuple[np.dtype[Any], ...]) -> nv.Arra
 
 
 def number(value: Any, name: str) -> float:
+    # torch.compile passes a NumPy scalar on as an array of no axes.
+    value = value[()] if isinstance(value, np.ndarray) and not value.ndim else value
     if not isinstance(value, int | float | np.integer | np.floating):
         raise nv.ArgumentError(f"{name} is a {type(value).__name__}", "Pass a number.")
     return float(value)

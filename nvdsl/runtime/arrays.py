@@ -16,7 +16,7 @@ from nvdsl.runtime.allocations import Allocation
 from nvdsl.runtime.device import Device
 from nvdsl.runtime.devices import default_device, describe
 from nvdsl.runtime.ordering import in_order, stream_for
-from nvdsl.runtime.streams import LEGACY_STREAM, queue_of, release_with
+from nvdsl.runtime.streams import LEGACY_STREAM, release_with
 from nvdsl.runtime.views import ArrayView, element_type, numpy_view, row_major_strides
 
 if TYPE_CHECKING:
@@ -148,15 +148,9 @@ class DeviceArray:
             )
         if not (nbytes := source.high - source.low):
             return
-        with in_order(stream, self._device, (destination, source), [destination]) as handle:
+        views = destination, source
+        with in_order(stream, self._device, views, [destination], is_copy=True) as handle:
             self._device.copy(destination.address, source.address, nbytes, handle)
-        on_host = next((view for view in (destination, source) if view.device is None), None)
-        if on_host and self._device.info.kind == "cuda":
-            from nvdsl.runtime import cuda
-
-            # Otherwise the driver is done with the host's memory by now.
-            if cuda.is_pinned(on_host.address) or self._device.is_capturing(handle):
-                cast("CudaDevice", self._device).keep_for_stream(handle, on_host)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -173,17 +167,11 @@ class DeviceArray:
         }
 
     def _lend(self) -> int:
-        """A stream that all pending work on the array is ahead in, and that lasts as it does."""
-        view, allocation = self._view, self._view.owner
-        if not isinstance(allocation, Allocation):
+        view = self._view
+        if not isinstance(view.owner, Allocation):
             return 0
-        last, *others = allocation.last_used_on(view.low, view.high) or [None]
-        if others or not (last and last.is_alive):
-            last = queue_of(self._device, 0)
-            allocation.move_to(last, view.low, view.high)
-        # PyTorch and CuPy go on to use it on their own streams, whichever one is named.
-        allocation.lend(frameworks.current_streams(self._device.info.index) | {last.handle: last})
-        return last.handle
+        consumers = frameworks.current_streams(self._device.info.index)
+        return view.owner.lend(view.low, view.high, consumers)
 
 
 def _is_basic(index: Any) -> bool:

@@ -121,7 +121,9 @@ def torch_whereabouts() -> tuple[Device, int] | None:
 
 def current_streams(index: int) -> dict[int, object]:
     """PyTorch's and CuPy's on a GPU, each with what keeps it alive. PyTorch's last for good."""
-    streams: dict[int, object] = {_torch_stream(index)(): None} if _torch_has_used_a_gpu() else {}
+    streams: dict[int, object] = {}
+    if "torch" in sys.modules:
+        streams[_torch_stream(index)() if _torch_has_used_a_gpu() else 0] = None
     if cupy := sys.modules.get("cupy"):
         stream = cupy.cuda.get_current_stream(index)
         streams[0 if stream.ptr == LEGACY_STREAM else stream.ptr] = stream

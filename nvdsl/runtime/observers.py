@@ -20,7 +20,7 @@ class Observer:
     def skipped(self, device: Device, builds: Sequence[Any]) -> None:
         """A dry run would have launched these."""
 
-    def will_write(self, views: Sequence[ArrayView], stream: int) -> None:
+    def will_write(self, views: Sequence[ArrayView], stream: int, is_copy: bool) -> None:
         """Before any launch, host program or copy. `stream` is by now in order with the arrays."""
 
     def launched(self, device: Device, build: Any, arguments: Any, shape: LaunchShape) -> None:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from nvdsl.errors import Error
+from nvdsl.runtime import host_copies
 from nvdsl.runtime.allocations import Allocation
 from nvdsl.runtime.device import Device
 from nvdsl.runtime.frameworks import Export
 from nvdsl.runtime.observers import current_observer
-from nvdsl.runtime.streams import Queue, queue_of, stream_handle
+from nvdsl.runtime.streams import queue_of, stream_handle
 from nvdsl.runtime.torch_tensors import TorchView
 from nvdsl.runtime.views import ArrayView, default_stream
 
@@ -45,7 +46,11 @@ def common_stream(views: Sequence[ArrayView]) -> Callable[[], int | None] | None
 
 @contextlib.contextmanager
 def in_order(
-    stream: Any, device: Device, views: Sequence[ArrayView], written: Sequence[ArrayView] = ()
+    stream: Any,
+    device: Device,
+    views: Sequence[ArrayView],
+    written: Sequence[ArrayView] = (),
+    is_copy: bool = False,
 ) -> Iterator[int]:
     """Gives the stream for the block's work, which then follows all earlier work on `views`.
 
@@ -53,41 +58,45 @@ def in_order(
     """
     theirs = _owners_streams(views)
     chosen = _chosen(stream, device, theirs)
-    ours = [(view.owner, view) for view in views if isinstance(view.owner, Allocation)]
-    others = {*theirs, *(lent for owner, _ in ours for lent in owner.lent_to)} - {chosen}
+    ours = [view for view in views if isinstance(view.owner, Allocation)]
+    others = {*theirs, *(lent for view in ours for lent in view.owner.lent_to)} - {chosen}
     # Only a GPU captures, and never on the default stream.
-    involved = {chosen, *others} - {0} if others or ours else ()
-    if captured := {*filter(device.is_capturing, involved)}:
-        # A graph cannot depend on work outside it, so that order is left to whoever replays it.
-        others &= captured
+    capturing = {*filter(device.is_capturing, {chosen, *others} - {0} if others or ours else ())}
+    is_captured = not capturing.isdisjoint([chosen, *theirs])
+    # A graph cannot depend on work outside it, so that order is left to whoever replays it.
+    others = others & capturing if is_captured else others - capturing
     for other in others:
         device.order(chosen, after=other)
-    queue = queue_of(device, chosen) if ours and not captured else None
+    replacements = []
+    for view in ours:
+        if is_captured:
+            view.owner.enter_capture(chosen)
+        else:
+            replacements.append(view.owner.wait_for(view.low, view.high, chosen))
+    if not is_captured:
+        host_copies.wait_for(views, written, device, chosen if is_copy else None)
+    if observer := current_observer():
+        observer.will_write(written, chosen, is_copy)
+
+    def finish(changed: Iterable[ArrayView]) -> None:
+        if replacements:
+            use = queue_of(device, chosen).mark()
+            for replace in replacements:
+                replace(use)
+        for other in others:
+            device.order(other, after=chosen)
+        if exports := [v.owner for v in views if v.device and isinstance(v.owner, Export)]:
+            cast("CudaDevice", device).keep_for_stream(chosen, exports)
+        for view in changed:
+            view.note_write()
+
     try:
-        for allocation, view in ours:
-            if queue:
-                allocation.move_to(queue, view.low, view.high)
-            else:
-                allocation.enter_capture(chosen)
-        if observer := current_observer():
-            observer.will_write(written, chosen)
         yield chosen
     except BaseException:
         # A program may have queued a part of its work. After a fault, that is the error to raise.
         with contextlib.suppress(Error):
-            _join(device, chosen, others, queue, views)
+            finish(view for view in written if view.device)
         raise
-    _join(device, chosen, others, queue, views)
-    for view in written:
-        view.note_write()
-
-
-def _join(
-    device: Device, stream: int, others: set[int], queue: Queue | None, views: Sequence[ArrayView]
-) -> None:
-    if queue:
-        queue.record()
-    for other in others:
-        device.order(other, after=stream)
-    if exports := [view.owner for view in views if view.device and isinstance(view.owner, Export)]:
-        cast("CudaDevice", device).keep_for_stream(stream, exports)
+    if is_copy:
+        host_copies.add(views, written, device, chosen)
+    finish(written)

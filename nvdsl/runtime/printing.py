@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
-import tempfile
+import functools
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-_STDOUT = 1
+_libc = ctypes.CDLL(None)
 _redirecting = threading.RLock()
 _is_muted = ContextVar("nvdsl_muted", default=False)
 
@@ -29,20 +28,41 @@ def muted() -> Iterator[None]:
         _is_muted.reset(token)
 
 
+class _MemoryStream:
+    """C's `open_memstream`. It is never closed, as another thread may be printing to it."""
+
+    def __init__(self) -> None:
+        self.text, self.size = ctypes.c_void_p(), ctypes.c_size_t()
+        _libc.open_memstream.restype = ctypes.c_void_p
+        self.file = ctypes.c_void_p(
+            _libc.open_memstream(*map(ctypes.byref, (self.text, self.size)))
+        )
+
+    def take(self) -> bytes:
+        _libc.fflush(self.file)
+        text = ctypes.string_at(self.text, self.size.value)
+        _libc.rewind(self.file)
+        return text
+
+
+_memory_stream = functools.cache(_MemoryStream)
+
+
 @contextlib.contextmanager
 def forwarding_c_output() -> Iterator[None]:
-    """The driver prints to C's stdout, which has its own buffer, and is not a notebook's."""
-    flush_c_streams = ctypes.CDLL(None).fflush
-    with _redirecting, tempfile.TemporaryFile() as caught:
+    """The driver prints to C's `stdout`, which has its own buffer, and is not a notebook's.
+
+    Only that variable changes. The file descriptor is also other threads' and child processes'.
+    """
+    stdout = ctypes.c_void_p.in_dll(_libc, "stdout")
+    with _redirecting:
         print(end="", flush=True)
-        flush_c_streams(None)
-        original = os.dup(_STDOUT)
+        _libc.fflush(original := ctypes.c_void_p(stdout.value))
         try:
-            os.dup2(caught.fileno(), _STDOUT)
+            stdout.value = _memory_stream().file.value
             yield
         finally:
-            flush_c_streams(None)
-            os.dup2(original, _STDOUT)
-            os.close(original)
-            caught.seek(0)
-            write(caught.read())
+            stdout.value = original.value
+            # In case the driver has kept the original.
+            _libc.fflush(original)
+            write(_memory_stream().take())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -30,41 +29,61 @@ def release_with(owner: object, release: Callable[[int], None], handle: int) -> 
 
 
 class Queue:
-    """A stream as an array remembers it.
-
-    Another library may destroy its stream at any time, and any stream may start to capture. So
-    what is waited for is an event, recorded after each use. The default stream needs none.
-    """
+    """A stream as arrays know it."""
 
     def __init__(self, device: Device, handle: int, is_ours: bool = False) -> None:
         self.device, self.handle = device, handle
         #: Whether the handle is good for as long as this object lives.
         self.is_alive = is_ours or not handle
+        self.spare_events: list[int] = []
         if is_ours:
             release_with(self, device.destroy_stream, handle)
         _queues[_key(device, handle)] = self
 
-    @functools.cached_property
-    def _event(self) -> int:
-        release_with(self, self.device.destroy_event, event := self.device.create_event())
+    def mark(self) -> Mark:
+        """After the work so far. The default stream's launches are spared the cost of an event."""
+        return Mark(self, self.recorded_event() if self.handle else None)
+
+    def recorded_event(self) -> int:
+        try:
+            event = self.spare_events.pop()
+        except IndexError:
+            release_with(self, self.device.destroy_event, event := self.device.create_event())
+        self.device.record_event(event, self.handle)
         return event
 
-    def record(self) -> None:
-        if self.handle:
-            self.device.record_event(self._event, self.handle)
+
+class Mark:
+    """A use of an array, which later work can wait for.
+
+    It is an event, since another library may destroy its stream, and any may start to capture.
+    With no event, it stands for all the work that the default stream has at the time of the wait.
+    """
+
+    __slots__ = ("event", "queue")
+
+    def __init__(self, queue: Queue, event: int | None) -> None:
+        self.queue, self.event = queue, event
+
+    def __del__(self) -> None:
+        if self.event is not None:
+            self.queue.spare_events.append(self.event)
 
     def precede(self, stream: int) -> None:
-        """Makes later work on `stream` wait for what was recorded."""
-        if self.handle:
-            self.device.wait_event(self._event, stream)
-        else:
-            self.device.order(stream, after=0)
+        """Makes later work on `stream` wait."""
+        queue = self.queue
+        if self.event is None:
+            queue.device.order(stream, after=0)
+        # Another library's handle may by now be that of a new stream.
+        elif stream != queue.handle or not queue.is_alive:
+            queue.device.wait_event(self.event, stream)
 
     def synchronize(self) -> None:
-        if self.handle:
-            self.device.synchronize_event(self._event)
-        elif not self.device.is_capturing(0):
-            self.device.synchronize(0)
+        device = self.queue.device
+        if self.event is not None:
+            device.synchronize_event(self.event)
+        elif not device.is_capturing(0):
+            device.synchronize(0)
 
 
 _queues: weakref.WeakValueDictionary[Any, Queue] = weakref.WeakValueDictionary()
@@ -75,12 +94,7 @@ def _key(device: Device, handle: int) -> Any:
 
 
 def queue_of(device: Device, handle: int) -> Queue:
-    """For work that is about to go to a stream that is not being captured."""
-    queue = _queues.get(_key(device, handle)) or Queue(device, handle)
-    if not queue.is_alive:
-        # The handle may by now be that of a new stream.
-        queue.precede(handle)
-    return queue
+    return _queues.get(_key(device, handle)) or Queue(device, handle)
 
 
 def new_queue(device: Device) -> Queue:

@@ -50,14 +50,16 @@ class TorchView(ArrayView):
 
     @property
     def is_differentiated(self) -> bool:
-        torch = sys.modules["torch"]
-        in_reverse = self.tensor.requires_grad and torch.is_grad_enabled()
-        return bool(in_reverse or torch.autograd.forward_ad._current_level >= 0)
+        in_reverse = self.tensor.requires_grad and sys.modules["torch"].is_grad_enabled()
+        return in_reverse or _is_in_forward_mode()
 
     def note_write(self) -> None:
         sys.modules["torch"].autograd.graph.increment_version(self.tensor)
-        if self.tensor.requires_grad:
-            void_history(self.tensor)
+        void_history(self.tensor)
+
+
+def _is_in_forward_mode() -> bool:
+    return bool(sys.modules["torch"].autograd.forward_ad._current_level >= 0)
 
 
 def _base(tensor: Any) -> Any:
@@ -66,10 +68,10 @@ def _base(tensor: Any) -> Any:
 
 def void_history(tensor: Any) -> None:
     """After a kernel's write, the ops that autograd noted no longer say how a tensor was made."""
-    if sys.modules["torch"].is_grad_enabled() and not (base := _base(tensor)).is_leaf:
+    if differentiated([tensor], "an nvdsl kernel") and not (base := _base(tensor)).is_leaf:
         _no_gradient().apply(
             "an nvdsl kernel wrote this tensor, and autograd cannot differentiate that. "
-            "Register the kernel with nv.torch_op, or pass tensor.detach() to hide the write.",
+            "Use nv.torch_op with a backward pass, or pass tensor.data to hide the write.",
             base,
         )
 
@@ -77,15 +79,16 @@ def void_history(tensor: Any) -> None:
 def differentiated(tensors: Sequence[Any], name: str) -> list[Any]:
     """Those whose gradient autograd would now want of the op `name`."""
     torch = sys.modules["torch"]
-    if any(torch.autograd.forward_ad.unpack_dual(each).tangent is not None for each in tensors):
-        raise NotImplementedError(f"{name} has no forward-mode derivative")
-    return [each for each in tensors if each.requires_grad] if torch.is_grad_enabled() else []
+    for tensor in tensors if _is_in_forward_mode() else ():
+        if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError(f"{name} has no forward-mode derivative")
+    return [each for each in tensors if each.requires_grad and torch.is_grad_enabled()]
 
 
 def without_gradient(name: str, run: Callable[[], Any], inputs: Sequence[Any], out: Any) -> Any:
     """Runs an op, and ties its result to `inputs` by a step that raises in a backward pass."""
     torch = sys.modules["torch"]
-    if out is not None and _base(out).is_leaf and _base(out).requires_grad:
+    if out is not None and is_parameter(out):
         raise ArgumentError(
             "out is a leaf that requires a gradient, or a view of one",
             "Call the op under torch.no_grad(), or pass out.detach().",
@@ -93,12 +96,18 @@ def without_gradient(name: str, run: Callable[[], Any], inputs: Sequence[Any], o
     with torch.no_grad():
         result = run()
     if isinstance(target := result if out is None else out, torch.Tensor):
-        _no_gradient().apply(
-            f"{name} has no backward pass. Call it under torch.no_grad(), or on detached tensors.",
-            _base(target),
-            *inputs,
-        )
+        tie_without_gradient(name, target, inputs)
     return result
+
+
+def tie_without_gradient(name: str, written: Any, inputs: Sequence[Any]) -> None:
+    message = f"{name} has no backward pass. Call it under torch.no_grad(), or on detached tensors."
+    _no_gradient().apply(message, _base(written), *inputs)
+
+
+def is_parameter(tensor: Any) -> bool:
+    """Whether it is a leaf that requires a gradient, or a view of one."""
+    return bool(_base(tensor).is_leaf and _base(tensor).requires_grad)
 
 
 @functools.cache

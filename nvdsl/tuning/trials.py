@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -30,23 +31,22 @@ class _DryRun(Backup):
 
     is_dry_run = True
 
-    def __init__(self, device: Device, stream: int) -> None:
-        super().__init__(stream)
-        self._device = device
-        self.builds: set[Build] = set()
+    def __init__(self, device: Device, builds: set[Build], *backup: Any) -> None:
+        super().__init__(*backup)
+        self._device, self._builds = device, builds
 
     def skipped(self, device: Device, builds: Sequence[Build]) -> None:
         if device is not self._device:
             raise CompileError(f"the {self._device.info.name} cannot run it")
-        self.builds.update(builds)
+        self._builds.update(builds)
 
 
 @contextlib.contextmanager
-def _undone(device: Device, *backups: Backup) -> Iterator[None]:
+def _undone(device: Device, *restores: Work) -> Iterator[None]:
     def undo() -> None:
         device.synchronize()
-        for backup in backups:
-            backup.restore()
+        for restore in restores:
+            restore()
         device.synchronize()
 
     device.synchronize()
@@ -60,11 +60,28 @@ def _undone(device: Device, *backups: Backup) -> Iterator[None]:
     undo()
 
 
-def _written_by(run: Work, device: Device, journal: Backup, lasting: Backup) -> list[ArrayView]:
-    """Runs it, and puts back all that it wrote."""
-    with _undone(device, journal, lasting), observed_by(journal), contextlib.suppress(DryRunEnds):
-        run()
-    return journal.views
+def _run_twice(
+    run: Work, device: Device, stream: int, lasting: Backup, journal: Callable[..., Backup]
+) -> list[ArrayView]:
+    """Undoes what each run writes, and gives the arrays that both do: those outlive a call."""
+
+    def once(observer: Backup, restore: Work) -> None:
+        with (
+            _undone(device, restore, lasting.restore),
+            observed_by(observer),
+            contextlib.suppress(DryRunEnds),
+        ):
+            run()
+
+    first, again = journal(stream), Backup(stream)
+    with _undone(device, lambda: first.forget_copies_not_in(again), first.restore, lasting.restore):
+        # A run that is unfit says so again, having shown which of its copies recur.
+        with contextlib.suppress(CompileError, ArgumentError):
+            once(first, lambda: first.restore(copies=False))
+        # While the first's arrays are held, no temporary can have one of their addresses.
+        again = journal(stream, {view.low for view in first.views})
+        once(again, again.restore)
+    return again.views
 
 
 class Trials:
@@ -78,23 +95,21 @@ class Trials:
         """`exposed` are arrays that a run may write other than through nvdsl."""
         device.synchronize()
         lasting = Backup(stream)
-        lasting.add(exposed, stream)
-        with observed_by(None), printing.muted(), _undone(device, lasting):
+        lasting.add(exposed)
+        with observed_by(None), printing.muted(), _undone(device, lasting.restore):
             self._compile(self._trace(device, stream, lasting))
             for index, run in self._progress("trying", self._runs):
                 with self._dropped_if_unfit(index):
-                    first = _written_by(run, device, Backup(stream), lasting)
-                    # While the first's arrays are held, only one that outlives a call can recur.
-                    again = Backup(stream, only={view.low for view in first})
-                    lasting.add(_written_by(run, device, again, lasting), stream)
+                    lasting.add(_run_twice(run, device, stream, lasting, Backup))
             return self._race(device, stream, lasting) if self._runs else None
 
     def _trace(self, device: Device, stream: int, lasting: Backup) -> dict[int, set[Build]]:
         builds = {}
         for index, run in self._progress("tracing", self._runs):
             with self._dropped_if_unfit(index):
-                _written_by(run, device, dry_run := _DryRun(device, stream), lasting)
-                builds[index] = dry_run.builds
+                own: set[Build] = set()
+                _run_twice(run, device, stream, lasting, functools.partial(_DryRun, device, own))
+                builds[index] = own
         return builds
 
     def _compile(self, builds: dict[int, set[Build]]) -> None:

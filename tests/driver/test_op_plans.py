@@ -171,6 +171,16 @@ def test_plans_and_shortcuts_tell_autograd(driver):
             write(x, target)
             nv.synchronize()
             assert x._version == before[0] and out._version > before[1]
+
+    @nv.host
+    def fails(y):
+        y[0, 0] = 9
+        assert y[0, 0] == 0
+
+    before = out._version
+    with pytest.raises(nv.KernelError):
+        fails(out)
+    assert out[0, 0] == 9 and out._version > before
     for wants_gradient in [False] * 3 + [True] * 2:
         result, replayed = is_replayed(lambda w=wants_gradient: ops.softmax(x.requires_grad_(w)))
         nv.synchronize()

@@ -2,11 +2,14 @@
 
 import contextlib
 import io
+import os
+import subprocess
 import sys
 
 import numpy as np
 
 import nvdsl as nv
+from nvdsl.runtime.printing import forwarding_c_output, muted
 from tests.driver import stand_in
 from tests.driver.bindings import captured
 
@@ -53,3 +56,16 @@ def test_a_kernel_that_prints_can_be_captured(driver):
     with captured(stream._handle) as graph:
         say.configure(grid=1, block=1, stream=stream)(x)
     assert graph
+
+
+def print_beside_a_child():
+    with forwarding_c_output(), muted():
+        child = subprocess.Popen(["sh", "-c", "read _; echo child"], stdin=subprocess.PIPE)
+        os.write(1, b"descriptor\n")
+    child.communicate(b"\n")
+
+
+def test_other_output_is_left_alone():
+    code = f"import {__name__} as module; module.print_beside_a_child()"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=stand_in.ROOT)
+    assert printed == b"descriptor\nchild\n"

@@ -136,9 +136,7 @@ def test_slices_on_two_streams_do_not_wait_for_each_other(driver):
     mix_on(first, x[:4], x[:4])
     mix_on(second, x[4:], x[4:])
     second.synchronize()
-    seen = np.empty(8, np.int32)
-    ok(cu.cuMemcpyDtoH(seen, nv.view(x).address, seen.nbytes))
-    assert_array_equal(seen, [0] * 4 + [1] * 4)
+    assert_array_equal(peek(x), [0] * 4 + [1] * 4)
 
 
 @pytest.mark.parametrize("kind", [ByInterface, Tensor])
@@ -250,3 +248,58 @@ def test_zeros_made_in_a_capture_are_zeros_in_each_replay_or_refused(driver):
     with pytest.raises(nv.DeviceError, match="which stream is being captured"):
         nv.zeros(4, nv.i32)
     driver.broken_rules.clear()
+
+
+def peek(array):
+    """Waits for the default stream alone."""
+    seen = np.empty(array.shape, array.dtype)
+    ok(cu.cuMemcpyDtoH(seen, nv.view(array).address, seen.nbytes))
+    return seen
+
+
+@on_stand_in()
+def test_a_stream_waits_for_an_arrays_use_and_not_for_later_work(driver):
+    x, other, first, second = nv.zeros(4, nv.i32), nv.zeros(4, nv.i32), nv.Stream(), nv.Stream()
+    for array in x, x, x, other:
+        mix_on(first, array, array)
+    mix_on(second, x, x)
+    assert_array_equal(x.numpy(second), 85)
+    assert_array_equal(peek(other), 0)
+
+
+@on_stand_in()
+def test_pytorchs_stream_follows_an_array_that_is_handed_over(driver):
+    current, x = pretend_pytorch(), nv.zeros(4, nv.i32)
+    for _ in range(30):
+        mix_on(nv.Stream(), nv.zeros(4, nv.i32), x)
+        current[0], seen = new_stream(), np.empty(4, np.int32)
+        address = x.__cuda_array_interface__["data"][0]
+        ok(cu.cuMemcpyAsync(seen.ctypes.data, address, seen.nbytes, current[0]))
+        assert_array_equal(seen, 1)
+        x.copy_from(ZEROS)
+    assert len(x._view.owner.lent_to) <= 10
+
+
+@on_stand_in()
+def test_work_is_not_drawn_into_the_capture_of_a_stream_that_was_once_named(driver):
+    x, named, other = nv.zeros(4, nv.i32), nv.Stream(), nv.Stream()
+    mix_on(named, x, x)
+    assert x.__cuda_array_interface__["stream"] == named._handle
+    with captured(named._handle):
+        mix_on(other, x, x)
+    assert_array_equal(x.numpy(other), 5)
+
+
+@on_stand_in()
+def test_pinned_memory_is_ordered_with_its_copies(driver):
+    fives, x, y = nv.to_device(ZEROS + 5), nv.zeros(4, nv.i32), nv.zeros(4, nv.i32)
+    pinned, first, second = nv.pinned((2, 4), nv.i32), nv.Stream(), nv.Stream()
+    fives.copy_to(pinned[0], first)
+    x.copy_from(pinned[0], second)
+    assert_array_equal(x.numpy(second), 5)
+    fives.copy_to(pinned[1], first)
+    mix[1, 4](pinned[1], y)
+    assert_array_equal(y, 6)
+    x.copy_from(pinned[1], first)
+    mix[1, 4](ZEROS, pinned[1])
+    assert_array_equal(x, 5)

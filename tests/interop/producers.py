@@ -77,7 +77,10 @@ def pretend_pytorch():
     sys.modules["torch"] = SimpleNamespace(
         Tensor=Tensor,
         _C=SimpleNamespace(_cuda_getCurrentRawStream=current.__getitem__, _increment_version=len),
-        autograd=SimpleNamespace(graph=SimpleNamespace(increment_version=id)),
+        autograd=SimpleNamespace(
+            graph=SimpleNamespace(increment_version=id),
+            forward_ad=SimpleNamespace(_current_level=-1),
+        ),
         cuda=SimpleNamespace(is_initialized=lambda: True),
     )
     return current

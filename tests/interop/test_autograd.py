@@ -73,6 +73,34 @@ def test_parameters_and_inference_tensors_can_be_written():
     assert total.tolist() == [3] * 8
 
 
+@pytest.mark.parametrize("source", [0, 1], ids=["read", "written"])
+def test_a_custom_op_that_mutates_does_not_cut_the_graph(source):
+    tensors = [torch.ones(8), torch.ones(8)]
+    op = nv.torch_op("tests::add_in_place", add, tensors, grid=1, block=8)
+    tensors[source] = 3 * torch.ones(8, requires_grad=True)
+    op(*tensors)
+    assert tensors[1].tolist() == [4] * 8
+    with pytest.raises(NotImplementedError, match="add_in_place has no backward pass"):
+        tensors[1].sum().backward()
+
+
+def test_a_kernel_does_not_leave_a_stale_tangent():
+    forward = torch.autograd.forward_ad
+    with forward.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        add[1, 8](torch.ones(8), forward.make_dual(torch.ones(8), torch.ones(8)))
+
+
+def test_a_program_that_fails_leaves_a_cpu_tensor_as_it_was():
+    @nv.host
+    def fails(x):
+        x[0] = 9
+        assert x[0] == 0
+
+    with pytest.raises(nv.KernelError):
+        fails(x := torch.ones(8))
+    assert (x[0], x._version) == (1, 0)
+
+
 def halves(*shape, wanted=False):
     return torch.ones(shape, dtype=torch.float16, requires_grad=wanted)
 

@@ -11,12 +11,13 @@ pytest.importorskip("torch")
 
 SCRIPT = """
 {imports}
+import numpy as np
 from nvdsl import ops
 from tests.driver.kernels import INCREMENT
 
 
 @nv.kernel
-def add(amount, x, y):
+def add(amount: float, x, y):
     y[nv.thread_idx.x] += amount * x[nv.thread_idx.x]
 
 
@@ -43,7 +44,7 @@ def tuned(x):
 
 def step(x):
     y = nv.empty_like(x := x * 2).fill_(1)
-    add[nv.ceil_div(len(x), 8), 8](3.0, x, y)
+    add[nv.ceil_div(len(x), 8), 8](1 / np.sqrt(len(x)), x, y)
     add.configure(grid=1, block=8)(1.0, nv.view(x), y)
     add_first[1, 1](nv.TensorMap(x, 8, None), y)
     program(x + 1, y)
@@ -51,7 +52,7 @@ def step(x):
     nv.load_ptx(INCREMENT)["increment"][1, 8](y.view(torch.int32), y.view(torch.int32))
     on_device = nv.to_device(y)
     add[1, 8](1.0, on_device, on_device)
-    y = torch.from_numpy(on_device.numpy()) + ops.softmax(y)
+    y = torch.from_numpy(on_device.numpy()) + ops.rms_norm(y, eps=np.sqrt(len(x)))
     square = (y[:, None] - y).half()
     return ops.matmul(square, square.T, dtype=torch.float32) + 1
 

@@ -1,6 +1,7 @@
 """Here the stand-in driver's events count instructions, so the fastest kernel is known."""
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -238,10 +239,11 @@ WRITERS = {
 def test_state_that_is_no_argument_is_written_once(driver, writer):
     states = [nv.zeros(4, nv.i32), np.zeros(4, np.int32)][: 1 if writer == "a copy" else 2]
 
-    @nv.autotune(waste=[SLOW, QUICK])
-    def step(*, waste):
+    @nv.autotune([{"waste": SLOW}, {"waste": QUICK}, {"waste": QUICK, "block": 2048}])
+    def step(*, waste, block=4):
         for state in states:
             WRITERS[writer](state, waste)
+        increment[1, block](nv.zeros(4, nv.i32), QUICK)
 
     step()
     assert stored()
@@ -267,3 +269,18 @@ def test_trials_print_nothing(driver):
     with contextlib.redirect_stdout(io.StringIO()) as text:
         tuned(nv.zeros(1, nv.i32))
     assert text.getvalue().split() == ["host", tuned.choice["word"]]
+
+
+@pytest.mark.parametrize("after_a_result", [False, True])
+@on_stand_in(counts_instructions=True)
+def test_an_upload_at_first_use_is_not_undone(driver, after_a_result):
+    table = functools.cache(lambda: nv.to_device(np.int32([5, 6, 7, 8])))
+
+    @nv.autotune(waste=[SLOW, QUICK])
+    def step(x, *, waste):
+        if after_a_result:
+            first_element(x)
+        by_store(table(), waste)
+
+    step(nv.zeros(4, nv.i32))
+    assert_array_equal(table(), [6, 7, 8, 9])

@@ -20,15 +20,14 @@ def test_contenders_are_interleaved_and_each_gets_its_own_time(driver):
         order.append(steps)
         idle.configure(grid=1, block=1, stream=stream)(x, steps)
 
-    work(1)
-    held = driver.leaks()
     works = {"long": lambda: work(500), "short": lambda: work(1)}
     timings = nv.benchmark(works, rounds=3, stream=stream)
     assert order[-6:] == [1, 500, 500, 1, 1, 500]
     assert len(timings["long"].samples_ms) == 3
     assert timings["long"].median_ms > timings["short"].median_ms
+    x = stream = None
     gc.collect()
-    assert driver.leaks() == held
+    assert not driver.leaks()
 
 
 @pytest.mark.parametrize("flush_l2", [True, False])

@@ -26,7 +26,7 @@ from nvdsl.interop.dynamo import hidden_from_dynamo
 from nvdsl.language import tracing
 from nvdsl.language.types import as_dtype
 from nvdsl.language.values import is_number
-from nvdsl.runtime.allocations import settled_queue
+from nvdsl.runtime.allocations import note_use, settled_queue
 from nvdsl.runtime.arrays import DeviceArray, require_view
 from nvdsl.runtime.devices import setting
 from nvdsl.runtime.launch import is_plain_tensor, keep
@@ -84,6 +84,13 @@ def overlaps(reaches: Sequence[int], *addresses: int) -> tuple[Any, ...]:
     )
 
 
+#: By the code that is written out.
+_CALLED: tuple[Any, ...] = (
+    *(Error, Unusual, constant_token, default_stream, for_the_caller, group_members, in_order),
+    *(note_use, overlaps, require_view, settled_queue, stream_handle, void_history),
+)
+
+
 def _overlaps_written_out(arrays: Sequence[_Array]) -> str:
     """An expression that tells as much as `overlaps`."""
     if len(arrays) > _MOST_COMPARED:
@@ -117,14 +124,8 @@ class Form:
         #: For the calls that differ only in their addresses and run-time numbers: their plans by
         #: `overlaps`, what `common_stream` gave, and the reach of each array in turn.
         self.layouts: dict[Any, Any] = {}
-        used = Error, Unusual, constant_token, default_stream, for_the_caller, group_members
         self._namespace: dict[str, Any] = {
-            **{
-                each.__name__: each
-                for each in (*used, in_order, overlaps, require_view, stream_handle)
-            },
-            "void_history": void_history,
-            "settled_queue": settled_queue,
+            **{each.__name__: each for each in _CALLED},
             "layouts": self.layouts,
             "observer": current_observer,
             "setting": setting,
@@ -194,9 +195,12 @@ class Form:
         if array.view:
             return [f"{array.view}.note_write()"]
         # What the public `increment_version` calls, at half its cost.
-        bump = self._named(sys.modules["torch"]._C._increment_version)
-        tensor = array.tensor
-        return [f"{bump}(({tensor},))", f"if {tensor}.requires_grad: void_history({tensor})"]
+        torch, tensor = sys.modules["torch"], array.tensor
+        forward_mode = f"{self._named(torch.autograd.forward_ad)}._current_level >= 0"
+        return [
+            f"{self._named(torch._C._increment_version)}(({tensor},))",
+            f"if {tensor}.requires_grad or {forward_mode}: void_history({tensor})",
+        ]
 
     def _named(self, value: Any) -> str:
         self._namespace[name := f"known{len(self._namespace)}"] = value

@@ -46,7 +46,7 @@ def call(geometry, stream, /, *args, **kwargs):
         elif ask is default_stream and (queue := settled_queue(stream, {owners})):
             key = geometry, queue.handle
             (block.queues.get(key) or packer.prepare(block, key, geometry.shape, key[1]))()
-            queue.record()
+            note_use(queue, {owners})
         else:
             views = {views}
             written = [view for view, writes in zip(views, packer.writes) if writes]
