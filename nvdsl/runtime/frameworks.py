@@ -125,8 +125,10 @@ def current_streams(index: int) -> dict[int, object]:
     if "torch" in sys.modules:
         streams[_torch_stream(index)() if _torch_has_used_a_gpu() else 0] = None
     if cupy := sys.modules.get("cupy"):
-        stream = cupy.cuda.get_current_stream(index)
-        streams[0 if stream.ptr == LEGACY_STREAM else stream.ptr] = stream
+        # A CuPy whose runtime cannot start has no work on the GPU.
+        with contextlib.suppress(RuntimeError):
+            stream = cupy.cuda.get_current_stream(index)
+            streams[0 if stream.ptr == LEGACY_STREAM else stream.ptr] = stream
     return streams
 
 

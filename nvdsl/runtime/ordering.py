@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, cast
 
 from nvdsl.errors import Error
@@ -20,13 +21,30 @@ if TYPE_CHECKING:
     from nvdsl.runtime.cuda import CudaDevice
 
 
+_ops_stream = ContextVar("nvdsl_ops_stream", default=0)
+#: Where work goes whose arrays name no stream.
+ops_stream = _ops_stream.get
+
+
+@contextlib.contextmanager
+def on_stream_of(views: Sequence[ArrayView]) -> Iterator[None]:
+    """For an op on `views`. A launch on its temporaries alone would otherwise escape a capture."""
+    token = _ops_stream.set(next(filter(None, _owners_streams(views)), 0))
+    try:
+        yield
+    finally:
+        _ops_stream.reset(token)
+
+
 def _owners_streams(views: Sequence[ArrayView]) -> list[int]:
     asks = dict.fromkeys(view.current_stream for view in views if view.current_stream)
     return [handle for ask in asks if (handle := ask()) is not None]
 
 
 def _chosen(stream: Any, device: Device, theirs: list[int]) -> int:
-    return next(filter(None, theirs), 0) if stream is None else stream_handle(stream, device)
+    if stream is None:
+        return next(filter(None, theirs), ops_stream())
+    return stream_handle(stream, device)
 
 
 def stream_for(stream: Any, device: Device, views: Sequence[ArrayView]) -> int:

@@ -137,6 +137,24 @@ def test_a_plan_keeps_stream_order_and_can_be_captured(driver):
     assert_array_equal(result, a @ b)
 
 
+@on_stand_in()
+def test_launches_on_temporaries_alone_stay_on_the_ops_stream(driver):
+    a, b = exact(RNG, (9, 7), np.float16), exact(RNG, (7, 5), np.float16)
+    x, y = ByInterface(a), ByInterface(b)
+    for _ in range(4):
+        x.stream = y.stream = new_stream()
+        with captured(x.stream) as graph:
+            result = ops.matmul(x, y)
+        ok(cu.cuGraphLaunch(graph[0], x.stream))
+        assert_array_equal(result, a @ b)
+    for _ in range(2):
+        ops.matmul(nv.to_device(a), nv.to_device(b))
+    with captured(x.stream) as graph:
+        result = ops.matmul(nv.view(x), y)
+    ok(cu.cuGraphLaunch(graph[0], x.stream))
+    assert_array_equal(result, a @ b)
+
+
 @on_stand_in(counts_instructions=True)
 def test_a_plan_holds_the_tuned_choice_and_not_the_trials(driver, tmp_path):
     os.environ["NVDSL_CACHE_DIR"] = str(tmp_path)

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cuda.bindings import driver as cu
-from cuda.pathfinder import find_nvidia_binary_utility
 
 import nvdsl as nv
+from nvdsl.compiler import toolchain
 from nvdsl.runtime.cuda import CudaDevice
 from nvdsl.runtime.device import TensorMapFields
 from tests.driver import stand_in
@@ -171,7 +171,7 @@ def c_program(tmp_path_factory):
     """The program, in a folder with its kernel in each form that a driver takes."""
     folder = tmp_path_factory.mktemp("c")
     (folder / "ptx").write_text(INCREMENT)
-    ptxas, fatbinary = map(find_nvidia_binary_utility, ["ptxas", "fatbinary"])
+    ptxas, fatbinary = map(toolchain.tool, ["ptxas", "fatbinary"])
     images = ["--image3=kind=elf,sm=80,file=80", "--image3=kind=ptx,sm=80,file=ptx"]
     for command in [
         [ptxas, "-lineinfo", "-arch=sm_80", "ptx", "-o", "80"],

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.metadata import entry_points
 
 import pytest
 
@@ -28,11 +29,15 @@ def test_hardware(arch):
 """
 
 
+#: By its entry point, where the tree is installed.
+PLUGIN = "nvdsl" if entry_points(group="pytest11", name="nvdsl") else "nvdsl.pytest_plugin"
+
+
 def run_suite(folder, environment, *options, suite=SUITE):
     (folder / "test_kernels.py").write_text(suite)
     # Other plugins only cost time.
     environment = environment | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    command = [sys.executable, "-m", "pytest", "-p", "nvdsl", "-s", "--strict-markers", *options]
+    command = [sys.executable, "-m", "pytest", "-p", PLUGIN, "-s", "--strict-markers", *options]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     return done, re.findall("<(.*?)>", done.stdout)
 

@@ -31,7 +31,7 @@ from nvdsl.runtime.arrays import DeviceArray, require_view
 from nvdsl.runtime.devices import setting
 from nvdsl.runtime.launch import is_plain_tensor, keep
 from nvdsl.runtime.observers import current_observer
-from nvdsl.runtime.ordering import common_stream, in_order
+from nvdsl.runtime.ordering import common_stream, in_order, ops_stream
 from nvdsl.runtime.spans import VECTOR_BYTES, overlapping
 from nvdsl.runtime.streams import stream_handle
 from nvdsl.runtime.tensor_maps import MappedArray
@@ -128,6 +128,7 @@ class Form:
             **{each.__name__: each for each in _CALLED},
             "layouts": self.layouts,
             "observer": current_observer,
+            "ops_stream": ops_stream,
             "setting": setting,
             "tracing": tracing._current.get,
         }
@@ -174,6 +175,7 @@ class Form:
             f"overlap = {_overlaps_written_out(self._arrays)}",
         ]
         elsewhere = " or ".join(f"{a.view}.owner.is_elsewhere" for a in self._arrays if a.view)
+        is_unsettled = f"ask is default_stream and (ops_stream() or {elsewhere})"
         return {
             "reading": indented(reading, 1),
             "reading_in_try": indented(reading, 2),
@@ -186,8 +188,7 @@ class Form:
             "addresses": listed(addresses),
             "numbers": listed(self._numbers),
             "views": listed(a.view or f"require_view({a.tensor})" for a in self._arrays),
-            "needs_no_ordering": "ask"
-            + f" and not (ask is default_stream and ({elsewhere}))" * bool(elsewhere),
+            "needs_no_ordering": f"ask and not ({is_unsettled})" if elsewhere else "ask",
         }
 
     def _note_write(self, array: _Array) -> list[str]:

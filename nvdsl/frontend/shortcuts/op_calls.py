@@ -10,15 +10,18 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
+from nvdsl.errors import Error
 from nvdsl.frontend.shortcuts.forms import Chain, Form, Unusual, indented
 from nvdsl.frontend.shortcuts.plans import Plan, Recorder
 from nvdsl.interop.dynamo import hidden_from_dynamo
 from nvdsl.language.tracing import tracing
 from nvdsl.runtime import torch_tensors
-from nvdsl.runtime.arrays import require_view
+from nvdsl.runtime.arrays import require_view, view_of
 from nvdsl.runtime.frameworks import is_torch
 from nvdsl.runtime.launch import keep
 from nvdsl.runtime.observers import current_observer, observed_by
+from nvdsl.runtime.ordering import on_stream_of
+from nvdsl.runtime.torch_tensors import TorchView
 from nvdsl.runtime.views import ArrayView
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -102,14 +105,21 @@ class _OpForm(Form):
             self._constants.append(f"constant_token({name})")
 
 
-def _tensors_in(values: Iterable[Any]) -> Iterator[Any]:
+def _leaves(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
-        if isinstance(value, tuple | list):
-            yield from _tensors_in(value)
-        elif isinstance(value, torch_tensors.TorchView):
-            yield value.tensor
-        elif is_torch(value):
-            yield value
+        yield from _leaves(value) if isinstance(value, tuple | list) else [value]
+
+
+def _tensors_in(values: Iterable[Any]) -> list[Any]:
+    tensors = (each.tensor if isinstance(each, TorchView) else each for each in values)
+    return list(filter(is_torch, tensors))
+
+
+def _views_in(values: Sequence[Any]) -> list[ArrayView]:
+    # Whatever is wrong with an argument, the op itself will say.
+    with contextlib.suppress(Error):
+        return [view for value in values if (view := view_of(value, "an argument"))]
+    return []
 
 
 class _Op(Chain[_OpForm]):
@@ -121,14 +131,18 @@ class _Op(Chain[_OpForm]):
 
     def _call_anew(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        tensors = list(_tensors_in([*args, *kwargs.values()]))
+        leaves = list(_leaves([*args, *kwargs.values()]))
+        tensors = _tensors_in(leaves)
         if inputs := tensors and torch_tensors.differentiated(tensors, self._name):
-            out = next(_tensors_in([kwargs.get("out")]), None)
+            out = next(iter(_tensors_in([kwargs.get("out")])), None)
             run = functools.partial(cast(Any, self.first), args, kwargs)
             return torch_tensors.without_gradient(self._name, run, inputs, out)
-        if not (tracing() or current_observer()) and (found := self._worth_planning(args, kwargs)):
-            return self._call_and_plan(args, kwargs, *found)
-        return self._function(*args, **kwargs)
+        found = not (tracing() or current_observer()) and self._worth_planning(args, kwargs)
+        # Temporaries that are like a tensor name their stream themselves.
+        with on_stream_of([] if args and is_torch(args[0]) else _views_in(leaves)):
+            if found:
+                return self._call_and_plan(args, kwargs, *found)
+            return self._function(*args, **kwargs)
 
     def _worth_planning(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Planning costs several calls, so it waits until the same layouts come a second time."""
