@@ -1,3 +1,5 @@
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -17,6 +19,18 @@ def children_keep_their_bytecode():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def imports_undone(monkeypatch):
+    """A command imports the user's file by its bare name, which could hide a package later on."""
+    before = list(sys.path)
+    monkeypatch.setattr(sys, "path", list(before))
+    yield
+    for folder in set(sys.path) - set(before):
+        for file in Path(folder).glob("*.py"):
+            if getattr(sys.modules.get(file.stem), "__file__", None) == str(file):
+                del sys.modules[file.stem]
 
 
 @pytest.fixture

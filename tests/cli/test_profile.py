@@ -25,7 +25,6 @@ for _ in range(int(sys.argv[1])):
 @pytest.fixture(autouse=True)
 def the_script_leaves_nothing_behind(monkeypatch):
     monkeypatch.setattr(sys, "argv", [])
-    monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("NVDSL_DEVICE", os.environ.get("NVDSL_DEVICE", "auto"))
 
 
