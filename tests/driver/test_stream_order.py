@@ -244,7 +244,7 @@ def test_zeros_made_in_a_capture_are_zeros_in_each_replay_or_refused(driver):
     assert_array_equal(total.numpy(), 1)
 
     current[0] = 0
-    ok(cu.cuStreamBeginCapture(stream, 0))
+    ok(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
     with pytest.raises(nv.DeviceError, match="which stream is being captured"):
         nv.zeros(4, nv.i32)
     driver.broken_rules.clear()
