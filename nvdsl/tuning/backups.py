@@ -28,10 +28,8 @@ class Backup(Observer):
 
     def will_write(self, views: Sequence[ArrayView], stream: int, is_copy: bool) -> None:
         for view in views:
-            key, is_wanted = (
-                (view.low, view.high, is_copy),
-                self._only is None or view.low in self._only,
-            )
+            key = view.low, view.high, is_copy
+            is_wanted = self._only is None or view.low in self._only
             if is_wanted and view.writable and view.low < view.high and key not in self._saved:
                 self._saved[key] = view, _copy_of(view, stream)
 

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nvdsl as nv
 from nvdsl import ops
+from tests.conformance.cases.triton import row_softmax
 from tests.driver.bindings import captured, ok
 from tests.driver.stand_in import on_stand_in
 from tests.interop.producers import ByInterface, new_stream, pytorch_on_the_stand_in
@@ -26,11 +27,6 @@ def is_replayed(call):
         views, view = [], nv.view
         patch.setattr(nv, "view", lambda *args: views.append(args) or view(*args))
         return call(), not views
-
-
-def softmax(x):
-    weights = np.exp(x - x.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
 
 
 def shifted(x, bias):
@@ -55,9 +51,9 @@ CALLS = {
     "interleaved heads": (
         [(1, 2, 5, 3, 16)],
         lambda x: ops.attention(*(x[:, :, :, part] for part in range(3)), scale=0.1),
-        lambda x: softmax(0.1 * x[:, :, :, 0] @ x[:, :, :, 1].mT) @ x[:, :, :, 2],
+        lambda x: row_softmax(0.1 * x[:, :, :, 0] @ x[:, :, :, 1].mT) @ x[:, :, :, 2],
     ),
-    "rows": ([(3, 4, 20)], lambda x: ops.softmax(x[:, :3]), lambda x: softmax(x[:, :3])),
+    "rows": ([(3, 4, 20)], lambda x: ops.softmax(x[:, :3]), lambda x: row_softmax(x[:, :3])),
     "weights": (
         [(5, 24), (24,)],
         lambda x, w: ops.rms_norm(x, w, np.float32(2)),

@@ -12,6 +12,7 @@ from nvdsl.runtime import devices
 from nvdsl.runtime.arrays import allocate_zeros
 from tests.conformance.corpus import CHAPTERS
 from tests.driver.bindings import captured, current_context, enter_gpu, ok
+from tests.driver.box_kernels import add_box
 from tests.driver.stand_in import on_stand_in
 from tests.interop.producers import ByInterface, new_stream
 
@@ -21,16 +22,6 @@ ONES = np.ones(4, np.int32)
 @nv.kernel
 def add(x, y):
     y[nv.thread_idx.x] += x[nv.thread_idx.x]
-
-
-@nv.kernel
-def first_row(x: nv.TensorMap, y):
-    tile, loaded = nv.shared(x.tile), nv.mbarrier()
-    if nv.thread_rank == 0:
-        loaded.arrive(expect_bytes=x.tile.nbytes)
-        x.load(tile, (0,), loaded)
-    loaded.wait(phase=0)
-    y[nv.thread_idx.x] += tile[nv.thread_idx.x]
 
 
 @nv.host
@@ -44,7 +35,7 @@ def add_twice(x, y):
 #: Each adds to y: the amount, and the call.
 CALLS = {
     "kernel": (1, lambda x, y: add[1, 4](x, y)),
-    "tensor map": (1, lambda x, y: first_row[1, 4](nv.TensorMap(x, 4, swizzle=None), y)),
+    "tensor map": (1, lambda x, y: add_box[1, 4](nv.TensorMap(x, 4, swizzle=None), y)),
     "host program": (2, lambda x, y: add_twice(x, y)),
 }
 

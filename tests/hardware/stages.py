@@ -32,7 +32,7 @@ def cases(*names):
     return tuple(f"tests/hardware/cases/{name}.py" for name in names)
 
 
-#: A loan of a GPU may end at any time, so what tells most comes first.
+#: A run may be cut short, so what tells most comes first.
 STAGES = {
     "smoke": Stage(cases("smoke"), 40, most_jobs=4),
     "benchmark": Stage(cases("benchmark", "model"), 120, most_jobs=1),

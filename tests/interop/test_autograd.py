@@ -9,6 +9,7 @@ import nvdsl as nv
 from nvdsl import ops
 from nvdsl.runtime.ptx_writes import written_names
 from tests.conformance.corpus import COMPILED
+from tests.driver.box_kernels import copy_box
 from tests.driver.kernels import INCREMENT
 
 torch = pytest.importorskip("torch")
@@ -152,15 +153,6 @@ def test_foreign_ptx_is_seen_to_write_all_that_it_does():
     assert flagged < arrays / 10, (flagged, arrays)
 
 
-@nv.kernel
-def first_of(x: nv.TensorMap, out):
-    tile, loaded = nv.shared(x.tile), nv.mbarrier()
-    loaded.arrive(expect_bytes=x.tile.nbytes)
-    x.load(tile, (0,), loaded)
-    loaded.wait(phase=0)
-    out[0] = tile[0]
-
-
 @pytest.mark.parametrize("move", [lambda x: x.resize_(4096, 8), torch.Tensor.share_memory_])
 def test_views_and_maps_follow_a_storage_that_moves(move):
     x, out = torch.ones(2, 8), np.zeros(1)
@@ -169,7 +161,7 @@ def test_views_and_maps_follow_a_storage_that_moves(move):
     move(x)
     assert view.address == x[1].data_ptr() != before
     add[1, 4](torch.ones(4), part)
-    first_of[1, 1](mapped, out)
+    copy_box[1, 1](mapped, out)
     assert x[1].tolist() == [2, 1] * 4 and out[0] == 2
 
 

@@ -13,21 +13,13 @@ SCRIPT = """
 {imports}
 import numpy as np
 from nvdsl import ops
+from tests.driver.box_kernels import add_box
 from tests.driver.kernels import INCREMENT
 
 
 @nv.kernel
 def add(amount: float, x, y):
     y[nv.thread_idx.x] += amount * x[nv.thread_idx.x]
-
-
-@nv.kernel
-def add_first(x: nv.TensorMap, y):
-    tile, loaded = nv.shared(x.tile), nv.mbarrier()
-    loaded.arrive(expect_bytes=x.tile.nbytes)
-    x.load(tile, (0,), loaded)
-    loaded.wait(phase=0)
-    y[0] += tile[0]
 
 
 @nv.host
@@ -46,7 +38,7 @@ def step(x):
     y = nv.empty_like(x := x * 2).fill_(1)
     add[nv.ceil_div(len(x), 8), 8](1 / np.sqrt(len(x)), x, y)
     add.configure(grid=1, block=8)(1.0, nv.view(x), y)
-    add_first[1, 1](nv.TensorMap(x, 8, None), y)
+    add_box[1, 1](nv.TensorMap(x, 8, None), y)
     program(x + 1, y)
     tuned[1](y)
     nv.load_ptx(INCREMENT)["increment"][1, 8](y.view(torch.int32), y.view(torch.int32))

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import nvdsl as nv
+from tests.driver.box_kernels import copy_box
 from tests.driver.stand_in import ROOT
 from tests.interop.manual import python_blocks
 
@@ -25,19 +26,9 @@ def saxpy(alpha, x, y, clear: nv.Const[bool] = False):
             x[i] = 0
 
 
-@nv.kernel
-def first_box(x: nv.TensorMap, y):
-    tile, loaded = nv.shared(x.tile), nv.mbarrier()
-    if nv.thread_rank == 0:
-        loaded.arrive(expect_bytes=x.tile.nbytes)
-        x.load(tile, (0,), loaded)
-    loaded.wait(phase=0)
-    y[nv.thread_idx.x] = tile[nv.thread_idx.x]
-
-
 @nv.host
 def head(x, y, total, times):
-    first_box[1, 4](nv.TensorMap(x, 4, swizzle=None), y)
+    copy_box[1, 4](nv.TensorMap(x, 4, swizzle=None), y)
     for _ in range(times):
         saxpy[1, 4](1.0, y, total)
 

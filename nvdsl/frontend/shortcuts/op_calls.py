@@ -68,8 +68,6 @@ class _OpForm(Form):
         for name, value in values.items():
             starts[name] = len(self._arrays)
             self._take(name, [spelled[name]], [value], [None])
-        if not self._arrays:
-            raise Unusual
         has_out = values.get("out") is not None
         self._define(
             _CALL,

@@ -49,8 +49,8 @@ def saxpy(rng):
 
 
 def row_softmax(x):
-    weight = np.exp(x - x.max(1, keepdims=True))
-    return weight / weight.sum(1, keepdims=True)
+    weight = np.exp(x - x.max(-1, keepdims=True))
+    return weight / weight.sum(-1, keepdims=True)
 
 
 @case("triton/softmax")

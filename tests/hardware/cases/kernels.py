@@ -31,16 +31,6 @@ def quadruple(x, y):
     doubled[2, 128](middle, y)
 
 
-@nv.kernel
-def through_tma(source: nv.TensorMap, y):
-    tile, loaded = nv.shared(source.tile), nv.mbarrier()
-    if nv.thread_rank == 0:
-        loaded.arrive(expect_bytes=source.tile.nbytes)
-        source.load(tile, (0,), loaded)
-    loaded.wait(phase=0)
-    y[nv.thread_idx.x] = tile[nv.thread_idx.x]
-
-
 def ramp(start=0):
     return np.arange(start, start + LENGTH, dtype=np.float32)
 
@@ -76,8 +66,7 @@ class Op(NamedTuple):
 
 
 def attention(q, k, v):
-    scores = q @ k.mT / np.sqrt(q.shape[-1])
-    return row_softmax(scores.reshape(-1, scores.shape[-1])).reshape(scores.shape) @ v
+    return row_softmax(q @ k.mT / np.sqrt(q.shape[-1])) @ v
 
 
 def rms_norm(x, w):

@@ -12,7 +12,6 @@ EXAMPLE = ROOT / "examples/gpt2.py"
 
 
 @pytest.mark.nvdsl_gpu("sm_90a")
-@pytest.mark.skipif(not EXAMPLE.exists(), reason="examples/gpt2.py is missing")
 def test_gpt2(small, record_property):
     if not importlib.util.find_spec("transformers"):
         pytest.skip("transformers is not installed")

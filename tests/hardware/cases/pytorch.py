@@ -7,7 +7,8 @@ import pytest
 
 import nvdsl as nv
 from nvdsl import ops
-from tests.hardware.cases.kernels import LENGTH, OPS, double, doubled, ramp, through_tma
+from tests.driver.box_kernels import copy_box
+from tests.hardware.cases.kernels import LENGTH, OPS, double, doubled, ramp
 
 torch = pytest.importorskip("torch")
 
@@ -59,9 +60,9 @@ def test_a_view_follows_a_tensor_that_moved(x):
 def test_a_tensor_map_follows_a_tensor_that_moved(x):
     mapped, y = nv.TensorMap(x, box=LENGTH, swizzle=None), torch.zeros_like(x)
     for _ in range(4):
-        through_tma[1, LENGTH](mapped, y)
+        copy_box[1, LENGTH](mapped, y)
     _in_its_place = move(x)
-    through_tma[1, LENGTH](mapped, y)
+    copy_box[1, LENGTH](mapped, y)
     assert torch.equal(y, x)
 
 
