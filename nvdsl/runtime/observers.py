@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from nvdsl.runtime.device import Device, LaunchShape
 from nvdsl.runtime.views import ArrayView
+
+
+class Skipped(NamedTuple):
+    """A launch or a host program that a dry run left out."""
+
+    builds: tuple[Any, ...]
+    written: Sequence[ArrayView]
+    run: Callable[[], Any]
 
 
 class Observer:
@@ -17,8 +25,8 @@ class Observer:
     #: In a dry run, kernels and host programs are traced, but neither compiled nor run.
     is_dry_run = False
 
-    def skipped(self, device: Device, builds: Sequence[Any]) -> None:
-        """A dry run would have launched these."""
+    def skipped(self, device: Device, work: Skipped) -> None:
+        """In a dry run, in place of the work."""
 
     def will_write(self, views: Sequence[ArrayView], stream: int, is_copy: bool) -> None:
         """Before any launch, host program or copy. `stream` is by now in order with the arrays."""

@@ -36,6 +36,10 @@ class Backup(Observer):
     def add(self, views: Iterable[ArrayView]) -> None:
         self.will_write(list(views), self._stream, is_copy=False)
 
+    def save_anew(self) -> None:
+        views, self._saved = self.views, {}
+        self.add(views)
+
     def forget_copies_not_in(self, later: Backup) -> None:
         """The function makes those once, as when it uploads a table at first use."""
         self._saved = {k: v for k, v in self._saved.items() if not k[2] or k in later._saved}

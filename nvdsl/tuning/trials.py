@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from nvdsl.errors import ArgumentError, CompileError, Error
 from nvdsl.frontend.builds import Build
 from nvdsl.runtime import printing
 from nvdsl.runtime.device import Device
-from nvdsl.runtime.observers import DryRunEnds, observed_by
+from nvdsl.runtime.observers import DryRunEnds, Skipped, observed_by
 from nvdsl.runtime.views import ArrayView
 from nvdsl.tuning.backups import Backup
 from nvdsl.tuning.timing import Work, measure
@@ -31,14 +32,30 @@ class _DryRun(Backup):
 
     is_dry_run = True
 
-    def __init__(self, device: Device, builds: set[Build], *backup: Any) -> None:
+    def __init__(self, device: Device, runs: list[list[Skipped]], *backup: Any) -> None:
         super().__init__(*backup)
-        self._device, self._builds = device, builds
+        self._device = device
+        self._skipped: list[Skipped] = []
+        runs.append(self._skipped)
 
-    def skipped(self, device: Device, builds: Sequence[Build]) -> None:
+    def skipped(self, device: Device, work: Skipped) -> None:
         if device is not self._device:
             raise CompileError(f"the {self._device.info.name} cannot run it")
-        self._builds.update(builds)
+        self._skipped.append(work)
+
+
+def _made_once(first: list[Skipped], again: list[Skipped]) -> list[Skipped]:
+    """What only a first call launches, as to fill a table. Work on temporaries may be among it."""
+    if len(first) <= len(again):
+        return []
+    surplus = Counter(work.builds for work in first) - Counter(work.builds for work in again)
+    recurring = {(work.builds, view.low) for work in again for view in work.written}
+    return [
+        work
+        for work in first
+        if work.builds in surplus
+        and recurring.isdisjoint((work.builds, view.low) for view in work.written)
+    ]
 
 
 @contextlib.contextmanager
@@ -106,10 +123,16 @@ class Trials:
     def _trace(self, device: Device, stream: int, lasting: Backup) -> dict[int, set[Build]]:
         builds = {}
         for index, run in self._progress("tracing", self._runs):
+            dry: list[list[Skipped]] = []
             with self._dropped_if_unfit(index):
-                own: set[Build] = set()
-                _run_twice(run, device, stream, lasting, functools.partial(_DryRun, device, own))
-                builds[index] = own
+                _run_twice(run, device, stream, lasting, functools.partial(_DryRun, device, dry))
+                builds[index] = {build for work in dry[-1] for build in work.builds}
+            # The function believes that these were made, and will not ask for them again.
+            if owed := _made_once(*dry):
+                for work in owed:
+                    work.run()
+                device.synchronize()
+                lasting.save_anew()
         return builds
 
     def _compile(self, builds: dict[int, set[Build]]) -> None:

@@ -284,3 +284,41 @@ def test_an_upload_at_first_use_is_not_undone(driver, after_a_result):
 
     step(nv.zeros(4, nv.i32))
     assert_array_equal(table(), [6, 7, 8, 9])
+
+
+@nv.kernel
+def add_to(x, y):
+    y[nv.thread_idx.x] += x[nv.thread_idx.x] + 1
+
+
+@nv.host
+def add_by_program(x, y):
+    add_to[1, 4](x, y)
+
+
+@pytest.mark.parametrize("by_program", [False, True])
+@pytest.mark.parametrize("home", ["new", "old", "argument"])
+@on_stand_in(counts_instructions=True)
+def test_a_launch_at_first_use_is_made_once(driver, home, by_program):
+    add = add_by_program if by_program else add_to[1, 4]
+    fives, total = nv.to_device(np.int32([5] * 4)), nv.zeros(4, nv.i32)
+    old, argument = nv.zeros(4, nv.i32), nv.zeros(4, nv.i32)
+
+    @functools.cache
+    def table():
+        made = {"new": nv.zeros(4, nv.i32), "old": old, "argument": argument}[home]
+        add(fives, made)
+        return made
+
+    # The same kernel also runs at every call, both before and after its one use for the table.
+    @nv.autotune([{"block": 2048}, {"block": 4}, {"block": 8}])
+    def step(argument, *, block):
+        add(fives, total)
+        add(table(), staged := nv.zeros(4, nv.i32))
+        add(staged, total)
+        increment[1, block](nv.zeros(4, nv.i32), QUICK)
+
+    step(argument)
+    assert stored()
+    assert_array_equal(table(), 6)
+    assert_array_equal(total, 6 + 8)
