@@ -83,7 +83,7 @@ class Batch:
     def retire(self, g: Group) -> None:
         self.live -= g.size
         self.alive[g.lanes.warps] &= ~g.lanes.present
-        self.running -= np.bincount(self.block_of.take(g.ids), minlength=self.blocks)
+        self.running = np.bitwise_count(self.alive).reshape(self.blocks, -1).sum(axis=1, dtype=int)
         self.changes += 1
         for check in self.exit_checks:
             check(g)

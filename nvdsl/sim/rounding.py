@@ -89,14 +89,17 @@ def fma(a: Array, b: Array, c: Array, type_: Scalar, mode: str) -> Array:
     if type_ is F64:
         return _fma_f64(a, b, c) if mode == "rn" else _exactly(_exact_fma, mode, a, b, c)
     product = a.astype(np.float64) * b.astype(np.float64)
-    if type_ is F32 and mode == "rn":
-        total = product + c
-        # Rounding twice goes wrong only if the first lands on a tie of the second.
-        ties = total.view(np.uint64).astype(np.uint32) << 3 == 1 << 31
-        result = total.astype(np.float32)
-        if not ties.any() and not (result.view(np.uint32) * 2 - 1 <= 1 << 24).any():
-            return result
-    return add_narrow(product, c.astype(np.float64), type_, mode)
+    if type_ is not F32 or mode != "rn":
+        return add_narrow(product, c.astype(np.float64), type_, mode)
+    total = product + c
+    result: Array = total.astype(np.float32)
+    # Rounding twice goes wrong only if the first lands on a tie of the second, or is subnormal.
+    ties = total.view(np.uint64).astype(np.uint32) << 3 == 1 << 31
+    if len(at := np.flatnonzero(ties | (result.view(np.uint32) * 2 - 1 <= 1 << 24))):
+        # An operand may be one value for all lanes.
+        product, c = product.take(at, mode="clip"), c.take(at, mode="clip")
+        result[at] = add_narrow(product, c.astype(np.float64), type_, mode)
+    return result
 
 
 def _halves(values: Array) -> tuple[Array, Array]:

@@ -17,16 +17,28 @@ from nvdsl.sim.scalars import Array
 
 #: What a listed instruction takes, in the size of one access.
 _ENTRY_COST = 32
+#: From this many accesses on, to compare two instructions' costs less than to keep both.
+_LONG = 4096
 
 
 class _Read(NamedTuple):
-    """One instruction's weak reads, of the units `start + units`."""
+    """One instruction's weak reads, of the units `start + units` in epochs `moment + authors`."""
 
     start: int
     units: Array
     nbytes: int
     authors: Array
     moment: int
+
+    def sharing_arrays_of(self, other: _Read) -> _Read | None:
+        """Most reads are an earlier one's, moved along the array and to other blocks."""
+        if len(self.units) != len(other.units):
+            return None
+        units, authors = self.units - other.units, self.authors - other.authors
+        if (units != units[0]).any() or (authors != authors[0]).any():
+            return None
+        start, moment = self.start + int(units[0]), self.moment + int(authors[0])
+        return _Read(start, other.units, self.nbytes, other.authors, moment)
 
 
 class Shadow:
@@ -96,8 +108,11 @@ class Shadow:
     def add_read(
         self, units: Array, nbytes: int, authors: Array, moment: int, settled: int
     ) -> None:
-        self.deferred.append(_Read(0, units, nbytes, authors, moment))
-        self.deferred_count += len(units) + _ENTRY_COST
+        read = _Read(0, units, nbytes, authors, moment)
+        may_repeat = self.deferred and self.barriers is None and len(units) >= _LONG
+        moved = read.sharing_arrays_of(self.deferred[-1]) if may_repeat else None
+        self.deferred.append(moved or read)
+        self.deferred_count += _ENTRY_COST + (0 if moved else len(units))
         if self.deferred_count > BUDGET:
             self._pack(settled)
             size = sum(map(len, self.patterns.values())) + _ENTRY_COST * len(self.packed)
@@ -109,9 +124,9 @@ class Shadow:
             key = values.astype(int, copy=False).tobytes()
             return self.patterns.setdefault(key, np.frombuffer(key, int))
 
-        for _, units, nbytes, authors, moment in self.deferred:
-            if authors[0] | moment > settled:
-                start, pattern = int(units[0]), shared(units - units[0])
+        for start, units, nbytes, authors, moment in self.deferred:
+            if authors[0] + moment > settled:
+                start, pattern = start + int(units[0]), shared(units - units[0])
                 self.packed.append(_Read(start, pattern, nbytes, shared(authors), moment))
         self.deferred, self.deferred_count = [], 0
 
@@ -119,9 +134,9 @@ class Shadow:
         reads = self.packed + self.deferred
         self.packed, self.patterns, self.deferred, self.deferred_count = [], {}, [], 0
         for start, units, nbytes, authors, moment in reads:
-            if authors[0] | moment > settled:
+            if authors[0] + moment > settled:
                 units = units + start if start else units
-                self._index(*self.cells(units, nbytes, authors | moment))
+                self._index(*self.cells(units, nbytes, authors + moment))
 
     def _index(self, cells: Array, epochs: Array) -> None:
         if "stranger" in self.tables:

@@ -165,3 +165,15 @@ def test_a_replica_that_keeps_its_value():
         run_ptx(ptx(update + "st.global.b32 [own+4], a;"))
     with reported("race", "@p st", "ld.global"):
         run_ptx(ptx(update), grid=2)
+
+
+def test_a_read_is_remembered_among_many_like_it():
+    @nv.kernel
+    def late_write(x, out):
+        i = nv.block_idx.x * 256 + nv.thread_idx.x
+        out[i] = x[i]
+        if i == len(x) - 1:
+            x[150 * 256 + 9] = 5
+
+    with pytest.raises(nv.KernelError, match=r"thread \(9, 0, 0\) of block \(150, 0, 0\)"):
+        late_write[256, 256](*(np.zeros(256 * 256, np.int32) for _ in range(2)))
