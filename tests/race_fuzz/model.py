@@ -57,12 +57,14 @@ class Event:
     engine: str = ""
     #: The writes that precede it in observation order (8.9.2).
     observed: list["Event"] = field(default_factory=list)
+    observed_bits: int = 0
     #: The first operations of the release patterns that this write ends (8.8).
     heads: list["Event"] = field(default_factory=list)
 
     @property
     def closure(self):
-        return self.before | self.bit
+        """What precedes all that follows it. 8.9.5: an observed write need not precede the read."""
+        return self.before | self.bit | self.observed_bits
 
 
 @dataclass
@@ -194,10 +196,10 @@ class Execution:
         if op != "st" and source and self.morally_strong(source, event):
             event.observed = [source, *source.observed]
         if op not in ("st", "red"):
-            # 8.9.5: an observed write precedes what follows, though what precedes it need not.
-            event.before |= _union(each.bit for each in event.observed)
+            event.observed_bits = _union(each.bit for each in event.observed)
             self.threads[thread].strong_reads.append(event)
             self.acquire(event)
+            self.threads[thread].before |= event.closure
         if event.writes:
             self.release(event)
             self.thread_writes |= event.bit
