@@ -24,7 +24,14 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +53,7 @@ from nvdsl.frontend.holders import (
 )
 from nvdsl.frontend.implicit_calls import is_torch_module, is_torchs_own, special_methods
 from nvdsl.frontend.namespaces import Namespaces, Tables
+from nvdsl.frontend.reach import Reach
 from nvdsl.frontend.uses import ANY, COMPARED, Path, uses_in
 from nvdsl.language import kinds
 from nvdsl.language.printing import has_run_time_part
@@ -66,6 +74,8 @@ _REFLECTING = {
 _COPYING = {"type", "__class__", "replace", "copy", "deepcopy"}
 #: A small package of helpers is followed whole, and one like SymPy only at its edge.
 _MAX_INSTALLED_FUNCTIONS = 64
+_LOGGING = ("debug", "info", "warning", "error", "critical", "exception", "log")
+_LOG_LEVEL = ("level", "disabled", "getEffectiveLevel()", "manager.disable")
 _RANDOM = ("random", "numpy.random", "numpy.random.mtrand")
 
 
@@ -99,6 +109,8 @@ class Captured:
         self.arrays = CapturedArrays()
         #: The user's own functions, by id, and whether each inspects objects.
         self.functions: dict[int, bool] = {}
+        #: The code that a number's stand-in would mislead, if Python called it as it stands.
+        self.unsafe_unchecked: set[CodeType] = set()
         #: The labels of models, by id. What calling one runs is followed only if it is called.
         self.models: dict[int, str] = {}
         self._called: list[tuple[Any, Place]] = []
@@ -236,8 +248,9 @@ class Captured:
         if _is_library_module(value):
             self._library_attribute(value, path, label, blame)
         elif kinds.is_constant(value):
-            if isinstance(value, logging.Logger):
+            if isinstance(value, logging.Logger) and step not in _LOGGING:
                 self._watch_path(value, path, label)
+                self._use(value, (), label, blame)
             self._mention((name for name in path if name == ANY or name in _REFLECTING), blame)
         elif isinstance(step, tuple) and (item := self._item(value, step[0], label)):
             self._use(item[0], rest, f"{label}[{step[0]!r}]", blame)
@@ -356,6 +369,8 @@ class Captured:
                 raise _hides_names(label, blame)
         elif kind is MethodType and kinds.is_users_function(value.__func__):
             self._call(value.__func__, value.__self__, label, blame)
+        elif isinstance(value, logging.Logger):
+            self._spaces.hold(PathsHolder(value, label)).names.update(_LOG_LEVEL)
         elif (parts := kinds.wrapped_by(value)) is not None or kinds.is_constant(value):
             self._note(getattr(value, "__name__", kind.__name__) if callable(value) else "", blame)
             self._use_all(parts or (), label, blame)
@@ -390,9 +405,8 @@ class Captured:
             self._use_all(value, label, blame)
         if value is os.environ:
             return self._note("environ", blame)
-        if blame and self.arrays.add(value, label):
+        if blame and self._watch_array(value, label):
             if is_tensor(value):
-                self._spaces.hold(PathsHolder(value, label)).names.update(LAYOUT)
                 self._open(value, label, blame, implicit_calls.methods_of_instances(kind))
             return
         if not kinds.is_plain(kind):
@@ -414,6 +428,11 @@ class Captured:
         fields = [*getattr(kind, "__match_args__", ()), *getattr(kind, "__dataclass_fields__", ())]
         fields += vars(value) if isinstance(value, SimpleNamespace) else ()
         self._look_up(value, [(name, None) for name in fields], label, None)
+
+    def _watch_array(self, value: Any, label: str) -> bool:
+        if is_tensor(value):
+            self._spaces.hold(PathsHolder(value, label)).names.update(LAYOUT)
+        return self.arrays.add(value, label)
 
     def _open(self, value: Any, label: str, blame: Blame, implicit: list[str]) -> None:
         self._escaped.append(_Escaped(value, label, blame))
@@ -486,6 +505,8 @@ class Captured:
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if at(0) and _package(function) != "nvdsl" and not any(name[0] == "@" for name in cells):
             self.functions[id(function)] = uses.inspects
+            if implicit_calls.tells_numbers_apart(function):
+                self.unsafe_unchecked.add(code)
         self._mention(uses.stored, None)
         for attribute, line in uses.attributes.items():
             self._mention([attribute], at(line))
@@ -540,6 +561,8 @@ class Captured:
                 )
             if not (isinstance(result, tuple) and all(map(kinds.is_constant, result))):
                 self._use(result, (), f"{label}(...)", None)
+            for part in Reach([("", result)], ()).objects.values():
+                self._watch_array(part, f"{label}(...)")
 
 
 def _is_log(value: Any) -> bool:

@@ -46,6 +46,8 @@ class CapturedArrays:
     def __init__(self) -> None:
         self._labels: dict[Any, str] = {}
         self._tensor: str | None = None
+        #: What the trace has used the data of. A cache may turn out to have kept some of it.
+        self._used: list[Any] = []
 
     def add(self, value: Any, label: str) -> bool:
         """Says whether it is of a kind that can be watched."""
@@ -53,7 +55,9 @@ class CapturedArrays:
             self._tensor = label
         elif not isinstance(value, DeviceArray) or value._view.owner is None:
             return False
-        self._labels.setdefault(_memory_of(value), label)
+        self._labels.setdefault(memory := _memory_of(value), label)
+        if memory in map(_memory_of, self._used):
+            raise from_outside(label)
         return True
 
     def refuse(self, value: Any) -> None:
@@ -62,10 +66,13 @@ class CapturedArrays:
                 self.refuse(part)
         elif self._labels and (label := self._labels.get(_memory_of(value))):
             raise from_outside(label)
+        else:
+            self._used.append(value)
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            stack.callback(self._used.clear)
             stack.callback(on_access.reset, on_access.set(self.refuse))
             if overrides := sys.modules.get("torch.overrides"):
                 stack.enter_context(_mode(overrides.TorchFunctionMode)(self))

@@ -14,6 +14,7 @@ from nvdsl.frontend.captured import Captured
 from nvdsl.frontend.diagnosis import explained
 from nvdsl.frontend.guards import Guards
 from nvdsl.frontend.holders import ArrayHolder
+from nvdsl.frontend.implicit_calls import refused_with_stand_ins
 from nvdsl.frontend.state import Surroundings, watch
 from nvdsl.language.tracing import Target, Trace, current
 
@@ -72,7 +73,7 @@ class Tracer:
         trace, known = Trace(target, symbols, entry, watch), Surroundings(captured)
         with explained(self._place, trace, known.reasons), trace.active():
             trace.keep(Surroundings, lambda: known)
-            with captured.arrays.watched():
+            with captured.arrays.watched(), refused_with_stand_ins(captured.unsafe_unchecked):
                 yield trace
                 trace.require_innermost(trace.body)
                 known.check()

@@ -47,6 +47,8 @@ class Uses:
     senses_absence: bool = False
     #: Whether it asks what an object is, which a stand-in would answer wrongly.
     inspects: bool = False
+    #: Whether it has `is True` or `is False`.
+    tests_for_bool: bool = False
 
     def add_local(self, use: Use) -> None:
         self.locals.append(use)
@@ -162,6 +164,7 @@ def uses_in(code: CodeType) -> Uses:
                 uses.attributes[COMPARED] = step.line
         elif step.op == "IS_OP":
             uses.inspects |= steps[at - 2][:2] != ("LOAD_CONST", None)
+            uses.tests_for_bool |= type(steps[at - 2].value) is bool
         uses.inspects |= step.op.startswith("MATCH")
     uses.senses_absence |= code.co_name in _SENSING or not _SENSING.isdisjoint(code.co_names)
     uses.inspects |= uses.senses_absence or not _INSPECTING.isdisjoint(code.co_names)
@@ -174,6 +177,7 @@ def uses_in(code: CodeType) -> Uses:
         uses.attributes |= inner.attributes
         uses.senses_absence |= inner.senses_absence
         uses.inspects |= inner.inspects
+        uses.tests_for_bool |= inner.tests_for_bool
     for listed in uses.globals, uses.cells, uses.locals:
         listed[:] = {use[:2]: use for use in reversed(listed)}.values()
     return uses

@@ -309,6 +309,17 @@ def attributes_of_libraries_objects():
 
 
 @case
+def a_logger_that_is_passed_on():
+    log = logging.Logger("kernel")
+    log.parent = logging.Logger("package", logging.INFO)
+
+    def is_verbose(logger):
+        return logger.getEffectiveLevel() <= logging.DEBUG
+
+    return lambda: is_verbose(log), lambda: log.parent.setLevel(1), lambda: log.setLevel(30)
+
+
+@case
 def settings_of_pytorch():
     torch = pytest.importorskip("torch")
 
@@ -555,3 +566,23 @@ def test_a_loop_may_use_the_plain_attributes_of_an_object_that_holds_an_iterator
     for is_direct in True, False:
         with refused("`context.*`, which is or holds a count"):
             draws[1, 1](out, 3, is_direct)
+
+
+@pytest.mark.parametrize("is_cached_before", [False, True])
+def test_an_array_in_a_cache_gives_only_its_layout(ones, is_cached_before):
+    tables, out = functools.cache(lambda: {"gains": ones(3)}), nv.zeros(1, nv.f32)
+
+    @nv.kernel
+    def first(out):
+        out[0] = float(tables()["gains"][0])
+
+    @nv.kernel
+    def length(out):
+        out[0] = len(tables()["gains"])
+
+    if is_cached_before:
+        tables()
+    with refused("is an array from outside the kernel"):
+        first[1, 1](out)
+    length[1, 1](out)
+    assert out.numpy()[0] == 3

@@ -236,3 +236,28 @@ def test_an_iterator_cannot_be_left_at_a_run_time_position():
 
     with refused("changes `numbers`", "for number"):
         run(resume, np.zeros(2, np.int64))
+
+
+def test_a_generator_that_cleans_up_is_not_left_at_run_time():
+    def steps(out):
+        try:
+            yield from (1, 2, 3)
+        finally:
+            out[1] = 7
+
+    def until(out):
+        for _, step in enumerate(steps(out)):
+            if step > out[0]:
+                break
+
+    def to_the_end(out):
+        for step in steps(out):
+            if step > out[0]:
+                continue
+            out[0] += step
+
+    with refused("may leave the generator `steps` at run time"):
+        run(until, np.ones(2, np.int64))
+    run(to_the_end, out := np.ones(2, np.int64))
+    to_the_end(expected := np.ones(2, np.int64))
+    assert out.tolist() == expected.tolist()
