@@ -336,11 +336,19 @@ def test_atomics_of_two_sizes(one, other, order, races):
 
 
 @pytest.mark.parametrize(("second", "races"), [(8, False), (7, True), (4, True)])
-def test_a_grid_barrier_that_opens_early(second, races, monkeypatch):
+@pytest.mark.parametrize(
+    "poll",
+    [
+        "ld.acquire.gpu.b32 a, [base]",
+        "atom.acquire.gpu.add.u32 a, [base], 0",
+        "atom.acquire.gpu.cas.b32 a, [base], d, d",
+    ],
+)
+def test_a_grid_barrier_that_opens_early(poll, second, races, monkeypatch):
     monkeypatch.delenv("NVDSL_SIM_SEED", raising=False)
 
     def barrier(count):
-        wait = f"{{ L: ld.acquire.gpu.b32 a, [base]; setp.lt.u32 q, a, {count}; @q bra L; }}"
+        wait = f"{{ L: {poll}; setp.lt.u32 q, a, {count}; @q bra L; }}"
         return "red.release.gpu.add.u32 [base], 1;", wait
 
     mine = "mad.wide.u32 x, c, 4, base; st.global.b32 [x+4], 1;"

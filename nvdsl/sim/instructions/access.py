@@ -12,7 +12,7 @@ from nvdsl.sim.hardware import RANK_SHIFT, WINDOW_BYTES, WINDOWS
 from nvdsl.sim.lanes import Group
 from nvdsl.sim.ordering import CTA, GPU, SCOPES, WEAK, Access
 from nvdsl.sim.scalars import B64, PRED, U32, Array, Scalar, columns, join, split
-from nvdsl.sim.syntax import Variable
+from nvdsl.sim.syntax import Number, Variable
 
 _SPACES = {
     **{name: name for name in ("global", "shared", "shared::cluster", "local", "const", "param")},
@@ -57,7 +57,18 @@ def note_strong(ins: Instruction, space: str, access: Access, type_: Scalar) -> 
     if access.strength:
         ins.site.words = max(type_.nbytes // 4, 1)
     if access.strength > CTA and space != "shared":
-        ins.site.polls, ins.site.signals = ins.opcode == "ld", ins.opcode != "ld"
+        ins.site.polls = _only_reads(ins)
+        ins.site.signals = not ins.site.polls
+
+
+def _only_reads(ins: Instruction) -> bool:
+    """CUDA code loads a flag with `atomicAdd(flag, 0)` or `atomicCAS(flag, n, n)` too."""
+    if ins.opcode != "atom":
+        return ins.opcode == "ld"
+    values, words = ins.operands[2:4], ins.site.statement.words
+    if "cas" in words:
+        return len(values) == 2 and values[0] == values[1]
+    return Number(0) in values[:1] and "exch" not in words and "and" not in words
 
 
 def note_poll(ins: Instruction) -> Callable[[Group], None]:
