@@ -104,7 +104,7 @@ class Block:
     end: Jump | Call | Leave | None = None
     #: The last block of the outermost loop around this one, or else this one.
     loop_end: int = 0
-    #: It writes a flag, in a kernel that polls one.
+    #: It ends by writing a flag, in a kernel that polls one.
     signals: bool = False
 
 
@@ -170,7 +170,7 @@ def build_blocks(steps: list[Step]) -> list[Block]:
     for index, step in enumerate(steps):
         if isinstance(step.action, Gate):
             leaders.add(index)
-        elif isinstance(step.action, Jump | Call | Leave):
+        elif step.site.signals or isinstance(step.action, Jump | Call | Leave):
             leaders.add(index + 1)
             leaders.update(step.action.targets if isinstance(step.action, Jump) else ())
     starts = sorted(leaders | {len(steps)})

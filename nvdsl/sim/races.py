@@ -312,6 +312,12 @@ class Touch:
                 # A write also precedes whatever follows a read that observed it (section 8.9.5).
                 is_past = timeline.tick_of(earlier) < timeline.now
                 observers = np.flatnonzero(ordered & is_past & np.isin(operations, (LOAD, ATOM)))
+                if timeline.visible:
+                    # A relaxed arrival orders the read, but not what it has seen.
+                    lanes = self.lanes[at[observers]]
+                    observers = observers[
+                        self.clocks.precede(earlier[observers], lanes, timeline.visible)
+                    ]
                 ends = np.union1d(run_starts(at), np.flatnonzero(operations == STORE))
                 writes = np.flatnonzero(found & (operations != LOAD))
                 observer, end = (

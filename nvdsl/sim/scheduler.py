@@ -3,7 +3,8 @@
 A group that cannot go on is parked: at a gate, or at the head of a loop that polls. When nothing
 else can run, all parked groups are tried again. If such a round changes nothing at all, no later
 one will either. Under a seed, warps are also held back at random, within a round. Without one, the
-first block is a round late at writing a flag, since lockstep hides a grid barrier that opens early.
+first block is late at writing a flag, since lockstep hides a grid barrier that opens early,
+and a writer then waits a round, so that pollers see each value.
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ from nvdsl.sim.scalars import Array
 _POLLS_PER_TURN = 16
 #: Rounds of polling after which other batches and streams get a turn.
 _ROUNDS_PER_TURN = 256
+#: One for the other blocks' wait after their own writes, and one for their polls.
+_ROUNDS_LATE = 2
 _STEPS_PER_HEARTBEAT = 2000
 #: How long a report on unwritten memory waits for the write that would make it a race.
 _HEARTBEATS_FOR_A_LATE_WRITE = 25
@@ -71,10 +74,12 @@ class Scheduler:
         self.ready: dict[Key, Group] = {_key(first): first}
         self.parked: dict[Key, Group] = {}
         self.held: list[Group] = []
-        self.shuffles = self.delays = False
-        #: Where the first block was delayed in this round, and where it goes on from the last.
-        self.delayed: set[Key] = set()
-        self.due: set[Key] = set()
+        self.shuffles = False
+        #: After an idle round, the count of changes.
+        self.idle_at = -1
+        #: Where the first block is delayed, and until which round.
+        self.due: dict[Key, int] = {}
+        self.round = 0
         self.polls = 0
         self.heartbeat = min(_STEPS_PER_HEARTBEAT, self.launch.step_limit)
         self.patience = _HEARTBEATS_FOR_A_LATE_WRITE
@@ -91,8 +96,8 @@ class Scheduler:
             self.ready, self.parked = self.ready or self.parked, {}
             # Idle rounds must repeat themselves, or no deadlock would be found.
             self.shuffles = self.launch.schedule.seed is not None and not idle
-            self.delays = bool(self.launch.timeline.levels) and not (self.shuffles or idle)
-            self.due, self.delayed = self.delayed, set()
+            self.idle_at, self.due = (changes, {}) if idle else (-1, self.due)
+            self.round += 1
             while self.ready or self._resume(changes):
                 self._advance(self.ready.pop(min(self.ready)))
             if not self.parked:
@@ -118,17 +123,29 @@ class Scheduler:
             self._add(ahead, self.ready)
         return True
 
+    @property
+    def delays(self) -> bool:
+        is_idle = self.batch.changes == self.idle_at
+        return bool(self.launch.timeline.levels) and not (self.shuffles or is_idle)
+
     def _delay(self, g: Group) -> bool:
-        if (key := _key(g)) in self.due:
-            self.due.remove(key)
+        key, mask = _key(g), g.ids < self.batch.stride
+        if not (mask.any() and self.batch.running[1:].any()):
             return False
-        if (mask := g.ids < self.batch.stride).all() or not mask.any():
+        if self.due.setdefault(key, self.round + _ROUNDS_LATE) <= self.round:
+            del self.due[key]
             return False
+        if mask.all():
+            self._add(g, self.parked)
+            return True
         behind, ahead = g.divide([(mask, g.pc), (~mask, g.pc)])
-        self.delayed.add(key)
         self._add(behind, self.parked)
         self._add(ahead, self.ready)
         return True
+
+    def _lets_pollers_see(self) -> bool:
+        """Else a thread that waits for too low a count would always be given the last."""
+        return self.launch.schedule.random.random() < 0.5 if self.shuffles else self.delays
 
     def _resume(self, changes: int) -> bool:
         """Lets one of the held groups go on, or one that waits and may be done waiting."""
@@ -175,6 +192,9 @@ class Scheduler:
                     return
                 g.pc = block.successors[0 if choices is None else int(choices[0])]
                 if g.poll and g.pc <= origin and self._yields(g):
+                    self._add(g, self.parked)
+                    return
+                if block.signals and self._lets_pollers_see():
                     self._add(g, self.parked)
                     return
                 if self.ready and _key(g) >= min(self.ready):

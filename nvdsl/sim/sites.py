@@ -22,7 +22,7 @@ class Site:
     #: For a thread's strong access, the words in an element. Less than a word counts as one, since
     #: compilers make the narrower atomics out of a word's.
     words: int = 0
-    #: Whether it can load, or write, a flag between blocks.
+    #: Whether it can load, or write, a flag.
     polls: bool = False
     signals: bool = False
 

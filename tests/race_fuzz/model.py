@@ -107,7 +107,7 @@ class Execution:
                 self.threads[thread].todo += [(number, statement, each) for each in steps]
                 if op in (*ARRIVALS, "cp.async.arrive", "bulk.load"):
                     self.expected[statement.mbarrier or place, statement.value] += 1
-                awaited.update([place] * (op in SPINS))
+                awaited.update([place] * (op in SPINS or op.startswith("atom")))
                 written[place] += op in FLAG_WRITES
         self.contended = {place for place in awaited if written[place] > 1}
 

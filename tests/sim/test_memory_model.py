@@ -368,3 +368,20 @@ def test_a_warp_that_exited_is_no_part_of_a_counted_barrier(count):
     rest = range(32, 64)
     parts = (0, "write"), (range(32), "ret;"), (rest, f"bar.sync 1{count};"), (32, "read")
     run(*parts, races=bool(count), grid=1)
+
+
+@pytest.mark.parametrize(("scope", "reader"), [("cta", 32), ("gpu", 64)])
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_wait_for_too_low_a_count(count, scope, reader, monkeypatch):
+    monkeypatch.delenv("NVDSL_SIM_SEED", raising=False)
+    step = f"red.release.{scope}.add.u32 [base+4], 1;"
+    poll = f"{{ L: ld.acquire.{scope}.b32 a, [base+4]; setp.lt.u32 q, a, {count}; @q bra L; }}"
+    run((0, step, "write", step), (reader, poll, "read"), races=count == 1)
+
+
+@pytest.mark.parametrize("order", ["", ".relaxed.cta"])
+def test_a_relaxed_arrival_does_not_pass_on_an_observed_write(order):
+    start = (0, "init"), "sync", (1, "red.relaxed.cta.add.u32 [base], 1;")
+    arrive = f"mbarrier.arrive{order}.shared.b64 _, [m];"
+    relay = 32, until("ld.relaxed.cta", flag=0), arrive
+    run(SHARED, *start, relay, (2, wait(), "read"), races=bool(order), grid=1)

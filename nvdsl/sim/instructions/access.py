@@ -10,7 +10,7 @@ from nvdsl.errors import KernelError
 from nvdsl.sim.decoder import Instruction, Unsupported, instruction
 from nvdsl.sim.hardware import RANK_SHIFT, WINDOW_BYTES, WINDOWS
 from nvdsl.sim.lanes import Group
-from nvdsl.sim.ordering import CTA, GPU, SCOPES, WEAK, Access
+from nvdsl.sim.ordering import GPU, SCOPES, WEAK, Access
 from nvdsl.sim.scalars import B64, PRED, U32, Array, Scalar, columns, join, split
 from nvdsl.sim.syntax import Number, Variable
 
@@ -53,10 +53,9 @@ def semantics(ins: Instruction, default: str = "weak") -> Access:
     return Access(WEAK if order == "weak" else SCOPES[scope], acquires, releases)
 
 
-def note_strong(ins: Instruction, space: str, access: Access, type_: Scalar) -> None:
+def note_strong(ins: Instruction, access: Access, type_: Scalar) -> None:
     if access.strength:
         ins.site.words = max(type_.nbytes // 4, 1)
-    if access.strength > CTA and space != "shared":
         ins.site.polls = _only_reads(ins)
         ins.site.signals = not ins.site.polls
 
@@ -95,7 +94,7 @@ def _vector_length(ins: Instruction) -> int:
 def _load(ins: Instruction) -> None:
     space, access, count, type_ = state_space(ins), semantics(ins), _vector_length(ins), ins.type()
     access = access._replace(read_only=ins.flag("nc"))
-    note_strong(ins, space, access, type_)
+    note_strong(ins, access, type_)
     ins.ignore(*CACHE_HINTS)
     expect_with_policy(ins, 2)
     address, nbytes, poll = ins.address(1, space), count * type_.nbytes, note_poll(ins)
@@ -124,7 +123,7 @@ def _load(ins: Instruction) -> None:
 @instruction("st")
 def _store(ins: Instruction) -> None:
     space, access, count, type_ = state_space(ins), semantics(ins), _vector_length(ins), ins.type()
-    note_strong(ins, space, access, type_)
+    note_strong(ins, access, type_)
     ins.ignore(*CACHE_HINTS)
     expect_with_policy(ins, 2)
     if count * type_.nbytes > 16:

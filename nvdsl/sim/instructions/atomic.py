@@ -121,7 +121,7 @@ def _atomic(ins: Instruction) -> None:
     access = semantics(ins, "relaxed")._replace(returns=returns)
     ins.ignore("noftz")
     count, type_ = int(ins.option("v2", "v4", "v8", default="v1")[1]), reduced_type(ins, name)
-    note_strong(ins, space, access, type_)
+    note_strong(ins, access, type_)
     expect_with_policy(ins, 2 + returns + (name == "cas"))
     address, operand = ins.address(returns, space), ins.read_table(returns + 1, type_, count)
     new = ins.read(3, type_) if name == "cas" else None
