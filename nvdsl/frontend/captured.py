@@ -53,7 +53,6 @@ from nvdsl.frontend.holders import (
 )
 from nvdsl.frontend.implicit_calls import is_torch_module, is_torchs_own, special_methods
 from nvdsl.frontend.namespaces import Namespaces, Tables
-from nvdsl.frontend.reach import Reach
 from nvdsl.frontend.uses import ANY, COMPARED, Path, uses_in
 from nvdsl.language import kinds
 from nvdsl.language.printing import has_run_time_part
@@ -96,24 +95,29 @@ class _Escaped:
     blame: Blame
     #: How many of the names that the code mentions have been looked up in it.
     names_done: int = 0
+    #: Of an unknown kind, so that each name is taken as a path that is spelled out.
+    is_foreign: bool = False
 
 
 class Captured:
-    def __init__(self, function: Any = None, arguments: Iterable[Argument] = ()) -> None:
+    def __init__(
+        self, function: Any = None, arguments: Iterable[Argument] = (), read: Iterable[Any] = ()
+    ) -> None:
         #: What each holder held when it was found.
         self.holders: dict[Holder, Contents] = {}
         self.objects: dict[int, Any] = {}
         #: The names that Python fills in at first use: cached properties.
         self.cached_names: set[str] = set()
         self.senses_absence = False
-        self.arrays = CapturedArrays()
+        self.arrays = CapturedArrays(read)
         #: The user's own functions, by id, and whether each inspects objects.
         self.functions: dict[int, bool] = {}
-        #: The code that a number's stand-in would mislead, if Python called it as it stands.
-        self.unsafe_unchecked: set[CodeType] = set()
+        #: Of those functions' code, what asks for a type or tests `is True`.
+        self.inquiring: set[CodeType] = set()
         #: The labels of models, by id. What calling one runs is followed only if it is called.
         self.models: dict[int, str] = {}
-        self._called: list[tuple[Any, Place]] = []
+        #: What only running the code has shown: a method of this class, and its arguments.
+        self._learnt: list[tuple[Any, ...]] = []
         self._installed_functions = 0
         self._decorated = {id(function)}
         self._entry, self._arguments, self._spaces = function, list(arguments), Namespaces()
@@ -140,13 +144,19 @@ class Captured:
 
     def again(self) -> Captured:
         """The same walk over what is there now."""
-        captured = Captured(self._entry, self._arguments)
-        for model, place in self._called:
-            captured.call(model, place)
+        captured = Captured(self._entry, self._arguments, self.arrays.read)
+        for step, *arguments in self._learnt:
+            step(captured, *arguments)
         return captured
 
+    def watch(self, logger: logging.Logger) -> None:
+        """For one that the code asks for by name."""
+        self._learnt.append((Captured.watch, logger))
+        self._use(logger, (), logger.name, None)
+        self._walk()
+
     def call(self, model: Any, place: Place) -> None:
-        self._called.append((model, place))
+        self._learnt.append((Captured.call, model, place))
         label = self.models.get(id(model), "")
         # PyTorch's own code may call any layer inside.
         for name, part in model.named_modules() if is_torch_module(type(model)) else [("", model)]:
@@ -187,7 +197,12 @@ class Captured:
                     self._escape(value, label, blame)
             for escaped in self._escaped:
                 names, escaped.names_done = self._names[escaped.names_done :], len(self._names)
-                self._look_up(escaped.value, names, escaped.label, escaped.blame)
+                if not escaped.is_foreign:
+                    self._look_up(escaped.value, names, escaped.label, escaped.blame)
+                    continue
+                for name, blame in names:
+                    if name == ANY or name in dir(escaped.value):
+                        self._use(escaped.value, (name,), escaped.label, escaped.blame and blame)
         for holder in self._spaces.holders.values():
             if isinstance(holder, NamesHolder) or holder not in self.holders:
                 self.holders[holder] = holder.read() | self.holders.get(holder, {})
@@ -384,7 +399,7 @@ class Captured:
         elif kind is kinds.Cache:
             self._use(value.__wrapped__, (), label, blame)
             self._spaces.hold(CacheHolder(value, label))
-            self._use_results(value, label, None)
+            self._use_results(value, label, blame, None)
         elif isinstance(value, ModuleType):
             self._open(value, label, blame, [] if _is_library_module(value) else ["__getattr__"])
         elif isinstance(value, type):
@@ -405,8 +420,9 @@ class Captured:
             self._use_all(value, label, blame)
         if value is os.environ:
             return self._note("environ", blame)
-        if blame and self._watch_array(value, label):
+        if blame and self.arrays.add(value, label):
             if is_tensor(value):
+                self._spaces.hold(PathsHolder(value, label)).names.update(LAYOUT)
                 self._open(value, label, blame, implicit_calls.methods_of_instances(kind))
             return
         if not kinds.is_plain(kind):
@@ -428,11 +444,6 @@ class Captured:
         fields = [*getattr(kind, "__match_args__", ()), *getattr(kind, "__dataclass_fields__", ())]
         fields += vars(value) if isinstance(value, SimpleNamespace) else ()
         self._look_up(value, [(name, None) for name in fields], label, None)
-
-    def _watch_array(self, value: Any, label: str) -> bool:
-        if is_tensor(value):
-            self._spaces.hold(PathsHolder(value, label)).names.update(LAYOUT)
-        return self.arrays.add(value, label)
 
     def _open(self, value: Any, label: str, blame: Blame, implicit: list[str]) -> None:
         self._escaped.append(_Escaped(value, label, blame))
@@ -505,8 +516,7 @@ class Captured:
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if at(0) and _package(function) != "nvdsl" and not any(name[0] == "@" for name in cells):
             self.functions[id(function)] = uses.inspects
-            if implicit_calls.tells_numbers_apart(function):
-                self.unsafe_unchecked.add(code)
+            self.inquiring |= uses.inquiring
         self._mention(uses.stored, None)
         for attribute, line in uses.attributes.items():
             self._mention([attribute], at(line))
@@ -549,20 +559,28 @@ class Captured:
         if not path and "." in name:
             self._import(name.rpartition(".")[0], (), blame)
 
-    def _use_results(self, cache: Any, label: str, misses: int | None) -> None:
+    def _use_results(self, cache: Any, label: str, blame: Blame, misses: int | None) -> None:
         """An object that a cache gives again and again may be changed between launches."""
         now = cache.cache_info().misses
-        self._later.append(functools.partial(self._use_results, cache, label, now))
+        self._later.append(functools.partial(self._use_results, cache, label, blame, now))
         for result in kinds.cached_by(cache) if now != misses else ():
             if misses is not None and has_run_time_part(result):
                 raise CompileError(
                     f"`{label}` keeps a run-time value in its cache",
                     "Take the cache off, and keep the value in a variable.",
                 )
-            if not (isinstance(result, tuple) and all(map(kinds.is_constant, result))):
-                self._use(result, (), f"{label}(...)", None)
-            for part in Reach([("", result)], ()).objects.values():
-                self._watch_array(part, f"{label}(...)")
+            if _has_only_attributes(result):
+                self._escaped.append(_Escaped(result, f"{label}(...)", blame, is_foreign=True))
+            elif not (isinstance(result, tuple) and all(map(kinds.is_constant, result))):
+                self._use(result, (), f"{label}(...)", blame)
+
+
+def _has_only_attributes(value: Any) -> bool:
+    """Of an unknown kind that no operator reads, such as a GPU's properties."""
+    kind = type(value)
+    hooks = ("__getitem__", "__iter__", "__call__", "__getattr__", "__float__", "__bool__")
+    is_known = kinds.is_constant(value) or kinds.is_plain(kind)
+    return not (is_known or any(kinds.defines(kind, name) for name in hooks))
 
 
 def _is_log(value: Any) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nvdsl.errors import CompileError, Place
@@ -43,11 +43,11 @@ def _memory_of(value: Any) -> Any:
 
 
 class CapturedArrays:
-    def __init__(self) -> None:
+    def __init__(self, read: Iterable[Any] = ()) -> None:
         self._labels: dict[Any, str] = {}
         self._tensor: str | None = None
-        #: What the trace has used the data of. A cache may turn out to have kept some of it.
-        self._used: list[Any] = []
+        #: What the trace has read. It may turn out to have stored some of that, as in a cache.
+        self.read = list(read)
 
     def add(self, value: Any, label: str) -> bool:
         """Says whether it is of a kind that can be watched."""
@@ -56,23 +56,23 @@ class CapturedArrays:
         elif not isinstance(value, DeviceArray) or value._view.owner is None:
             return False
         self._labels.setdefault(memory := _memory_of(value), label)
-        if memory in map(_memory_of, self._used):
+        if memory in map(_memory_of, self.read):
             raise from_outside(label)
         return True
 
-    def refuse(self, value: Any) -> None:
-        if isinstance(value, tuple | list):
-            for part in value:
+    def refuse(self, read: Any, written: Any = None) -> None:
+        if isinstance(read, tuple | list):
+            for part in read:
                 self.refuse(part)
-        elif self._labels and (label := self._labels.get(_memory_of(value))):
-            raise from_outside(label)
-        else:
-            self._used.append(value)
+            return
+        self.read.append(read)
+        for value in (read, written) if self._labels else ():
+            if label := self._labels.get(_memory_of(value)):
+                raise from_outside(label)
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.callback(self._used.clear)
             stack.callback(on_access.reset, on_access.set(self.refuse))
             if overrides := sys.modules.get("torch.overrides"):
                 stack.enter_context(_mode(overrides.TorchFunctionMode)(self))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from typing import Any
 from nvdsl.errors import CompileError
 from nvdsl.frontend import reductions
 from nvdsl.frontend.aliases import identity_is_unknown
+from nvdsl.frontend.implicit_calls import is_generated
 from nvdsl.frontend.state import State, surroundings
 from nvdsl.language import arithmetic, printing, ranges
 from nvdsl.language.tensors import Tensor
@@ -27,13 +29,27 @@ def _are_run_time_sequences(left: Any, right: Any) -> bool:
     )
 
 
+def _as_compared(method: str, left: Any, right: Any) -> tuple[Any, Any]:
+    """What `dataclass` writes compares two tuples of fields."""
+    kind = type(left)
+    if kind is type(right) and dataclasses.is_dataclass(kind):
+        owner = next(base for base in kind.__mro__ if method in vars(base))
+        if is_generated(vars(owner)[method]) and dataclasses.is_dataclass(owner):
+            names = [each.name for each in dataclasses.fields(owner) if each.compare]
+            return tuple(getattr(left, n) for n in names), tuple(getattr(right, n) for n in names)
+    return left, right
+
+
 def equal(left: Any, right: Any) -> Any:
+    left, right = _as_compared("__eq__", left, right)
     if _are_run_time_sequences(left, right):
         return len(left) == len(right) and reductions.quantify(map(equal, left, right), False)
     return left == right
 
 
 def _unequal(left: Any, right: Any) -> Any:
+    if not any("__ne__" in vars(base) for base in type(left).__mro__[:-1]):
+        left, right = _as_compared("__eq__", left, right)
     return (
         arithmetic.logical_not(equal(left, right))
         if isinstance(left, tuple | list)
@@ -42,6 +58,7 @@ def _unequal(left: Any, right: Any) -> Any:
 
 
 def _ordered(order: Function, left: Any, right: Any) -> Any:
+    left, right = _as_compared(f"__{order.__name__}__", left, right)
     if not _are_run_time_sequences(left, right):
         return order(left, right)
     # The first elements that differ decide, and otherwise the lengths do.

@@ -201,7 +201,7 @@ class Frame(Checks):
     def callee(self, function: Any) -> Any:
         if reductions.is_reduction(function):
             return functools.partial(reductions.reduce, self._snapshot_in_expression, function)
-        return SUBSTITUTES.get(id(function)) or self.plain_callee(function)
+        return SUBSTITUTES.get(id(function)) or super().callee(function)
 
     def reduce_generated(self, function: Any, /, *arguments: Any, **options: Any) -> Any:
         return reductions.reduce_generated(self.callee(function), function, *arguments, **options)

@@ -6,19 +6,17 @@ body is traced again only if it turns out to widen a variable, or to change an e
 
 from __future__ import annotations
 
-import dis
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from nvdsl.errors import CompileError
 from nvdsl.frontend.aliases import Merge, Path
 from nvdsl.frontend.branches import Branch, leave_mismatched, leave_unset
+from nvdsl.frontend.generators import refuse_clean_up
 from nvdsl.frontend.holders import UNSET
 from nvdsl.frontend.liveness import Site
-from nvdsl.frontend.reach import Reach
 from nvdsl.frontend.state import Slot, surroundings
 from nvdsl.frontend.syntax import RESULT, is_flag
 from nvdsl.language import forms, types
@@ -34,7 +32,6 @@ if TYPE_CHECKING:
     from nvdsl.frontend.frames import Frame
 
 _MAX_TRACES = 16
-_HANDLER = dis.opmap["PUSH_EXC_INFO"]
 
 
 def unrolled(frame: Frame, site: Site, items: Any) -> Iterator[Any]:
@@ -45,7 +42,6 @@ def unrolled(frame: Frame, site: Site, items: Any) -> Iterator[Any]:
     snapshot = functools.partial(frame.snapshot, site.used)
     frame.iterators.append(remaining)
     guards: list[Branch] = []
-    may_stop = False
     for count in itertools.count():
         guards.append(guard := Branch(frame.get(stop), guard_site, snapshot))
         if guard.then():
@@ -66,24 +62,11 @@ def unrolled(frame: Frame, site: Site, items: Any) -> Iterator[Any]:
             guards.pop().end()
         if frame.get(stop) is True:
             break
-        if not may_stop and (may_stop := frame.get(stop) is not False):
-            _refuse_clean_up(remaining)
+        if frame.get(stop) is not False:
+            refuse_clean_up(remaining)
     for guard in reversed(guards):
         guard.end()
     frame.iterators.pop()
-
-
-def _refuse_clean_up(items: Iterator[Any]) -> None:
-    """At a `break`, Python closes a generator, which runs its `finally` and leaves its `with`."""
-    captured = surroundings().captured.objects
-    for part in Reach([("", items)], captured, into_iterators=True).objects.values():
-        if isinstance(part, GeneratorType) and _HANDLER in part.gi_code.co_code[::2]:
-            part.close()  # Or its clean-up would run after the trace.
-            raise CompileError(
-                f"this loop may leave the generator `{part.__name__}` at run time, and that has a "
-                "`try` or a `with`",
-                "Put the `try` or the `with` around the loop, or loop over list(...) of it.",
-            )
 
 
 def over_range(frame: Frame, site: Site, loop: Range) -> Iterator[Any]:

@@ -11,6 +11,8 @@ import operator
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
 from nvdsl.errors import CompileError
 from nvdsl.frontend import comparisons
 from nvdsl.frontend.patterns import Matcher
@@ -26,6 +28,7 @@ from nvdsl.runtime.launch import keep
 INSPECTIONS = CHECKED | {
     id(isinstance): SUBSTITUTES[id(isinstance)],
     id(type): SUBSTITUTES[id(type)],
+    id(np.isscalar): SUBSTITUTES[id(np.isscalar)],
     id(operator.is_): comparisons.is_,
     id(operator.is_not): comparisons.is_not,
 }
@@ -54,19 +57,23 @@ class Checks:
         if tracing():
             surroundings().aliases.check()
 
-    @staticmethod
-    def plain_callee(function: Any) -> Any:
+    def callee(self, function: Any) -> Any:
         if not tracing():
             return function
+        if function is map or function is functools.reduce:
+            return lambda first, *rest, **options: function(self.callee(first), *rest, **options)
         known = surroundings()
         known.aliases.check()
         if isinstance(function, MethodType):
-            return MethodType(Checks.plain_callee(function.__func__), function.__self__)
+            return MethodType(Checks.callee(self, function.__func__), function.__self__)
         if id(function) in known.captured.functions:
             return functools.partial(_call, function)
         if id(function) in known.captured.models:
             known.captured.call(function, user_place())
         return INSPECTIONS.get(id(function), function)
+
+    #: A generator inside a kernel calls this of the kernel's frame.
+    plain_callee = callee
 
 
 def _call(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import operator
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from nvdsl.frontend.branches import Branch
+from nvdsl.frontend.generators import refuse_clean_up
 from nvdsl.frontend.state import State
 from nvdsl.language import arithmetic, printing, ranges
 from nvdsl.language.conversion import for_sum, truth
@@ -94,7 +96,8 @@ def _extreme(function: Function, items: list[Any], key: Any = None, **options: A
     if key is None and all(map(is_number, items)):
         return functools.reduce(arithmetic.AS_IN_PYTHON[function], items)
     keyed = [(key(item) if key else item, item) for item in items]
-    if not printing.has_run_time_part([rank for rank, _ in keyed]):
+    ranks = [rank for rank, _ in keyed]
+    if not (printing.has_run_time_part(ranks) or any(map(dataclasses.is_dataclass, ranks))):
         return function(keyed, key=operator.itemgetter(0))[1]
     better = functools.partial(_folds().better, is_max=function is max)
     return functools.reduce(better, keyed)[1]
@@ -121,6 +124,7 @@ def short_circuit(items: Iterator[Any], deciding: bool, snapshot: Callable[[], S
             result = deciding
             break
         if not isinstance(holds, bool):
+            refuse_clean_up(items)
             branch = Branch(holds if deciding else arithmetic.logical_not(holds), None, snapshot)
             branch.then()
             branch.results.append(deciding)

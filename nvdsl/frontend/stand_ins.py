@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Callable
 from types import TracebackType
@@ -70,11 +71,17 @@ def _of_an_object(function: Any) -> Any:
     return call
 
 
+def _get_logger(name: str | None = None) -> logging.Logger:
+    surroundings().captured.watch(logger := logging.getLogger(name))
+    return logger
+
+
 #: By the original's identity.
 CHECKED: dict[int, Any] = {
     id(getattr): checked_getattr,
     id(hasattr): _hasattr,
     id(id): _id,
+    id(logging.getLogger): _get_logger,
     id(vars): _of_an_object(vars),
     id(dir): _of_an_object(dir),
 }

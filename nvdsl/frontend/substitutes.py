@@ -6,6 +6,7 @@ import builtins
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -117,8 +118,13 @@ def _power(base: Any, exponent: Any, modulus: Any = None) -> Any:
     return base**exponent
 
 
+def _clip(value: Any, least: Any, most: Any) -> Any:
+    value = value if least is None else arithmetic.maximum(value, least)
+    return value if most is None else arithmetic.minimum(value, most)
+
+
 def _print(*items: Any, file: Any = None, **options: Any) -> None:
-    if file is not None:
+    if file is not None and file is not sys.stdout:
         raise CompileError("a kernel can print only to standard output", "Leave `file` out.")
     printing.device_print(*items, **options)
 
@@ -144,6 +150,7 @@ _FOR_VALUES: dict[Any, Function] = {
     math.trunc: _int,
     np.isscalar: lambda value: isinstance(value, Scalar),
     np.abs: abs,
+    np.clip: _clip,
     np.where: arithmetic.where,
     **{
         getattr(np, name): getattr(arithmetic, name)

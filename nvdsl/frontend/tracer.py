@@ -10,11 +10,11 @@ from typing import Any
 
 from nvdsl._mlir import ir, new_context
 from nvdsl.errors import CompileError, Place
+from nvdsl.frontend import unchecked_code
 from nvdsl.frontend.captured import Captured
 from nvdsl.frontend.diagnosis import explained
 from nvdsl.frontend.guards import Guards
 from nvdsl.frontend.holders import ArrayHolder
-from nvdsl.frontend.implicit_calls import refused_with_stand_ins
 from nvdsl.frontend.state import Surroundings, watch
 from nvdsl.language.tracing import Target, Trace, current
 
@@ -73,7 +73,7 @@ class Tracer:
         trace, known = Trace(target, symbols, entry, watch), Surroundings(captured)
         with explained(self._place, trace, known.reasons), trace.active():
             trace.keep(Surroundings, lambda: known)
-            with captured.arrays.watched(), refused_with_stand_ins(captured.unsafe_unchecked):
+            with captured.arrays.watched(), unchecked_code.watched(captured.inquiring):
                 yield trace
                 trace.require_innermost(trace.body)
                 known.check()
@@ -88,6 +88,8 @@ class Tracer:
             if changed:
                 # What the trace has stored, such as a cached property, may lead to more.
                 self._captured = captured.again()
+            for each in captured, self._captured:
+                each.arrays.read.clear()
 
     def guards(self) -> Guards:
         """Taken after the trace, since an impure call runs once and is no reason to run again."""

@@ -20,7 +20,7 @@ _ATTRIBUTE_STORES = ("STORE_ATTR", "DELETE_ATTR")
 _GLOBAL_USES = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _BY_NAME = ("getattr", "hasattr")
-_INSPECTING = {"isinstance", "type", "id", "is_", "is_not"}
+_INSPECTING = {"isinstance", "type", "id", "is_", "is_not", "isscalar", "getLogger"}
 _SENSING = {*_BY_NAME, "vars", "dir", "__dict__", "suppress", "__exit__", "__getattr__"}
 
 
@@ -47,8 +47,10 @@ class Uses:
     senses_absence: bool = False
     #: Whether it asks what an object is, which a stand-in would answer wrongly.
     inspects: bool = False
-    #: Whether it has `is True` or `is False`.
-    tests_for_bool: bool = False
+    #: By line, the operands of its own `type(x)` and `x is True`. None is one that is computed.
+    questions: dict[int, list[Use | None]] = field(default_factory=dict)
+    #: The code that has such questions.
+    inquiring: set[CodeType] = field(default_factory=set)
 
     def add_local(self, use: Use) -> None:
         self.locals.append(use)
@@ -113,10 +115,33 @@ def _named_attribute(steps: list[_Step], at: int) -> str:
     return name if type(name) is str and _is_constant_argument(steps, at) else ANY
 
 
+def _questions(steps: list[_Step]) -> dict[int, list[Use | None]]:
+    found: dict[int, list[Use | None]] = {}
+    #: By where it ends, each path from a local variable, and where it starts.
+    operands = {}
+    for at, step in enumerate(steps):
+        if step.op.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            path, end = _path(steps, at + 1)
+            operands[end] = Use(step.value, path, step.line), at
+    arguments = {
+        start: use for end, (use, start) in operands.items() if steps[end][:2] == ("CALL", 1)
+    }
+    for at, step in enumerate(steps):
+        if step[:2] == ("LOAD_GLOBAL", "type") and not steps[at + 1].op.startswith("CALL"):
+            if not (use := arguments.get(at + 1)) or use[:2] != ("self", ()):
+                found.setdefault(step.line, []).append(use)
+        elif step.op == "IS_OP" and type(steps[at - 1].value) is bool:
+            use = None if steps[at - 1].joins else operands.get(at - 1, (None,))[0]
+            found.setdefault(step.line, []).append(use)
+    return found
+
+
 @functools.lru_cache(maxsize=4096)
 def uses_in(code: CodeType) -> Uses:
     """Those of the functions that it defines are included."""
     uses, steps, at = Uses(), _steps(code), 0
+    uses.questions = _questions(steps)
+    uses.inquiring = {code} if uses.questions else set()
     closed = {*code.co_cellvars, *code.co_freevars}
 
     def list_for(step: _Step) -> Any:
@@ -164,7 +189,6 @@ def uses_in(code: CodeType) -> Uses:
                 uses.attributes[COMPARED] = step.line
         elif step.op == "IS_OP":
             uses.inspects |= steps[at - 2][:2] != ("LOAD_CONST", None)
-            uses.tests_for_bool |= type(steps[at - 2].value) is bool
         uses.inspects |= step.op.startswith("MATCH")
     uses.senses_absence |= code.co_name in _SENSING or not _SENSING.isdisjoint(code.co_names)
     uses.inspects |= uses.senses_absence or not _INSPECTING.isdisjoint(code.co_names)
@@ -177,7 +201,7 @@ def uses_in(code: CodeType) -> Uses:
         uses.attributes |= inner.attributes
         uses.senses_absence |= inner.senses_absence
         uses.inspects |= inner.inspects
-        uses.tests_for_bool |= inner.tests_for_bool
+        uses.inquiring |= inner.inquiring
     for listed in uses.globals, uses.cells, uses.locals:
         listed[:] = {use[:2]: use for use in reversed(listed)}.values()
     return uses

@@ -24,8 +24,8 @@ from nvdsl.runtime.views import ArrayView, element_type, numpy_view, row_major_s
 if TYPE_CHECKING:
     from nvdsl.runtime.cuda import CudaDevice
 
-#: While a kernel is traced, this is told whose memory is about to be read or written.
-on_access: ContextVar[Callable[[Any], None]] = ContextVar("on_access", default=lambda owner: None)
+#: While a kernel is traced, this is told whose memory is about to be read, and whose written.
+on_access: ContextVar[Callable[..., None]] = ContextVar("on_access", default=lambda *owners: None)
 
 
 def _on_host(operation: Callable[..., Any]) -> Callable[..., Any]:
@@ -207,7 +207,7 @@ class DeviceArray:
         if not (nbytes := source.high - source.low):
             return
         views = destination, source
-        on_access.get()([destination.owner, source.owner])
+        on_access.get()(source.owner, destination.owner)
         with in_order(stream, self._device, views, [destination], is_copy=True) as handle:
             self._device.copy(destination.address, source.address, nbytes, handle)
 

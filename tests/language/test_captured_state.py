@@ -320,6 +320,20 @@ def a_logger_that_is_passed_on():
 
 
 @case
+def a_logger_that_is_asked_for_by_name():
+    return (
+        lambda: logging.getLogger("a kernel's own").isEnabledFor(2),
+        lambda: logging.getLogger("a kernel's own").setLevel(1),
+    )
+
+
+@case
+def attributes_of_a_cached_object_of_an_unknown_kind():
+    context = functools.cache(lambda: decimal.Context(prec=3))
+    return lambda: context().prec, lambda: setattr(context(), "prec", 5)
+
+
+@case
 def settings_of_pytorch():
     torch = pytest.importorskip("torch")
 
@@ -586,3 +600,25 @@ def test_an_array_in_a_cache_gives_only_its_layout(ones, is_cached_before):
         first[1, 1](out)
     length[1, 1](out)
     assert out.numpy()[0] == 3
+
+
+def test_what_a_trace_stores_for_later_is_held_to_the_same_kinds(ones):
+    class Tables:
+        @functools.cached_property
+        def gains(self):
+            return ones(3)
+
+    tables, settings = Tables(), functools.cache(lambda: collections.UserDict(gain=1))
+
+    @nv.kernel
+    def by_property(out):
+        out[0] = float(tables.gains[0])
+
+    @nv.kernel
+    def by_cache(out):
+        out[0] = settings()["gain"]
+
+    with refused("`tables.gains` is an array from outside the kernel"):
+        by_property[1, 1](np.zeros(1))
+    with refused("is or holds a UserDict"):
+        by_cache[1, 1](np.zeros(1))

@@ -245,10 +245,17 @@ def test_a_generator_that_cleans_up_is_not_left_at_run_time():
         finally:
             out[1] = 7
 
+    def later(out):
+        yield 0
+        yield from steps(out)
+
     def until(out):
-        for _, step in enumerate(steps(out)):
+        for _, step in enumerate(later(out)):
             if step > out[0]:
                 break
+
+    def search(out):
+        out[0] = any(step > out[0] for step in steps(out))
 
     def to_the_end(out):
         for step in steps(out):
@@ -256,8 +263,9 @@ def test_a_generator_that_cleans_up_is_not_left_at_run_time():
                 continue
             out[0] += step
 
-    with refused("may leave the generator `steps` at run time"):
-        run(until, np.ones(2, np.int64))
+    for kernel in until, search:
+        with refused("may leave the generator `steps` at run time"):
+            run(kernel, np.ones(2, np.int64))
     run(to_the_end, out := np.ones(2, np.int64))
     to_the_end(expected := np.ones(2, np.int64))
     assert out.tolist() == expected.tolist()

@@ -1,0 +1,67 @@
+"""No stand-in can itself answer `type(v)` or `v is True`.
+
+A call that is written out runs a checked copy of its function. What Python calls by itself, such as
+a property, an operator or a `key=`, runs the original, and is stopped at a line that would ask.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType, MemberDescriptorType
+from typing import Any
+
+from nvdsl.errors import CompileError, Place
+from nvdsl.frontend.holders import UNSET
+from nvdsl.frontend.reach import Reach
+from nvdsl.frontend.uses import Use, uses_in
+from nvdsl.language.printing import has_run_time_part
+from nvdsl.language.values import Value
+
+
+@contextlib.contextmanager
+def watched(codes: set[CodeType]) -> Iterator[None]:
+    if not codes:
+        yield
+        return
+    outer = sys.gettrace()
+    sys.settrace(lambda frame, *_: _on_event if frame.f_code in codes else None)
+    try:
+        yield
+    finally:
+        sys.settrace(outer)
+
+
+def _on_event(frame: FrameType, event: str, argument: Any) -> Any:
+    code, line = frame.f_code, frame.f_lineno
+    questions = uses_in(code).questions.get(line, ()) if event == "line" else ()
+    if any(_may_be_run_time(use, frame.f_locals) for use in questions):
+        raise CompileError(
+            f"`{code.co_qualname}` asks which Python object a run-time value is",
+            "Put @nv.func on it, or write isinstance() or == in place of type() or `is`.",
+            Place(code.co_filename, line),
+        )
+    return _on_event
+
+
+def _may_be_run_time(operand: Use | None, variables: dict[str, Any]) -> bool:
+    if operand and (value := _stored_at(operand, variables)) is not UNSET:
+        return isinstance(value, Value)
+    reach = Reach(variables.items(), (), into_iterators=True)
+    held = (part for holder in reach.holders for part in holder.parts())
+    return has_run_time_part([*reach.objects.values(), *held])
+
+
+def _stored_at(use: Use, variables: dict[str, Any]) -> Any:
+    """What lies at the end of a path, unless it takes running code to find out."""
+    value = variables.get(use.variable, UNSET)
+    for name in use.path:
+        found = inspect.getattr_static(value, name, UNSET) if isinstance(name, str) else UNSET
+        if isinstance(found, MemberDescriptorType):
+            found = getattr(value, name, UNSET)
+        elif hasattr(type(found), "__get__"):
+            return UNSET
+        value = found
+    return value
