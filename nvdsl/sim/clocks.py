@@ -15,7 +15,7 @@ import numpy as np
 
 from nvdsl.sim.causality import Graph
 from nvdsl.sim.flags import Fences
-from nvdsl.sim.lanes import Lanes, run_starts
+from nvdsl.sim.lanes import Lanes, lengths, run_starts
 from nvdsl.sim.ordering import ALL_LANES, ASYNC, LANE_BITS, LOAD, OVER, WARPGROUP_LANE
 from nvdsl.sim.scalars import Array
 
@@ -46,10 +46,6 @@ class Clock(NamedTuple):
 
     def hide_writes(self, index: Array | slice) -> None:
         self.rows[index, OVER + 1 :] = self.nodes[OVER + 1 :, index] = 0
-
-
-def lengths(starts: Array, total: int) -> Array:
-    return np.asarray(np.concatenate((starts[1:], (total,))) - starts)
 
 
 class Clocks:

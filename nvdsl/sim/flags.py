@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nvdsl.sim.lanes import run_starts
+from nvdsl.sim.lanes import lengths, run_starts
 from nvdsl.sim.ordering import CTA, Access, Timeline
 from nvdsl.sim.scalars import Array
 
@@ -89,7 +89,7 @@ class Fences:
 
     def meet(self, ids: Array, starts: Array) -> None:
         """A barrier for each run of lanes."""
-        counts = np.diff(starts, append=len(ids))
+        counts = lengths(starts, len(ids))
         self.halves[:, ids] = self.publish(ids, starts).repeat(counts, axis=1)
         for ticks in self.ticks.values():
             ticks[ids] = 0

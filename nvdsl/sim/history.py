@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nvdsl.sim.causality import spans
-from nvdsl.sim.clocks import Precede, lengths
-from nvdsl.sim.lanes import run_starts
+from nvdsl.sim.clocks import Precede
+from nvdsl.sim.lanes import lengths, run_starts
 from nvdsl.sim.ordering import Timeline
 from nvdsl.sim.scalars import Array
 

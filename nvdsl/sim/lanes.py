@@ -82,7 +82,7 @@ class Lanes:
     @cached_property
     def warp_index(self) -> Array:
         """For each lane, the position of its warp in `warps`."""
-        return np.repeat(np.arange(len(self.starts)), np.diff(self.starts, append=len(self.ids)))
+        return np.repeat(np.arange(len(self.starts)), lengths(self.starts, len(self.ids)))
 
     @cached_property
     def bits(self) -> Array:
@@ -100,6 +100,10 @@ class Lanes:
         table = np.zeros((len(self.starts), WARP), values.dtype)
         table[self.warp_index, self.ids & 31] = values
         return table
+
+
+def lengths(starts: Array, total: int) -> Array:
+    return np.asarray(np.concatenate((starts[1:], (total,))) - starts)
 
 
 def run_starts(keys: Array) -> Array:

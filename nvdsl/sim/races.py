@@ -15,10 +15,10 @@ import numpy as np
 
 from nvdsl.errors import KernelError
 from nvdsl.sim.causality import spans
-from nvdsl.sim.clocks import Precede, lengths
+from nvdsl.sim.clocks import Precede
 from nvdsl.sim.heap import Allocation, Segment
 from nvdsl.sim.history import History, Judge
-from nvdsl.sim.lanes import run_starts
+from nvdsl.sim.lanes import lengths, run_starts
 from nvdsl.sim.ordering import ASYNC, ATOM, GPU, LOAD, RED, STORE, Access
 from nvdsl.sim.race_reports import race_report
 from nvdsl.sim.replicas import are_replicas

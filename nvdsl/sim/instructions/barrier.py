@@ -11,7 +11,7 @@ from nvdsl.sim.flags import Fences, no_halves
 from nvdsl.sim.flow import Gate
 from nvdsl.sim.instructions.convergence import converge
 from nvdsl.sim.instructions.skips import Skips
-from nvdsl.sim.lanes import LANE_BITS, Group, run_starts
+from nvdsl.sim.lanes import LANE_BITS, Group, lengths, run_starts
 from nvdsl.sim.ordering import CLUSTER, CTA
 from nvdsl.sim.scalars import PRED, U32, Array
 
@@ -58,7 +58,7 @@ class NamedBarriers:
         order = np.argsort(barriers, kind="stable")
         warps, barriers = warps[order], barriers[order]
         starts = run_starts(barriers)
-        self.arrived[barriers[starts]] += np.diff(starts, append=len(warps))
+        self.arrived[barriers[starts]] += lengths(starts, len(warps))
         clocks = self.batch.clocks
         clocks.add(
             self.clocks, barriers[starts], clocks.reduce(clocks.publish_warps(warps), starts)

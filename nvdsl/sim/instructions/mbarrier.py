@@ -9,12 +9,11 @@ import numpy as np
 
 from nvdsl.errors import KernelError
 from nvdsl.sim.batch import Batch
-from nvdsl.sim.clocks import lengths
 from nvdsl.sim.decoder import Instruction, instruction
 from nvdsl.sim.departure import Visitors
 from nvdsl.sim.instructions.access import state_space
 from nvdsl.sim.instructions.mbarrier_order import MbarrierOrder
-from nvdsl.sim.lanes import Group, run_starts
+from nvdsl.sim.lanes import Group, lengths, run_starts
 from nvdsl.sim.memory import Part
 from nvdsl.sim.ordering import OVER, SCOPES, STORE, Access
 from nvdsl.sim.scalars import B64, PRED, U32, Array

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nvdsl.sim.clocks import Clock, lengths
+from nvdsl.sim.clocks import Clock
 from nvdsl.sim.flags import Fences
-from nvdsl.sim.lanes import run_starts
+from nvdsl.sim.lanes import lengths, run_starts
 from nvdsl.sim.ordering import CLUSTER, CTA, OVER, Access
 from nvdsl.sim.scalars import Array
 
