@@ -16,7 +16,6 @@ import enum
 import functools
 import importlib.util
 import inspect
-import io
 import itertools
 import logging
 import os
@@ -37,8 +36,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nvdsl.errors import CompileError, Place
-from nvdsl.frontend import implicit_calls
-from nvdsl.frontend.captured_arrays import LAYOUT, CapturedArrays, from_outside, is_tensor
+from nvdsl.frontend import implicit_calls, untracked
+from nvdsl.frontend.captured_arrays import LAYOUT, CapturedArrays, is_tensor
 from nvdsl.frontend.holders import (
     UNSET,
     AttributesHolder,
@@ -57,7 +56,6 @@ from nvdsl.frontend.uses import ANY, COMPARED, Path, uses_in
 from nvdsl.language import kinds
 from nvdsl.language.printing import has_run_time_part
 from nvdsl.language.tracing import PACKAGE
-from nvdsl.language.values import describe
 
 Blame = Place | None
 
@@ -197,12 +195,8 @@ class Captured:
                     self._escape(value, label, blame)
             for escaped in self._escaped:
                 names, escaped.names_done = self._names[escaped.names_done :], len(self._names)
-                if not escaped.is_foreign:
-                    self._look_up(escaped.value, names, escaped.label, escaped.blame)
-                    continue
-                for name, blame in names:
-                    if name == ANY or name in dir(escaped.value):
-                        self._use(escaped.value, (name,), escaped.label, escaped.blame and blame)
+                look_up = self._take_as_paths if escaped.is_foreign else self._look_up
+                look_up(escaped.value, names, escaped.label, escaped.blame)
         for holder in self._spaces.holders.values():
             if isinstance(holder, NamesHolder) or holder not in self.holders:
                 self.holders[holder] = holder.read() | self.holders.get(holder, {})
@@ -232,7 +226,7 @@ class Captured:
     def _note(self, name: str, blame: Blame) -> None:
         """What it means that code names a function of Python's."""
         if name in _REFUSED_NAMES and blame:
-            raise _hides_names(name, blame)
+            raise untracked.hides_names(name, blame)
         if name in _REFLECTING:
             self._mention([ANY], blame)
         elif name in ("format", "format_map"):
@@ -381,7 +375,7 @@ class Captured:
         kind = type(value)
         if id(value) in _REFUSED:
             if blame:
-                raise _hides_names(label, blame)
+                raise untracked.hides_names(label, blame)
         elif kind is MethodType and kinds.is_users_function(value.__func__):
             self._call(value.__func__, value.__self__, label, blame)
         elif isinstance(value, logging.Logger):
@@ -428,10 +422,10 @@ class Captured:
         if not kinds.is_plain(kind):
             if (
                 blame
-                and not _is_log(value)
+                and not untracked.is_log(value)
                 and (holder is None or isinstance(value, kinds.CONTAINERS))
             ):
-                raise _untracked(value, label, blame)
+                raise untracked.refusal(value, label, blame)
             return
         names = [*implicit_calls.methods_of_instances(kind), "_value_"]
         if implicit_calls.is_model(kind, self._entry.__name__):
@@ -475,6 +469,14 @@ class Captured:
             for table in classes:
                 if (member := table.watch(name)) is not UNSET:
                     self._member(value, member, (name,), label, blame)
+
+    def _take_as_paths(
+        self, value: Any, names: list[tuple[str, Blame]], label: str, escaped_at: Blame
+    ) -> None:
+        present = {ANY, *dir(value)} if names else set()
+        for name, blame in names:
+            if name in present:
+                self._use(value, (name,), label, escaped_at and blame)
 
     def _look_up_all(
         self,
@@ -569,24 +571,10 @@ class Captured:
                     f"`{label}` keeps a run-time value in its cache",
                     "Take the cache off, and keep the value in a variable.",
                 )
-            if _has_only_attributes(result):
+            if untracked.has_only_attributes(result):
                 self._escaped.append(_Escaped(result, f"{label}(...)", blame, is_foreign=True))
             elif not (isinstance(result, tuple) and all(map(kinds.is_constant, result))):
                 self._use(result, (), f"{label}(...)", blame)
-
-
-def _has_only_attributes(value: Any) -> bool:
-    """Of an unknown kind that no operator reads, such as a GPU's properties."""
-    kind = type(value)
-    hooks = ("__getitem__", "__iter__", "__call__", "__getattr__", "__float__", "__bool__")
-    is_known = kinds.is_constant(value) or kinds.is_plain(kind)
-    return not (is_known or any(kinds.defines(kind, name) for name in hooks))
-
-
-def _is_log(value: Any) -> bool:
-    """Like a logger, a file that is only written to has no effect on the kernel."""
-    is_standard = value is sys.stdout or value is sys.stderr
-    return is_standard or (isinstance(value, io.IOBase) and (value.closed or not value.readable()))
 
 
 def _is_pythons(builtin: Any) -> bool:
@@ -599,24 +587,3 @@ def _is_library_module(value: Any) -> bool:
 
 def _package(function: FunctionType) -> str:
     return str(function.__globals__.get("__name__")).partition(".")[0]
-
-
-def _hides_names(name: str, place: Place) -> CompileError:
-    return CompileError(
-        f"`{name}` hides which variables this code uses",
-        "Name them in the code, or keep them in a dict.",
-        place,
-    )
-
-
-def _untracked(value: Any, label: str, place: Place) -> CompileError:
-    if kinds.is_array(value):
-        return from_outside(label, place)
-    remedy = (
-        "Read what is needed before the launch, and pass it as an argument, or keep it in a "
-        "dict, a dataclass or a plain object."
-    )
-    if "." in label:
-        remedy += " If it is not meant here, give helpers the values they need, not its owner."
-    cause = f"is or holds {describe(value)}, which could change unseen between launches"
-    return CompileError(f"`{label}` {cause}", remedy, place)
