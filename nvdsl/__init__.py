@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from nvdsl.compiler.files.running import FaultWarning, run_mlir
+from nvdsl.device import DeviceInfo
 from nvdsl.errors import (
     ArgumentError,
     CompileError,
@@ -21,24 +22,19 @@ from nvdsl.frontend.hosts import Host, host
 from nvdsl.frontend.kernels import Kernel, kernel
 from nvdsl.interop import dynamo as _dynamo
 from nvdsl.interop.torch_ops import torch_op
-from nvdsl.language.accumulators import Accumulator, accumulator
-from nvdsl.language.allocation import Tile, local, shared
-from nvdsl.language.arithmetic import assume_multiple, ceil_div, fmax, fmin, maximum, minimum, where
-from nvdsl.language.arithmetic import make_vector as vector
-from nvdsl.language.async_copies import commit_copies, copy_async, wait_copies
-from nvdsl.language.atomics import (
-    atomic_add,
-    atomic_and,
-    atomic_compare_exchange,
-    atomic_exchange,
-    atomic_load,
-    atomic_max,
-    atomic_min,
-    atomic_or,
-    atomic_store,
-    atomic_xor,
+from nvdsl.language.copy.cp_async import commit_copies, copy_async, wait_copies
+from nvdsl.language.copy.tma import TensorMap, fence_async_proxy, wait_stores
+from nvdsl.language.core.arithmetic import (
+    assume_multiple,
+    ceil_div,
+    fmax,
+    fmin,
+    maximum,
+    minimum,
+    where,
 )
-from nvdsl.language.bits import (
+from nvdsl.language.core.arithmetic import make_vector as vector
+from nvdsl.language.core.bits import (
     funnel_shift,
     leading_zeros,
     multiply_high,
@@ -47,16 +43,8 @@ from nvdsl.language.bits import (
     reverse_bits,
     trailing_zeros,
 )
-from nvdsl.language.conversion import bitcast, saturate
-from nvdsl.language.fragment_moves import load_fragment
-from nvdsl.language.fragments import Fragment, fragment
-from nvdsl.language.hopper.clusters import cluster_arrive, cluster_wait, remote, sync_cluster
-from nvdsl.language.hopper.mbarriers import MBarrier, MBarriers, mbarrier, mbarriers
-from nvdsl.language.hopper.pipelines import Pipeline, Slot, pipeline
-from nvdsl.language.hopper.registers import set_registers
-from nvdsl.language.hopper.tma import TensorMap, fence_async_proxy, wait_stores
-from nvdsl.language.hopper.wgmma import wait_products
-from nvdsl.language.indices import (
+from nvdsl.language.core.conversion import bitcast, saturate
+from nvdsl.language.core.indices import (
     block_dim,
     block_idx,
     block_idx_in_cluster,
@@ -70,8 +58,7 @@ from nvdsl.language.indices import (
     warp_idx,
     warpgroup_idx,
 )
-from nvdsl.language.inline_ptx import ptx
-from nvdsl.language.maths import (
+from nvdsl.language.core.maths import (
     acos,
     acosh,
     asin,
@@ -120,19 +107,8 @@ from nvdsl.language.maths import (
     tanh,
     trunc,
 )
-from nvdsl.language.ranges import unroll
-from nvdsl.language.reductions import block_reduce, block_scan, warp_reduce, warp_scan
-from nvdsl.language.synchronization import (
-    barrier_arrive,
-    barrier_sync,
-    fence,
-    sleep,
-    sync_threads,
-    sync_threads_count,
-    sync_warp,
-)
-from nvdsl.language.tensors import Tensor
-from nvdsl.language.types import (
+from nvdsl.language.core.ranges import unroll
+from nvdsl.language.core.types import (
     DType,
     bf16,
     bool_,
@@ -150,8 +126,41 @@ from nvdsl.language.types import (
     u32,
     u64,
 )
-from nvdsl.language.values import Scalar, Vector
-from nvdsl.language.warps import (
+from nvdsl.language.core.values import Scalar, Vector
+from nvdsl.language.fragments.access import load_fragment
+from nvdsl.language.fragments.fragment import Fragment, fragment
+from nvdsl.language.inline_ptx import ptx
+from nvdsl.language.memory.allocation import Tile, local, shared
+from nvdsl.language.memory.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_compare_exchange,
+    atomic_exchange,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_store,
+    atomic_xor,
+)
+from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.mma.accumulators import Accumulator, accumulator
+from nvdsl.language.mma.wgmma import wait_products
+from nvdsl.language.pipelines import Pipeline, Slot, pipeline
+from nvdsl.language.threads.clusters import cluster_arrive, cluster_wait, remote, sync_cluster
+from nvdsl.language.threads.mbarriers import MBarrier, MBarriers, mbarrier, mbarriers
+from nvdsl.language.threads.reductions import block_reduce, block_scan, warp_reduce, warp_scan
+from nvdsl.language.threads.registers import set_registers
+from nvdsl.language.threads.synchronization import (
+    barrier_arrive,
+    barrier_sync,
+    fence,
+    sleep,
+    sync_threads,
+    sync_threads_count,
+    sync_warp,
+)
+from nvdsl.language.threads.warps import (
     ballot,
     elect_one,
     match_any,
@@ -165,7 +174,6 @@ from nvdsl.language.warps import (
 from nvdsl.reports.pictures import Picture, draw_fragment, draw_swizzle
 from nvdsl.runtime.arrays import DeviceArray, empty_like, pinned, same_kind, to_device
 from nvdsl.runtime.arrays import require_view as view
-from nvdsl.runtime.device import DeviceInfo
 from nvdsl.runtime.devices import device_info, synchronize
 from nvdsl.runtime.foreign import load_ptx
 from nvdsl.runtime.streams import Event, Stream

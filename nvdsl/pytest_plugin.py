@@ -7,9 +7,9 @@ from collections.abc import Generator
 import pytest
 
 from nvdsl.compiler.architecture import ptx_runs_on
+from nvdsl.device import DeviceInfo
 from nvdsl.errors import Error
 from nvdsl.runtime import devices
-from nvdsl.runtime.device import DeviceInfo
 
 _VARIABLE = "NVDSL_DEVICE"
 _MARKERS = [

@@ -10,7 +10,7 @@ import numpy as np
 
 import nvdsl
 from nvdsl.errors import ArgumentError, Error
-from nvdsl.language.types import DType
+from nvdsl.language.core.types import DType
 from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.runtime.views import numpy_view
 

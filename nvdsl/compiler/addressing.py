@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from nvdsl._mlir import ir
-from nvdsl.compiler.rewriting import children, defining_op, find_ops, replace
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.rewriting import children, defining_op, find_ops, replace
 
 _MARK = "signed strides"
 _MEMREF_OPERAND = {"memref.load": 0, "memref.store": 1}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from nvdsl._mlir import ir
 from nvdsl.compiler.pipeline import Step
-from nvdsl.compiler.rewriting import emit, find_ops
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.rewriting import emit, find_ops
 
 
 def _swap_floats_as_bits(module: Any) -> None:

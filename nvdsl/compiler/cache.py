@@ -48,7 +48,8 @@ def key(bytecode: bytes, options: Options) -> str:
 
 @functools.cache
 def _own_source() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    folder = Path(__file__).parent
+    sources = sorted([*folder.rglob("*.py"), folder.parent / "ir" / "rewriting.py"])
     return hashlib.sha256(b"\0".join(source.read_bytes() for source in sources)).hexdigest()
 
 

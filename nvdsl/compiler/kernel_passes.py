@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from nvdsl._mlir import ir
-from nvdsl.compiler.diagnostics import error_at
-from nvdsl.compiler.rewriting import attribute, children, emit, find_ops, symbol_name
-from nvdsl.runtime.device import TENSOR_MAP_BYTES
+from nvdsl.device import TENSOR_MAP_BYTES
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.diagnostics import error_at
+from nvdsl.ir.rewriting import attribute, children, emit, find_ops, symbol_name
 
 TENSOR_MAP_TYPE = "!nvgpu.tensormap.descriptor"
 TENSOR_MAP_ALIGNMENT = 64

@@ -9,12 +9,12 @@ from nvdsl.compiler import cache, kernel_passes, warp_passes
 from nvdsl.compiler.addressing import allow_signed_strides, mark_signed_strides
 from nvdsl.compiler.atomics import SWAP_FLOATS_AS_BITS
 from nvdsl.compiler.binary import Binary
-from nvdsl.compiler.diagnostics import place_of
 from nvdsl.compiler.options import Options
 from nvdsl.compiler.pipeline import Step, needed, run_steps, verify
 from nvdsl.compiler.ptxas import assemble
-from nvdsl.compiler.rewriting import bytecode, children, module_of, op_names
 from nvdsl.compiler.serialize import serialize
+from nvdsl.ir.diagnostics import place_of
+from nvdsl.ir.rewriting import bytecode, children, module_of, op_names
 
 _VIEWS = ("memref.subview", "memref.expand_shape", "memref.collapse_shape", "memref.extract_")
 _REDUCTIONS = ("gpu.all_reduce", "gpu.subgroup_reduce")

@@ -7,9 +7,9 @@ from contextvars import ContextVar
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from nvdsl._mlir import passmanager
-from nvdsl.compiler.diagnostics import as_compile_errors, error_at, place_of
-from nvdsl.compiler.rewriting import all_ops
+from nvdsl.ir.bindings import passmanager
+from nvdsl.ir.diagnostics import as_compile_errors, error_at, place_of
+from nvdsl.ir.rewriting import all_ops
 
 
 class Step(NamedTuple):

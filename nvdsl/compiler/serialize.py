@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from nvdsl._mlir import gpu, ir
 from nvdsl.compiler import toolchain
 from nvdsl.compiler.options import Options
 from nvdsl.compiler.pipeline import Step, refuse_unlowered, run_steps
-from nvdsl.compiler.rewriting import children, symbol_name
 from nvdsl.errors import CompileError
+from nvdsl.ir.bindings import gpu, ir
+from nvdsl.ir.rewriting import children, symbol_name
 
 # LLVM aborts on an intrinsic newer than its PTX version, so it gets the newest that it and every
 # ptxas of CUDA 13 know. `ptxas.assemble` then lowers the version to what the code needs.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from nvdsl._mlir import ir
-from nvdsl.compiler.diagnostics import error_at
-from nvdsl.compiler.rewriting import (
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.diagnostics import error_at
+from nvdsl.ir.rewriting import (
     all_ops,
     attribute,
     children,

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from nvdsl.errors import CompileError, Place
 from nvdsl.frontend.holders import AttributesHolder, Contents, Holder, items_holder
-from nvdsl.language import kinds
-from nvdsl.language.moulds import Group, Mould
-from nvdsl.language.tracing import user_place
+from nvdsl.ir.trace import user_place
+from nvdsl.language.core import kinds
+from nvdsl.language.core.pytrees import Group, Mould
 
 #: Orders the starts of calls and the merges.
 clock = itertools.count()

@@ -6,9 +6,9 @@ import contextlib
 import sys
 from typing import Annotated, Any, TypeVar
 
-from nvdsl.language import types
-from nvdsl.language.hopper.tma import TensorMap
-from nvdsl.language.tensors import Tensor
+from nvdsl.language.copy.tma import TensorMap
+from nvdsl.language.core import types
+from nvdsl.language.memory.tensors import Tensor
 
 T = TypeVar("T")
 

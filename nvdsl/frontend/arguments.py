@@ -14,12 +14,12 @@ import numpy as np
 from nvdsl.errors import ArgumentError
 from nvdsl.frontend.annotations import COMPILE_TIME, field_meanings, meaning_of
 from nvdsl.frontend.specs import ArraySpec, Constant, Group, MapSpec, NumberSpec, members_of
-from nvdsl.language import types
-from nvdsl.language.allocation import Tile
-from nvdsl.language.hopper.tma import TensorMap
-from nvdsl.language.tensors import Tensor, is_same
-from nvdsl.language.tracing import tracing
-from nvdsl.language.values import Scalar, describe, is_literal, is_number, multiple_of
+from nvdsl.ir.trace import tracing
+from nvdsl.language.copy.tma import TensorMap
+from nvdsl.language.core import types
+from nvdsl.language.core.values import Scalar, describe, is_literal, is_number, multiple_of
+from nvdsl.language.memory.allocation import Tile
+from nvdsl.language.memory.tensors import Tensor, is_same
 from nvdsl.runtime.arrays import view_of
 from nvdsl.runtime.spans import VECTOR_BYTES, Span, overlap_groups
 from nvdsl.runtime.tensor_maps import MappedArray

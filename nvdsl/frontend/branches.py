@@ -11,12 +11,12 @@ from nvdsl.frontend.holders import UNSET, AttributesHolder, CellHolder
 from nvdsl.frontend.liveness import Site
 from nvdsl.frontend.state import Slot, State, surroundings
 from nvdsl.frontend.syntax import RESULT, RETURNED, is_flag
-from nvdsl.language.bounds import note_choice
-from nvdsl.language.builder import create, poison
-from nvdsl.language.conversion import truth
-from nvdsl.language.moulds import Mismatch, Mould, join, mould_of, sketch
-from nvdsl.language.tracing import Scope, current, user_place
-from nvdsl.language.values import raw
+from nvdsl.ir.builder import create, poison
+from nvdsl.ir.trace import Scope, current, user_place
+from nvdsl.language.core.bounds import note_choice
+from nvdsl.language.core.conversion import truth
+from nvdsl.language.core.pytrees import Mismatch, Mould, join, mould_of, sketch
+from nvdsl.language.core.values import raw
 
 #: Tracing a run-time branch takes about as long as this many operations.
 _BRANCH_COST = 20

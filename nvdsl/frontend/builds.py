@@ -7,9 +7,9 @@ import warnings
 from typing import Any
 
 from nvdsl.compiler import Binary, Options, compile_gpu_module, toolchain
+from nvdsl.device import Device, Image
 from nvdsl.errors import PerformanceWarning
 from nvdsl.frontend.kernel_trace import TracedKernel
-from nvdsl.runtime.device import Device, Image
 
 _A_IN_REGISTERS = re.compile(r"wgmma\.mma_async\S* \{[^}]*\}, \{")
 _FIRST_SAFE_PTXAS = (13, 3)

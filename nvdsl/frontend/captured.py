@@ -53,9 +53,9 @@ from nvdsl.frontend.holders import (
 from nvdsl.frontend.implicit_calls import is_torch_module, is_torchs_own, special_methods
 from nvdsl.frontend.namespaces import Namespaces, Tables
 from nvdsl.frontend.uses import ANY, COMPARED, Path, uses_in
-from nvdsl.language import kinds
-from nvdsl.language.printing import has_run_time_part
-from nvdsl.language.tracing import PACKAGE
+from nvdsl.ir.trace import PACKAGE
+from nvdsl.language.core import kinds
+from nvdsl.language.printing.printf import has_run_time_part
 
 Blame = Place | None
 

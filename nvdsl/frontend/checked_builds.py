@@ -10,18 +10,18 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nvdsl._mlir import ir
 from nvdsl.compiler import Options
 from nvdsl.compiler.kernels import compile_to_ptx
-from nvdsl.compiler.rewriting import defining_op, find_ops, module_of
+from nvdsl.device import Dim3, Image, SharedRegion
 from nvdsl.errors import KernelError
-from nvdsl.language.bounds import Region
-from nvdsl.language.checks import CHECK_FUNCTION, Check, is_check
-from nvdsl.language.indices import index_bounds
-from nvdsl.language.range_analysis import Bounds
-from nvdsl.language.tracing import Target
-from nvdsl.language.values import form_of
-from nvdsl.runtime.device import Dim3, Image, SharedRegion
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.rewriting import defining_op, find_ops, module_of
+from nvdsl.ir.trace import Target
+from nvdsl.language.core.bounds import Region
+from nvdsl.language.core.checks import CHECK_FUNCTION, Check, is_check
+from nvdsl.language.core.indices import index_bounds
+from nvdsl.language.core.range_analysis import Bounds
+from nvdsl.language.core.values import form_of
 
 _REMEMBERED_LAUNCHES = 256
 _DEFINITIONS = f"""

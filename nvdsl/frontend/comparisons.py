@@ -13,10 +13,11 @@ from nvdsl.frontend import reductions
 from nvdsl.frontend.aliases import identity_is_unknown
 from nvdsl.frontend.implicit_calls import is_generated
 from nvdsl.frontend.state import State, surroundings
-from nvdsl.language import arithmetic, printing, ranges
-from nvdsl.language.tensors import Tensor
-from nvdsl.language.tracing import current, tracing
-from nvdsl.language.values import Value, is_number
+from nvdsl.ir.trace import current, tracing
+from nvdsl.language.core import arithmetic, ranges
+from nvdsl.language.core.values import Value, is_number
+from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.printing import printf
 
 Function = Callable[..., Any]
 
@@ -25,7 +26,7 @@ def _are_run_time_sequences(left: Any, right: Any) -> bool:
     return (
         isinstance(left, tuple | list)
         and type(left) is type(right)
-        and printing.has_run_time_part([left, right])
+        and printf.has_run_time_part([left, right])
     )
 
 
@@ -80,7 +81,7 @@ def _contains(item: Any, items: Any) -> Any:
             step > 0, (start <= item) & (item < stop), (stop < item) & (item <= start)
         )
         return between & ((item - start) % step == 0)
-    if printing.has_run_time_part([item, items]) or isinstance(items, Value | Tensor):
+    if printf.has_run_time_part([item, items]) or isinstance(items, Value | Tensor):
         return reductions.quantify((equal(item, candidate) for candidate in items), True)
     return item in items
 

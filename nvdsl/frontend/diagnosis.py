@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping
 from types import TracebackType
 
 from nvdsl.errors import CompileError, Error, KernelError, Place, error_log
-from nvdsl.language.accumulators import Product
-from nvdsl.language.checks import OUT_OF_BOUNDS
-from nvdsl.language.printing import Text
-from nvdsl.language.tracing import Trace, is_own_file, user_place
+from nvdsl.ir.trace import Trace, is_own_file, user_place
+from nvdsl.language.core.checks import OUT_OF_BOUNDS
+from nvdsl.language.mma.accumulators import Product
+from nvdsl.language.printing.printf import Text
 
 _MAX_CALLERS = 3
 _CONVERSIONS = ("__index__", "__float__", "__str__")

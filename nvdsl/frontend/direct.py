@@ -7,10 +7,10 @@ import struct
 
 import numpy as np
 
+from nvdsl.device import Device, LaunchShape
 from nvdsl.frontend.arguments import Arguments
 from nvdsl.frontend.builds import Build
 from nvdsl.frontend.specs import NumberSpec
-from nvdsl.runtime.device import Device, LaunchShape
 from nvdsl.runtime.launch import PackedParameters
 from nvdsl.runtime.tensor_maps import MappedArray, encode
 from nvdsl.runtime.views import ArrayView

@@ -7,11 +7,11 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self, TypeVar
 
+from nvdsl.device import Device
 from nvdsl.frontend.arguments import Arguments, Parameters
 from nvdsl.frontend.functions import Traceable
-from nvdsl.language.tracing import MissingFeature
+from nvdsl.ir.trace import MissingFeature
 from nvdsl.runtime import devices
-from nvdsl.runtime.device import Device
 from nvdsl.runtime.launch import common_device
 
 T = TypeVar("T")

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from nvdsl.frontend.functions import func
-from nvdsl.language.arithmetic import require
-from nvdsl.language.conversion import for_sum
-from nvdsl.language.ranges import Range
+from nvdsl.language.core.arithmetic import require
+from nvdsl.language.core.conversion import for_sum
+from nvdsl.language.core.ranges import Range
 
 Function = Callable[..., Any]
 

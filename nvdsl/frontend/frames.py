@@ -20,13 +20,14 @@ from nvdsl.frontend.stand_ins import Catchable
 from nvdsl.frontend.state import Slot, State, surroundings
 from nvdsl.frontend.substitutes import SUBSTITUTES
 from nvdsl.frontend.syntax import FRAME
-from nvdsl.language import printing, types
-from nvdsl.language.arithmetic import logical_not, require
-from nvdsl.language.builder import only_if
-from nvdsl.language.conversion import convert, truth
-from nvdsl.language.ranges import as_run_time_range
-from nvdsl.language.tracing import current, is_own_file
-from nvdsl.language.values import raw
+from nvdsl.ir.builder import only_if
+from nvdsl.ir.trace import current, is_own_file
+from nvdsl.language.core import types
+from nvdsl.language.core.arithmetic import logical_not, require
+from nvdsl.language.core.conversion import convert, truth
+from nvdsl.language.core.ranges import as_run_time_range
+from nvdsl.language.core.values import raw
+from nvdsl.language.printing import printf
 
 _CONVERSIONS: dict[int, Callable[[Any], str]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
@@ -150,17 +151,17 @@ class Frame(Checks):
             return
         trace = current()
         if condition is False and trace.scope is trace.body:
-            explanation = printing.formatted(message()) if message else ""
+            explanation = printf.formatted(message()) if message else ""
             detail = f": {explanation}" if explanation and isinstance(explanation, str) else ""
             raise CompileError(f"the assertion `{text}` fails at compile time{detail}")
         if message is None:
             require(condition, text)
             return
         with only_if(raw(convert(logical_not(condition), types.bool_))):
-            explanation = printing.formatted(message())
-            if isinstance(explanation, printing.Text):
+            explanation = printf.formatted(message())
+            if isinstance(explanation, printf.Text):
                 # The device's assertion takes only fixed text.
-                printing.device_print(explanation)
+                printf.device_print(explanation)
                 explanation = text
             require(False, explanation)
 
@@ -208,10 +209,10 @@ class Frame(Checks):
 
     @staticmethod
     def format_value(value: Any, conversion: int, spec: str) -> Any:
-        return printing.formatted(value, spec, _CONVERSIONS.get(conversion))
+        return printf.formatted(value, spec, _CONVERSIONS.get(conversion))
 
     @staticmethod
     def join_text(*parts: Any) -> Any:
         return (
-            "".join(parts) if all(isinstance(p, str) for p in parts) else printing.joined("", parts)
+            "".join(parts) if all(isinstance(p, str) for p in parts) else printf.joined("", parts)
         )

@@ -13,8 +13,8 @@ from nvdsl.frontend.holders import CellHolder
 from nvdsl.frontend.rewrite import is_rewritten, rewritten
 from nvdsl.frontend.source import Source
 from nvdsl.frontend.uses import uses_in
-from nvdsl.language import kinds
-from nvdsl.language.tracing import current, tracing
+from nvdsl.ir.trace import current, tracing
+from nvdsl.language.core import kinds
 from nvdsl.runtime.tensor_maps import MappedArray
 
 F = TypeVar("F", bound=Callable[..., Any])

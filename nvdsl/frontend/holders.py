@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from nvdsl.language import kinds
-from nvdsl.language.moulds import same
+from nvdsl.language.core import kinds
+from nvdsl.language.core.pytrees import same
 
 Contents = dict[Any, Any]
 

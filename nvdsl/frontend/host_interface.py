@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from nvdsl._mlir import ir, passmanager
 from nvdsl.compiler.host.builder import Builder
 from nvdsl.compiler.host.types import llvm_type
-from nvdsl.compiler.rewriting import children, emit, module_of
 from nvdsl.frontend.host_trace import RESULT_BYTES, Returned, SpanSpec, TracedProgram
 from nvdsl.frontend.specs import ArraySpec, MapSpec, NumberSpec, Spec
-from nvdsl.language import types
+from nvdsl.ir.bindings import ir, passmanager
+from nvdsl.ir.rewriting import children, emit, module_of
+from nvdsl.language.core import types
 from nvdsl.runtime.spans import VECTOR_BYTES
 
 

@@ -8,19 +8,19 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nvdsl._mlir import ir
 from nvdsl.frontend.arguments import Arguments
 from nvdsl.frontend.builds import Build
 from nvdsl.frontend.host_memory import Buffer, queue, segments
 from nvdsl.frontend.specs import ArraySpec, MapSpec, Spec
-from nvdsl.language import types
-from nvdsl.language.arithmetic import logical_not, require, where
-from nvdsl.language.builder import emit, integer_attribute, memref, named_type, only_if
-from nvdsl.language.conversion import convert, raw_index, raw_integer
-from nvdsl.language.hopper.tma import descriptor_type
-from nvdsl.language.tensors import Tensor
-from nvdsl.language.tracing import current
-from nvdsl.language.values import raw
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import emit, integer_attribute, memref, named_type, only_if
+from nvdsl.ir.trace import current
+from nvdsl.language.copy.tma import descriptor_type
+from nvdsl.language.core import types
+from nvdsl.language.core.arithmetic import logical_not, require, where
+from nvdsl.language.core.conversion import convert, raw_index, raw_integer
+from nvdsl.language.core.values import raw
+from nvdsl.language.memory.tensors import Tensor
 from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.runtime.tensor_maps import TMA_ALIGNMENT
 

@@ -6,17 +6,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from nvdsl._mlir import ir
-from nvdsl.compiler.rewriting import find_ops
 from nvdsl.errors import CompileError
-from nvdsl.language import types, values
-from nvdsl.language.arithmetic import require
-from nvdsl.language.builder import create, emit, memref, named_type
-from nvdsl.language.conversion import integer, raw_index
-from nvdsl.language.memory import Memory, Space, Storage
-from nvdsl.language.tensors import Tensor
-from nvdsl.language.tracing import Scope, assigned_name, current, tracing
-from nvdsl.language.types import DType
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import create, emit, memref, named_type
+from nvdsl.ir.rewriting import find_ops
+from nvdsl.ir.trace import Scope, assigned_name, current, tracing
+from nvdsl.language.core import types, values
+from nvdsl.language.core.arithmetic import require
+from nvdsl.language.core.conversion import integer, raw_index
+from nvdsl.language.core.types import DType
+from nvdsl.language.memory.buffers import Memory, Space, Storage
+from nvdsl.language.memory.tensors import Tensor
 from nvdsl.runtime import arrays
 from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.runtime.views import row_major_strides

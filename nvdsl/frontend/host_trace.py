@@ -13,7 +13,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from nvdsl._mlir import ir
 from nvdsl.errors import CompileError, Place
 from nvdsl.frontend.arguments import Arguments
 from nvdsl.frontend.builds import Build
@@ -22,13 +21,14 @@ from nvdsl.frontend.host_launch import launched
 from nvdsl.frontend.host_memory import Buffer, bytes_type, free_temporaries, queue
 from nvdsl.frontend.specs import ArraySpec, MapSpec, NumberSpec, Spec
 from nvdsl.frontend.tracer import Tracer, add_parameter, add_symbol, new_module, set_signature
-from nvdsl.language import forms, types, values
-from nvdsl.language.builder import create, emit, integer_attribute, named_type
-from nvdsl.language.conversion import convert, raw_index
-from nvdsl.language.hopper.tma import TensorMap
-from nvdsl.language.memory import Memory
-from nvdsl.language.tensors import Tensor
-from nvdsl.language.warps import map_numbers
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import create, emit, integer_attribute, named_type
+from nvdsl.language.copy.tma import TensorMap
+from nvdsl.language.core import affine, types, values
+from nvdsl.language.core.conversion import convert, raw_index
+from nvdsl.language.memory.buffers import Memory
+from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.threads.warps import map_numbers
 from nvdsl.runtime.spans import VECTOR_BYTES
 
 RESULT_BYTES = 8
@@ -73,7 +73,7 @@ class TracedProgram(NamedTuple):
 
 def integer_parameter(name: str, multiple: int = 1) -> Any:
     mlir = add_parameter(named_type("i64"), name)
-    return values.wrap(mlir, types.i64, form=forms.opaque(multiple))
+    return values.wrap(mlir, types.i64, form=affine.opaque(multiple))
 
 
 def trace_program(

@@ -16,8 +16,8 @@ from nvdsl.frontend.host_trace import trace_program
 from nvdsl.frontend.programs import Program, is_dumping, placement_of
 from nvdsl.frontend.specs import compile_time_objects, rebuild
 from nvdsl.frontend.tracer import symbol_for
-from nvdsl.language.indexing import bounds_are_checked_by_default
-from nvdsl.language.tracing import current, tracing
+from nvdsl.ir.trace import current, tracing
+from nvdsl.language.memory.indexing import bounds_are_checked_by_default
 
 
 class Host(EntryPoint):

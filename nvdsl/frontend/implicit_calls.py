@@ -7,7 +7,7 @@ import sys
 from types import FunctionType
 from typing import Any
 
-from nvdsl.language import kinds
+from nvdsl.language.core import kinds
 
 CONSTRUCTORS = ("__new__", "__init__", "__post_init__", "__copy__", "__deepcopy__")
 TEXTS = ("__repr__", "__str__", "__format__")

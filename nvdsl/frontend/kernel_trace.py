@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from nvdsl._mlir import ir
+from nvdsl.device import SharedRegion
 from nvdsl.errors import CompileError, Place
 from nvdsl.frontend import limits
 from nvdsl.frontend.arguments import Arguments, Parameters
@@ -22,19 +22,19 @@ from nvdsl.frontend.tracer import (
     set_signature,
     symbol_for,
 )
-from nvdsl.language import types
-from nvdsl.language.allocation import shared_plan
-from nvdsl.language.bounds import MAX_SIZE, within
-from nvdsl.language.builder import create, emit, integer_attribute, named_type
-from nvdsl.language.checks import recorded
-from nvdsl.language.conversion import convert, from_index, raw_index
-from nvdsl.language.hopper.tma import TensorMap, descriptor_type
-from nvdsl.language.indices import Deferred
-from nvdsl.language.memory import Memory, Storage
-from nvdsl.language.tensors import Tensor
-from nvdsl.language.tracing import Target, current, device_target
-from nvdsl.language.values import Value, describe, raw, wrap
-from nvdsl.runtime.device import SharedRegion
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import create, emit, integer_attribute, named_type
+from nvdsl.ir.trace import Target, current, device_target
+from nvdsl.language.copy.tma import TensorMap, descriptor_type
+from nvdsl.language.core import types
+from nvdsl.language.core.bounds import MAX_SIZE, within
+from nvdsl.language.core.checks import recorded
+from nvdsl.language.core.conversion import convert, from_index, raw_index
+from nvdsl.language.core.indices import Deferred
+from nvdsl.language.core.values import Value, describe, raw, wrap
+from nvdsl.language.memory.allocation import shared_plan
+from nvdsl.language.memory.buffers import Memory, Storage
+from nvdsl.language.memory.tensors import Tensor
 
 
 @dataclass(eq=False)

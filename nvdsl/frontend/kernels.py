@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, overload
 
 from nvdsl.compiler import Options
+from nvdsl.device import Dim3, LaunchShape
 from nvdsl.errors import ArgumentError, CompileError, Error
 from nvdsl.frontend import limits
 from nvdsl.frontend.arguments import Arguments
@@ -20,12 +21,11 @@ from nvdsl.frontend.host_trace import ARCH, integer_parameter, trace_program
 from nvdsl.frontend.kernel_trace import trace_kernel
 from nvdsl.frontend.programs import Program, is_dumping, placement_of
 from nvdsl.frontend.shortcuts import Shortcuts
-from nvdsl.language.conversion import integer, static_integer
-from nvdsl.language.indexing import bounds_are_checked_by_default
-from nvdsl.language.printing import has_run_time_part
-from nvdsl.language.tracing import Target, current, tracing
+from nvdsl.ir.trace import Target, current, tracing
+from nvdsl.language.core.conversion import integer, static_integer
+from nvdsl.language.memory.indexing import bounds_are_checked_by_default
+from nvdsl.language.printing.printf import has_run_time_part
 from nvdsl.runtime import launch
-from nvdsl.runtime.device import Dim3, LaunchShape
 from nvdsl.runtime.launch import Geometry, are_ints, keep
 from nvdsl.runtime.observers import current_observer, is_dry_run
 from nvdsl.runtime.ordering import in_order

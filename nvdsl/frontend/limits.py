@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from nvdsl.device import TENSOR_MAP_BYTES
 from nvdsl.errors import ArgumentError, CompileError
 from nvdsl.frontend.specs import ArraySpec, MapSpec, Spec
-from nvdsl.language.allocation import SharedPlan
-from nvdsl.language.hopper.registers import REGISTERS_PER_SM
-from nvdsl.language.tracing import MOST_SHARED_KIB, MissingFeature, Target, device_target
-from nvdsl.runtime.device import TENSOR_MAP_BYTES
+from nvdsl.ir.trace import MOST_SHARED_KIB, MissingFeature, Target, device_target
+from nvdsl.language.memory.allocation import SharedPlan
+from nvdsl.language.threads.registers import REGISTERS_PER_SM
 from nvdsl.runtime.tensor_maps import TMA_ALIGNMENT
 
 MAX_PARAMETER_BYTES = 4096

@@ -19,14 +19,14 @@ from nvdsl.frontend.holders import UNSET
 from nvdsl.frontend.liveness import Site
 from nvdsl.frontend.state import Slot, surroundings
 from nvdsl.frontend.syntax import RESULT, is_flag
-from nvdsl.language import forms, types
-from nvdsl.language.arithmetic import logical_not, require, where
-from nvdsl.language.builder import attribute, create, intrinsic
-from nvdsl.language.conversion import convert
-from nvdsl.language.moulds import Compound, Mismatch, Mould, join, mould_of
-from nvdsl.language.ranges import MAX_UNROLL, Range, too_long
-from nvdsl.language.tracing import Scope, current
-from nvdsl.language.values import form_of, raw, wrap
+from nvdsl.ir.builder import attribute, create, intrinsic
+from nvdsl.ir.trace import Scope, current
+from nvdsl.language.core import affine, types
+from nvdsl.language.core.arithmetic import logical_not, require, where
+from nvdsl.language.core.conversion import convert
+from nvdsl.language.core.pytrees import Compound, Mismatch, Mould, join, mould_of
+from nvdsl.language.core.ranges import MAX_UNROLL, Range, too_long
+from nvdsl.language.core.values import form_of, raw, wrap
 
 if TYPE_CHECKING:
     from nvdsl.frontend.frames import Frame
@@ -186,7 +186,9 @@ class _Loop:
 
     def _counter(self, mlir: Any) -> Any:
         assert self._range is not None
-        form = forms.counter(*map(form_of, (self._range.start, self._range.stop, self._range.step)))
+        form = affine.counter(
+            *map(form_of, (self._range.start, self._range.stop, self._range.step))
+        )
         return convert(wrap(mlir, self._counter_type, form=form), types.i64)
 
     def _assign(self, contents: dict[Slot, Any], merge: Merge) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from nvdsl.frontend.holders import UNSET, FieldsHolder, Holder, NamesHolder
 from nvdsl.frontend.implicit_calls import TORCH_TABLES, is_torch_module
-from nvdsl.language import kinds
+from nvdsl.language.core import kinds
 
 H = TypeVar("H", bound=Holder)
 

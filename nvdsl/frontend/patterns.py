@@ -9,8 +9,8 @@ from nvdsl.errors import CompileError
 from nvdsl.frontend import comparisons
 from nvdsl.frontend.holders import UNSET
 from nvdsl.frontend.stand_ins import checked_getattr, counterparts
-from nvdsl.language.conversion import truth
-from nvdsl.language.values import describe
+from nvdsl.language.core.conversion import truth
+from nvdsl.language.core.values import describe
 
 Pattern = tuple[Any, ...]
 

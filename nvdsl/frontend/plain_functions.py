@@ -22,7 +22,7 @@ from nvdsl.frontend.stand_ins import CHECKED, Catchable
 from nvdsl.frontend.state import surroundings
 from nvdsl.frontend.substitutes import SUBSTITUTES
 from nvdsl.frontend.syntax import FRAME, method_call, placed
-from nvdsl.language.tracing import tracing, user_place
+from nvdsl.ir.trace import tracing, user_place
 from nvdsl.runtime.launch import keep
 
 INSPECTIONS = CHECKED | {

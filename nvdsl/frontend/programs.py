@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from nvdsl.compiler import HostProgram, dump
+from nvdsl.device import Device
 from nvdsl.frontend.arguments import Arguments
 from nvdsl.frontend.host_interface import with_interface
 from nvdsl.frontend.host_trace import RESULT_BYTES, TracedProgram
 from nvdsl.frontend.specs import ArraySpec, MapSpec, NumberSpec
-from nvdsl.language import types
-from nvdsl.language.warps import map_numbers
-from nvdsl.runtime.device import Device
+from nvdsl.language.core import types
+from nvdsl.language.threads.warps import map_numbers
 from nvdsl.runtime.ordering import in_order
 from nvdsl.runtime.tensor_maps import check_map_address
 

@@ -17,7 +17,7 @@ from nvdsl.frontend.holders import (
     PublicAttributesHolder,
     items_holder,
 )
-from nvdsl.language import kinds
+from nvdsl.language.core import kinds
 
 
 class Reach:

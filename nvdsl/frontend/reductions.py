@@ -12,9 +12,10 @@ from typing import Any
 from nvdsl.frontend.branches import Branch
 from nvdsl.frontend.generators import refuse_clean_up
 from nvdsl.frontend.state import State
-from nvdsl.language import arithmetic, printing, ranges
-from nvdsl.language.conversion import for_sum, truth
-from nvdsl.language.values import is_number
+from nvdsl.language.core import arithmetic, ranges
+from nvdsl.language.core.conversion import for_sum, truth
+from nvdsl.language.core.values import is_number
+from nvdsl.language.printing import printf
 
 Function = Callable[..., Any]
 
@@ -97,7 +98,7 @@ def _extreme(function: Function, items: list[Any], key: Any = None, **options: A
         return functools.reduce(arithmetic.AS_IN_PYTHON[function], items)
     keyed = [(key(item) if key else item, item) for item in items]
     ranks = [rank for rank, _ in keyed]
-    if not (printing.has_run_time_part(ranks) or any(map(dataclasses.is_dataclass, ranks))):
+    if not (printf.has_run_time_part(ranks) or any(map(dataclasses.is_dataclass, ranks))):
         return function(keyed, key=operator.itemgetter(0))[1]
     better = functools.partial(_folds().better, is_max=function is max)
     return functools.reduce(better, keyed)[1]

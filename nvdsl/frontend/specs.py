@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nvdsl._mlir import ir
 from nvdsl.errors import ArgumentError
 from nvdsl.frontend.captured import Argument
-from nvdsl.language import kinds, types
-from nvdsl.language.printing import has_run_time_part
-from nvdsl.language.tensors import Tensor
+from nvdsl.ir.bindings import ir
+from nvdsl.language.core import kinds, types
+from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.printing.printf import has_run_time_part
 from nvdsl.runtime.arrays import view_of
 from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.runtime.tensor_maps import BoxLayout, MappedArray

@@ -14,12 +14,12 @@ from nvdsl.errors import CompileError, Error
 from nvdsl.frontend.aliases import identity_is_unknown
 from nvdsl.frontend.diagnosis import translated
 from nvdsl.frontend.state import surroundings
-from nvdsl.language.printing import Text
-from nvdsl.language.ranges import Range
-from nvdsl.language.tensors import Tensor
-from nvdsl.language.tracing import current, tracing
-from nvdsl.language.types import python_type
-from nvdsl.language.values import Scalar, Value, describe
+from nvdsl.ir.trace import current, tracing
+from nvdsl.language.core.ranges import Range
+from nvdsl.language.core.types import python_type
+from nvdsl.language.core.values import Scalar, Value, describe
+from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.printing.printf import Text
 
 _STAND_IN = re.compile(r"\b(Scalar|Deferred|_Builtin|Vector|Fragment|Tensor|Range|Text)\b")
 #: What Python says of any number, and programs catch to tell one from a sequence.

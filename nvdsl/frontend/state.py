@@ -21,11 +21,11 @@ from nvdsl.frontend.holders import (
     NamesHolder,
 )
 from nvdsl.frontend.reach import Reach
-from nvdsl.language import kinds
-from nvdsl.language.moulds import same
-from nvdsl.language.printing import has_run_time_part
-from nvdsl.language.tracing import current, user_place
-from nvdsl.language.values import describe
+from nvdsl.ir.trace import current, user_place
+from nvdsl.language.core import kinds
+from nvdsl.language.core.pytrees import same
+from nvdsl.language.core.values import describe
+from nvdsl.language.printing.printf import has_run_time_part
 
 
 class Slot(NamedTuple):

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from nvdsl.errors import CompileError
-from nvdsl.language import arithmetic, maths, printing, ranges, types
-from nvdsl.language.checks import check
-from nvdsl.language.conversion import convert, for_sum, python_float, truth
-from nvdsl.language.tensors import Tensor
-from nvdsl.language.values import Scalar, Value
+from nvdsl.language.core import arithmetic, maths, ranges, types
+from nvdsl.language.core.checks import check
+from nvdsl.language.core.conversion import convert, for_sum, python_float, truth
+from nvdsl.language.core.values import Scalar, Value
+from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.printing import printf
 
 Function = Callable[..., Any]
 
@@ -79,7 +80,7 @@ def _reversed(items: Any) -> Any:
 
 def _enumerate(items: Any, start: Any = 0) -> Any:
     loop = ranges.as_run_time_range(items)
-    if loop is None or not printing.has_run_time_part([loop.start, loop.stop, loop.step, start]):
+    if loop is None or not printf.has_run_time_part([loop.start, loop.stop, loop.step, start]):
         return enumerate(items, start)
     return loop.enumerated(start)
 
@@ -101,7 +102,7 @@ def _isinstance(value: Any, kinds: Any) -> bool:
         classes = _python_type(value), value.dtype, value.dtype._numpy.type
         if any(issubclass(own, kinds) for own in classes[: 2 if value._weak else 3]):
             return True
-    if isinstance(value, ranges.Range | printing.Text):
+    if isinstance(value, ranges.Range | printf.Text):
         return issubclass(range if isinstance(value, ranges.Range) else str, kinds)
     return isinstance(value, kinds)
 
@@ -126,7 +127,7 @@ def _clip(value: Any, least: Any, most: Any) -> Any:
 def _print(*items: Any, file: Any = None, **options: Any) -> None:
     if file is not None and file is not sys.stdout:
         raise CompileError("a kernel can print only to standard output", "Leave `file` out.")
-    printing.device_print(*items, **options)
+    printf.device_print(*items, **options)
 
 
 _SAME_NAMES = (
@@ -140,8 +141,8 @@ _FOR_VALUES: dict[Any, Function] = {
     round: _round,
     pow: _power,
     type: _python_type,
-    str: printing.formatted,
-    format: lambda value, spec="": printing.formatted(value, spec),
+    str: printf.formatted,
+    format: lambda value, spec="": printf.formatted(value, spec),
     math.log: _from_math(_log),
     math.pow: _from_math(operator.pow),
     math.fabs: _from_math(abs),

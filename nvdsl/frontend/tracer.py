@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from nvdsl._mlir import ir, new_context
 from nvdsl.errors import CompileError, Place
 from nvdsl.frontend import unchecked_code
 from nvdsl.frontend.captured import Captured
@@ -16,7 +15,8 @@ from nvdsl.frontend.diagnosis import explained
 from nvdsl.frontend.guards import Guards
 from nvdsl.frontend.holders import ArrayHolder
 from nvdsl.frontend.state import Surroundings, watch
-from nvdsl.language.tracing import Target, Trace, current
+from nvdsl.ir.bindings import ir, new_context
+from nvdsl.ir.trace import Target, Trace, current
 
 # Making a context takes longer than tracing a small kernel, so all traces share one.
 _context = functools.cache(new_context)

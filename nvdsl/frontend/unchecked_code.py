@@ -17,8 +17,8 @@ from nvdsl.errors import CompileError, Place
 from nvdsl.frontend.holders import UNSET
 from nvdsl.frontend.reach import Reach
 from nvdsl.frontend.uses import Use, uses_in
-from nvdsl.language.printing import has_run_time_part
-from nvdsl.language.values import Value
+from nvdsl.language.core.values import Value
+from nvdsl.language.printing.printf import has_run_time_part
 
 
 @contextlib.contextmanager

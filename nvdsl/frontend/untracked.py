@@ -8,8 +8,8 @@ from typing import Any
 
 from nvdsl.errors import CompileError, Place
 from nvdsl.frontend.captured_arrays import from_outside
-from nvdsl.language import kinds
-from nvdsl.language.values import describe
+from nvdsl.language.core import kinds
+from nvdsl.language.core.values import describe
 
 
 def has_only_attributes(value: Any) -> bool:

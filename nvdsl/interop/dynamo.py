@@ -21,7 +21,7 @@ _DYNAMO = "torch._dynamo"
 _ENTRY_MODULES = (
     "nvdsl.compiler.files.",
     "nvdsl.frontend.",
-    "nvdsl.language.hopper.tma",
+    "nvdsl.language.copy.tma",
     "nvdsl.runtime.",
     "nvdsl.tuning.",
 )

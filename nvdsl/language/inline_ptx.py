@@ -6,14 +6,14 @@ import re
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.language import types, values
-from nvdsl.language.builder import assembly
-from nvdsl.language.conversion import sized
-from nvdsl.language.memory import REGISTER_LETTERS
-from nvdsl.language.tensors import Tensor
-from nvdsl.language.tracing import device_target
-from nvdsl.language.types import DType
-from nvdsl.language.values import raw, wrap
+from nvdsl.ir.builder import assembly
+from nvdsl.ir.trace import device_target
+from nvdsl.language.core import types, values
+from nvdsl.language.core.conversion import sized
+from nvdsl.language.core.types import DType
+from nvdsl.language.core.values import raw, wrap
+from nvdsl.language.memory.buffers import REGISTER_LETTERS
+from nvdsl.language.memory.tensors import Tensor
 
 _LETTERS: dict[DType, str] = {types.bool_: "b", types.f32: "f", types.f64: "d"}
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nvdsl.errors import ArgumentError
-from nvdsl.language.fragments import SCOPE_THREADS, FragmentLayout
-from nvdsl.language.tensors import swizzled
-from nvdsl.language.tracing import WARP
+from nvdsl.ir.trace import WARP
+from nvdsl.language.fragments.fragment import SCOPE_THREADS, FragmentLayout
+from nvdsl.language.memory.tensors import swizzled
 from nvdsl.reports.markup import html, svg, tag
 from nvdsl.runtime.spans import VECTOR_BYTES
 

@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+from nvdsl.device import Device
 from nvdsl.errors import Error
-from nvdsl.runtime.device import Device
 from nvdsl.runtime.streams import Mark, Queue, Stream, new_queue, queue_of
 
 if TYPE_CHECKING:

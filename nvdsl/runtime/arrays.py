@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from nvdsl.device import Device
 from nvdsl.errors import ArgumentError
 from nvdsl.runtime import frameworks
 from nvdsl.runtime.allocations import Allocation
-from nvdsl.runtime.device import Device
 from nvdsl.runtime.devices import default_device, describe
 from nvdsl.runtime.ordering import in_order, stream_for
 from nvdsl.runtime.streams import LEGACY_STREAM, release_with

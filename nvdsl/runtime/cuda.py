@@ -14,14 +14,14 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from nvdsl.errors import ArgumentError, DeviceError, Error
-from nvdsl.runtime.device import (
+from nvdsl.device import (
     Device,
     DeviceInfo,
     Image,
     LaunchShape,
     TensorMapFields,
 )
+from nvdsl.errors import ArgumentError, DeviceError, Error
 from nvdsl.runtime.driver import (
     MapSlot,
     ask_capture_info,

@@ -7,8 +7,8 @@ import os
 import sys
 import threading
 
+from nvdsl.device import Device, DeviceInfo
 from nvdsl.errors import ArgumentError, DeviceError
-from nvdsl.runtime.device import Device, DeviceInfo
 
 OLDEST_GPU = (7, 5)
 

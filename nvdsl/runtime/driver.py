@@ -10,8 +10,8 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from nvdsl.device import TENSOR_MAP_BYTES, TensorMapFields
 from nvdsl.errors import CompileError, DeviceError, Error, FaultKind, KernelError
-from nvdsl.runtime.device import TENSOR_MAP_BYTES, TensorMapFields
 
 # The tables below are keyed by a CUresult's name, less its prefix.
 _FAULTS: dict[str, FaultKind] = {

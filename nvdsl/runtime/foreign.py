@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from nvdsl.device import Device, Image, LaunchShape
 from nvdsl.errors import ArgumentError, CompileError
 from nvdsl.runtime import devices, launch, tensor_maps
 from nvdsl.runtime.arrays import allocate, view_of
-from nvdsl.runtime.device import Device, Image, LaunchShape
 from nvdsl.runtime.ordering import in_order
 from nvdsl.runtime.ptx_writes import written_names
 from nvdsl.runtime.spans import spans_of

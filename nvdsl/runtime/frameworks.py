@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nvdsl.device import Device
 from nvdsl.errors import ArgumentError, Error
 from nvdsl.runtime import devices
-from nvdsl.runtime.device import Device
 from nvdsl.runtime.streams import LEGACY_STREAM
 from nvdsl.runtime.torch_tensors import TorchView
 from nvdsl.runtime.views import (

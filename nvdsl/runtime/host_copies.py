@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
-from nvdsl.runtime.device import Device
+from nvdsl.device import Device
 from nvdsl.runtime.streams import Mark, queue_of
 from nvdsl.runtime.views import ArrayView
 

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from nvdsl.device import Device, Dim3, LaunchShape
 from nvdsl.errors import ArgumentError
-from nvdsl.runtime.device import Device, Dim3, LaunchShape
 from nvdsl.runtime.devices import describe
 from nvdsl.runtime.views import ArrayView
 

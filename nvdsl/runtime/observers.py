@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from nvdsl.runtime.device import Device, LaunchShape
+from nvdsl.device import Device, LaunchShape
 from nvdsl.runtime.views import ArrayView
 
 

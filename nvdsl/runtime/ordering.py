@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, cast
 
+from nvdsl.device import Device
 from nvdsl.errors import Error
 from nvdsl.runtime import host_copies
 from nvdsl.runtime.allocations import Allocation
-from nvdsl.runtime.device import Device
 from nvdsl.runtime.frameworks import Export
 from nvdsl.runtime.observers import current_observer
 from nvdsl.runtime.streams import queue_of, stream_handle

@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from nvdsl.device import Device
 from nvdsl.errors import ArgumentError, Error
-from nvdsl.runtime.device import Device
 from nvdsl.runtime.devices import default_device, describe
 
 #: The driver's other name for stream 0, which is also the array protocols'.

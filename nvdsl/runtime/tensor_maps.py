@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nvdsl.device import Device, TensorMapFields
 from nvdsl.errors import ArgumentError
 from nvdsl.runtime.arrays import require_view
-from nvdsl.runtime.device import Device, TensorMapFields
 from nvdsl.runtime.devices import setting
 from nvdsl.runtime.launch import MAX_REMEMBERED, are_ints, is_plain_tensor, keep
 from nvdsl.runtime.views import ArrayView

@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from nvdsl.device import Device, DeviceInfo
 from nvdsl.errors import ArgumentError
-from nvdsl.runtime.device import Device, DeviceInfo
 from nvdsl.runtime.devices import default_device
 
 ELEMENT_TYPES = frozenset(

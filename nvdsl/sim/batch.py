@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
+from nvdsl.device import Dim3
 from nvdsl.errors import FaultKind, KernelError
-from nvdsl.runtime.device import Dim3
 from nvdsl.sim.clocks import Clocks
 from nvdsl.sim.lanes import Frame, Group, Lanes
 from nvdsl.sim.memory import Memory

@@ -1,6 +1,6 @@
 """The GPU that the simulator stands for, and its address map."""
 
-from nvdsl.runtime.device import DeviceInfo
+from nvdsl.device import DeviceInfo
 
 H100 = DeviceInfo(
     kind="sim",

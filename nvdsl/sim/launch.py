@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, NoReturn
 import numpy as np
 from tqdm import tqdm
 
+from nvdsl.device import Dim3, LaunchShape
 from nvdsl.errors import ArgumentError, KernelError, Place
-from nvdsl.runtime.device import Dim3, LaunchShape
 from nvdsl.sim.batch import Batch
 from nvdsl.sim.causality import Graph
 from nvdsl.sim.hardware import H100, MAX_BLOCKS_PER_SM, MAX_CLUSTER_SIZE

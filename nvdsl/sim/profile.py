@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nvdsl.device import Image, LaunchShape
 from nvdsl.errors import Place
-from nvdsl.runtime.device import Image, LaunchShape
 from nvdsl.sim.heap import Allocation
 from nvdsl.sim.lanes import Group
 from nvdsl.sim.scalars import Array

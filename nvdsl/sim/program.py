@@ -7,8 +7,8 @@ from functools import cache
 
 import numpy as np
 
+from nvdsl.device import Image, SharedRegion
 from nvdsl.errors import ArgumentError
-from nvdsl.runtime.device import Image, SharedRegion
 from nvdsl.sim.decoder import Instruction, Unsupported, constant
 from nvdsl.sim.flow import Jump, Leave, Reader, Routine, Step, build_blocks
 from nvdsl.sim.hardware import (

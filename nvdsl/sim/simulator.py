@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from nvdsl.device import Device, Image, LaunchShape, TensorMapFields
 from nvdsl.errors import DeviceError, KernelError, Place
-from nvdsl.runtime.device import Device, Image, LaunchShape, TensorMapFields
 from nvdsl.sim import tensor_map
 from nvdsl.sim.hardware import DEVICE_START, H100
 from nvdsl.sim.heap import Allocation, Heap, host_bytes

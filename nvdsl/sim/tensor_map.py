@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import struct
 
+from nvdsl.device import TENSOR_MAP_BYTES, TensorMapFields
 from nvdsl.errors import DeviceError
-from nvdsl.runtime.device import TENSOR_MAP_BYTES, TensorMapFields
 from nvdsl.sim.scalars import SCALARS
 
 MAX_RANK = 5

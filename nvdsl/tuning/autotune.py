@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, cast
 
+from nvdsl.device import Device
 from nvdsl.errors import ArgumentError, Error
 from nvdsl.frontend.annotations import COMPILE_TIME
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.frontend.functions import Traceable, by_name
 from nvdsl.frontend.kernels import Kernel
-from nvdsl.language.tracing import tracing
+from nvdsl.ir.trace import tracing
 from nvdsl.runtime import devices
-from nvdsl.runtime.device import Device
 from nvdsl.runtime.launch import grid_and_block, keep
 from nvdsl.runtime.observers import current_observer
 from nvdsl.runtime.ordering import stream_for

@@ -8,11 +8,11 @@ import traceback
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from nvdsl.device import Device
 from nvdsl.errors import CompileError
-from nvdsl.language.tracing import is_own_file
+from nvdsl.ir.trace import is_own_file
 from nvdsl.runtime import printing
 from nvdsl.runtime.arrays import allocate
-from nvdsl.runtime.device import Device
 from nvdsl.runtime.observers import Observer, observed_by
 from nvdsl.runtime.views import ArrayView
 

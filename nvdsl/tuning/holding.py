@@ -1,8 +1,8 @@
 """A kernel that keeps a stream busy, and touches no cache."""
 
 from nvdsl.frontend.kernels import kernel
-from nvdsl.language.synchronization import sleep
-from nvdsl.language.tensors import Tensor
+from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.threads.synchronization import sleep
 
 NAP_NANOSECONDS = 20_000
 

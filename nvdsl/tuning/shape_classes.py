@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nvdsl.frontend.arguments import group_members
-from nvdsl.language.types import DType
+from nvdsl.language.core.types import DType
 from nvdsl.runtime.arrays import view_of
 from nvdsl.runtime.tensor_maps import MappedArray
 from nvdsl.runtime.views import ArrayView

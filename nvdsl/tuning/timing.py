@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
+from nvdsl.device import Device
 from nvdsl.errors import ArgumentError, DeviceError, Error
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.runtime import devices, frameworks
 from nvdsl.runtime.arrays import allocate
-from nvdsl.runtime.device import Device
 from nvdsl.runtime.streams import Stream, release_quietly, stream_handle
 from nvdsl.tuning.holding import NAP_NANOSECONDS, hold_stream
 

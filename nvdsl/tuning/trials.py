@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
+from nvdsl.device import Device
 from nvdsl.errors import ArgumentError, CompileError, Error
 from nvdsl.frontend.builds import Build
 from nvdsl.runtime import printing
-from nvdsl.runtime.device import Device
 from nvdsl.runtime.observers import Observer, current_observer, observed_by
 from nvdsl.runtime.views import ArrayView
 from nvdsl.tuning.backups import Backup, Journal, backups, meets

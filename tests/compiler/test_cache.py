@@ -12,7 +12,7 @@ import pytest
 
 from nvdsl.compiler import Binary, Options, cache, compile_gpu_module, toolchain
 from nvdsl.compiler.files.reading import Source, parse
-from nvdsl.compiler.rewriting import children
+from nvdsl.ir.rewriting import children
 
 MODULE = """gpu.module @m {
   gpu.func @k(%x: memref<i32>) kernel {

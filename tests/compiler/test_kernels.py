@@ -10,7 +10,7 @@ import pytest
 import nvdsl as nv
 from nvdsl.compiler import Options, architecture, compile_gpu_module, toolchain
 from nvdsl.compiler.files.reading import Source, read_program
-from nvdsl.compiler.rewriting import children
+from nvdsl.ir.rewriting import children
 from tests.compiler.mlir_text import launch, line_of, main
 
 SINE = """gpu.module @m {

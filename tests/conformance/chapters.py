@@ -5,7 +5,7 @@ import functools
 from unittest import mock
 
 import nvdsl as nv
-from nvdsl.runtime.device import Image
+from nvdsl.device import Image
 from nvdsl.sim import Simulator
 from tests.conformance.arrays import blank, product, summable
 from tests.conformance.case import Case, Output, Trial

@@ -12,10 +12,10 @@ from numpy.testing import assert_array_equal
 import nvdsl as nv
 from nvdsl.compiler.options import Options
 from nvdsl.compiler.ptxas import assemble
+from nvdsl.device import Image
 from nvdsl.runtime import devices
 from nvdsl.runtime.arrays import allocate_zeros
 from nvdsl.runtime.cuda import CudaDevice, device_count, device_of
-from nvdsl.runtime.device import Image
 from tests.conformance.corpus import CASES
 from tests.driver.bindings import captured, current_context, enter_gpu, ok
 from tests.driver.kernels import CLUSTER_SIZE, INCREMENT, faulty

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import nvdsl as nv
+from nvdsl.device import Device
 from nvdsl.runtime import devices
-from nvdsl.runtime.device import Device
 from tests.driver.bindings import captured, current_context, enter_gpu
 from tests.driver.stand_in import on_stand_in
 from tests.interop.producers import ByInterface, Tensor, new_stream, pretend_pytorch

@@ -9,8 +9,8 @@ from cuda.bindings import driver as cu
 
 import nvdsl as nv
 from nvdsl.compiler import toolchain
+from nvdsl.device import TensorMapFields
 from nvdsl.runtime.cuda import CudaDevice
-from nvdsl.runtime.device import TensorMapFields
 from tests.driver import stand_in
 from tests.driver.bindings import captured, enter_gpu, ok
 from tests.driver.kernels import CLUSTER_SIZE, INCREMENT

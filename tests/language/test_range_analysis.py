@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
-from nvdsl.language import forms
-from nvdsl.language.indices import index_bounds
-from nvdsl.language.range_analysis import Bounds
-from nvdsl.language.tracing import current
-from nvdsl.language.values import form_of, raw, wrap
+from nvdsl.ir.trace import current
+from nvdsl.language.core import affine
+from nvdsl.language.core.indices import index_bounds
+from nvdsl.language.core.range_analysis import Bounds
+from nvdsl.language.core.values import form_of, raw, wrap
 
 THREADS, SAMPLES = 96, 4000
 INTEGERS = nv.i8, nv.u8, nv.i32, nv.u32, nv.i64, nv.i64, nv.u64
@@ -77,7 +77,7 @@ class Walk:
         rounds = [range(*ends, step) for ends in zip(first.tolist(), last.tolist(), strict=True)]
         if (runs := self.reached & list(map(bool, rounds))).any():
             self.reached, end = runs, self.random.choice([0, -1])
-            form = forms.counter(form_of(start), form_of(stop), form_of(step))
+            form = affine.counter(form_of(start), form_of(stop), form_of(step))
             counts = np.array([each[end] if each else 0 for each in rounds])
             self.pool.append((wrap(raw(start), nv.i64, form=form), counts))
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from unittest import mock
 
 import nvdsl as nv
-from nvdsl.runtime.device import Image, LaunchShape
+from nvdsl.device import Image, LaunchShape
 from nvdsl.runtime.launch import PackedParameters
 from nvdsl.sim import Simulator
 from tests.race_fuzz.emit import emit

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
-from nvdsl.runtime.device import Image, LaunchShape
+from nvdsl.device import Image, LaunchShape
 from nvdsl.runtime.launch import PackedParameters
 
 HEADER = ".version 9.0\n.target sm_90a\n.address_size 64\n"

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nvdsl as nv
-from nvdsl.runtime.device import Image
+from nvdsl.device import Image
 from nvdsl.sim import Simulator
 from tests.conformance.case import PTX_FOLDER
 from tests.sim.support import HEADER, launch, ptx, reported, run_ptx, upload

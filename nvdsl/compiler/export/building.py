@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from nvdsl._mlir import ir
 from nvdsl.compiler import toolchain
 from nvdsl.compiler.export import c_text
 from nvdsl.compiler.fatbin import fatbin, ptx_arch
@@ -24,8 +23,9 @@ from nvdsl.compiler.host.lowering import host_part, launched_kernels, lower_host
 from nvdsl.compiler.host.program import refuse_undefined
 from nvdsl.compiler.kernels import compile_gpu_module
 from nvdsl.compiler.options import Options
-from nvdsl.compiler.rewriting import children, symbol_name
 from nvdsl.errors import ArgumentError, CompileError
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.rewriting import children, symbol_name
 
 Kind = Literal["shared", "object", "executable"]
 

@@ -12,10 +12,10 @@ import re
 from bisect import bisect_left
 from typing import Any
 
-from nvdsl._mlir import ir
-from nvdsl.compiler.diagnostics import error_at
 from nvdsl.compiler.pipeline import Step, run_passes
-from nvdsl.compiler.rewriting import all_ops, emit, replace
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.diagnostics import error_at
+from nvdsl.ir.rewriting import all_ops, emit, replace
 
 _REASON = re.compile(r"LLVM ERROR: (.*)|Assertion `(.*)' failed|(.*)\nUNREACHABLE executed")
 # Intrinsics need some operands to stay constants.

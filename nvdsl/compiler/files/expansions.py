@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from nvdsl._mlir import ir
-from nvdsl.compiler.diagnostics import error_at
 from nvdsl.compiler.pipeline import Step, run_passes
-from nvdsl.compiler.rewriting import find_ops, inline, parse_at
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.diagnostics import error_at
+from nvdsl.ir.rewriting import find_ops, inline, parse_at
 
 # MLIR has these rewrites only as patterns, or as passes that pass over a `gpu.func`.
 _VECTOR_SCRIPT = """

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from nvdsl._mlir import ir
-from nvdsl.compiler.diagnostics import error_at, place_of
-from nvdsl.compiler.rewriting import attribute, defining_op, find_ops, operand_groups
 from nvdsl.errors import KernelError
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.diagnostics import error_at, place_of
+from nvdsl.ir.rewriting import attribute, defining_op, find_ops, operand_groups
 
 # The launch's operand groups that each promise is about.
 _PROMISES = {"grid": slice(1, 4), "block": slice(4, 7), "cluster": slice(7, 10)}

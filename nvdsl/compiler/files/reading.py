@@ -10,21 +10,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nvdsl._mlir import ir, new_context
-from nvdsl.compiler.diagnostics import as_compile_errors
 from nvdsl.compiler.files.expansions import EXPANSIONS, VECTOR_OPS, expand_ops, expand_vector_ops
 from nvdsl.compiler.files.nesting import refuse_deep_nesting
 from nvdsl.compiler.host.types import byte_size
 from nvdsl.compiler.kernel_passes import DYNAMIC_SHARED_ALIGNMENT
 from nvdsl.compiler.pipeline import Step, needed, run_steps, verify
-from nvdsl.compiler.rewriting import (
+from nvdsl.errors import ArgumentError, CompileError, Place
+from nvdsl.ir.bindings import ir, new_context
+from nvdsl.ir.diagnostics import as_compile_errors
+from nvdsl.ir.rewriting import (
     all_ops,
     attribute,
     children,
     find_ops,
     op_names,
 )
-from nvdsl.errors import ArgumentError, CompileError, Place
 
 # What MLIR calls text that came from no file.
 _NO_FILE = "-"

@@ -23,10 +23,10 @@ from nvdsl.compiler.files.signature import find_entry, signature_of
 from nvdsl.compiler.host.program import HostProgram, running_place
 from nvdsl.compiler.kernels import compile_gpu_module
 from nvdsl.compiler.options import Options
-from nvdsl.compiler.rewriting import children, find_ops, symbol_name
+from nvdsl.device import Device, Image
 from nvdsl.errors import ArgumentError, DeviceError, KernelError
+from nvdsl.ir.rewriting import children, find_ops, symbol_name
 from nvdsl.runtime import devices
-from nvdsl.runtime.device import Device, Image
 
 _ALIGNMENT = 256
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from nvdsl._mlir import ir
-from nvdsl.compiler.diagnostics import error_at, place_of
-from nvdsl.compiler.rewriting import attribute, children, symbol_name
 from nvdsl.errors import CompileError
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.diagnostics import error_at, place_of
+from nvdsl.ir.rewriting import attribute, children, symbol_name
 
 _DTYPES: dict[str, Any] = {
     "i1": np.bool_,

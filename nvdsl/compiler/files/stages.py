@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from nvdsl._mlir import ir, llvm
 from nvdsl.compiler import architecture, toolchain
 from nvdsl.compiler.binary import Binary
 from nvdsl.compiler.fatbin import fatbin
@@ -17,9 +16,10 @@ from nvdsl.compiler.host.gpu_ops import BY_VALUE
 from nvdsl.compiler.host.lowering import HOST_STEPS, lower_host
 from nvdsl.compiler.kernels import KERNEL_STEPS, compile_gpu_module, lower_gpu_module
 from nvdsl.compiler.options import Options
-from nvdsl.compiler.rewriting import children, emit, find_ops, symbol_name
 from nvdsl.compiler.serialize import serialize
 from nvdsl.errors import ArgumentError
+from nvdsl.ir.bindings import ir, llvm
+from nvdsl.ir.rewriting import children, emit, find_ops, symbol_name
 
 #: Every pass in order. The host's have a prefix, as some of them also run on kernels.
 PASSES = (

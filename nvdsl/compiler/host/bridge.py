@@ -13,7 +13,7 @@ from typing import Any
 from nvdsl.compiler.host import interface
 from nvdsl.compiler.host.checks import POLL
 from nvdsl.compiler.host.support import define
-from nvdsl.compiler.rewriting import children, symbol_name
+from nvdsl.ir.rewriting import children, symbol_name
 
 DISPATCH = "nvdsl.dispatch"
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from nvdsl._mlir import ir
-from nvdsl.compiler.diagnostics import place_of
 from nvdsl.compiler.host import interface
 from nvdsl.compiler.host.types import byte_size
-from nvdsl.compiler.rewriting import emit
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.diagnostics import place_of
+from nvdsl.ir.rewriting import emit
 
 _COMPARISONS = {"==": 0, "!=": 1, "<": 2, "<=": 3, ">": 4, ">=": 5}
 

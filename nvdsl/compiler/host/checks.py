@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from nvdsl._mlir import ir
 from nvdsl.compiler.host import interface
-from nvdsl.compiler.rewriting import attribute, children, emit, symbol_name
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.rewriting import attribute, children, emit, symbol_name
 
 # Output can fail too, and under the JIT it is where an interrupt arrives.
 _PRINTF = "printf"

@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from nvdsl._mlir import ir
-from nvdsl.compiler.diagnostics import error_at, place_of
 from nvdsl.compiler.host.builder import Builder, Layout
 from nvdsl.compiler.host.types import (
     DESCRIPTOR_TYPE,
@@ -22,7 +20,10 @@ from nvdsl.compiler.host.types import (
     llvm_type,
 )
 from nvdsl.compiler.kernel_passes import TENSOR_MAP_ALIGNMENT
-from nvdsl.compiler.rewriting import (
+from nvdsl.errors import CompileError
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.diagnostics import error_at, place_of
+from nvdsl.ir.rewriting import (
     attribute,
     children,
     defining_op,
@@ -31,7 +32,6 @@ from nvdsl.compiler.rewriting import (
     operand_groups,
     replace,
 )
-from nvdsl.errors import CompileError
 
 #: The module's attribute that lists, as `@module::@kernel`, what each kernel number means.
 KERNELS = "nvdsl.kernels"

@@ -12,7 +12,7 @@ from nvdsl.compiler.host.gpu_ops import KERNELS, lower_gpu_ops
 from nvdsl.compiler.host.printers import define_printers
 from nvdsl.compiler.host.support import define_support
 from nvdsl.compiler.pipeline import Step, needed, refuse_unlowered, run_steps, verify
-from nvdsl.compiler.rewriting import children, module_of, op_names
+from nvdsl.ir.rewriting import children, module_of, op_names
 
 _WITHOUT_INTRINSICS = ("math.acosh", "math.asinh", "math.atanh", "math.cbrt", "math.erf")
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-from nvdsl._mlir import ir
-from nvdsl.compiler.diagnostics import error_at
 from nvdsl.compiler.host.support import define
-from nvdsl.compiler.rewriting import children, symbol_name
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.diagnostics import error_at
+from nvdsl.ir.rewriting import children, symbol_name
 
 
 class _Element(NamedTuple):

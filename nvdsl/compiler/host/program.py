@@ -10,15 +10,15 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from nvdsl._mlir import execution_engine
-from nvdsl.compiler.diagnostics import as_compile_errors, error_at, place_of
 from nvdsl.compiler.host import bridge
 from nvdsl.compiler.host.checks import result_type
 from nvdsl.compiler.host.lowering import JIT_STEPS, launched_kernels, lower_host
 from nvdsl.compiler.host.runtime import Runtime
-from nvdsl.compiler.rewriting import children, symbol_name
+from nvdsl.device import Device
 from nvdsl.errors import ArgumentError, CompileError, Error, Place
-from nvdsl.runtime.device import Device
+from nvdsl.ir.bindings import execution_engine
+from nvdsl.ir.diagnostics import as_compile_errors, error_at, place_of
+from nvdsl.ir.rewriting import children, symbol_name
 
 _FLOATS: dict[str, Any] = {
     "f16": np.float16,

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from nvdsl.device import TENSOR_MAP_BYTES, Device, LaunchShape, TensorMapFields
 from nvdsl.errors import ArgumentError, Error, KernelError, Place
 from nvdsl.runtime import printing
-from nvdsl.runtime.device import TENSOR_MAP_BYTES, Device, LaunchShape, TensorMapFields
 from nvdsl.runtime.tensor_maps import encoder
 
 #: Further chains share a stream. That is always right, as program order respects every token.

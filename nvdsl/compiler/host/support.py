@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from nvdsl._mlir import ir
-from nvdsl.compiler.rewriting import children, symbol_name
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.rewriting import children, symbol_name
 
 # LLVM calls these to round to bf16, and libgcc has them only from version 13. The second first
 # rounds to odd, so that rounding twice is as good as rounding once.

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from nvdsl._mlir import ir
 from nvdsl.compiler.kernel_passes import TENSOR_MAP_TYPE
-from nvdsl.compiler.rewriting import all_ops, defined_values
+from nvdsl.device import TENSOR_MAP_BYTES
 from nvdsl.errors import CompileError
-from nvdsl.runtime.device import TENSOR_MAP_BYTES
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.rewriting import all_ops, defined_values
 
 TENSOR_MAP_VALUE = f"!llvm.array<{TENSOR_MAP_BYTES // 8} x i64>"
 #: Where `nvgpu.tma.create.descriptor` keeps the type that its result had.

@@ -23,9 +23,9 @@ from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.frontend.functions import Func
 from nvdsl.frontend.shortcuts.constants import constant_token
 from nvdsl.interop.dynamo import hidden_from_dynamo
-from nvdsl.language import tracing
-from nvdsl.language.types import as_dtype
-from nvdsl.language.values import is_number
+from nvdsl.ir import trace
+from nvdsl.language.core.types import as_dtype
+from nvdsl.language.core.values import is_number
 from nvdsl.runtime.allocations import note_use, settled_queue
 from nvdsl.runtime.arrays import DeviceArray, require_view
 from nvdsl.runtime.devices import setting
@@ -130,7 +130,7 @@ class Form:
             "observer": current_observer,
             "ops_stream": ops_stream,
             "setting": setting,
-            "tracing": tracing._current.get,
+            "tracing": trace._current.get,
         }
         self._constants = ["setting(b'NVDSL_CHECK_BOUNDS')", "setting(b'NVDSL_DEVICE')"]
         self._facts: list[str] = []

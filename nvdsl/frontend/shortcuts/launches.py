@@ -7,14 +7,14 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nvdsl.device import Device
 from nvdsl.errors import Error
 from nvdsl.frontend.arguments import Arguments, Parameters, view_spec
 from nvdsl.frontend.builds import Build
 from nvdsl.frontend.shortcuts.forms import Chain, Code, Form, Unusual, indented, listed
 from nvdsl.frontend.shortcuts.packing import Array, Packer, encoder_of, extents_of, view_in
-from nvdsl.language.tracing import tracing
+from nvdsl.ir.trace import tracing
 from nvdsl.runtime.arrays import require_view
-from nvdsl.runtime.device import Device
 from nvdsl.runtime.launch import Geometry, keep
 from nvdsl.runtime.observers import current_observer
 from nvdsl.runtime.spans import overlap_groups

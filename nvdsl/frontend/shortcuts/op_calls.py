@@ -14,7 +14,7 @@ from nvdsl.errors import Error
 from nvdsl.frontend.shortcuts.forms import Chain, Form, Unusual, indented
 from nvdsl.frontend.shortcuts.plans import Plan, Recorder
 from nvdsl.interop.dynamo import hidden_from_dynamo
-from nvdsl.language.tracing import tracing
+from nvdsl.ir.trace import tracing
 from nvdsl.runtime import torch_tensors
 from nvdsl.runtime.arrays import require_view, view_of
 from nvdsl.runtime.frameworks import is_torch

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from nvdsl.device import TENSOR_MAP_BYTES, Device, LaunchShape
 from nvdsl.frontend import direct
 from nvdsl.frontend.arguments import Arguments
 from nvdsl.frontend.builds import Build
 from nvdsl.frontend.shortcuts.forms import Unusual
 from nvdsl.frontend.specs import MapSpec, NumberSpec
-from nvdsl.runtime.device import TENSOR_MAP_BYTES, Device, LaunchShape
 from nvdsl.runtime.launch import keep
 from nvdsl.runtime.tensor_maps import MappedArray, map_encoder
 from nvdsl.runtime.views import ArrayView

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nvdsl.device import Device, LaunchShape
 from nvdsl.frontend import direct
 from nvdsl.frontend.arguments import Arguments
 from nvdsl.frontend.builds import Build
@@ -16,7 +17,6 @@ from nvdsl.frontend.shortcuts.forms import Unusual, indented, listed
 from nvdsl.frontend.shortcuts.packing import Packer, encoder_of, extents_of
 from nvdsl.frontend.specs import NumberSpec
 from nvdsl.runtime.arrays import empty_like, require_view, same_kind
-from nvdsl.runtime.device import Device, LaunchShape
 from nvdsl.runtime.launch import MAX_REMEMBERED, is_plain_tensor
 from nvdsl.runtime.observers import Observer
 from nvdsl.runtime.ordering import common_stream, in_order

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nvdsl.runtime.device import TENSOR_MAP_BYTES
+from nvdsl.device import TENSOR_MAP_BYTES
 from nvdsl.sim.decoder import Instruction, instruction
 from nvdsl.sim.flags import Fences
 from nvdsl.sim.instructions.access import state_space

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nvdsl.device import Dim3
 from nvdsl.errors import KernelError, Place
-from nvdsl.runtime.device import Dim3
 from nvdsl.sim.lanes import Group
 
 _CONVERSION = re.compile(

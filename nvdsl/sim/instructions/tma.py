@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from nvdsl.runtime.device import TENSOR_MAP_BYTES
+from nvdsl.device import TENSOR_MAP_BYTES
 from nvdsl.sim import rounding, tensor_map
 from nvdsl.sim.batch import Batch
 from nvdsl.sim.decoder import Instruction, Unsupported, instruction

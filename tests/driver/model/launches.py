@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cuda.bindings import driver as cu
 
 import nvdsl as nv
-from nvdsl.runtime.device import Image, LaunchShape
+from nvdsl.device import Image, LaunchShape
 from tests.driver.model import memory, streams
 from tests.driver.model.binaries import Binary, Kernel
 from tests.driver.model.contexts import MAX_BLOCK, MAX_GRID, SHARED_KIB

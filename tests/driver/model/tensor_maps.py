@@ -2,7 +2,7 @@
 
 import ctypes
 
-from nvdsl.runtime.device import TensorMapFields
+from nvdsl.device import TensorMapFields
 from tests.driver.model.state import call, read, require
 
 #: By CUtensorMapDataType. The floating-point types start at 6.

@@ -1,0 +1,267 @@
+"""The state of one trace: where operations go, and which line of Python they come from."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import itertools
+import linecache
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, TypeVar
+
+from nvdsl.device import Dim3
+from nvdsl.errors import CompileError, Place
+from nvdsl.ir.bindings import ir
+
+T = TypeVar("T")
+
+MAX_OPERATIONS = 100_000
+WARP = 32
+WARPGROUP = 128
+MOST_SHARED_KIB = 227
+_SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 88: 99, 89: 99, 120: 99, 121: 99}
+
+PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+#: These hold kernels of their own, whose lines are reported as a user's are.
+_WITH_KERNELS = ("cli", "ops", "tuning")
+_OWN_FILES = (
+    *(os.path.join(PACKAGE, part) for part in os.listdir(PACKAGE) if part not in _WITH_KERNELS),
+    *(os.path.join(PACKAGE, "tuning", part) for part in ("autotune.py", "timing.py")),
+    contextlib.__file__,
+    copy.__file__,
+    functools.__file__,
+)
+
+_current: ContextVar[Trace | None] = ContextVar("nvdsl_trace", default=None)
+
+
+class MissingFeature(CompileError):
+    """The kernel needs a newer or different GPU than the one it is compiled for."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a kernel is compiled for."""
+
+    arch: str
+    block: Dim3
+    cluster: Dim3 = (1, 1, 1)
+    check_bounds: bool = False
+    blocks_per_sm: int | None = None
+    max_registers: int | None = None
+
+    @property
+    def sm(self) -> int:
+        return int(re.sub(r"\D", "", self.arch))
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+    @property
+    def max_shared_bytes(self) -> int:
+        return _SHARED_KIB.get(self.sm, MOST_SHARED_KIB) * 1024
+
+
+@dataclass(eq=False)
+class Scope:
+    """A region being traced. Its values can be used only while it is open."""
+
+    trace: Trace | None
+    parent: Scope | None
+    insertion_point: Any
+    place: Place | None = None
+    #: For an arm of a branch: the condition, and the truth value that leads here.
+    condition: tuple[Any, bool] | None = None
+
+    def outwards(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+
+@dataclass(eq=False)
+class Trace:
+    """One kernel or host program being traced. `target` is None for a host program."""
+
+    target: Target | None
+    #: The body of the module that holds the function, for globals.
+    symbols: Any
+    entry: Any
+    #: Takes a snapshot of what an object can reach. The result names what has changed since.
+    watch: Callable[[Any], Callable[[], str | None]]
+    operations: int = 0
+    #: Run when the function's body is done, for choices that depend on all of it.
+    finishers: list[Callable[[], None]] = field(default_factory=list)
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._locations: dict[tuple[str, int], Any] = {}
+        self._kept: dict[Hashable, Any] = {}
+        # Operations that every region may use go in front of this one.
+        self._marker = ir.Operation.create(
+            "llvm.mlir.undef", [ir.IntegerType.get_signless(1)], ip=ir.InsertionPoint(self.entry)
+        )
+        self._prologue = Scope(self, None, ir.InsertionPoint(self._marker))
+        self.scope = self.body = Scope(self, None, ir.InsertionPoint(self.entry))
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        self._caller = id(_user_frame())
+        token = _current.set(self)
+        try:
+            yield
+            for finish in self.finishers:
+                finish()
+            self._marker.erase()
+        finally:
+            _current.reset(token)
+
+    def location(self) -> Any:
+        frame = _user_frame()
+        if id(frame) == self._caller:
+            # What nvdsl adds around the function belongs to its definition, not to the first call.
+            return ir.Location.current
+        key = frame.f_code.co_filename, frame.f_lineno
+        if key not in self._locations:
+            self._locations[key] = ir.Location.file(*key, 0)
+        return self._locations[key]
+
+    def frames(self) -> Iterator[FrameType]:
+        """Python's frames within this trace, the innermost first."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and id(frame) != self._caller:
+            yield frame
+            frame = frame.f_back
+
+    def count(self, operations: int = 1) -> None:
+        self.operations += operations
+        if self.operations > MAX_OPERATIONS:
+            raise CompileError(
+                f"the trace has passed {MAX_OPERATIONS:,} operations",
+                "Unroll less: a plain `for i in range(n)` stays a loop. Recursion needs a "
+                "compile-time end.",
+            )
+
+    def enter(self, block: Any, condition: tuple[Any, bool] | None = None) -> Scope:
+        self.scope = Scope(self, self.scope, ir.InsertionPoint(block), user_place(), condition)
+        return self.scope
+
+    def leave(self, scope: Scope) -> None:
+        self.require_innermost(scope)
+        assert scope.parent is not None
+        scope.trace, self.scope = None, scope.parent
+
+    def require_innermost(self, scope: Scope) -> None:
+        if self.scope is not scope:
+            raise CompileError(
+                "an exception was raised inside a run-time branch or loop, and caught outside it",
+                "The device has no exceptions. Test for the case with `if`.",
+                self.scope.place,
+            )
+
+    @contextlib.contextmanager
+    def inside(self, scope: Scope) -> Iterator[None]:
+        """Goes back into a scope that was left, to add operations at its end."""
+        previous, owner = self.scope, scope.trace
+        self.scope, scope.trace = scope, self
+        try:
+            yield
+        finally:
+            self.scope, scope.trace = previous, owner
+
+    def prologue(self) -> contextlib.AbstractContextManager[None]:
+        """Emits at the top of the function, where every thread runs and every region can see."""
+        return self.inside(self._prologue)
+
+    def keep(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Makes something once in a trace. Its operations go in the prologue."""
+        if key not in self._kept:
+            with self.prologue():
+                self._kept[key] = make()
+        kept: T = self._kept[key]
+        return kept
+
+
+def tracing() -> Trace | None:
+    return _current.get()
+
+
+def current() -> Trace:
+    trace = _current.get()
+    if trace is None:
+        raise CompileError(
+            "this belongs in a kernel, and no kernel is being compiled",
+            "Use it in a function under @nv.kernel, launched as kernel[grid, block](...).",
+            user_place(),
+        )
+    return trace
+
+
+def device_target(feature: str, sm: int = 0) -> Target:
+    """The current kernel's target, after checking that it has a feature of `sm` and later."""
+    target = current().target
+    if target is None:
+        raise CompileError(
+            f"{feature} exists only on the device, and this is a host program",
+            "Move it into a kernel.",
+        )
+    if target.sm < sm:
+        raise MissingFeature(
+            f"{feature} needs sm_{sm} or later, and the target is {target.arch}",
+            "Compile for a GPU that has it, or run on the simulator with NVDSL_DEVICE=sim.",
+        )
+    return target
+
+
+def hopper_target(feature: str) -> Target:
+    target = device_target(feature)
+    if target.arch != "sm_90a":
+        raise MissingFeature(
+            f"{feature} needs sm_90a, and the target is {target.arch}",
+            "Compile for an H100 or H200, or run on the simulator with NVDSL_DEVICE=sim.",
+        )
+    return target
+
+
+def is_own_file(filename: str) -> bool:
+    return filename.startswith(_OWN_FILES)
+
+
+def _user_frame() -> FrameType:
+    frame = sys._getframe(2)
+    while frame.f_code.co_filename.startswith(_OWN_FILES) and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+def user_place() -> Place:
+    """The innermost line of the user's code that is running."""
+    frame = _user_frame()
+    return Place(frame.f_code.co_filename, frame.f_lineno)
+
+
+def assigned_name(default: str) -> str:
+    """The variable that gets the result of the user's current call, for reports to name."""
+    frame = _user_frame()
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    match = re.match(r"\s*([\w., ]+)(?::[^=]+)?=(?!=)\s*", line)
+    names = re.findall(r"(\w+)\s*(?:,|$)", match[1]) if match else []
+    if match is None or len(names) < 2:
+        return names[0] if names else default
+    # In `a, b = f(), g()`, the commas that stand before the call say which name is its own.
+    column = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))[2]
+    depth = position = 0
+    for character in line[match.end() : column]:
+        depth += (character in "([{") - (character in ")]}")
+        position += character == "," and not depth
+    return names[position] if not depth and position < len(names) else default

@@ -1,0 +1,1 @@
+"""Copies between global memory, shared memory and registers."""

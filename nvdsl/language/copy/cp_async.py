@@ -1,0 +1,90 @@
+"""`cp.async` (sm_80 and later): a thread copies from global to shared memory in the background."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nvdsl.errors import CompileError
+from nvdsl.ir.builder import attribute, nvvm
+from nvdsl.ir.trace import device_target
+from nvdsl.language.core import types
+from nvdsl.language.core.arithmetic import maximum, minimum, where
+from nvdsl.language.core.conversion import integer, raw_integer, static_integer
+from nvdsl.language.memory.tensors import Tensor, is_same, require_tensor
+from nvdsl.language.memory.vector_access import chunks
+from nvdsl.runtime.spans import VECTOR_BYTES
+
+
+def copy_async(destination: Tensor, source: Tensor, *, count: Any = None) -> None:
+    """Starts copying a short row. With `count`, only so many elements are read; the rest are zero.
+
+    Rows that are not known to start on 4 bytes are refused.
+    """
+    device_target("nv.copy_async", sm=80)
+    destination, source = (
+        require_tensor(destination, "the destination"),
+        require_tensor(source, "the source"),
+    )
+    if count is not None:
+        count = integer(count, "count")
+        _require_count(source, count)
+    destination, source = (t if t.ndim else t.at(None) for t in (destination, source))
+    destination, source = destination._tile(), source._tile(checked=count is None)
+    # A slice that counts from the end may lose its alignment, which is then a fault on a GPU too.
+    destination, exact = destination._as_usually_aligned(), source
+    source = source._as_usually_aligned()
+    if count is not None and source is not exact:
+        source = source._with(offset=where(count > 0, source._offset, 0))
+    alike = (
+        destination.dtype is source.dtype
+        and source.ndim == 1
+        and is_same(source.shape[0], destination.shape[-1])
+    )
+    if not alike or (destination._memory.space, source._memory.space) != ("shared", "global"):
+        raise CompileError(
+            f"this copies {source!r} to {destination!r}",
+            "Copy a row of global memory to a row of shared memory of the same type and length.",
+        )
+    size, length = source.dtype.itemsize, destination.shape[0]
+    width = min(chunks(destination)[0][1], chunks(source)[0][1])
+    while length % width:
+        width //= 2
+    if width * size < 4:
+        raise CompileError(
+            f"cp.async moves 4, 8 or 16 aligned bytes, and these rows allow only {width * size}",
+            "Pad the array's rows to 16 bytes and start on a multiple of them; nv.assume_multiple "
+            "states what the compiler cannot see.",
+        )
+    # Only whole 16-byte copies may pass by L1.
+    caching = attribute(
+        f"#nvvm<load_cache_modifier {'cg' if width * size == VECTOR_BYTES else 'ca'}>"
+    )
+    for first in range(0, length, width):
+        read = None
+        if count is not None:
+            elements = maximum(minimum(count - first, width), 0)
+            read = raw_integer(elements * size, "count", types.i32)
+        pointer = source._memory.global_pointer(source._byte_offset([first]))
+        nvvm.cp_async_shared_global(
+            destination.at(first)._pointer(), pointer, width * size, caching, cp_size=read
+        )
+
+
+def _require_count(source: Tensor, count: Any) -> None:
+    """Only the elements that are read need be in range, so a copy of none may start anywhere."""
+    while source._checks:
+        source._checks.pop(0).excuse(count <= 0)
+    if source.ndim == 1 and (extent := source._extents[0]) is not None:
+        source._require_length(0, minimum(count, extent), exactly=False)
+
+
+def commit_copies() -> None:
+    """Closes a group of this thread's `copy_async` calls."""
+    device_target("nv.commit_copies", sm=80)
+    nvvm.cp_async_commit_group()
+
+
+def wait_copies(pending: int = 0) -> None:
+    """Waits for all but the newest `pending` of this thread's groups. Others need a barrier too."""
+    device_target("nv.wait_copies", sm=80)
+    nvvm.cp_async_wait_group(static_integer(pending, "pending", 0, 63))

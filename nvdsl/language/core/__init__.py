@@ -1,0 +1,1 @@
+"""Run-time values, their types and their arithmetic."""

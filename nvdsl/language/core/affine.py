@@ -1,0 +1,149 @@
+"""What the trace knows about an integer: a sum of multiples of unknowns, plus a constant.
+
+That is enough to see that `a : a + 4` has length 4, that an address falls on 16 bytes, and
+which threads take a branch.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+from nvdsl.ir.trace import current
+
+_MAX_TERMS = 12
+#: Sized integers wrap, so only divisibility by a power of two is ever certain.
+MAX_MULTIPLE = 1 << 20
+
+
+class Unknown:
+    """A run-time integer. `operation(*operands)` is its value, if the trace saw it computed.
+
+    An operation that is a name, such as "select", has a meaning only to the range analysis.
+    """
+
+    __slots__ = ("bounds", "multiple", "operands", "operation", "tag")
+
+    def __init__(
+        self,
+        multiple: int = 1,
+        operation: Callable[..., Any] | str | None = None,
+        operands: tuple[Form, ...] = (),
+        tag: Any = None,
+        bounds: tuple[int, int] | None = None,
+    ) -> None:
+        self.multiple = multiple
+        self.operation = operation
+        self.operands = operands
+        #: The operands' type, or for a conversion the source's and the result's.
+        self.tag = tag
+        #: The least and the greatest value, if they are narrower than the type's.
+        self.bounds = bounds
+
+
+class Form(NamedTuple):
+    terms: frozenset[tuple[Unknown, int]]
+    constant: int
+
+    @property
+    def multiple(self) -> int:
+        """A power of two that divides the value."""
+        parts = (unknown.multiple * factor for unknown, factor in self.terms)
+        return math.gcd(MAX_MULTIPLE, self.constant, *parts)
+
+    def evaluate(self, known: Mapping[Unknown, Any]) -> Any:
+        """The value, given some unknowns'; None if those do not decide it."""
+        total = self.constant
+        for unknown, factor in self.terms:
+            value = known.get(unknown)
+            if value is None and callable(unknown.operation):
+                operands = [operand.evaluate(known) for operand in unknown.operands]
+                if all(operand is not None for operand in operands):
+                    value = unknown.operation(*operands)
+            if value is None:
+                return None
+            total = total + factor * value
+        return total
+
+
+def exactly(value: int) -> Form:
+    return Form(frozenset(), int(value))
+
+
+def of(unknown: Unknown) -> Form:
+    return Form(frozenset([(unknown, 1)]), 0)
+
+
+def opaque(multiple: int = 1) -> Form:
+    return of(Unknown(multiple))
+
+
+def add(left: Form, right: Form) -> Form:
+    terms = dict(left.terms)
+    for unknown, factor in right.terms:
+        terms[unknown] = terms.get(unknown, 0) + factor
+    total = Form(frozenset(t for t in terms.items() if t[1]), left.constant + right.constant)
+    return total if len(terms) <= _MAX_TERMS else opaque(total.multiple)
+
+
+def scale(form: Form, factor: int) -> Form:
+    if not factor:
+        return exactly(0)
+    return Form(frozenset((u, f * factor) for u, f in form.terms), form.constant * factor)
+
+
+def subtract(left: Form, right: Form) -> Form:
+    return add(left, scale(right, -1))
+
+
+def applied(
+    operation: Callable[..., Any] | str, tag: Hashable, multiple: int, *operands: Form
+) -> Form:
+    """The same operation on the same operands gives the same unknown."""
+    key = (operation, tag, operands)
+    return current().keep(key, lambda: of(Unknown(multiple, operation, operands, tag)))
+
+
+def select(condition: Form, if_true: Form, if_false: Form) -> Form:
+    multiple = min(if_true.multiple, if_false.multiple)
+    return applied("select", None, multiple, condition, if_true, if_false)
+
+
+def extreme(side: str, left: Form, right: Form) -> Form:
+    """`side` is "min" or "max"."""
+    return applied(side, None, min(left.multiple, right.multiple), left, right)
+
+
+def with_multiple(form: Form, multiple: int) -> Form:
+    return of(Unknown(max(multiple, form.multiple), "same", (form,)))
+
+
+def counter(start: Form, stop: Form, step: Form) -> Form:
+    """The variable of a loop over a range, inside the loop."""
+    return of(Unknown(min(start.multiple, step.multiple), "counter", (start, stop, step)))
+
+
+def binary(operation: Callable[..., Any], dtype: Any, left: Form, right: Form) -> Form:
+    constant = None if right.terms else right.constant
+    multiple = 1
+    if operation is operator.add:
+        return add(left, right)
+    if operation is operator.sub:
+        return subtract(left, right)
+    if operation is operator.mul:
+        if constant is not None:
+            return scale(left, constant)
+        if not left.terms:
+            return scale(right, left.constant)
+        multiple = min(left.multiple * right.multiple, MAX_MULTIPLE)
+    elif operation is operator.lshift and constant is not None and 0 <= constant < dtype.bits:
+        return scale(left, 1 << constant)
+    elif operation is operator.and_:
+        multiple = max(left.multiple, right.multiple)
+    elif operation in (operator.or_, operator.xor, operator.mod):
+        multiple = min(left.multiple, right.multiple)
+    elif operation is operator.floordiv and constant and constant > 0 and dtype.bits >= 32:
+        multiple = left.multiple // constant if left.multiple % constant == 0 else 1
+    return applied(operation, dtype, multiple, left, right)

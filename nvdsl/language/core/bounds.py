@@ -1,0 +1,103 @@
+"""What the range analysis shows of an integer, at the place where the trace now is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from nvdsl.ir.trace import Scope, current
+from nvdsl.language.core import affine, types
+from nvdsl.language.core.affine import Form, Unknown, exactly
+from nvdsl.language.core.indices import index_bounds
+from nvdsl.language.core.range_analysis import Bounds, alone, minus
+from nvdsl.language.core.values import Scalar, form_of, is_literal, raw, wrap
+
+#: No axis is longer, so sums of a few sizes do not wrap.
+MAX_SIZE = 1 << 56
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """An arm of a branch, or a loop's body. What is learnt inside it holds only there."""
+
+    condition: Form
+    holds: bool
+
+
+def regions() -> tuple[Region, ...]:
+    """Those that the trace is now in, outermost first."""
+    trace = current()
+
+    def region_of(scope: Scope) -> Region:
+        test, holds = scope.condition or (True, True)
+        return trace.keep((Region, scope), lambda: Region(form_of(test), holds))
+
+    return tuple(map(region_of, list(trace.scope.outwards())[-2::-1]))
+
+
+def known() -> Bounds:
+    """What is known where the trace now is."""
+    trace = current()
+    by_region: dict[Region | None, Bounds] = trace.keep(Bounds, dict)
+    if not by_region:
+        by_region[None] = Bounds(index_bounds(trace.target) if trace.target else {})
+    bounds = by_region[None]
+    for region in regions():
+        if region not in by_region:
+            by_region[region] = bounds.given(region.condition, region.holds)
+        bounds = by_region[region]
+    return bounds
+
+
+def _exact(bounds: Bounds, value: Any) -> Form:
+    return exactly(value) if isinstance(value, int) else bounds.exact(form_of(value), value.dtype)
+
+
+def at_least(left: Any, right: Any, by: int = 0) -> bool:
+    """Whether `left >= right + by` is shown here. Each is a run-time integer or a Python int."""
+    if isinstance(left, int) and isinstance(right, int):
+        return left >= right + by
+    bounds = known()
+    return bounds.least(minus(_exact(bounds, left), _exact(bounds, right))) >= by
+
+
+def equals(left: Any, right: Any) -> bool:
+    return at_least(left, right) and at_least(right, left)
+
+
+def counts_from_start(index: Any, size: Any) -> bool:
+    """Whether an index is shown to be negative only on an empty axis, as `min(i, size - 1)` is."""
+    bounds = known()
+
+    def holds(form: Form, depth: int) -> bool:
+        exact = bounds.exact(form, index.dtype)
+        if bounds.least(exact) >= 0 or bounds.least(minus(exact, _exact(bounds, size))) >= -1:
+            return True
+        unknown = alone(form)
+        if unknown is None or unknown.operation != "min" or not depth:
+            return False
+        return all(holds(operand, depth - 1) for operand in unknown.operands)
+
+    return holds(form_of(index), 3)
+
+
+def within(value: Any, least: int, most: int) -> Any:
+    """An integer that the library knows to lie in an interval."""
+    if not isinstance(value, Scalar):
+        return value
+    unknown = Unknown(form_of(value).multiple, bounds=(least, most))
+    return wrap(raw(value), value.dtype, form=affine.of(unknown))
+
+
+def note_choice(result: Any, condition: Any, if_true: Any, if_false: Any) -> None:
+    """Records that `result`, which comes out of a branch, is what one of its arms left."""
+    arms = if_true, if_false
+    if not isinstance(result, Scalar) or result.dtype.is_float or any(result is a for a in arms):
+        return
+    if all(
+        types.fits(arm, result.dtype)
+        if is_literal(arm)
+        else isinstance(arm, Scalar) and arm.dtype is result.dtype
+        for arm in arms
+    ):
+        result._form = affine.select(*map(form_of, (condition, *arms)))

@@ -1,0 +1,348 @@
+"""Conversions between types: those that the user writes, and those that operations imply."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nvdsl.errors import CompileError
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import assembly, emit, integer_attribute, intrinsic, named_type
+from nvdsl.ir.trace import current, device_target
+from nvdsl.language.core import affine, types, values
+from nvdsl.language.core.types import DType, bool_, f16, f32, f64, i64
+from nvdsl.language.core.values import (
+    Value,
+    VectorLayout,
+    constant,
+    is_literal,
+    mlir_type,
+    raw,
+    wrap,
+)
+
+# PTX's name, the least magnitude that rounds past the largest value, and what NumPy gives there.
+_FP8_FORMATS: dict[DType, tuple[str, float, int]] = {
+    types.f8e4m3: ("e4m3x2", float(np.nextafter(np.float32(464), np.float32(465))), 0x7F),
+    types.f8e5m2: ("e5m2x2", 61440.0, 0x7C),
+}
+_NOT_EQUAL_OR_UNORDERED = 13
+_EXACT_IN_F64 = 2**53
+
+
+def typed(value: Any) -> Any:
+    """Any number as a run-time value."""
+    if isinstance(value, Value):
+        return value
+    require_number(value)
+    if isinstance(value, np.generic):
+        return constant(value.item(), types.as_dtype(value.dtype))
+    if isinstance(value, float):
+        return python_float(value)
+    return constant(value, types.literal_dtype(value))
+
+
+def python_float(value: Any) -> Any:
+    wide = convert(value, f64)
+    return wrap(raw(wide), f64, wide._layout, weak=True)
+
+
+def sized(value: Any, dtype: DType = f32) -> Any:
+    """A run-time value whose bits matter. A Python float has none of its own, and takes `dtype`."""
+    return convert(value, dtype) if values.is_python_float(value) else typed(value)
+
+
+def require_number(value: Any) -> None:
+    if not values.is_number(value):
+        hint = getattr(value, "_not_a_number", "Pass a number.")
+        raise CompileError(f"this needs a number, and got {values.describe(value)}", hint)
+
+
+def convert(value: Any, dtype: DType) -> Any:
+    """Converts as NumPy's `astype` does, except that a float too large for an integer saturates."""
+    if is_literal(value):
+        if dtype.is_integer and not math.isfinite(value):
+            raise CompileError(f"{value} has no value as {dtype}", "Use a finite number.")
+        return constant(value, dtype)
+    if not isinstance(value, Value):
+        value = typed(value)
+    source, layout = value.dtype, value._layout
+    if source is dtype:
+        return wrap(raw(value), dtype, layout) if value._weak else value
+    if value._single is not None and dtype.is_float:
+        return convert(value._single, dtype)
+    if source in types.FP8:
+        return convert(_from_fp8(value), dtype)
+    if dtype in types.FP8:
+        return _to_fp8(convert(value, f32), dtype, saturate=False)
+    result = mlir_type(dtype, layout)
+    if dtype is bool_:
+        operands = [raw(value), raw(values.broadcast(constant(0, source), layout))]
+        name, test = ("cmpf", _NOT_EQUAL_OR_UNORDERED) if source.is_float else ("cmpi", 1)
+        mlir = emit(f"arith.{name}", operands, result, predicate=integer_attribute(test))
+    elif source.is_float and dtype.is_float:
+        if source.bits == dtype.bits:
+            return convert(convert(value, f32), dtype)
+        if source is types.bf16 and isinstance(layout, VectorLayout) and layout.length % 2 == 0:
+            return convert(_from_bf16_pairs(value), dtype)
+        mlir = emit(
+            "arith.extf" if dtype.bits > source.bits else "arith.truncf", [raw(value)], result
+        )
+    elif source.is_float:
+        # LLVM's plain conversion is undefined out of range; this one has the same answer anywhere.
+        wide = convert(value, f32) if source.bits < 32 else value
+        name = "llvm.fptosi.sat" if dtype.is_signed else "llvm.fptoui.sat"
+        mlir = intrinsic(name, [raw(wide)], result)
+    elif dtype.is_float:
+        mlir = emit("arith.sitofp" if source.is_signed else "arith.uitofp", [raw(value)], result)
+    else:
+        return _resize_integer(value, dtype)
+    return wrap(mlir, dtype, layout)
+
+
+def _resize_integer(value: Value, dtype: DType) -> Any:
+    source, mlir = value.dtype, raw(value)
+    if dtype.bits != source.bits:
+        widen = "arith.extsi" if source.is_signed else "arith.extui"
+        name = widen if dtype.bits > source.bits else "arith.trunci"
+        mlir = emit(name, [mlir], mlir_type(dtype, value._layout))
+    if value._layout:
+        return wrap(mlir, dtype, value._layout)
+    form = values.form_of(value)
+    # The source may have wrapped, so its terms say nothing about the result but its multiple.
+    converted = affine.applied(_unchanged, (source, dtype), form.multiple, form)
+    return wrap(mlir, dtype, form=converted)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _pairs(value: Value) -> list[list[Any]]:
+    scalars = values.elements(value)
+    scalars += scalars[-1:] * (len(scalars) % 2)
+    return [scalars[start : start + 2] for start in range(0, len(scalars), 2)]
+
+
+def _from_pairs(words: Sequence[Any], dtype: DType, layout: Any) -> Any:
+    pair = VectorLayout(2)
+    scalars = [
+        scalar
+        for word in words
+        for scalar in values.elements(
+            wrap(emit("llvm.bitcast", [word], mlir_type(dtype, pair)), dtype, pair)
+        )
+    ]
+    return values.from_elements(scalars[: layout.length if layout else 1], layout)
+
+
+def _from_bf16_pairs(value: Value) -> Any:
+    """One instruction for each element, where LLVM's conversion first takes the pair apart."""
+    words = values.elements(bitcast(value, types.u32))
+    halves = [bitcast(half, f32) for word in words for half in (word << 16, word & 0xFFFF0000)]
+    return values.from_elements(halves, value._layout)
+
+
+def _from_fp8(value: Value) -> Any:
+    device_target(f"converting {value.dtype}", sm=89)
+    text = f"cvt.rn.f16x2.{_FP8_FORMATS[value.dtype][0]} $0, $1;"
+    words = []
+    for pair in _pairs(value):
+        packed = raw(values.from_elements(pair, VectorLayout(2)))
+        half_word = emit("llvm.bitcast", [packed], named_type("i16"))
+        words += assembly(text, "=r,h", [half_word], [named_type("i32")], pure=True)
+    return _from_pairs(words, f16, value._layout)
+
+
+def _to_fp8(value: Value, dtype: DType, saturate: bool) -> Any:
+    from nvdsl.language.core.arithmetic import where
+
+    device_target(f"converting to {dtype}", sm=89)
+    name, overflow, overflowed_bits = _FP8_FORMATS[dtype]
+    # The first source goes in the high half.
+    text = f"cvt.rn.satfinite.{name}.f32 $0, $2, $1;"
+    words = [
+        assembly(text, "=h,f,f", list(map(raw, pair)), [named_type("i16")], pure=True)[0]
+        for pair in _pairs(value)
+    ]
+    bits = _from_pairs(words, types.u8, value._layout)
+    if not saturate:
+        bits = where(abs(value) >= overflow, bits & 0x80 | overflowed_bits, bits)
+    return wrap(raw(bits), dtype, value._layout)
+
+
+def saturate(value: Any, dtype: Any) -> Any:
+    """Converts, giving the type's nearest finite value to one that lies outside its range."""
+    from nvdsl.language.core.arithmetic import maximum, minimum
+
+    dtype = types.as_dtype(dtype)
+    value = sized(value, f32 if dtype.is_float and dtype is not f64 else f64)
+    if dtype in types.FP8:
+        return _to_fp8(convert(value, f32), dtype, saturate=True)
+    if dtype.is_float:
+        largest = float(types.limits(dtype).max)
+        wide = convert(value, f64 if f64 in (dtype, value.dtype) else f32)
+        return convert(minimum(maximum(wide, -largest), largest), dtype)
+    if value.dtype.is_integer and dtype.is_integer:
+        source, target = types.limits(value.dtype), types.limits(dtype)
+        value = minimum(maximum(value, max(source.min, target.min)), min(source.max, target.max))
+    return convert(value, dtype)
+
+
+def bitcast(value: Any, dtype: Any) -> Any:
+    """The same bits as another type. A vector may change its length: 2 of f16 make one u32."""
+    dtype = types.as_dtype(dtype)
+    value = sized(value, f64 if dtype.bits == 64 else f32)
+    layout = value._layout
+    bits = value.dtype.bits * (layout.length if layout else 1)
+    if dtype.bits != value.dtype.bits:
+        is_fragment = layout is not None and not isinstance(layout, VectorLayout)
+        if bits % dtype.bits or is_fragment or bool_ in (dtype, value.dtype):
+            raise CompileError(
+                f"{values.describe(value)} has {bits} bits, which cannot be read as {dtype}",
+                "Use a type of the same size.",
+            )
+        layout = VectorLayout(bits // dtype.bits) if bits > dtype.bits else None
+    mlir, result = raw(value), mlir_type(dtype, layout)
+    return wrap(
+        mlir if mlir.type == result else emit("llvm.bitcast", [mlir], result), dtype, layout
+    )
+
+
+def for_store(value: Any, dtype: DType) -> Any:
+    """Converts a value that is stored. Losing a float's fraction must be written out."""
+    require_number(value)
+    is_float = isinstance(value, float) or (not is_literal(value) and typed(value).dtype.is_float)
+    if is_float and not dtype.is_float:
+        raise CompileError(
+            f"this stores a float in an array of {dtype}",
+            f"Write the conversion out: nv.{dtype}(value) drops the fraction.",
+        )
+    return convert(value, dtype)
+
+
+def for_sum(value: Any) -> Any:
+    """A term in the type of every sum: 64 bits for integers, and at least 32 for floats."""
+    if not isinstance(value, Value) or value.dtype.bits >= (32 if value.dtype.is_float else 64):
+        return value
+    return convert(value, f32 if value.dtype.is_float else i64)
+
+
+def common_dtype(operands: Sequence[Any]) -> tuple[DType, bool]:
+    """The type in which operands meet, and whether it is still a Python float's."""
+    dtype: DType = bool_
+    has_float = has_integer = False
+    for operand in operands:
+        require_number(operand)
+        if values.is_python_float(operand):
+            has_float = True
+        elif is_literal(operand):
+            has_integer |= not isinstance(operand, bool)
+        else:
+            dtype = types.promote(dtype, types.as_dtype(operand.dtype))
+    if has_float and not dtype.is_float:
+        return f64, True
+    return i64 if has_integer and dtype is bool_ else dtype, False
+
+
+def joined_dtype(*sides: tuple[DType, bool]) -> tuple[DType, bool]:
+    """The type of a variable that holds any of these, each a type and whether it is Python's.
+
+    A Python float counts as at least f32, so that `s = 0.0; s += x[i]` sums bf16 in f32.
+    """
+    known = [dtype for dtype, weak in sides if not weak]
+    if len(known) < len(sides) and not any(dtype.is_float for dtype in known):
+        return f64, True
+    return functools.reduce(types.promote, [f32 if weak else d for d, weak in sides]), False
+
+
+def for_variable(value: Any, dtype: DType, weak: bool) -> Any:
+    """Converts a value that Python would keep as it is, because another path holds a float."""
+    from nvdsl.language.core.arithmetic import require
+
+    result = convert(value, dtype)
+    if weak and isinstance(value, Value) and value.dtype in (i64, types.u64):
+        least = -_EXACT_IN_F64 if value.dtype.is_signed else 0
+        require(
+            (value >= least) & (value <= _EXACT_IN_F64),
+            "an integer past 2**53 shares a variable with a float, and would be rounded; "
+            "start the variable from an integer, or convert with float(...)",
+        )
+    return result
+
+
+def unify(operands: Sequence[Any], dtype: DType) -> list[Any]:
+    """The operands as values of one type and one layout."""
+    layout = values.common_layout(operands)
+    return [values.broadcast(convert(operand, dtype), layout) for operand in operands]
+
+
+def truth(value: Any) -> Any:
+    """A Python bool where that is known now, else a run-time bool."""
+    if not isinstance(value, Value):
+        return bool(value)
+    if value._layout:
+        raise CompileError(
+            f"the truth of {values.describe(value)} is ambiguous",
+            "Use any(...) or all(...), or choose element by element with nv.where."
+            if isinstance(value, values.Vector)
+            else "Choose element by element with nv.where, or branch on each with .map(function).",
+        )
+    return convert(value, bool_)
+
+
+def integer(value: Any, what: str, dtype: DType = i64) -> Any:
+    """An index or a count: a Python int where it is known now, else a run-time `dtype`."""
+    if isinstance(value, int | np.integer):
+        return int(value)
+    if isinstance(value, values.Scalar) and not value.dtype.is_float:
+        return convert(value, dtype)
+    raise CompileError(
+        f"{what} must be an integer, and is {values.describe(value)}",
+        "Use // to divide integers, or convert with int(...)."
+        if isinstance(value, float | np.floating | values.Scalar)
+        else "Pass one integer.",
+    )
+
+
+def raw_integer(value: Any, what: str, dtype: DType = types.i32) -> Any:
+    return raw(convert(integer(value, what, dtype), dtype))
+
+
+def raw_index(value: Any) -> Any:
+    """An integer as MLIR's `index` type."""
+    index = named_type("index")
+    if isinstance(value, Value):
+        return emit("arith.index_cast", [raw(convert(value, i64))], index)
+    make = functools.partial(
+        emit, "arith.constant", [], index, value=ir.IntegerAttr.get(index, value)
+    )
+    return current().keep(("index", value), make)
+
+
+def from_index(mlir: Any, form: affine.Form | None = None) -> Any:
+    return wrap(emit("arith.index_cast", [mlir], mlir_type(i64, None)), i64, form=form)
+
+
+def static_integer(value: Any, what: str, least: int = 0, most: int | None = None) -> int:
+    if isinstance(value, Value):
+        raise CompileError(
+            f"{what} must be known at compile time, and is a run-time value",
+            "Use a literal, or a parameter marked nv.Const[int].",
+        )
+    number: int = integer(value, what)
+    if number < least or (most is not None and number > most):
+        allowed = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise CompileError(f"{what} is {number}", f"It must be {allowed}.")
+    return number
+
+
+def choice(value: Any, what: str, table: Any) -> Any:
+    """Looks up an option that the user names."""
+    if isinstance(value, Value | list | dict) or value not in table:
+        raise CompileError(f"{what} is {value!r}", f"Use one of: {', '.join(map(repr, table))}.")
+    return table[value] if isinstance(table, dict) else value

@@ -1,0 +1,46 @@
+"""`v += 1` on a vector or a fragment gives the name a new value, where NumPy changes the array.
+
+That differs only under another name, as for a helper's caller. So a line is refused if nothing uses
+its results, while the values that it was meant to change are used again.
+"""
+
+from __future__ import annotations
+
+import collections
+from typing import Any, NamedTuple
+
+from nvdsl.errors import CompileError, Place
+from nvdsl.ir.trace import current, user_place
+
+
+class _Update(NamedTuple):
+    #: What the first of a chain of updates was made to.
+    original: Any
+    result: Any
+    #: The trace's count of operations afterwards.
+    time: int
+
+
+def note_update(old: Any, new: Any) -> None:
+    trace = current()
+    new._original = old if old._original is None else old._original
+    updates = trace.keep(_Update, _start)
+    updates[user_place()].append(_Update(new._original, new, trace.operations))
+
+
+def _start() -> dict[Place, list[_Update]]:
+    lines: dict[Place, list[_Update]] = collections.defaultdict(list)
+
+    def refuse_lost_updates() -> None:
+        for place, updates in lines.items():
+            is_unused = all(update.result._used_at < update.time for update in updates)
+            if is_unused and any(update.original._used_at >= update.time for update in updates):
+                raise CompileError(
+                    f"this would change {updates[0].original._layout} in place, but it gives only "
+                    "this name a new value, which nothing uses",
+                    "Return the new value, or assign it to where the old one is kept.",
+                    place,
+                )
+
+    current().finishers.append(refuse_lost_updates)
+    return lines

@@ -1,0 +1,171 @@
+"""Where a thread is: in its warp, its block, its cluster and the grid."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nvdsl.device import Dim3
+from nvdsl.ir.builder import attribute, gpu, named_type, nvvm
+from nvdsl.ir.trace import WARP, WARPGROUP, Scope, Target, current, device_target
+from nvdsl.language.core import affine, types
+from nvdsl.language.core.conversion import convert, from_index
+from nvdsl.language.core.types import DType
+from nvdsl.language.core.values import Scalar, constant, form_of, raw, wrap
+
+FULL_MASK = 0xFFFFFFFF
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+
+
+class Deferred(Scalar):
+    """A scalar that is computed at the top of a function, and only if something uses it."""
+
+    def __init__(
+        self,
+        make: Callable[[], Any],
+        dtype: DType = types.i64,
+        multiple: int = 1,
+        bounds: tuple[int, int] | None = None,
+    ) -> None:
+        self.dtype = dtype
+        self._make = make
+        self._unknown = affine.Unknown(multiple, bounds=bounds)
+        self._form = affine.of(self._unknown)
+        self._scope = current().body
+
+    @property
+    def _mlir(self) -> Any:
+        return current().keep(self._unknown, lambda: raw(self._make()))
+
+
+class _Builtin(Deferred):
+    """One that every kernel has."""
+
+    def __init__(self, name: str, make: Callable[[], Any], sm: int = 0) -> None:
+        self.dtype = types.i64
+        self._name, self._make, self._sm = name, make, sm
+        self._unknown = affine.Unknown()
+        self._form = affine.of(self._unknown)
+
+    @property
+    def _scope(self) -> Scope:  # type: ignore[override]
+        device_target(f"nv.{self._name}", self._sm)
+        return current().body
+
+
+class Index3:
+    """A position or a size, with `.x`, `.y` and `.z`."""
+
+    def __init__(self, along: Callable[[int], Any]) -> None:
+        self._along = along
+
+    @property
+    def x(self) -> Any:
+        return self._along(0)
+
+    @property
+    def y(self) -> Any:
+        return self._along(1)
+
+    @property
+    def z(self) -> Any:
+        return self._along(2)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._along, range(3))
+
+
+def _special_registers(name: str, builder: str, sm: int = 0) -> Index3:
+    def read(axis: str) -> Any:
+        return from_index(getattr(gpu, builder)(attribute(f"#gpu<dim {axis}>")))
+
+    return Index3([_Builtin(name, functools.partial(read, axis), sm) for axis in "xyz"].__getitem__)
+
+
+thread_idx = _special_registers("thread_idx", "thread_id")
+block_idx = _special_registers("block_idx", "block_id")
+grid_dim = _special_registers("grid_dim", "grid_dim")
+cluster_idx = _special_registers("cluster_idx", "cluster_id", sm=90)
+block_idx_in_cluster = _special_registers("block_idx_in_cluster", "cluster_block_id", sm=90)
+block_dim = Index3(lambda axis: device_target("nv.block_dim").block[axis])
+cluster_dim = Index3(lambda axis: device_target("nv.cluster_dim").cluster[axis])
+
+
+def _thread_rank() -> Any:
+    width, height, depth = block_dim
+    rank = thread_idx.x + (thread_idx.y * width if height > 1 else 0)
+    return rank + (thread_idx.z * (width * height) if depth > 1 else 0)
+
+
+def _uniform_group(threads: int) -> Any:
+    """ptxas takes a shuffle's result as uniform, and keeps what follows in uniform registers."""
+    group = raw(convert(thread_rank // threads, types.u32))
+    mask, lane, clamp = (raw(constant(c, types.u32)) for c in (FULL_MASK, 0, WARP - 1))
+    kind = attribute("#nvvm<shfl_kind idx>")
+    return convert(
+        wrap(nvvm.shfl_sync(group.type, mask, group, lane, clamp, kind), types.u32), types.i64
+    )
+
+
+def _cluster_rank() -> Any:
+    return convert(
+        wrap(nvvm.read_ptx_sreg_cluster_ctarank(named_type("i32")), types.u32), types.i64
+    )
+
+
+thread_rank: Any = _Builtin("thread_rank", _thread_rank)
+lane_idx: Any = _Builtin("lane_idx", lambda: thread_rank % WARP)
+warp_idx: Any = _Builtin("warp_idx", functools.partial(_uniform_group, WARP))
+warpgroup_idx: Any = _Builtin("warpgroup_idx", functools.partial(_uniform_group, WARPGROUP))
+cluster_rank: Any = _Builtin("cluster_rank", _cluster_rank, sm=90)
+
+
+def index_bounds(target: Target, grid: Dim3 | None = None) -> dict[affine.Unknown, tuple[int, int]]:
+    """The least and greatest value of each of these indices, on one grid or on any."""
+    threads, most = target.threads, grid or _MAX_GRID
+    counts = [
+        *zip(thread_idx, target.block, strict=True),
+        *zip(block_idx, most, strict=True),
+        *zip(cluster_idx, map(operator.floordiv, most, target.cluster), strict=True),
+        *zip(block_idx_in_cluster, target.cluster, strict=True),
+        (thread_rank, threads),
+        (lane_idx, min(threads, WARP)),
+        (warp_idx, -(-threads // WARP)),
+        (warpgroup_idx, -(-threads // WARPGROUP)),
+        (cluster_rank, math.prod(target.cluster)),
+    ]
+    sides = zip(grid_dim, grid or (1, 1, 1), most, strict=True)
+    return {index._unknown: (0, count - 1) for index, count in counts} | {
+        side._unknown: (low, high) for side, low, high in sides
+    }
+
+
+def threads_that_may_reach(scope: Scope) -> tuple[NDArray[np.bool_], bool]:
+    """Which of the block's threads can be in a scope, and whether their indices decide that."""
+    width, height, depth = block_dim
+    rank = np.arange(width * height * depth)
+    known = {
+        thread_idx.x._unknown: rank % width,
+        thread_idx.y._unknown: rank // width % height,
+        thread_idx.z._unknown: rank // (width * height),
+        thread_rank._unknown: rank,
+        lane_idx._unknown: rank % WARP,
+        warp_idx._unknown: rank // WARP,
+        warpgroup_idx._unknown: rank // WARPGROUP,
+    }
+    reaching, decided = np.ones(rank.size, np.bool_), True
+    for enclosing in scope.outwards():
+        if enclosing.condition is not None:
+            condition, taken_when = enclosing.condition
+            holds = form_of(condition).evaluate(known)
+            if holds is None:
+                decided = False
+            else:
+                reaching &= (holds != 0) == taken_when
+    return reaching, decided

@@ -1,0 +1,314 @@
+"""Range analysis: the least and greatest value of an integer, under the branches that lead to it.
+
+Each unknown has an interval, and each condition adds an inequality among unknowns. Sized integers
+wrap, so a sum is taken at its word only where it is shown to fit its type.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nvdsl.language.core import affine
+from nvdsl.language.core.affine import Form, Unknown, exactly
+from nvdsl.language.core.types import DType, bool_, i64, integer_range
+
+Interval = tuple[int, int]
+
+#: An integer's history is followed only so many operations back.
+_MAX_DEPTH = 40
+#: A condition is taken apart only so deep, since an unrolled `break` makes a long chain of them.
+_MAX_CLAUSES = 8
+#: Only the newest facts are tried, so that a long unrolled loop does not take quadratic time.
+_MAX_FACTS = 32
+_OPPOSITES = {
+    operator.lt: operator.ge,
+    operator.le: operator.gt,
+    operator.eq: operator.ne,
+    operator.ge: operator.lt,
+    operator.gt: operator.le,
+    operator.ne: operator.eq,
+}
+_ONE = exactly(1)
+
+
+def alone(form: Form) -> Unknown | None:
+    """The unknown that a form consists of."""
+    if len(form.terms) != 1 or form.constant:
+        return None
+    ((unknown, factor),) = form.terms
+    return unknown if factor == 1 else None
+
+
+def _grain(form: Form) -> int:
+    """What divides a form without its constant."""
+    return math.gcd(*(factor * unknown.multiple for unknown, factor in form.terms))
+
+
+def _corners(operation: Callable[[int, int], int], left: Interval, right: Interval) -> Interval:
+    results = [operation(a, b) for a in left for b in right]
+    return min(results), max(results)
+
+
+class Bounds:
+    """What is known at one place in a function.
+
+    `given` has the intervals of its inputs. A bound may draw on `chain` facts, one after another.
+    """
+
+    def __init__(self, given: Mapping[Unknown, Interval], chain: int = 1) -> None:
+        self._given, self._chain = given, chain
+        #: For the result of a select: its condition, and its value if that is true and if false.
+        self._choices: dict[Unknown, tuple[Form, Form, Form]] = {}
+        #: Unknowns and wrapped sums, as the sums that they equal with no wrapping.
+        self._exact: dict[Any, Form] = {}
+        self._intervals: dict[Unknown, Interval] = {}
+        #: Sums that are not negative.
+        self._facts: list[Form] = []
+        self._assumed: set[tuple[Unknown, bool]] = set()
+        self._depth = 0
+
+    def given(self, condition: Form, holds: bool) -> Bounds:
+        """What is known in one arm of a branch."""
+        arm = copy.copy(self)
+        arm._exact, arm._intervals = dict(self._exact), dict(self._intervals)
+        arm._facts, arm._assumed = list(self._facts), set(self._assumed)
+        arm._assume(condition, holds)
+        return arm
+
+    def truth(self, condition: Form) -> bool | None:
+        low, high = self._plain(self.exact(condition, bool_))
+        return None if low < high else bool(low)
+
+    def exact(self, form: Form, dtype: DType) -> Form:
+        """The value of a form of `dtype`, as a sum that does not wrap."""
+        total = exactly(form.constant)
+        for unknown, factor in form.terms:
+            total = _sum(total, self._unknown(unknown, dtype), factor)
+        return self._wrapped(total, dtype)
+
+    def least(self, exact: Form, used: int = 0) -> int:
+        least, factors = self._plain(exact)[0], dict(exact.terms)
+        for fact in self._facts[-_MAX_FACTS:] if factors and used < self._chain else ():
+            for unknown, factor in fact.terms:
+                # Taking away so many of a sum that is not negative cancels this unknown.
+                if unknown in factors and (times := factors[unknown] // factor) > 0:
+                    least = max(least, self.least(_sum(exact, fact, -times), used + 1))
+        return least
+
+    def interval(self, exact: Form) -> Interval:
+        return self.least(exact), -self.least(affine.scale(exact, -1))
+
+    def _plain(self, exact: Form) -> Interval:
+        """The interval without the help of facts."""
+        low = high = exact.constant
+        for unknown, factor in exact.terms:
+            ends = self._intervals[unknown]
+            low += factor * ends[factor < 0]
+            high += factor * ends[factor > 0]
+        return low, high
+
+    def _wrapped(self, total: Form, dtype: DType) -> Form:
+        least, most = integer_range(dtype)
+        for interval in self._plain, self.interval:
+            low, high = interval(total)
+            if least <= low and high <= most:
+                return total
+        if (total, dtype) not in self._exact:
+            self._exact[total, dtype] = self._variable((least, most))
+        return self._exact[total, dtype]
+
+    def _variable(self, interval: Interval, multiple: int = 1) -> Form:
+        low, high = interval
+        if low == high:
+            return exactly(low)
+        unknown = Unknown(multiple)
+        self._intervals[unknown] = low + -low % multiple, high - high % multiple
+        return affine.of(unknown)
+
+    def _unknown(self, unknown: Unknown, dtype: DType) -> Form:
+        if unknown not in self._exact:
+            found: Form | Interval | None = self._given.get(unknown, unknown.bounds)
+            if found is None and unknown.operation and self._depth < _MAX_DEPTH:
+                self._depth += 1
+                found = self._result(unknown, dtype)
+                self._depth -= 1
+            if not isinstance(found, Form):
+                least, most = limits = integer_range(dtype)
+                fits = found is not None and least <= found[0] and found[1] <= most
+                found = self._variable(found if found and fits else limits, unknown.multiple)
+            self._exact[unknown] = found
+        return self._exact[unknown]
+
+    def _result(self, unknown: Unknown, dtype: DType) -> Form | Interval | None:
+        operation, operands, tag = unknown.operation, unknown.operands, unknown.tag
+        if isinstance(tag, tuple):
+            return self._wrapped(self.exact(operands[0], tag[0]), dtype)
+        if operation == "same":
+            return self.exact(operands[0], dtype)
+        if operation == "select":
+            return self._select(unknown, dtype)
+        if operation == "counter":
+            return self._counter(unknown.multiple, *(self.exact(o, i64) for o in operands))
+        left, right = (self.exact(operand, tag or dtype) for operand in operands)
+        if operation in ("min", "max"):
+            return self._extreme(1 if operation == "min" else -1, left, right)
+        if operation in _OPPOSITES:
+            return self._comparison(operation, minus(left, right))
+        return self._arithmetic(operation, left, right, dtype)
+
+    def _select(self, unknown: Unknown, dtype: DType) -> Form:
+        condition, *arms = unknown.operands
+        if (holds := self.truth(condition)) is not None:
+            return self.exact(arms[not holds], dtype)
+        first, second = (self.exact(arm, dtype) for arm in arms)
+        ends = (
+            *self.given(condition, True).interval(first),
+            *self.given(condition, False).interval(second),
+        )
+        result = self._variable((min(ends), max(ends)), unknown.multiple)
+        self._choices |= {chosen: (condition, first, second) for chosen, _ in result.terms}
+        return result
+
+    def _counter(self, multiple: int, start: Form, stop: Form, step: Form) -> Form | None:
+        # A step is never 0.
+        smallest, largest = self.interval(step)
+        if smallest < 0 < largest:
+            return None
+        sign = 1 if smallest >= 0 else -1
+        if not (start.terms or stop.terms or step.terms) and step.constant:
+            rounds = range(start.constant, stop.constant, step.constant)
+            stop = exactly(rounds[-1] + sign) if rounds else stop
+        counter = self._variable(integer_range(i64), multiple)
+        self._add_fact(affine.scale(minus(counter, start), sign))
+        self._add_fact(minus(affine.scale(minus(stop, counter), sign), _ONE))
+        return counter
+
+    def _extreme(self, sign: int, left: Form, right: Form) -> Form:
+        """`sign` is 1 for the minimum, and -1 for the maximum."""
+        low, high = self.interval(affine.scale(minus(right, left), sign))
+        if low >= 0 or high <= 0:
+            return left if low >= 0 else right
+        result = self._variable(
+            _corners(min if sign > 0 else max, *map(self.interval, (left, right)))
+        )
+        self._facts += [affine.scale(minus(s, result), sign) for s in (left, right) if s.terms]
+        return result
+
+    def _comparison(self, operation: Any, difference: Form) -> Interval:
+        low, high = self.interval(difference)
+        results = {int(operation(d, 0)) for d in (low, high, min(max(0, low), high))}
+        return min(results), max(results)
+
+    def _arithmetic(
+        self, operation: Any, left: Form, right: Form, dtype: DType
+    ) -> Form | Interval | None:
+        a, b = self.interval(left), self.interval(right)
+        if operation is operator.mul:
+            if left.terms and right.terms:
+                return _corners(operation, a, b)
+            varying, fixed = (left, right) if left.terms else (right, left)
+            return self._wrapped(affine.scale(varying, fixed.constant), dtype)
+        if operation is operator.and_:
+            if dtype is bool_:
+                return _corners(operation, a, b)
+            return min(((0, high) for low, high in (a, b) if low >= 0), default=None)
+        if b[0] < 0:
+            return None
+        # A divisor is never 0.
+        divisor = max(b[0], 1), max(b[1], 1)
+        if operation is operator.floordiv:
+            return _corners(operation, a, divisor)
+        if operation is operator.mod:
+            if not right.terms and _grain(left) % divisor[0] == 0:
+                return exactly(left.constant % divisor[0])
+            remainder = self._variable((0, min(a[1] if a[0] >= 0 else b[1], divisor[1] - 1)))
+            # The division may be in an arm that is not taken, so it must not imply `right > 0`.
+            if right.terms and b[0] > 0:
+                self._facts.append(minus(minus(right, remainder), _ONE))
+            return remainder
+        if operation in (operator.lshift, operator.rshift):
+            return _corners(operation, a, b) if b[1] < dtype.bits else None
+        if operation in (operator.or_, operator.xor) and a[0] >= 0:
+            if dtype is bool_:
+                return _corners(operation, a, b)
+            return 0, (1 << max(a[1], b[1]).bit_length()) - 1
+        return None
+
+    def _assume(self, condition: Form, holds: bool, levels: int = _MAX_CLAUSES) -> None:
+        unknown = alone(condition)
+        if unknown is None or (unknown, holds) in self._assumed or not levels:
+            return
+        self._assumed.add((unknown, holds))
+        operation, operands = unknown.operation, unknown.operands
+        self._depth += 1
+        if operation in _OPPOSITES:
+            difference = minus(*(self.exact(operand, unknown.tag) for operand in operands))
+            self._assume_comparison(operation if holds else _OPPOSITES[operation], difference)
+        elif operation is (operator.and_ if holds else operator.or_):
+            for operand in operands:
+                self._assume(operand, holds, levels - 1)
+        elif operation is operator.xor and operands[1] == _ONE:
+            self._assume(operands[0], not holds, levels - 1)
+        elif operation == "select":
+            # This is how `and`, `or` and an early `return` come out.
+            test, if_true, if_false = operands
+            for taken, arm, other in (True, if_true, if_false), (False, if_false, if_true):
+                if (exactly(not taken) if other == test else other) == exactly(not holds):
+                    self._assume(test, taken, levels - 1)
+                    self._assume(arm, holds, levels - 1)
+        self._depth -= 1
+        self._exact[unknown] = exactly(holds)
+
+    def _assume_comparison(self, operation: Any, difference: Form) -> None:
+        if operation is operator.ne:
+            low, high = self.interval(difference)
+            operation = operator.gt if low == 0 else operator.lt if high == 0 else None
+        for sign in 1, -1:
+            if operation and not operation(-sign, 0):
+                self._add_fact(minus(affine.scale(difference, sign), exactly(not operation(0, 0))))
+
+    def _add_fact(self, fact: Form) -> None:
+        grain = _grain(fact) or 1
+        fact = fact._replace(constant=fact.constant - fact.constant % grain)
+        slack = self._plain(fact)[1]
+        # A fact that cannot hold is in code that never runs.
+        for unknown, factor in fact.terms if slack >= 0 else ():
+            low, high = self._intervals[unknown]
+            reach = slack // abs(factor)
+            reach -= reach % unknown.multiple
+            self._intervals[unknown] = (
+                (max(low, high - reach), high) if factor > 0 else (low, min(high, low + reach))
+            )
+        if len(fact.terms) > 1:
+            self._facts.append(fact)
+        for unknown, factor in fact.terms:
+            if unknown in self._choices and self._depth < _MAX_DEPTH:
+                self._rule_out_an_arm(_sum(fact, affine.of(unknown), -factor), unknown, factor)
+
+    def _rule_out_an_arm(self, rest: Form, unknown: Unknown, factor: int) -> None:
+        """From `0 <= i < (n if c else 0)` follow `c` and `i < n`."""
+        condition, *arms = self._choices[unknown]
+        facts = [_sum(rest, arm, factor) for arm in arms]
+        possible = [self._plain(fact)[1] >= 0 for fact in facts]
+        if possible[0] != possible[1]:
+            self._depth += 1
+            self._assume(condition, possible[0])
+            self._add_fact(facts[possible[1]])
+            self._depth -= 1
+
+
+def _sum(left: Form, right: Form, times: int) -> Form:
+    """`left + times * right`, however many terms that has."""
+    terms = dict(left.terms)
+    for unknown, factor in right.terms:
+        terms[unknown] = terms.get(unknown, 0) + factor * times
+    kept = frozenset(term for term in terms.items() if term[1])
+    return Form(kept, left.constant + right.constant * times)
+
+
+def minus(left: Form, right: Form) -> Form:
+    return _sum(left, right, -1)

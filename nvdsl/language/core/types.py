@@ -1,0 +1,191 @@
+"""The types of numbers, and the type that an operation on two of them gives."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+
+from nvdsl.errors import ArgumentError, CompileError
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.trace import tracing
+
+_BY_NUMPY: dict[np.dtype[Any], DType] = {}
+
+
+class DType(type):
+    """A type of number. Calling one converts: `nv.f32(x)`.
+
+    The types are classes so that a type checker accepts them as annotations.
+    """
+
+    _numpy: np.dtype[Any]
+    #: NumPy's letter: b, i, u or f.
+    _kind: str
+    bits: int
+    itemsize: int
+
+    def __new__(cls, name: str, bases: Any, members: Any, numpy: Any) -> DType:
+        self = super().__new__(cls, name, bases, members)
+        self._numpy = np.dtype(numpy)
+        self._kind = self._numpy.kind if self._numpy.kind in "biu" else "f"
+        self.itemsize = self._numpy.itemsize
+        self.bits = 1 if self._kind == "b" else 8 * self.itemsize
+        _BY_NUMPY[self._numpy] = self
+        return self
+
+    def __init__(cls, name: str, bases: Any, members: Any, numpy: Any) -> None:
+        super().__init__(name, bases, members)
+
+    def __call__(cls, value: Any) -> Any:
+        if tracing() is None:
+            return host_scalar(value, cls, "the value")
+        from nvdsl.language.core.conversion import convert
+
+        return convert(value, cls)
+
+    def __eq__(cls, other: object) -> bool:
+        """As for NumPy's dtypes, `x.dtype == np.float32` and `x.dtype == "float32"` hold."""
+        return cls is other or (not isinstance(other, DType | None) and cls._numpy == other)
+
+    def __hash__(cls) -> int:
+        return hash(cls._numpy)
+
+    def __repr__(cls) -> str:
+        return cls.__name__
+
+    @property
+    def dtype(cls) -> np.dtype[Any]:
+        """The same type in NumPy, which therefore accepts this one wherever it takes a type."""
+        return cls._numpy
+
+    @property
+    def is_float(cls) -> bool:
+        return cls._kind == "f"
+
+    @property
+    def is_integer(cls) -> bool:
+        return cls._kind in "iu"
+
+    @property
+    def is_signed(cls) -> bool:
+        return cls._kind in "if"
+
+
+if TYPE_CHECKING:
+    from nvdsl.language.core.values import Scalar
+
+    class _Number(Scalar):
+        def __init__(self, value: Any) -> None: ...
+else:
+    _Number = object
+
+
+# fmt: off
+class bool_(_Number, metaclass=DType, numpy=np.bool_): ...
+class i8(_Number, metaclass=DType, numpy=np.int8): ...
+class i16(_Number, metaclass=DType, numpy=np.int16): ...
+class i32(_Number, metaclass=DType, numpy=np.int32): ...
+class i64(_Number, metaclass=DType, numpy=np.int64): ...
+class u8(_Number, metaclass=DType, numpy=np.uint8): ...
+class u16(_Number, metaclass=DType, numpy=np.uint16): ...
+class u32(_Number, metaclass=DType, numpy=np.uint32): ...
+class u64(_Number, metaclass=DType, numpy=np.uint64): ...
+class f8e4m3(_Number, metaclass=DType, numpy=ml_dtypes.float8_e4m3fn): ...
+class f8e5m2(_Number, metaclass=DType, numpy=ml_dtypes.float8_e5m2): ...
+class f16(_Number, metaclass=DType, numpy=np.float16): ...
+class bf16(_Number, metaclass=DType, numpy=ml_dtypes.bfloat16): ...
+class f32(_Number, metaclass=DType, numpy=np.float32): ...
+class f64(_Number, metaclass=DType, numpy=np.float64): ...
+# fmt: on
+
+
+FP8: tuple[DType, ...] = (f8e4m3, f8e5m2)
+UNSIGNED: dict[int, DType] = {8: u8, 16: u16, 32: u32, 64: u64}
+_FLOAT_TYPES = {"f16": "F16Type", "bf16": "BF16Type", "f32": "F32Type", "f64": "F64Type"}
+
+
+def as_dtype(dtype: Any) -> DType:
+    """Accepts NumPy's and Python's types beside our own."""
+    if isinstance(dtype, DType):
+        return dtype
+    try:
+        if dtype is not None:
+            return _BY_NUMPY[np.dtype(dtype)]
+    except (TypeError, KeyError, ValueError):
+        pass
+    raise CompileError(f"{dtype!r} is not a type that kernels have", "Use one such as nv.f32.")
+
+
+def register_type(dtype: DType, length: int | None = None) -> Any:
+    """The MLIR type of a value. LLVM has no fp8, so that travels as its bits."""
+    name = _FLOAT_TYPES.get(dtype.__name__)
+    element = getattr(ir, name).get() if name else ir.IntegerType.get_signless(dtype.bits)
+    return element if length is None else ir.VectorType.get([length], element)
+
+
+def storage_dtype(dtype: DType) -> DType:
+    return u8 if dtype is bool_ else dtype
+
+
+def python_type(dtype: DType) -> type:
+    return float if dtype.is_float else int if dtype.is_integer else bool
+
+
+def integer_range(dtype: DType) -> tuple[int, int]:
+    """The least and the greatest value of an integer type, or of bool."""
+    least = -(1 << dtype.bits - 1) if dtype.is_signed else 0
+    return least, least + (1 << dtype.bits) - 1
+
+
+def fits(value: int, dtype: DType) -> bool:
+    least, most = integer_range(dtype)
+    return least <= value <= most
+
+
+def host_scalar(value: Any, dtype: DType, name: str) -> Any:
+    """Converts outside a kernel, to a NumPy scalar."""
+    if not isinstance(value, int | float | np.generic) or isinstance(value, np.complexfloating):
+        raise ArgumentError(f"{name} is a {type(value).__name__}, not a number", f"Pass a {dtype}.")
+    is_finite = isinstance(value, int) or np.isfinite(value)
+    too_large = isinstance(value, int) and abs(value) > sys.float_info.max
+    if too_large or (dtype.is_integer and not (is_finite and fits(int(value), dtype))):
+        raise ArgumentError(f"{name} is {value}, which does not fit {dtype}", "Use a wider type.")
+    return dtype._numpy.type(int(value) if dtype.is_integer else value)
+
+
+def literal_dtype(value: bool | int | float) -> DType:
+    """The type that a literal takes when nothing beside it has one."""
+    if isinstance(value, bool):
+        return bool_
+    if isinstance(value, float):
+        return f64
+    return u64 if value >= 1 << 63 else i64
+
+
+@functools.cache
+def promote(left: DType, right: DType) -> DType:
+    """The type of an operation on two run-time values."""
+    if left is right or right is bool_:
+        return left
+    if left is bool_:
+        return right
+    wider = left if left.bits >= right.bits else right
+    if left.is_float and right.is_float:
+        return f32 if left.bits == right.bits else wider
+    if left.is_float or right.is_float:
+        return f64 if f64 in (left, right) else f32
+    if u64 in (left, right) and left.is_signed != right.is_signed:
+        raise CompileError(
+            f"no integer type holds both {left} and {right}",
+            "Convert one side, with nv.u64(...) or nv.i64(...).",
+        )
+    return _BY_NUMPY[np.promote_types(left._numpy, right._numpy)]
+
+
+def limits(dtype: DType) -> Any:
+    describe: Any = ml_dtypes.finfo if dtype.is_float else np.iinfo
+    return describe(dtype._numpy)

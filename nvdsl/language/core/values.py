@@ -1,0 +1,418 @@
+"""Run-time values: scalars, and the vectors and fragments that hold several to a thread."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol
+
+import numpy as np
+
+from nvdsl.errors import CompileError
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import create, emit, vector
+from nvdsl.ir.trace import Scope, Trace, current
+from nvdsl.language.core import affine, types
+from nvdsl.language.core.in_place import note_update
+from nvdsl.language.core.kinds import is_library
+from nvdsl.language.core.types import DType
+
+PythonNumber = bool | int | float
+
+
+class Layout(Protocol):
+    """How the several numbers of a value are arranged."""
+
+    @property
+    def length(self) -> int:
+        """How many of them one thread holds."""
+
+    @property
+    def value_class(self) -> type[Value]: ...
+
+    def broadcast_with(self, other: Layout) -> Layout: ...
+
+    def positions_in(self, source: Any) -> Sequence[int]:
+        """For each register, the register of a narrower layout that broadcasts to it."""
+
+
+def check_in_scope(scope: Scope) -> Trace:
+    trace = current()
+    if scope.trace is trace:
+        return trace
+    if scope.trace is None and list(scope.outwards())[-1].trace is trace:
+        error = CompileError(
+            "this uses a value that was made inside a run-time branch or loop, after its end",
+            "Assign it to a variable that is also set before the branch or loop. A function given "
+            "to a fragment's map must return it.",
+        )
+        error.related += (
+            [("the value was made under this line", scope.place)] if scope.place else []
+        )
+        raise error
+    raise CompileError(
+        "this uses a run-time value of another kernel or host program", "Pass it as an argument."
+    )
+
+
+def _binary(operation: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Value, other: Any) -> Any:
+        from nvdsl.language.core.arithmetic import binary
+
+        if not is_number(other):
+            return NotImplemented
+        return binary(operation, other, self) if reflected else binary(operation, self, other)
+
+    return method
+
+
+def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def method(self: Value, other: Any) -> Any:
+        result = operation(self, other)
+        if self._layout and isinstance(result, Value) and result is not self:
+            note_update(self, result)
+        return result
+
+    return method
+
+
+def _unary(operation: Callable[[Any], Any]) -> Callable[..., Any]:
+    def method(self: Value) -> Any:
+        from nvdsl.language.core.arithmetic import unary
+
+        return unary(operation, self)
+
+    return method
+
+
+class Value:
+    """A number, or several, that exists only when the kernel runs."""
+
+    dtype: DType
+    _layout: Any = None
+    #: A Python float: an f64 that takes the type of the sized float it meets, as in NumPy 2.
+    _weak = False
+    #: For a Python float that comes from narrow data: the same, computed in f32.
+    _single: Value | None = None
+    #: For `in_place`: the count of operations at its last use, and what it is an update of.
+    _used_at = -1
+    _original: Value | None = None
+    _form: affine.Form | None = None
+    _mlir: Any
+    _scope: Scope
+
+    # Makes NumPy's scalars leave an operation to the reflected methods below.
+    __array_ufunc__ = None
+
+    __add__, __radd__ = _binary(operator.add), _binary(operator.add, True)
+    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, True)
+    __mul__, __rmul__ = _binary(operator.mul), _binary(operator.mul, True)
+    __truediv__, __rtruediv__ = _binary(operator.truediv), _binary(operator.truediv, True)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv), _binary(operator.floordiv, True)
+    __mod__, __rmod__ = _binary(operator.mod), _binary(operator.mod, True)
+    __pow__, __rpow__ = _binary(operator.pow), _binary(operator.pow, True)
+    __lshift__, __rlshift__ = _binary(operator.lshift), _binary(operator.lshift, True)
+    __rshift__, __rrshift__ = _binary(operator.rshift), _binary(operator.rshift, True)
+    __and__, __rand__ = _binary(operator.and_), _binary(operator.and_, True)
+    __or__, __ror__ = _binary(operator.or_), _binary(operator.or_, True)
+    __xor__, __rxor__ = _binary(operator.xor), _binary(operator.xor, True)
+    __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
+    __imul__, __itruediv__ = _in_place(operator.mul), _in_place(operator.truediv)
+    __ifloordiv__, __imod__ = _in_place(operator.floordiv), _in_place(operator.mod)
+    __ilshift__, __irshift__ = _in_place(operator.lshift), _in_place(operator.rshift)
+    __iand__, __ior__ = _in_place(operator.and_), _in_place(operator.or_)
+    __ixor__, __ipow__ = _in_place(operator.xor), _in_place(operator.pow)
+    __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
+    __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
+    __eq__: Callable[..., Any] = _binary(operator.eq)
+    __ne__: Callable[..., Any] = _binary(operator.ne)
+    __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
+    __abs__, __invert__ = _unary(operator.abs), _unary(operator.invert)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def astype(self, dtype: Any) -> Any:
+        """The value converted to another type; the same as `dtype(value)`."""
+        return types.as_dtype(dtype)(self)
+
+    def __bool__(self) -> NoReturn:
+        raise CompileError(
+            "Python needs the truth of this value now, but it is known only at run time",
+            "If this line is in a helper, put @nv.func on it. Functions such as sorted() and a "
+            "list comprehension's `if` take only compile-time values.",
+        )
+
+    def __index__(self) -> int:
+        raise CompileError(
+            "this needs a compile-time integer, and got a run-time value",
+            "Mark the parameter nv.Const[int], or loop with nv.unroll(range(n)). For an array "
+            "with run-time indices use nv.local(...). In a helper, `range` needs @nv.func.",
+        )
+
+    def __float__(self) -> NoReturn:
+        raise CompileError(
+            "this needs a compile-time number, and got a run-time value",
+            "Use nvdsl's own function or type, such as nv.sqrt or nv.f32, or put @nv.func on "
+            "the helper.",
+        )
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        # An array of objects would compute by other rules than an array of numbers.
+        raise CompileError(
+            "a NumPy array cannot hold run-time values",
+            "Use Python's sum, min or max on a list, or make a vector with nv.vector([...]).",
+        )
+
+    def __hash__(self) -> NoReturn:
+        raise CompileError(
+            "a run-time value cannot be a key of a dict or a member of a set",
+            "Compare it with each case, or index an array with it.",
+        )
+
+    def __format__(self, spec: str) -> NoReturn:
+        raise CompileError(
+            "a run-time value has no text while the kernel is being compiled",
+            "Give it to print() directly or in an f-string, in a kernel or an @nv.func.",
+        )
+
+    def __str__(self) -> NoReturn:
+        self.__format__("")
+
+    def __repr__(self) -> str:
+        return f"<run-time {describe(self)}>"
+
+    def __copy__(self) -> Value:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Value:
+        return self
+
+
+class Scalar(Value):
+    """One number in each thread."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """To the user's `isinstance` and `match`, in code that is not rewritten, it is a number."""
+        frame = sys._getframe(1)
+        while frame.f_globals.get("__name__") in ("abc", "functools") and frame.f_back:
+            frame = frame.f_back
+        if is_library(frame.f_globals.get("__name__")):
+            return type(self)
+        return types.python_type(self.dtype)
+
+
+@dataclass(frozen=True)
+class VectorLayout:
+    length: int
+
+    @property
+    def value_class(self) -> type[Value]:
+        return Vector
+
+    def broadcast_with(self, other: Layout) -> Layout:
+        raise CompileError(
+            f"{self} and {other} cannot be combined element by element", "Give both one length."
+        )
+
+    def positions_in(self, source: Any) -> Sequence[int]:
+        return range(self.length)
+
+    def __str__(self) -> str:
+        return f"a vector of {self.length}"
+
+
+class Vector(Value):
+    """A few numbers in each thread, with elementwise arithmetic, as from `x[i : i + 4].load()`."""
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (len(self),)
+
+    def __len__(self) -> int:
+        return int(self._layout.length)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(elements(self))
+
+    def __getitem__(self, index: int | slice) -> Any:
+        positions = range(len(self))[index]
+        if isinstance(positions, int):
+            element = wrap(vector.extract(raw(self), [], [positions]), self.dtype, weak=self._weak)
+            element._single = None if self._single is None else elements(self._single)[positions]
+            return element
+        if not positions:
+            raise CompileError(
+                f"the slice of {self._layout} is empty", "Keep at least one element."
+            )
+        return permute(self, positions, VectorLayout(len(positions)))
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise CompileError(
+            "a vector cannot be changed in place",
+            "Build a new one with nv.vector([...]), or use an array from nv.local(...).",
+        )
+
+    def sum(self) -> Any:
+        from nvdsl.language.core.conversion import for_sum
+
+        return reduce_pairwise(operator.add, elements(for_sum(self)))
+
+    def min(self) -> Any:
+        from nvdsl.language.core.arithmetic import minimum
+
+        return reduce_pairwise(minimum, elements(self))
+
+    def max(self) -> Any:
+        from nvdsl.language.core.arithmetic import maximum
+
+        return reduce_pairwise(maximum, elements(self))
+
+
+def reduce_pairwise(combine: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
+    """Reduces as a tree, which has the shortest chain of dependent instructions."""
+    if len(items) == 1:
+        return items[0]
+    half = len(items) // 2
+    return combine(reduce_pairwise(combine, items[:half]), reduce_pairwise(combine, items[half:]))
+
+
+def is_number(value: Any) -> bool:
+    if isinstance(value, np.generic):
+        return value.dtype in types._BY_NUMPY
+    return isinstance(value, Value | int | float)
+
+
+def is_literal(value: Any) -> bool:
+    # NumPy's float64 is a Python float by inheritance, but it has a type of its own.
+    return isinstance(value, int | float) and not isinstance(value, np.generic)
+
+
+def is_python_float(value: Any) -> bool:
+    return (
+        value._weak if isinstance(value, Value) else is_literal(value) and isinstance(value, float)
+    )
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Value):
+        kind = "float" if value._weak else str(value.dtype)
+        return f"{value._layout} of {kind}" if value._layout else kind
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def wrap(
+    mlir: Any,
+    dtype: DType,
+    layout: Any = None,
+    *,
+    weak: bool = False,
+    form: affine.Form | None = None,
+) -> Any:
+    value: Value = object.__new__(layout.value_class if layout else Scalar)
+    value._mlir, value._scope = mlir, current().scope
+    value.dtype, value._layout, value._weak, value._form = dtype, layout, weak, form
+    return value
+
+
+def raw(value: Value) -> Any:
+    """The MLIR value, after checking that it can be seen from here."""
+    trace = check_in_scope(value._scope)
+    if value._layout:
+        value._used_at = trace.operations
+    return value._mlir
+
+
+def mlir_type(dtype: DType, layout: Any) -> Any:
+    return types.register_type(dtype, layout.length if layout else None)
+
+
+def form_of(value: Any) -> affine.Form:
+    if not isinstance(value, Value):
+        return affine.exactly(value)
+    if value._form is None:
+        value._form = affine.opaque()
+    return value._form
+
+
+def multiple_of(value: Any) -> int:
+    return form_of(value).multiple
+
+
+def constant(number: PythonNumber, dtype: DType) -> Scalar:
+    """A literal as a value of `dtype`."""
+    if dtype in types.FP8:
+        bits = int(np.array(number, dtype._numpy).view(np.uint8))
+        return wrap(raw(constant(bits, types.u8)), dtype)  # type: ignore[no-any-return]
+    if dtype.is_integer and not types.fits(int(number), dtype):
+        raise CompileError(
+            f"{number} does not fit {dtype}", "Convert the other operand to a wider type first."
+        )
+
+    def make() -> Any:
+        register = types.register_type(dtype)
+        if dtype.is_float:
+            value = ir.FloatAttr.get(register, float(number))
+            return wrap(emit("arith.constant", [], register, value=value), dtype)
+        whole = int(bool(number)) if dtype is types.bool_ else int(number)
+        signed = whole - (1 << dtype.bits) if whole >> dtype.bits - 1 > 0 else whole
+        mlir = emit("arith.constant", [], register, value=ir.IntegerAttr.get(register, signed))
+        return wrap(mlir, dtype, form=affine.exactly(whole))
+
+    # The text tells 0.0 from -0.0, and makes NaN equal to itself.
+    return current().keep((dtype, repr(number)), make)  # type: ignore[no-any-return]
+
+
+def elements(value: Value) -> list[Any]:
+    """The scalars that one thread holds."""
+    if value._layout is None:
+        return [value]
+    parts = [types.register_type(value.dtype)] * value._layout.length
+    results = create("vector.to_elements", [raw(value)], parts).results
+    return [wrap(mlir, value.dtype, weak=value._weak) for mlir in results]
+
+
+def from_elements(scalars: Sequence[Value], layout: Any) -> Any:
+    if layout is None:
+        return scalars[0]
+    dtype = scalars[0].dtype
+    mlir = emit("vector.from_elements", list(map(raw, scalars)), mlir_type(dtype, layout))
+    return wrap(mlir, dtype, layout, weak=scalars[0]._weak)
+
+
+def permute(value: Value, positions: Sequence[int], layout: Any) -> Any:
+    mlir = vector.shuffle(raw(value), raw(value), list(positions))
+    result = wrap(mlir, value.dtype, layout, weak=value._weak)
+    if value._single is not None:
+        result._single = permute(value._single, positions, layout)
+    return result
+
+
+def broadcast(value: Value, layout: Any) -> Any:
+    if value._layout == layout:
+        return value
+    if value._layout is None:
+        mlir = emit("vector.broadcast", [raw(value)], mlir_type(value.dtype, layout))
+        return wrap(mlir, value.dtype, layout, weak=value._weak)
+    return permute(value, layout.positions_in(value._layout), layout)
+
+
+def common_layout(operands: Sequence[Any]) -> Any:
+    layout = None
+    for operand in operands:
+        other = operand._layout if isinstance(operand, Value) else None
+        if other is not None and other != layout:
+            layout = other if layout is None else layout.broadcast_with(other)
+    return layout
+
+
+def map_elements(function: Callable[..., Value], *operands: Value) -> Any:
+    """Applies a function of scalars to each element of operands that have one layout."""
+    results = [function(*scalars) for scalars in zip(*map(elements, operands), strict=True)]
+    return from_elements(results, operands[0]._layout)

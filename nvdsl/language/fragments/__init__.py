@@ -1,0 +1,1 @@
+"""Matrices in the registers of cooperating threads."""

@@ -1,1 +1,0 @@
-"""Hopper's features, one to a file."""

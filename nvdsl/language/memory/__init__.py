@@ -1,0 +1,1 @@
+"""Tensors: their allocation, indexing, loads, stores and atomics."""

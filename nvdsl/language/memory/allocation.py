@@ -1,0 +1,220 @@
+"""Tensors that a kernel declares for itself, in shared memory or in a thread's registers."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from nvdsl.device import SharedRegion
+from nvdsl.errors import CompileError, Place
+from nvdsl.ir import bindings
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import create, gpu, memref
+from nvdsl.ir.trace import assigned_name, current, device_target, user_place
+from nvdsl.language.core import types, values
+from nvdsl.language.core.conversion import choice, raw_index, static_integer
+from nvdsl.language.core.types import DType
+from nvdsl.language.memory.buffers import Memory, Storage, workgroup_space
+from nvdsl.language.memory.tensors import Swizzle, Tensor
+from nvdsl.runtime.spans import VECTOR_BYTES
+from nvdsl.runtime.tensor_maps import SWIZZLE_MODES
+from nvdsl.runtime.views import row_major_strides
+
+MAX_STATIC_SHARED_BYTES = 48 * 1024
+MAX_LOCAL_BYTES = 512 * 1024
+TMA_TILE_ALIGNMENT = 128
+#: A swizzle's pattern repeats after this many rows.
+SWIZZLE_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The shape, type and swizzle of a tile in shared memory, as `tensor_map.tile` gives them."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    swizzle: int | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """How many bytes a copy of the whole tile moves."""
+        return math.prod(self.shape) * types.as_dtype(self.dtype).itemsize
+
+
+class _Buffer(NamedTuple):
+    name: str
+    mlir: Any
+    nbytes: int
+    alignment: int
+    place: Place
+
+
+@dataclass
+class SharedPlan:
+    """A kernel's shared tensors, which get their places once all of them are known."""
+
+    buffers: list[_Buffer] = field(default_factory=list)
+    regions: tuple[SharedRegion, ...] = ()
+    dynamic_bytes: int = 0
+
+    def lay_out(self) -> None:
+        # A loop that was traced twice leaves its first tensors unused.
+        for buffer in list(self.buffers):
+            if next(iter(buffer.mlir.uses), None) is None:
+                self.buffers = [other for other in self.buffers if other is not buffer]
+                buffer.mlir.owner.erase()
+        padded = sum(buffer.nbytes + buffer.alignment for buffer in self.buffers)
+        if padded <= MAX_STATIC_SHARED_BYTES:
+            self._lay_out_statically()
+        else:
+            self._lay_out_dynamically()
+
+    def _lay_out_statically(self) -> None:
+        """A symbol for each tensor lets the simulator see an overrun from one into the next."""
+        for buffer in self.buffers:
+            bindings.memref.global_(
+                buffer.mlir.owner.attributes["name"].value,
+                buffer.mlir.type,
+                sym_visibility="private",
+                initial_value=ir.UnitAttr.get(),
+                alignment=buffer.alignment,
+                ip=ir.InsertionPoint.at_block_begin(current().symbols),
+            )
+
+    def _lay_out_dynamically(self) -> None:
+        self.buffers.sort(key=lambda buffer: -buffer.alignment)
+        self._place(gap=VECTOR_BYTES)
+        if self.dynamic_bytes > device_target("shared memory").max_shared_bytes:
+            self._place(gap=0)
+        byte = ir.IntegerType.get_signless(8)
+        whole = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], byte, None, workgroup_space())
+        with current().prologue():
+            window = gpu.dynamic_shared_memory(whole)
+            for buffer, region in zip(self.buffers, self.regions, strict=True):
+                view = memref.view(buffer.mlir.type, window, raw_index(region.offset), [])
+                buffer.mlir.replace_all_uses_with(view)
+                buffer.mlir.owner.erase()
+
+    def _place(self, gap: int) -> None:
+        """An overrun shows only if it lands in a gap. One after a swizzled tile costs 1 KiB."""
+        regions, free = [], 0
+        for buffer in self.buffers:
+            regions.append(
+                SharedRegion(buffer.name, _round_up(free, buffer.alignment), buffer.nbytes)
+            )
+            self.dynamic_bytes = regions[-1].offset + buffer.nbytes
+            free = self.dynamic_bytes + (gap if buffer.alignment <= TMA_TILE_ALIGNMENT else 0)
+        self.regions = tuple(regions)
+
+
+def shared_plan() -> SharedPlan:
+    trace = current()
+
+    def make() -> SharedPlan:
+        plan = SharedPlan()
+        trace.finishers.append(plan.lay_out)
+        return plan
+
+    return trace.keep(SharedPlan, make)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def _static_shape(shape: Any) -> tuple[int, ...]:
+    sides = shape if isinstance(shape, tuple | list) else (shape,)
+    return tuple(static_integer(side, "a side of the shape", 1, 2**31) for side in sides)
+
+
+def reserve_shared(name: str, shape: tuple[int, ...], dtype: DType, alignment: int) -> Memory:
+    device_target("shared memory")
+    plan, element = shared_plan(), types.register_type(types.storage_dtype(dtype))
+    # The number keeps the symbol apart from PTX's own words, the kernel and its namesakes.
+    symbol = f"{re.sub(r'[^A-Za-z0-9]', '_', name)}${len(plan.buffers)}"
+    with current().prologue():
+        mlir = memref.get_global(ir.MemRefType.get(shape, element, None, workgroup_space()), symbol)
+    plan.buffers.append(
+        _Buffer(name, mlir, math.prod(shape) * dtype.itemsize, alignment, user_place())
+    )
+    return Memory(mlir, "shared", alignment, Storage(name))
+
+
+def shared(
+    shape: Any, dtype: Any = None, *, swizzle: int | None = None, stages: int | None = None
+) -> Tensor:
+    """A tensor that the threads of a block share. Its contents start undefined.
+
+    `shape` may be a tensor map's `.tile`, which brings the type and the swizzle. `stages` adds a
+    first axis of that many tiles.
+    """
+    if isinstance(shape, Tile):
+        if dtype is not None or swizzle is not None:
+            raise CompileError("a tile has its own type and swizzle", "Write nv.shared(tile).")
+        return shared_tiles(assigned_name("tile"), shape, stages)
+    sides = _static_shape(shape)
+    outer = () if stages is None else _static_shape(stages)
+    if swizzle:
+        tile = Tile(sides[-2:], dtype, swizzle)
+        return _allocate(assigned_name("tile"), tile, (*outer, *sides[:-2]))
+    if outer:
+        return _allocate(assigned_name("tile"), Tile(sides, dtype), outer)
+    element = types.as_dtype(dtype)
+    memory = reserve_shared(assigned_name("tensor"), sides, element, TMA_TILE_ALIGNMENT)
+    return Tensor(memory, element, sides, row_major_strides(sides), whole=True)
+
+
+def shared_tiles(name: str, tile: Tile, stages: int | None) -> Tensor:
+    return _allocate(name, tile, () if stages is None else _static_shape(stages))
+
+
+def _allocate(name: str, tile: Tile, outer: tuple[int, ...]) -> Tensor:
+    """Tiles one after the other, each starting where TMA and wgmma need it to."""
+    dtype, shape = types.as_dtype(tile.dtype), _static_shape(tile.shape)
+    size, span, swizzle = dtype.itemsize, tile.swizzle, None
+    choice(span, "swizzle", SWIZZLE_MODES)
+    alignment = max(TMA_TILE_ALIGNMENT, SWIZZLE_ROWS * (span or 0))
+    if span is None:
+        strides = row_major_strides(shape)
+        tile_bytes = _round_up(math.prod(shape) * size, alignment)
+    else:
+        if shape[-1] * size % span:
+            raise CompileError(
+                f"a row of {shape[-1]} {dtype} is {shape[-1] * size} bytes, which is not a "
+                f"multiple of the {span}-byte swizzle",
+                "Change the shape, or use a narrower swizzle.",
+            )
+        strides = row_major_strides((*shape[:-1], span // size))
+        panel_bytes = _round_up(math.prod(shape[:-1]) * span, alignment)
+        tile_bytes = shape[-1] * size // span * panel_bytes
+        swizzle = Swizzle(span, panel_bytes, len(outer) + len(shape) - 1)
+    memory = reserve_shared(name, (math.prod(outer) * tile_bytes // size,), dtype, alignment)
+    outer_strides = [stride * tile_bytes // size for stride in row_major_strides(outer)]
+    return Tensor(memory, dtype, (*outer, *shape), (*outer_strides, *strides), 0, swizzle)
+
+
+def local(shape: Any, dtype: Any) -> Tensor:
+    """An array of zeros that each thread has to itself.
+
+    It lives in registers as long as every index is known at compile time, after unrolling.
+    """
+    device_target("nv.local")
+    sides, element = _static_shape(shape), types.as_dtype(dtype)
+    nbytes = math.prod(sides) * element.itemsize
+    if nbytes > MAX_LOCAL_BYTES:
+        raise CompileError(
+            f"the array has {nbytes} bytes, and a thread may have {MAX_LOCAL_BYTES}",
+            "Pass a global array as scratch space.",
+        )
+    stored = types.register_type(types.storage_dtype(element))
+    with current().prologue():
+        mlir = memref.alloca(ir.MemRefType.get(sides, stored), [], [], alignment=VECTOR_BYTES)
+    memory = Memory(mlir, "local", VECTOR_BYTES, Storage(assigned_name("")))
+    for scope in current().scope.outwards():
+        memory.storage.mark(scope)
+    zero, count = values.constant(0, types.u8), values.constant(nbytes, types.i64)
+    operands = [memory.pointer(0), values.raw(zero), values.raw(count)]
+    create("llvm.intr.memset", operands, isVolatile=ir.BoolAttr.get(False))
+    return Tensor(memory, element, sides, row_major_strides(sides), whole=True)

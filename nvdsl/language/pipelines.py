@@ -1,0 +1,205 @@
+"""A ring of shared-memory slots between a producer and its consumers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from nvdsl.errors import CompileError
+from nvdsl.ir.builder import only_if
+from nvdsl.ir.trace import WARP, WARPGROUP, assigned_name, current, device_target
+from nvdsl.language.copy.tma import fence_async_proxy
+from nvdsl.language.core import types
+from nvdsl.language.core.arithmetic import where
+from nvdsl.language.core.bounds import within
+from nvdsl.language.core.conversion import integer, static_integer
+from nvdsl.language.core.indices import lane_idx
+from nvdsl.language.core.pytrees import Compound, sketch
+from nvdsl.language.core.values import raw
+from nvdsl.language.memory.allocation import Tile, local, shared_tiles
+from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.mma import wgmma
+from nvdsl.language.threads.clusters import cluster_size
+from nvdsl.language.threads.mbarriers import MBarrier, MBarriers, initialize
+from nvdsl.language.threads.synchronization import sync_warp
+
+_NO_SLOT = -1
+
+
+class _Cursor:
+    """A thread's place in the ring. It lives in registers, apart from any loop's variables."""
+
+    def __init__(self, stages: int, phase: int) -> None:
+        self._stages = stages
+        self._state = local(2, types.i32)
+        self._state[1] = phase
+
+    def advance(self) -> tuple[Any, Any]:
+        """Returns the stage and the phase, and moves on by one slot."""
+        stage, phase = self._state
+        if self._stages == 2:
+            # Double buffering needs no comparison.
+            self._state[0], self._state[1] = stage ^ 1, phase ^ stage
+        else:
+            wraps = stage == self._stages - 1
+            self._state[0], self._state[1] = where(wraps, 0, stage + 1), phase ^ wraps
+        return within(stage, 0, self._stages - 1), phase
+
+    def skip(self, count: Any) -> None:
+        position = self._state[0] + integer(count, "the count", types.i32)
+        self._state[0] = position % self._stages
+        self._state[1] ^= position // self._stages & 1
+
+
+class Slot(Compound):
+    """One stage of a pipeline: its tiles, and the barrier at which they become full."""
+
+    def __init__(self, ring: Pipeline, stage: Any) -> None:
+        self._ring = ring
+        self.stage = within(stage, 0, ring.stages - 1)
+
+    def __repr__(self) -> str:
+        return "a pipeline's slot"
+
+    def _parts(self) -> tuple[Any, Sequence[Any]]:
+        return self._ring, [self.stage]
+
+    @classmethod
+    def _from_parts(cls, fixed: Any, parts: Sequence[Any]) -> Self:
+        return cls(fixed, parts[0])
+
+    @property
+    def tiles(self) -> tuple[Tensor, ...]:
+        return tuple(stages.at(self.stage) for stages in self._ring.tiles)
+
+    @property
+    def full(self) -> MBarrier:
+        return self._ring.full[self.stage]
+
+    def release(self) -> None:
+        """Hands the slot back. Every consumer warp calls it once it has done reading."""
+        empty, blocks = self._ring.empty[self.stage], self._ring._blocks
+        sync_warp()
+        empty._release(lane_idx < blocks, lane_idx % blocks if blocks > 1 else None)
+
+
+class Pipeline:
+    """Made by `nv.pipeline`. Each thread keeps its own place in it, as producer and as consumer."""
+
+    def __init__(
+        self,
+        stages: int,
+        tiles: Sequence[Tile],
+        warps: int,
+        producer_threads: int | None,
+        blocks: int,
+    ) -> None:
+        name = assigned_name("pipeline")
+        self.stages = stages
+        #: For each tile, the tensor of all its stages.
+        self.tiles = tuple(
+            shared_tiles(f"{name}.tiles[{i}]", t, stages) for i, t in enumerate(tiles)
+        )
+        self.full = MBarriers(f"{name}.full", stages, producer_threads or 1)
+        self.empty = MBarriers(f"{name}.empty", stages, warps * blocks)
+        self._tma_bytes = None if producer_threads else sum(tile.nbytes for tile in tiles)
+        self._blocks = blocks
+        # Every slot starts empty, so the producer's first round waits for the phase before 0.
+        self._filling, self._reading = _Cursor(stages, 1), _Cursor(stages, 0)
+        #: The stage of the slot that wgmmas in flight may still be reading.
+        self._held = local((), types.i32)
+        self._held[()] = _NO_SLOT
+        initialize(self.full, self.empty)
+
+    def reserve(self) -> Slot:
+        """Waits for the next slot to be empty. For TMA, its barrier then expects all its bytes."""
+        stage, phase = self._filling.advance()
+        self.empty[stage].wait(phase)
+        if self._tma_bytes is not None:
+            self.full[stage].arrive(expect_bytes=self._tma_bytes)
+        return Slot(self, stage)
+
+    def acquire(self) -> Slot:
+        """Waits for the next slot to be full. It stays the consumer's until `slot.release()`."""
+        stage, phase = self._reading.advance()
+        self.full[stage].wait(phase)
+        return Slot(self, stage)
+
+    def skip(self, count: Any) -> None:
+        """Passes over slots that other consumers take."""
+        self._reading.skip(count)
+
+    @contextlib.contextmanager
+    def produce(self) -> Iterator[tuple[Any, ...]]:
+        """Gives an empty slot's tiles, and then the barrier to load them with."""
+        slot = self.reserve()
+        yield (*slot.tiles, slot.full)
+        if self._tma_bytes is None:
+            fence_async_proxy()
+            slot.full.arrive()
+
+    @contextlib.contextmanager
+    def consume(self) -> Iterator[tuple[Any, ...]]:
+        """Gives a full slot's tiles, and releases the slot once nothing reads it any more.
+
+        If wgmmas are reading it, that is at the end of the next `consume` or at `acc.wait()`.
+        """
+        slot, history = self.acquire(), wgmma.history()
+        first = len(history.events)
+        yield slot.tiles
+        scope, events = current().scope, history.events[first:]
+        if not any(is_commit for _, is_commit in events) or events[-1] == (scope, False):
+            slot.release()
+            return
+        newest = min(events.count((scope, True)), wgmma.MAX_PENDING) if self.stages > 1 else 0
+        wgmma.wait_products(newest)
+        if not newest:
+            slot.release()
+            return
+        self._release_held()
+        self._held[()] = slot.stage
+        if self._release_held not in history.after_full_wait:
+            history.after_full_wait.append(self._release_held)
+
+    def _release_held(self) -> None:
+        stage = self._held[()]
+        with only_if(raw(stage != _NO_SLOT)):
+            Slot(self, stage).release()
+        self._held[()] = _NO_SLOT
+
+
+def pipeline(
+    stages: int,
+    *tiles: Tile,
+    consumers: int = 1,
+    consumer_warps: int | None = None,
+    producer_threads: int | None = None,
+    multicast: bool = False,
+) -> Pipeline:
+    """A ring of `stages` slots that each hold the given tiles. It synchronises the block.
+
+    `consumers` warpgroups read each slot, or else `consumer_warps` warps. One thread fills it by
+    TMA, or else `producer_threads` threads with ordinary stores. With `multicast`, a slot is empty
+    only when it is so in every block of the cluster; end such a kernel with `nv.sync_cluster()`.
+    """
+    threads = device_target("nv.pipeline", sm=90).threads
+    for tile in tiles:
+        if not isinstance(tile, Tile):
+            raise CompileError(
+                f"a pipeline holds tiles, and got {sketch(tile)}",
+                "Pass a tensor map's .tile, or nv.Tile(shape, dtype, swizzle).",
+            )
+    if consumer_warps is None:
+        consumer_warps = (
+            static_integer(consumers, "consumers", 1, threads // WARPGROUP) * WARPGROUP // WARP
+        )
+    if producer_threads is not None:
+        static_integer(producer_threads, "producer_threads", 1, threads)
+    return Pipeline(
+        static_integer(stages, "stages", 1, 1024),
+        tiles,
+        static_integer(consumer_warps, "consumer_warps", 1, -(-threads // WARP)),
+        producer_threads,
+        cluster_size() if multicast else 1,
+    )

@@ -1,0 +1,1 @@
+"""`print` and f-strings on run-time values."""

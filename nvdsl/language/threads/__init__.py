@@ -1,0 +1,1 @@
+"""How threads cooperate: warps, barriers, reductions and clusters."""

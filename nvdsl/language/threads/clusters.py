@@ -1,0 +1,55 @@
+"""Clusters: blocks that run together, and reach one another's shared memory."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from nvdsl.errors import CompileError
+from nvdsl.ir.builder import nvvm, pointer_type
+from nvdsl.ir.trace import device_target
+from nvdsl.language.core.conversion import integer, raw_integer, static_integer
+from nvdsl.language.memory.buffers import ADDRESS_SPACES, Memory
+from nvdsl.language.memory.tensors import Tensor, require_tensor
+
+
+def cluster_size() -> int:
+    return math.prod(device_target("a cluster").cluster)
+
+
+def cluster_arrive(*, relaxed: bool = False) -> None:
+    """The first half of `sync_cluster()`, which does not wait."""
+    device_target("nv.cluster_arrive", sm=90)
+    nvvm.cluster_arrive_relaxed() if relaxed else nvvm.cluster_arrive()
+
+
+def cluster_wait() -> None:
+    """The second half of `sync_cluster()`."""
+    device_target("nv.cluster_wait", sm=90)
+    nvvm.cluster_wait()
+
+
+def sync_cluster(*, relaxed: bool = False) -> None:
+    """Waits for every thread of the cluster, and makes their writes visible to one another.
+
+    If `relaxed` it only waits, which saves a fence that lasts until all earlier stores are done.
+    """
+    device_target("nv.sync_cluster", sm=90)
+    cluster_arrive(relaxed=relaxed)
+    nvvm.cluster_wait()
+
+
+def remote_memory(memory: Memory, block: Any) -> Memory:
+    device_target("another block's shared memory", sm=90)
+    if isinstance(integer(block, "the block's rank"), int):
+        static_integer(block, "the block's rank in its cluster", 0, cluster_size() - 1)
+    rank = raw_integer(block, "the block's rank")
+    pointer = nvvm.mapa(pointer_type(ADDRESS_SPACES["remote"]), memory.pointer(0), rank)
+    return Memory(pointer, "remote", memory.alignment)
+
+
+def remote(tensor: Tensor, block: Any) -> Tensor:
+    """The same shared tensor in another block of the cluster, which must be known to be running."""
+    if require_tensor(tensor, "the first argument")._memory.space != "shared":
+        raise CompileError(f"{tensor!r} has no copy in another block", "Pass a shared tensor.")
+    return tensor._with(memory=remote_memory(tensor._memory, block))

@@ -1,0 +1,200 @@
+"""Reductions and scans over a warp or a block.
+
+`op` is "sum", "product", "min", "max", "and", "or", "xor", or an associative function of two
+values. It need not commute: lower threads are always on its left. A value may be a tuple.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from nvdsl.errors import CompileError
+from nvdsl.ir.builder import attribute, nvvm, only_if
+from nvdsl.ir.trace import WARP, device_target
+from nvdsl.language.core import types
+from nvdsl.language.core.arithmetic import AS_IN_PYTHON, maximum, minimum, where
+from nvdsl.language.core.conversion import choice, convert, for_sum, raw_integer, typed
+from nvdsl.language.core.indices import FULL_MASK, lane_idx, thread_rank
+from nvdsl.language.core.values import Scalar, VectorLayout, raw, wrap
+from nvdsl.language.memory.allocation import reserve_shared
+from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.threads.synchronization import sync_threads
+from nvdsl.language.threads.warps import (
+    map_numbers,
+    segment_width,
+    shuffle,
+    shuffle_up,
+    shuffle_xor,
+)
+from nvdsl.runtime.spans import VECTOR_BYTES
+
+Combine = Callable[[Any, Any], Any]
+
+OPERATORS: dict[str, Combine] = {
+    "sum": operator.add,
+    "product": operator.mul,
+    "min": minimum,
+    "max": maximum,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+}
+
+
+def combiner(op: str | Combine) -> Combine:
+    if op is min or op is max:
+        return functools.partial(_lexicographic, op)
+    if callable(op):
+        return op
+    combine = choice(op, "op", OPERATORS)
+    return lambda left, right: map_numbers(combine, left, right)
+
+
+def _lexicographic(function: Any, old: Any, new: Any) -> Any:
+    """Python's `min` or `max`, which compare tuples by the first members that differ."""
+    if not isinstance(old, tuple):
+        return AS_IN_PYTHON[function](old, new)
+    pairs: list[tuple[Any, Any]] = []
+    map_numbers(lambda a, b: pairs.append((a, b)), old, new)
+    is_better: Any = False
+    for a, b in reversed(pairs):
+        is_better = where(a == b, is_better, b > a if function is max else b < a)
+    return _choose(is_better, new, old)
+
+
+def _prepared(value: Any, op: str | Combine) -> Any:
+    def prepare(number: Any) -> Any:
+        return for_sum(typed(number)) if op in ("sum", "product") else typed(number)
+
+    return map_numbers(prepare, value)
+
+
+def _choose(condition: Any, if_true: Any, if_false: Any) -> Any:
+    return map_numbers(lambda a, b: where(condition, a, b), if_true, if_false)
+
+
+def _live_lanes() -> Any:
+    """How many lanes this warp has, which is under 32 only at the end of an odd block."""
+    threads = device_target("a reduction or scan").threads
+    return WARP if threads % WARP == 0 else minimum(threads - (thread_rank - lane_idx), WARP)
+
+
+def _hardware_reduction(value: Any, op: Any) -> Any:
+    """`redux.sync`, which does 32-bit integers in one instruction; None where it cannot."""
+    fits = isinstance(value, Scalar) and not value.dtype.is_float and value.dtype.bits <= 32
+    if not fits or callable(op) or op == "product" or device_target("a reduction").sm < 80:
+        return None
+    if op == "sum" and value.dtype.bits == 32:
+        # The sums of the halves cannot overflow.
+        return (for_sum(_redux(value >> 16, op)) << 16) + for_sum(_redux(value & 0xFFFF, op))
+    if op == "sum":
+        return for_sum(_redux(convert(value, types.i32), op))
+    return _redux(value, op) if value.dtype.bits == 32 else None
+
+
+def _redux(value: Any, op: str) -> Any:
+    unsigned = op in ("min", "max") and not value.dtype.is_signed
+    kind = attribute(f"#nvvm<redux_kind {'u' * unsigned}{'add' if op == 'sum' else op}>")
+    mask = raw_integer(FULL_MASK, "the mask", types.u32)
+    return wrap(nvvm.redux_sync(raw(value).type, raw(value), kind, mask), value.dtype)
+
+
+def warp_reduce(value: Any, op: str | Combine = "sum", *, width: int = WARP) -> Any:
+    """Combines the values of each group of `width` lanes. Every lane gets its group's result."""
+    combine, live = combiner(op), _live_lanes()
+    if not isinstance(live, int):
+        last = minimum(lane_idx | segment_width(width) - 1, live - 1)
+        return shuffle(warp_scan(value, op, width=width), last)
+    if width == WARP and (result := _hardware_reduction(value, op)) is not None:
+        return result
+    value = _prepared(value, op)
+    for step in range(segment_width(width).bit_length() - 1):
+        other = shuffle_xor(value, 1 << step)
+        if callable(op):
+            upper = lane_idx & 1 << step != 0
+            value, other = _choose(upper, other, value), _choose(upper, value, other)
+        value = combine(value, other)
+    return value
+
+
+def warp_scan(
+    value: Any, op: str | Combine = "sum", *, initial: Any = None, width: int = WARP
+) -> Any:
+    """Combines the values of the lanes up to this one.
+
+    With `initial` the scan is exclusive: it starts from that, and leaves out this lane's own.
+    """
+    combine, value = combiner(op), _prepared(value, op)
+    position = lane_idx % segment_width(width)
+    for step in range(width.bit_length() - 1):
+        below = shuffle_up(value, 1 << step, width=width)
+        value = _choose(position >= 1 << step, combine(below, value), value)
+    if initial is None:
+        return value
+    return _choose(position == 0, initial, combine(initial, shuffle_up(value, 1, width=width)))
+
+
+def _share_warp_totals(total: Any, writer: Any, warps: int) -> Callable[[Any], Any]:
+    """Publishes one value for each warp, and returns a reader of them by warp number."""
+
+    def publish(number: Any) -> Tensor:
+        if number._layout and not isinstance(number._layout, VectorLayout):
+            raise CompileError("a fragment cannot be reduced over a block", "Use its own methods.")
+        shape = (warps, number._layout.length) if number._layout else (warps,)
+        memory = reserve_shared("warp_totals", shape, number.dtype, VECTOR_BYTES)
+        totals = Tensor(memory, number.dtype, shape, (*shape[1:], 1), whole=True)
+        with only_if(raw(writer)):
+            totals.at(thread_rank // WARP).store(number)
+        return totals
+
+    tables = map_numbers(publish, total)
+    sync_threads()
+    return lambda warp: map_numbers(lambda table: table.at(warp).load(), tables)
+
+
+def _scan_of_warp_totals(total: Any, op: str | Combine, writer: Any, warps: int) -> Any:
+    """In lane `w` of every whole warp, the combination of the totals of warps 0 to `w`."""
+    read = _share_warp_totals(total, writer, warps)
+    own = read(minimum(lane_idx, warps - 1))
+    # The next round of a loop must not overwrite the totals before every warp has read them.
+    sync_threads()
+    return warp_scan(own, op, width=1 << (warps - 1).bit_length())
+
+
+def _warp_prefixes(total: Any, op: str | Combine, writer: Any, warp: Any) -> Any:
+    """The combination of the totals of warps 0 to `warp`."""
+    threads = device_target("a reduction or scan").threads
+    warps = -(-threads // WARP)
+    if threads % WARP == 0:
+        return shuffle(_scan_of_warp_totals(total, op, writer, warps), warp)
+    # The last warp may have fewer lanes than the block has warps, so each thread works alone.
+    read, combine = _share_warp_totals(total, writer, warps), combiner(op)
+    prefix = read(0)
+    for other in range(1, warps):
+        prefix = _choose(other <= warp, combine(prefix, read(other)), prefix)
+    sync_threads()
+    return prefix
+
+
+def block_reduce(value: Any, op: str | Combine = "sum") -> Any:
+    """Combines the values of all the block's threads. Every thread must call it, and gets it."""
+    total, threads = warp_reduce(value, op), device_target("nv.block_reduce").threads
+    if threads <= WARP:
+        return total
+    return _warp_prefixes(total, op, lane_idx == 0, (threads - 1) // WARP)
+
+
+def block_scan(value: Any, op: str | Combine = "sum", *, initial: Any = None) -> Any:
+    """Combines the values of the block's threads up to this one; exclusive if given `initial`."""
+    if device_target("nv.block_scan").threads <= WARP:
+        return warp_scan(value, op, initial=initial)
+    combine, within, warp = combiner(op), warp_scan(value, op), thread_rank // WARP
+    before = _warp_prefixes(within, op, lane_idx == _live_lanes() - 1, maximum(warp - 1, 0))
+    inclusive = _choose(warp == 0, within, combine(before, within))
+    if initial is None:
+        return inclusive
+    previous = _choose(lane_idx == 0, before, shuffle_up(inclusive, 1))
+    return _choose(thread_rank == 0, initial, combine(initial, previous))

@@ -1,0 +1,79 @@
+"""`setmaxnreg`: warpgroups with different roles share the register file unevenly."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nvdsl.errors import CompileError, Place
+from nvdsl.ir.builder import attribute, integer_attribute, nvvm
+from nvdsl.ir.trace import WARPGROUP, Scope, current, hopper_target, user_place
+from nvdsl.language.core.conversion import static_integer
+from nvdsl.language.core.indices import threads_that_may_reach
+
+REGISTERS_PER_SM = 65536
+GRANULE = 8
+_MOST_AT_ENTRY = 248
+
+
+@dataclass
+class _Budget:
+    at_entry: int
+    #: What each warpgroup holds, as far as the trace can tell.
+    held: list[int]
+    requests: list[tuple[Scope, int]] = field(default_factory=list)
+    is_certain: bool = True
+    last_place: Place | None = None
+
+    def check(self) -> None:
+        """A warpgroup that asks for more than the others give up waits for ever."""
+        if self.is_certain and sum(self.held) > self.at_entry * len(self.held):
+            raise CompileError(
+                f"the warpgroups ask for {' + '.join(map(str, self.held))} = {sum(self.held)} "
+                f"registers a thread, and there are {len(self.held)} x {self.at_entry} = "
+                f"{self.at_entry * len(self.held)} to share",
+                "Ask for fewer; on a GPU this would hang.",
+                self.last_place,
+            )
+
+
+def _budget() -> _Budget:
+    trace, target = current(), hopper_target("nv.set_registers")
+    if target.threads % WARPGROUP:
+        raise CompileError(
+            f"nv.set_registers needs whole warpgroups, and the block has {target.threads} threads",
+            f"Launch with a multiple of {WARPGROUP}.",
+        )
+    share = REGISTERS_PER_SM // (target.threads * (target.blocks_per_sm or 1))
+    at_entry = min(share, target.max_registers or share, _MOST_AT_ENTRY) // GRANULE * GRANULE
+    # ptxas ignores setmaxnreg unless it knows how many registers the kernel starts with.
+    trace.attributes["nvvm.maxnreg"] = integer_attribute(at_entry, 32)
+    budget = _Budget(at_entry, [at_entry] * (target.threads // WARPGROUP))
+    trace.finishers.append(budget.check)
+    return budget
+
+
+def set_registers(count: int) -> None:
+    """Sets how many registers each thread of this warpgroup has, from 24 to 256 in steps of 8."""
+    hopper_target("nv.set_registers")
+    if static_integer(count, "the register count", 24, 256) % GRANULE:
+        raise CompileError(f"the register count is {count}", f"Use a multiple of {GRANULE}.")
+    scope = current().scope
+    budget = current().keep(_Budget, _budget)
+    reaching, decided = threads_that_may_reach(scope)
+    groups = reaching.reshape(-1, WARPGROUP)
+    if (groups.any(axis=1) != groups.all(axis=1)).any():
+        raise CompileError(
+            "only part of a warpgroup gets to this nv.set_registers",
+            "Call it under a condition on nv.warpgroup_idx alone.",
+        )
+    enclosing = list(scope.outwards())
+    earlier = [before for where, before in budget.requests if where in enclosing]
+    action = "increase" if count >= (earlier or [budget.at_entry])[-1] else "decrease"
+    nvvm.setmaxregister(count, attribute(f"#nvvm<action {action}>"))
+    budget.requests.append((scope, count))
+    budget.is_certain &= decided
+    budget.last_place = user_place()
+    for group in np.flatnonzero(groups.any(axis=1)):
+        budget.held[group] = count
