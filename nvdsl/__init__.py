@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from nvdsl.compiler.files.running import FaultWarning, run_mlir
+from nvdsl.aot.exporting import export
 from nvdsl.device import DeviceInfo
 from nvdsl.errors import (
     ArgumentError,
@@ -13,15 +13,13 @@ from nvdsl.errors import (
     KernelError,
     PerformanceWarning,
 )
-from nvdsl.frontend.annotations import Const
-from nvdsl.frontend.compiled import CompiledKernel, CompiledProgram, Resources
-from nvdsl.frontend.exporting import export
 from nvdsl.frontend.functions import func
-from nvdsl.frontend.host_memory import empty, zeros
-from nvdsl.frontend.hosts import Host, host
-from nvdsl.frontend.kernels import Kernel, kernel
+from nvdsl.host_program.memory import empty, zeros
 from nvdsl.interop import dynamo as _dynamo
 from nvdsl.interop.torch_ops import torch_op
+from nvdsl.jit.compiled import CompiledKernel, CompiledProgram, Resources
+from nvdsl.jit.hosts import Host, host
+from nvdsl.jit.kernels import Kernel, kernel
 from nvdsl.language.copy.cp_async import commit_copies, copy_async, wait_copies
 from nvdsl.language.copy.tma import TensorMap, fence_async_proxy, wait_stores
 from nvdsl.language.core.arithmetic import (
@@ -172,12 +170,14 @@ from nvdsl.language.threads.warps import (
     warp_any,
 )
 from nvdsl.reports.pictures import Picture, draw_fragment, draw_swizzle
+from nvdsl.runner.running import FaultWarning, run_mlir
 from nvdsl.runtime.arrays import DeviceArray, empty_like, pinned, same_kind, to_device
 from nvdsl.runtime.arrays import require_view as view
 from nvdsl.runtime.devices import device_info, synchronize
 from nvdsl.runtime.foreign import load_ptx
 from nvdsl.runtime.streams import Event, Stream
 from nvdsl.runtime.views import ArrayView
+from nvdsl.specialisation.annotations import Const
 from nvdsl.tuning.autotune import Autotuned, autotune
 from nvdsl.tuning.timing import Timing, benchmark
 

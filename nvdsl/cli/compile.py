@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from nvdsl.cli.inputs import add_input_arguments, read_targets
-from nvdsl.compiler.files import stages
-from nvdsl.compiler.files.isolation import Job, isolated
-from nvdsl.compiler.files.writing import write_file
 from nvdsl.errors import ArgumentError
+from nvdsl.runner import stages
+from nvdsl.runner.isolation import Job, isolated
+from nvdsl.runner.writing import write_file
 
 _BY_SUFFIX = {".ll": "llvm"} | {f".{stage}": stage for stage in stages.STAGES}
 

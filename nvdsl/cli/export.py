@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from nvdsl.aot.writing import write_export
 from nvdsl.cli.inputs import add_input_arguments, read_targets
-from nvdsl.compiler.export import write_export
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

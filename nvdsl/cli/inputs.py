@@ -10,13 +10,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from nvdsl.aot.exporting import target_of
 from nvdsl.cli.signatures import example_arguments
-from nvdsl.compiler.files.reading import Source, Target
 from nvdsl.compiler.options import Options
 from nvdsl.errors import ArgumentError, Error
-from nvdsl.frontend.exporting import target_of
-from nvdsl.frontend.hosts import Host
-from nvdsl.frontend.kernels import Kernel
+from nvdsl.jit.hosts import Host
+from nvdsl.jit.kernels import Kernel
+from nvdsl.runner.reading import Source, Target
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:

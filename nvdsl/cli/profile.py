@@ -10,8 +10,8 @@ import traceback
 from pathlib import Path
 from typing import cast
 
-from nvdsl.compiler.files.writing import write_file
 from nvdsl.errors import ArgumentError
+from nvdsl.runner.writing import write_file
 from nvdsl.runtime import devices
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from nvdsl.cli import report
-from nvdsl.compiler.files.reading import Source
-from nvdsl.compiler.files.running import run_source
 from nvdsl.errors import ArgumentError
+from nvdsl.runner.reading import Source
+from nvdsl.runner.running import run_source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

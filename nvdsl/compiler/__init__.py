@@ -1,9 +1,8 @@
-"""The back end: MLIR to PTX and cubins, and host programs to machine code."""
+"""The back end: MLIR to PTX and cubins."""
 
 from nvdsl.compiler.binary import Binary, Resources
 from nvdsl.compiler.dump import dump
-from nvdsl.compiler.host.program import HostProgram
 from nvdsl.compiler.kernels import compile_gpu_module
 from nvdsl.compiler.options import Options
 
-__all__ = ["Binary", "HostProgram", "Options", "Resources", "compile_gpu_module", "dump"]
+__all__ = ["Binary", "Options", "Resources", "compile_gpu_module", "dump"]

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from nvdsl.compiler import cache, kernel_passes, warp_passes
-from nvdsl.compiler.addressing import allow_signed_strides, mark_signed_strides
-from nvdsl.compiler.atomics import SWAP_FLOATS_AS_BITS
+from nvdsl.compiler import cache
 from nvdsl.compiler.binary import Binary
 from nvdsl.compiler.options import Options
+from nvdsl.compiler.passes import kernel_passes, warp_passes
+from nvdsl.compiler.passes.addressing import allow_signed_strides, mark_signed_strides
+from nvdsl.compiler.passes.atomics import SWAP_FLOATS_AS_BITS
 from nvdsl.compiler.pipeline import Step, needed, run_steps, verify
 from nvdsl.compiler.ptxas import assemble
 from nvdsl.compiler.serialize import serialize

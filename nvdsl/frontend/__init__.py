@@ -1,1 +1,1 @@
-"""From a Python function to MLIR: decorators, control flow, specialisation, host programs."""
+"""From a Python function to MLIR: control flow, built-ins and captured state."""

@@ -9,10 +9,10 @@ from types import FunctionType, MethodType
 from typing import Any, Self, TypeVar
 
 from nvdsl.errors import ArgumentError, CompileError, Place
-from nvdsl.frontend.holders import CellHolder
-from nvdsl.frontend.rewrite import is_rewritten, rewritten
-from nvdsl.frontend.source import Source
-from nvdsl.frontend.uses import uses_in
+from nvdsl.frontend.captured_state.holders import CellHolder
+from nvdsl.frontend.captured_state.uses import uses_in
+from nvdsl.frontend.rewrite.rewriter import is_rewritten, rewritten
+from nvdsl.frontend.rewrite.source import Source
 from nvdsl.ir.trace import current, tracing
 from nvdsl.language.core import kinds
 from nvdsl.runtime.tensor_maps import MappedArray

@@ -10,11 +10,11 @@ from typing import Any
 
 from nvdsl.errors import CompileError, Place
 from nvdsl.frontend import unchecked_code
-from nvdsl.frontend.captured import Captured
+from nvdsl.frontend.captured_state.guards import Guards
+from nvdsl.frontend.captured_state.holders import ArrayHolder
+from nvdsl.frontend.captured_state.walk import Captured
+from nvdsl.frontend.control_flow.state import Surroundings, watch
 from nvdsl.frontend.diagnosis import explained
-from nvdsl.frontend.guards import Guards
-from nvdsl.frontend.holders import ArrayHolder
-from nvdsl.frontend.state import Surroundings, watch
 from nvdsl.ir.bindings import ir, new_context
 from nvdsl.ir.trace import Target, Trace, current
 

@@ -14,9 +14,9 @@ from types import CodeType, FrameType, MemberDescriptorType
 from typing import Any
 
 from nvdsl.errors import CompileError, Place
-from nvdsl.frontend.holders import UNSET
-from nvdsl.frontend.reach import Reach
-from nvdsl.frontend.uses import Use, uses_in
+from nvdsl.frontend.captured_state.holders import UNSET
+from nvdsl.frontend.captured_state.uses import Use, uses_in
+from nvdsl.frontend.control_flow.reach import Reach
 from nvdsl.language.core.values import Value
 from nvdsl.language.printing.printf import has_run_time_part
 

@@ -19,8 +19,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 _DYNAMO = "torch._dynamo"
 #: The rest is reached only through these, or is arithmetic that Dynamo may trace.
 _ENTRY_MODULES = (
-    "nvdsl.compiler.files.",
+    "nvdsl.runner.",
+    "nvdsl.aot.exporting",
     "nvdsl.frontend.",
+    "nvdsl.host_program.",
+    "nvdsl.jit.",
+    "nvdsl.specialisation.",
     "nvdsl.language.copy.tma",
     "nvdsl.runtime.",
     "nvdsl.tuning.",

@@ -8,8 +8,8 @@ from typing import Any
 
 from nvdsl.errors import ArgumentError, Error
 from nvdsl.frontend.diagnosis import for_the_caller
-from nvdsl.frontend.hosts import Host
-from nvdsl.frontend.kernels import Kernel
+from nvdsl.jit.hosts import Host
+from nvdsl.jit.kernels import Kernel
 from nvdsl.runtime import torch_tensors
 from nvdsl.runtime.arrays import require_view
 from nvdsl.runtime.frameworks import is_torch

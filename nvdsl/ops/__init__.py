@@ -1,6 +1,6 @@
 """Tuned kernels for the H100. Each module is written on nvdsl's public interface alone."""
 
-from nvdsl.frontend.shortcuts import planned as _planned
+from nvdsl.jit.fast_path import planned as _planned
 from nvdsl.ops import _attention, _matmul, _norms
 
 attention = _planned(_attention.attention)

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any, cast
 
 from nvdsl.device import Device
 from nvdsl.errors import ArgumentError, Error
-from nvdsl.frontend.annotations import COMPILE_TIME
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.frontend.functions import Traceable, by_name
-from nvdsl.frontend.kernels import Kernel
 from nvdsl.ir.trace import tracing
+from nvdsl.jit.kernels import Kernel
 from nvdsl.runtime import devices
 from nvdsl.runtime.launch import grid_and_block, keep
 from nvdsl.runtime.observers import current_observer
 from nvdsl.runtime.ordering import stream_for
 from nvdsl.runtime.views import ArrayView
+from nvdsl.specialisation.annotations import COMPILE_TIME
 from nvdsl.tuning import results
 from nvdsl.tuning.shape_classes import arrays_in, spell
 

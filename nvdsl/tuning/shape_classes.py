@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from nvdsl.frontend.arguments import group_members
 from nvdsl.language.core.types import DType
 from nvdsl.runtime.arrays import view_of
 from nvdsl.runtime.tensor_maps import MappedArray
 from nvdsl.runtime.views import ArrayView
+from nvdsl.specialisation.arguments import group_members
 
 _PLAIN = (type(None), bool, np.bool_, str, np.dtype, DType, enum.Enum, range)
 

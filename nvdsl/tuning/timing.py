@@ -16,7 +16,7 @@ from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.runtime import devices, frameworks
 from nvdsl.runtime.arrays import allocate
 from nvdsl.runtime.streams import Stream, release_quietly, stream_handle
-from nvdsl.tuning.holding import NAP_NANOSECONDS, hold_stream
+from nvdsl.tuning.spin_kernel import NAP_NANOSECONDS, hold_stream
 
 K = TypeVar("K")
 Work = Callable[[], object]

@@ -15,11 +15,11 @@ from tqdm import tqdm
 
 from nvdsl.device import Device
 from nvdsl.errors import ArgumentError, CompileError, Error
-from nvdsl.frontend.builds import Build
 from nvdsl.runtime import printing
 from nvdsl.runtime.observers import Observer, current_observer, observed_by
 from nvdsl.runtime.views import ArrayView
-from nvdsl.tuning.backups import Backup, Journal, backups, meets
+from nvdsl.specialisation.builds import Build
+from nvdsl.tuning.restore import Backup, Journal, backups, meets
 from nvdsl.tuning.timing import Work, measure
 
 T = TypeVar("T")

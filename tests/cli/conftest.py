@@ -47,5 +47,5 @@ def nvdsl(capfd, tmp_path, monkeypatch):
 @pytest.fixture
 def no_child(monkeypatch):
     """For tests of what `compile` and `export` make, and not of how they survive a crash."""
-    for module in ("nvdsl.cli.compile", "nvdsl.compiler.export"):
+    for module in ("nvdsl.cli.compile", "nvdsl.aot.writing"):
         monkeypatch.setattr(f"{module}.isolated", lambda name, job: job.build())

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from nvdsl.compiler.files.stages import PASSES
+from nvdsl.runner.stages import PASSES
 from tests.compiler.mlir_text import PROGRAMS
 
 KERNELS = Path(__file__).with_name("kernels.py")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
-from nvdsl.compiler.files.reading import Source, parse
+from nvdsl.runner.reading import Source, parse
 from tests.compiler.mlir_text import PROGRAMS, launch, line_of, main, run
 from tests.driver import stand_in
 

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from nvdsl.compiler.files.reading import Source
-from nvdsl.compiler.files.running import Program
+from nvdsl.runner.reading import Source
+from nvdsl.runner.running import Program
 
 PROGRAMS = Path(__file__).with_name("programs")
 MLIR_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"} | {

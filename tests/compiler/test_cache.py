@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nvdsl.compiler import Binary, Options, cache, compile_gpu_module, toolchain
-from nvdsl.compiler.files.reading import Source, parse
 from nvdsl.ir.rewriting import children
+from nvdsl.runner.reading import Source, parse
 
 MODULE = """gpu.module @m {
   gpu.func @k(%x: memref<i32>) kernel {

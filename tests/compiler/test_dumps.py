@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
-from nvdsl.compiler.files import stages
+from nvdsl.runner import stages
 from tests.compiler.mlir_text import PROGRAMS, run, source_of
 
 

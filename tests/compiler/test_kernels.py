@@ -9,8 +9,8 @@ import pytest
 
 import nvdsl as nv
 from nvdsl.compiler import Options, architecture, compile_gpu_module, toolchain
-from nvdsl.compiler.files.reading import Source, read_program
 from nvdsl.ir.rewriting import children
+from nvdsl.runner.reading import Source, read_program
 from tests.compiler.mlir_text import launch, line_of, main
 
 SINE = """gpu.module @m {

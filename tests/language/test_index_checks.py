@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
-from nvdsl.frontend import checked_builds
 from nvdsl.runtime.devices import default_device
+from nvdsl.specialisation import checked_builds
 from tests.language.support import refused, run
 
 pytestmark = pytest.mark.nvdsl_sim

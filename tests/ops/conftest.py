@@ -1,6 +1,6 @@
 import pytest
 
-from nvdsl.frontend.builds import Build
+from nvdsl.specialisation.builds import Build
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 """Checks of what would raise in Python, and is undefined on a GPU.
 
 In a host program, and under `check_bounds`, a check is an assert. Otherwise it is a call that only
-the kernel's checked build keeps: see `frontend/checked_builds.py`.
+the kernel's checked build keeps: see `specialisation/checked_builds.py`.
 """
 
 from __future__ import annotations

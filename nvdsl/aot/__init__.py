@@ -1,0 +1,1 @@
+"""Ahead-of-time builds, which need only the NVIDIA driver."""

@@ -1,0 +1,1 @@
+"""nvdsl's own MLIR passes."""

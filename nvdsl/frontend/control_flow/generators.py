@@ -1,0 +1,37 @@
+"""When a loop is left early, Python closes its generator. No trace can do that at run time."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Iterator
+from types import GeneratorType
+from typing import Any
+
+from nvdsl.errors import CompileError
+from nvdsl.frontend.control_flow.reach import Reach
+from nvdsl.frontend.control_flow.state import surroundings
+
+
+def refuse_clean_up(items: Iterator[Any]) -> None:
+    """Call it where a run-time value decides whether the next item is taken."""
+    reach = Reach([("", items)], surroundings().captured.objects, into_iterators=True)
+    for part in reach.objects.values():
+        if isinstance(part, GeneratorType) and _waits_under_a_handler(part):
+            part.close()  # Or its clean-up would run after the trace.
+            raise CompileError(
+                f"this may leave the generator `{part.__name__}` at run time, inside a `try` or a "
+                "`with`",
+                "Take that out of the generator, and put it around this statement.",
+            )
+
+
+def _waits_under_a_handler(generator: Any) -> bool:
+    if not generator.gi_suspended:
+        return False
+    code, at = generator.gi_code, generator.gi_frame.f_lasti
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined, unused-ignore]
+    # One handler may lead to another, as that of a `yield from` does.
+    while entry := next((each for each in entries if each.start <= at < each.end), None):
+        if dis.opname[code.co_code[at := entry.target]] == "PUSH_EXC_INFO":
+            return True
+    return False

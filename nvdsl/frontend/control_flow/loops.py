@@ -1,0 +1,334 @@
+"""Run-time loops: a body traced into `scf.for` or `scf.while`.
+
+Each is a generator that a Python `for` runs, and that yields once for each trace of the body. The
+body is traced again only if it turns out to widen a variable, or to change an element or attribute.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from nvdsl.errors import CompileError
+from nvdsl.frontend.captured_state.holders import UNSET
+from nvdsl.frontend.control_flow.aliases import Merge, Path
+from nvdsl.frontend.control_flow.branches import Branch, leave_mismatched, leave_unset
+from nvdsl.frontend.control_flow.generators import refuse_clean_up
+from nvdsl.frontend.control_flow.state import Slot, surroundings
+from nvdsl.frontend.rewrite.liveness import Site
+from nvdsl.frontend.rewrite.syntax import RESULT, is_flag
+from nvdsl.ir.builder import attribute, create, intrinsic
+from nvdsl.ir.trace import Scope, current
+from nvdsl.language.core import affine, types
+from nvdsl.language.core.arithmetic import logical_not, require, where
+from nvdsl.language.core.conversion import convert
+from nvdsl.language.core.pytrees import Compound, Mismatch, Mould, join, mould_of
+from nvdsl.language.core.ranges import MAX_UNROLL, Range, too_long
+from nvdsl.language.core.values import form_of, raw, wrap
+
+if TYPE_CHECKING:
+    from nvdsl.frontend.control_flow.frames import Frame
+
+_MAX_TRACES = 16
+
+
+def unrolled(frame: Frame, site: Site, items: Any) -> Iterator[Any]:
+    """Once a run-time `break` may have happened, each further item and round go under an `if`."""
+    assert site.flags is not None
+    trace, stop, remaining = current(), site.flags.stop, iter(items)
+    guard_site = Site(site.live_after | site.live_at_start, site.captured, site.used, stop)
+    snapshot = functools.partial(frame.snapshot, site.used)
+    frame.iterators.append(remaining)
+    guards: list[Branch] = []
+    for count in itertools.count():
+        guards.append(guard := Branch(frame.get(stop), guard_site, snapshot))
+        if guard.then():
+            frame.set(stop, True)
+        guard.otherwise()
+        frame.set(stop, False)
+        scope, operations = trace.scope, trace.operations
+        if (item := next(remaining, UNSET)) is UNSET:
+            break
+        # What a generator computes, its later items may use, so their `if`s nest in this one.
+        stays_open = trace.operations > operations
+        if count == MAX_UNROLL:
+            raise too_long(f"more than {MAX_UNROLL:,}")
+        trace.count()
+        yield item
+        trace.require_innermost(scope)
+        if not stays_open:
+            guards.pop().end()
+        if frame.get(stop) is True:
+            break
+        if frame.get(stop) is not False:
+            refuse_clean_up(remaining)
+    for guard in reversed(guards):
+        guard.end()
+    frame.iterators.pop()
+
+
+def over_range(frame: Frame, site: Site, loop: Range) -> Iterator[Any]:
+    assert site.flags is not None
+    start, stop, step = loop.start, loop.stop, loop.step
+    require(step != 0, "range() got a step of 0")
+
+    def goes_on(counter: Any) -> Any:
+        return where(step > 0, counter < stop, counter > stop)
+
+    runs = goes_on(start)
+    if runs is False:
+        return
+    exports = runs is True and any(
+        site.needs(name) and frame.get(name) is UNSET for name in site.assigned if not is_flag(name)
+    )
+    if isinstance(step, int) and 0 < step < 2**31 and not (site.flags.can_stop or exports):
+        yield from _CountedLoop(frame, site, loop).rounds()
+        return
+    # This loop tests at its end, so that after it, Python's variables are those of the last round.
+    guard = Branch(runs, site, functools.partial(frame.snapshot, site.used))
+    guard.then()
+    yield from OpenLoop(frame, site, loop, goes_on).rounds()
+    guard.otherwise()
+    guard.end()
+
+
+class _Loop:
+    def __init__(self, frame: Frame, site: Site, loop: Range | None) -> None:
+        assert site.flags is not None
+        self._frame, self._site, self._range, self._flags = frame, site, loop, site.flags
+        self._state = frame.snapshot(site.used)
+        self._carried: dict[Slot, Mould] = {}
+        self._mismatched: dict[Slot, tuple[Any, Any]] = {}
+        for name in sorted(site.assigned):
+            slot = self._state.variables.get(name)
+            if slot and self._must_carry(slot) and (value := slot.get()) is not UNSET:
+                self._carried[slot] = mould_of(value).opened()
+                # To expect that `acc += a @ b` changes the sum saves a trace of the main loop.
+                if isinstance(value, Compound) and value._is_mutable:
+                    total = self._state.attributes_of(value)[0]
+                    self._carried[total] = mould_of(total.get()).opened()
+
+    def _must_carry(self, slot: Slot) -> bool:
+        name = slot.variable
+        # A flag that is set ends the loop or the round, so every round starts with it clear.
+        return not name or (
+            not is_flag(name) and (name in self._site.live_at_start or self._site.needs(name))
+        )
+
+    def _open(self, initial: list[Any]) -> Any:
+        """Makes the operation, and returns its body: the counter, if any, then `initial`."""
+        raise NotImplementedError
+
+    def _close(
+        self, scope: Scope, counter: Any, carried: list[Any], exported: list[Any]
+    ) -> list[Any]:
+        """Ends the body, and returns what `carried` and `exported` are after the loop."""
+        raise NotImplementedError
+
+    _operation: Any
+    _can_export = False
+    _counter_type: types.DType = types.i64
+
+    def rounds(self) -> Iterator[Any]:
+        trace, aliases = current(), surroundings().aliases
+        # How each trace of the body has ended. Any of these may lead to a round.
+        ends: list[Path] = []
+        for _ in range(_MAX_TRACES):
+            before = {slot: slot.get() for slot in self._carried}
+            start = {slot: mould_of(value) for slot, value in before.items()}
+            body = self._open(
+                [m for s, mould in self._carried.items() for m in mould.lower(start[s])]
+            )
+            scope, arguments = trace.enter(body), iter(body.arguments)
+            counter = self._counter(next(arguments)) if self._range is not None else None
+            merge = self._merge(self._carried, start, ends)
+            entered, pattern = merge.lift(arguments), merge.pattern(self._state)
+            self._assign(entered, merge)
+            unset_at_jumps = self._frame.watch_jumps(self._flags.stop)
+            yield self._range.item(counter) if self._range is not None else None
+            trace.leave(scope)
+            self._stopped = self._frame.get(self._flags.stop)
+            final = before | self._state.changes()
+            moulds = {slot: mould_of(value) for slot, value in final.items()}
+            ends.append(Path(moulds, aliases.table))
+            self._state.undo()
+            if (
+                self._settle(final, moulds)
+                and self._merge(self._carried, start, ends).pattern(self._state) == pattern
+            ):
+                break
+            self._operation.erase()
+        else:
+            raise CompileError(
+                "the types in this loop do not settle", "Convert its variables explicitly."
+            )
+        _refuse_stale_locals(self._carried, scope)
+        exported = self._exports(final, moulds, unset_at_jumps)
+        with trace.inside(scope):
+            lowered = [
+                [m for s, mould in group.items() for m in mould.lower(moulds[s])]
+                for group in (self._carried, exported)
+            ]
+        merge = self._merge(self._carried | exported, start, ends)
+        after = merge.lift(iter(self._close(scope, counter, *lowered)))
+        # A variable that only a compile-time branch would have assigned stays what it was.
+        kept = {s: before[s] for s in entered if final[s] is entered[s]}
+        dead = {s: UNSET for s in final if s.variable and not self._site.needs(s.variable)}
+        self._assign(after | kept | dead, merge)
+
+    def _merge(
+        self, moulds: dict[Slot, Mould], start: dict[Slot, Mould], ends: list[Path]
+    ) -> Merge:
+        paths = [Path({**start, **end.moulds}, end.table) for end in ends]
+        return Merge(surroundings().aliases, moulds, [Path(start, self._state.aliases), *paths])
+
+    def _counter(self, mlir: Any) -> Any:
+        assert self._range is not None
+        form = affine.counter(
+            *map(form_of, (self._range.start, self._range.stop, self._range.step))
+        )
+        return convert(wrap(mlir, self._counter_type, form=form), types.i64)
+
+    def _assign(self, contents: dict[Slot, Any], merge: Merge) -> None:
+        for slot, value in contents.items():
+            slot.set(value)
+        for slot, pair in self._mismatched.items():
+            # If the body itself left it unset, the reason that it gave stands.
+            is_explained = pair[1] is UNSET and slot.can_be_unset
+            slot.set(UNSET) if is_explained else leave_mismatched(slot, *pair)
+        merge.finish()
+
+    def _settle(self, final: dict[Slot, Any], moulds: dict[Slot, Mould]) -> bool:
+        """Widens what is carried to hold what the body left. Returns whether nothing had to."""
+        settled = True
+        for slot, value in final.items():
+            if slot in self._mismatched or slot.get() is UNSET or not self._must_carry(slot):
+                continue
+            carried = self._carried.get(slot) or mould_of(slot.get())
+            try:
+                widened = join(carried, moulds[slot])
+            except Mismatch:
+                self._mismatched[slot] = slot.get(), value
+                self._carried.pop(slot, None)
+                settled = False
+                continue
+            if widened != carried:
+                self._carried[slot] = widened
+                settled = False
+        return settled
+
+    def _exports(
+        self, final: dict[Slot, Any], moulds: dict[Slot, Mould], unset_at_jumps: set[str]
+    ) -> dict[Slot, Mould]:
+        """What the body sets that was not carried into it, and that the code after it needs."""
+        exported = {}
+        for slot, value in final.items():
+            name = slot.variable
+            if slot in self._carried or slot in self._mismatched or value is UNSET:
+                continue
+            if name and (name == self._flags.skip or not self._site.needs(name)):
+                continue
+            if name and self._can_export and (name not in unset_at_jumps or name == RESULT):
+                exported[slot] = moulds[slot].detached(self._state)
+            elif slot.get() is UNSET:
+                leave_unset(
+                    slot,
+                    "is set only inside a run-time loop, which may end before it sets it",
+                    "Give it a value before the loop.",
+                )
+        return exported
+
+
+class _CountedLoop(_Loop):
+    def _open(self, initial: list[Any]) -> Any:
+        loop = self._range
+        assert loop is not None
+        # A longer step could carry a narrow counter past its type's end.
+        self._counter_type = loop.counter_type if loop.step == 1 else types.i64
+        bounds = [raw(convert(b, self._counter_type)) for b in (loop.start, loop.stop, loop.step)]
+        results, attributes = [value.type for value in initial], _annotation(loop)
+        if not self._counter_type.is_signed:
+            attributes["unsignedCmp"] = attribute("unit")
+        self._operation = create("scf.for", bounds + initial, results, regions=1, **attributes)
+        return self._operation.regions[0].blocks.append(bounds[0].type, *results)
+
+    def _close(
+        self, scope: Scope, counter: Any, carried: list[Any], exported: list[Any]
+    ) -> list[Any]:
+        with current().inside(scope):
+            create("scf.yield", carried)
+        return list(self._operation.results)
+
+
+class OpenLoop(_Loop):
+    """Runs its body at least once, and then until the stop flag is set or the range is done."""
+
+    _can_export = True
+
+    def __init__(
+        self,
+        frame: Frame,
+        site: Site,
+        loop: Range | None = None,
+        goes_on: Callable[[Any], Any] | None = None,
+    ) -> None:
+        super().__init__(frame, site, loop)
+        self._goes_on = goes_on
+
+    def _open(self, initial: list[Any]) -> Any:
+        self._initial = (
+            [raw(convert(self._range.start, types.i64)), *initial]
+            if self._range is not None
+            else initial
+        )
+        self._operation = create("scf.while", self._initial, regions=2)
+        return self._operation.regions[0].blocks.append(*(value.type for value in self._initial))
+
+    def _close(
+        self, scope: Scope, counter: Any, carried: list[Any], exported: list[Any]
+    ) -> list[Any]:
+        trace = current()
+        with trace.inside(scope):
+            again = logical_not(self._stopped)
+            if self._range is None:
+                # MLIR would delete a loop that writes nothing, even one that never ends.
+                intrinsic("llvm.sideeffect", [])
+            if self._range is not None and self._goes_on:
+                following = counter + self._range.step
+                again = again & self._goes_on(following)
+                if not isinstance(self._range.step, int) or abs(self._range.step) >= 2**31:
+                    # A counter that wraps would otherwise look as if it were still in range.
+                    again &= (following > counter) == (self._range.step > 0)
+                carried = [raw(following), *carried]
+            create("scf.condition", [raw(convert(again, types.bool_)), *carried, *exported])
+        results = [value.type for value in carried + exported]
+        # An operation's results are fixed when it is made, and only now are they known.
+        operation = create(
+            "scf.while", self._initial, results, regions=2, **_annotation(self._range)
+        )
+        self._operation.regions[0].blocks[0].append_to(operation.regions[0])
+        self._operation.erase()
+        back_edge = operation.regions[1].blocks.append(*results)
+        back_scope = trace.enter(back_edge)
+        create("scf.yield", list(back_edge.arguments)[: len(carried)])
+        trace.leave(back_scope)
+        return list(operation.results)[1 if self._range is not None else 0 :]
+
+
+def _refuse_stale_locals(carried: dict[Slot, Mould], body: Scope) -> None:
+    """Every round's `nv.local` is the same memory, so the next round would overwrite it."""
+    for slot, mould in carried.items():
+        if any(storage.is_marked(body) for storage in mould.storages()):
+            raise CompileError(
+                f"`{slot.name}` keeps an nv.local array of one round for the next",
+                "Make the arrays before the loop, and copy or swap them in it.",
+            )
+
+
+def _annotation(loop: Range | None) -> dict[str, Any]:
+    if loop is None or loop.unroll_factor is None:
+        return {}
+    setting = "disable = true" if loop.unroll_factor == 1 else f"count = {loop.unroll_factor} : i32"
+    return {"loop_annotation": attribute(f"#llvm.loop_annotation<unroll = <{setting}>>")}

@@ -1,0 +1,1 @@
+"""The rewrite of a function's syntax tree, so that its control flow can be traced."""

@@ -1,0 +1,127 @@
+"""Undecorated functions and generators keep Python's control flow, but get a kernel's checks.
+
+Without them, `isinstance`, `is`, `match` and `except` there would see the stand-ins themselves.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import operator
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from nvdsl.errors import CompileError
+from nvdsl.frontend.builtins import comparisons
+from nvdsl.frontend.builtins.overloads import SUBSTITUTES
+from nvdsl.frontend.builtins.stand_ins import CHECKED, Catchable
+from nvdsl.frontend.control_flow.patterns import Matcher
+from nvdsl.frontend.control_flow.state import surroundings
+from nvdsl.frontend.rewrite.recompile import recompiled, with_code
+from nvdsl.frontend.rewrite.source import Source
+from nvdsl.frontend.rewrite.syntax import FRAME, method_call, placed
+from nvdsl.ir.trace import tracing, user_place
+from nvdsl.runtime.launch import keep
+
+INSPECTIONS = CHECKED | {
+    id(isinstance): SUBSTITUTES[id(isinstance)],
+    id(type): SUBSTITUTES[id(type)],
+    id(np.isscalar): SUBSTITUTES[id(np.isscalar)],
+    id(operator.is_): comparisons.is_,
+    id(operator.is_not): comparisons.is_not,
+}
+
+_checked_code: dict[tuple[CodeType, str], CodeType | None] = {}
+
+
+class Checks:
+    """What the code that `AddChecks` writes calls."""
+
+    identical = staticmethod(comparisons.is_)
+
+    @staticmethod
+    def match(subject: Any, pattern: Any) -> tuple[Any, dict[str, Any]]:
+        matcher = Matcher()
+        return matcher.test(subject, pattern), matcher.bound
+
+    def catchable(self, flag: str) -> Catchable:
+        return Catchable(lambda: False)
+
+    def binds(self, holds: Any, name: str) -> Any:
+        return holds
+
+    @staticmethod
+    def stored() -> None:
+        if tracing():
+            surroundings().aliases.check()
+
+    def callee(self, function: Any) -> Any:
+        if not tracing():
+            return function
+        if function is map or function is functools.reduce:
+            return lambda first, *rest, **options: function(self.callee(first), *rest, **options)
+        known = surroundings()
+        known.aliases.check()
+        if isinstance(function, MethodType):
+            return MethodType(Checks.callee(self, function.__func__), function.__self__)
+        if id(function) in known.captured.functions:
+            return functools.partial(_call, function)
+        if id(function) in known.captured.models:
+            known.captured.call(function, user_place())
+        return INSPECTIONS.get(id(function), function)
+
+    #: A generator inside a kernel calls this of the kernel's frame.
+    plain_callee = callee
+
+
+def _call(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    """Most traces have nothing to check, and are spared the rewrite."""
+    known = surroundings()
+    needs_checks = known.captured.inspects or known.aliases.table
+    return (_with_checks(function) if needs_checks else function)(*args, **kwargs)
+
+
+def _with_checks(function: FunctionType) -> FunctionType:
+    key = function.__code__, function.__code__.co_filename
+    if key not in _checked_code:
+        try:
+            code = recompiled(Source(function), AddChecks().visit, FRAME)
+        except CompileError:
+            # An undecorated function needs no source.
+            code = None
+        keep(_checked_code, key, code)
+    checked = _checked_code.get(key)
+    return with_code(function, checked, Checks()) if checked else function
+
+
+def catchable(node: Any) -> ast.stmt:
+    item = ast.withitem(method_call(FRAME, "catchable", getattr(node, "skip_flag", "")))
+    node.body = placed([ast.With([item], node.body)], node)
+    return node  # type: ignore[no-any-return]
+
+
+class AddChecks(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        node.func = placed([method_call(FRAME, "plain_callee", node.func)], node)[0]
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> Any:
+        self.generic_visit(node)
+        if len(node.ops) > 1 or not isinstance(node.ops[0], ast.Is | ast.IsNot):
+            return node
+        test = method_call(FRAME, "identical", node.left, node.comparators[0])
+        is_plain = isinstance(node.ops[0], ast.Is)
+        return placed([test if is_plain else ast.UnaryOp(ast.Not(), test)], node)[0]
+
+    def visit_Assign(self, node: ast.stmt) -> list[ast.AST]:
+        return [self.generic_visit(node), *placed([ast.Expr(method_call(FRAME, "stored"))], node)]
+
+    visit_AugAssign = visit_AnnAssign = visit_Delete = visit_Assign
+
+    def visit_With(self, node: ast.stmt) -> ast.stmt:
+        return catchable(self.generic_visit(node))
+
+    visit_Try = visit_TryStar = visit_With

@@ -1,0 +1,1 @@
+"""The emitted host program: its trace, its lowering, and the engine that runs it."""

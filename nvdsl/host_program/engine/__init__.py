@@ -1,0 +1,1 @@
+"""Runs a lowered host program in this process."""

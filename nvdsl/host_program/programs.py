@@ -1,0 +1,105 @@
+"""Running a traced host program."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nvdsl.compiler import dump
+from nvdsl.device import Device
+from nvdsl.host_program.engine.program import HostProgram
+from nvdsl.host_program.signature import with_interface
+from nvdsl.host_program.trace import RESULT_BYTES, TracedProgram
+from nvdsl.language.core import types
+from nvdsl.language.threads.warps import map_numbers
+from nvdsl.runtime.ordering import in_order
+from nvdsl.runtime.tensor_maps import check_map_address
+from nvdsl.specialisation.arguments import Arguments
+from nvdsl.specialisation.specs import ArraySpec, MapSpec, NumberSpec
+
+
+def placement_of(arguments: Arguments) -> tuple[Any, ...]:
+    """What a host program is specialised on, beyond what a kernel is."""
+    return tuple((span.on_host, *span.members) for span in arguments.spans)
+
+
+def is_dumping() -> bool:
+    return bool(os.environ.get("NVDSL_DUMP"))
+
+
+class Program:
+    def __init__(self, traced: TracedProgram) -> None:
+        self.traced = traced
+
+    @functools.cached_property
+    def _compiled(self) -> HostProgram:
+        return HostProgram(self.traced.module, self.traced.entry)
+
+    def text(self, with_lines: bool = False) -> str:
+        return str(
+            with_interface(self.traced).operation.get_asm(
+                enable_debug_info=with_lines, use_name_loc_as_prefix=True
+            )
+        )
+
+    def dump(self) -> None:
+        for build in self.traced.kernels:
+            if not build.is_dumped:
+                dump(build.traced.name, self.text(with_lines=True), build.binary)
+                build.is_dumped = True
+
+    def run(
+        self, device: Device, arguments: Arguments, stream: Any, grid: Sequence[int] = ()
+    ) -> Any:
+        arguments.require_writable(self.traced.written)
+        with in_order(stream, device, *arguments.views(self.traced.written)) as handle:
+            return self._run(device, arguments, handle, grid)
+
+    def _run(self, device: Device, arguments: Arguments, stream: int, grid: Sequence[int]) -> Any:
+        traced, spans = self.traced, arguments.spans
+        flat: list[Any] = []
+        for span in spans:
+            flat += _bytes_at(span.open(traced.written), span.nbytes)
+        flat += [*_run_time_values(arguments), *grid]
+        results = np.zeros(len(traced.returned) * RESULT_BYTES, np.uint8)
+        flat += _bytes_at(results.ctypes.data, results.size) if results.size else []
+        functions = {
+            (module, build.traced.name): build.function_on(device)
+            for build, module in traced.kernels.items()
+        }
+        names = [", ".join(arguments.names[at] for at in span.members) for span in spans]
+        self._compiled.run(device, functions, flat, stream=stream, names=names)
+        for span in spans:
+            span.finish(traced.written)
+
+        def read(part: Any) -> Any:
+            if not isinstance(part, list):
+                return part
+            offset, dtype = part[0]
+            return np.frombuffer(results, dtype._numpy, 1, offset)[0].item()
+
+        return map_numbers(read, traced.result)
+
+
+def _bytes_at(address: int, nbytes: int) -> list[int]:
+    """A `memref<?xi8>` in MLIR's calling convention."""
+    return [address, address, 0, nbytes, 1]
+
+
+def _run_time_values(arguments: Arguments) -> Iterator[Any]:
+    offsets = {at: span.offset_of(at) for span in arguments.spans for at in span.members}
+    for position, (spec, value) in enumerate(zip(arguments.specs, arguments.values, strict=True)):
+        if isinstance(spec, NumberSpec):
+            yield value.view(np.uint8).item() if spec.dtype in types.FP8 else value.item()
+            continue
+        array: ArraySpec = spec.array if isinstance(spec, MapSpec) else spec
+        view = arguments.arrays[position]
+        yield from (offsets[position], *view.shape)
+        yield from view.strides[:-1] if array.unit_stride else view.strides
+        if isinstance(spec, MapSpec):
+            check_map_address(offsets[position])
+            yield from value.shape

@@ -1,0 +1,78 @@
+"""`@nv.host`: a host program of several launches, whose arrays cross once in each direction."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from nvdsl.compiler import Options
+from nvdsl.errors import CompileError, Error
+from nvdsl.frontend.diagnosis import for_the_caller
+from nvdsl.frontend.tracer import symbol_for
+from nvdsl.host_program.programs import Program, is_dumping, placement_of
+from nvdsl.host_program.trace import trace_program
+from nvdsl.ir.trace import current, tracing
+from nvdsl.jit.compiled import CompiledProgram
+from nvdsl.jit.entry_points import EntryPoint, on_some_device
+from nvdsl.language.memory.indexing import bounds_are_checked_by_default
+from nvdsl.specialisation.arguments import Arguments
+from nvdsl.specialisation.specs import compile_time_objects, rebuild
+
+
+class Host(EntryPoint):
+    """A traced host program. Call it as the function that it was."""
+
+    def __repr__(self) -> str:
+        return f"<host program {self.__name__}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return self._call(None, *args, **kwargs)
+
+    def configure(self, *, stream: Any = None) -> Callable[..., Any]:
+        """The program, to be run on a stream."""
+        return functools.partial(self._call, stream)
+
+    def compile(self, /, *args: Any, arch: str = "sm_90a", **kwargs: Any) -> CompiledProgram:
+        """Compiles for arguments like these, with no device."""
+        try:
+            return CompiledProgram(self._program(self._bind(args, kwargs), Options(arch).arch))
+        except Error as error:
+            raise for_the_caller(error) from error.__cause__
+
+    def _call(self, stream: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if tracing():
+            if current().target is not None:
+                raise CompileError(
+                    "a kernel cannot call a host program", "Use @nv.func for helpers."
+                )
+            return self._traceable()(*self._bound, *args, **kwargs)
+        try:
+            arguments = self._bind(args, kwargs)
+            device, program = on_some_device(arguments, functools.partial(self._program, arguments))
+            return program.run(device, arguments, stream)
+        except Error as error:
+            raise for_the_caller(error) from error.__cause__
+
+    def _program(self, arguments: Arguments, arch: str) -> Program:
+        def body(received: list[Any]) -> Any:
+            given = rebuild(arguments.structure, iter(received))
+            return self._parameters.call(self._traceable(), given)
+
+        def make() -> Program:
+            roots = [self.__wrapped__, *compile_time_objects(arguments.structure)]
+            name, place = symbol_for(self.__name__), self._source.place
+            program = Program(trace_program(name, place, roots, arguments, arch, body))
+            if is_dumping():
+                program.dump()
+            return program
+
+        key = arguments.key, placement_of(arguments), arch, bounds_are_checked_by_default()
+        return self._cached(key, make)
+
+
+def host(function: Callable[..., Any]) -> Host:
+    """Makes a function a host program. `nv.empty` and `nv.zeros` in it stay on the device."""
+    return Host(function, "host")

@@ -1,0 +1,306 @@
+"""`@nv.kernel`: a function that is traced, compiled and launched."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn, overload
+
+from nvdsl.compiler import Options
+from nvdsl.device import Dim3, LaunchShape
+from nvdsl.errors import ArgumentError, CompileError, Error
+from nvdsl.frontend.diagnosis import for_the_caller
+from nvdsl.host_program.launch import by_alignment, emit_launch
+from nvdsl.host_program.programs import Program, is_dumping, placement_of
+from nvdsl.host_program.trace import ARCH, integer_parameter, trace_program
+from nvdsl.ir.trace import Target, current, tracing
+from nvdsl.jit.compiled import CompiledKernel
+from nvdsl.jit.entry_points import EntryPoint, on_some_device
+from nvdsl.jit.fast_path import Shortcuts
+from nvdsl.language.core.conversion import integer, static_integer
+from nvdsl.language.memory.indexing import bounds_are_checked_by_default
+from nvdsl.language.printing.printf import has_run_time_part
+from nvdsl.runtime import launch
+from nvdsl.runtime.launch import Geometry, are_ints, keep
+from nvdsl.runtime.observers import current_observer, is_dry_run
+from nvdsl.runtime.ordering import in_order
+from nvdsl.runtime.streams import stream_handle
+from nvdsl.specialisation import limits
+from nvdsl.specialisation.arguments import Arguments
+from nvdsl.specialisation.builds import Build
+from nvdsl.specialisation.direct import launch_directly
+from nvdsl.specialisation.kernel_trace import trace_kernel
+
+
+class Kernel(EntryPoint):
+    """A function that runs on the device. Launch it as `kernel[grid, block](*args)`."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        check_bounds: bool | None = None,
+        blocks_per_sm: int | None = None,
+        max_registers: int | None = None,
+    ) -> None:
+        super().__init__(function, "kernel")
+        self._check_bounds = check_bounds
+        self._shortcuts = Shortcuts(self._launch_anew)
+        self._hints = (
+            _option(blocks_per_sm, "blocks_per_sm", 1, 32),
+            _option(max_registers, "max_registers", 24, 255),
+        )
+
+    def __copy__(self) -> Kernel:
+        duplicate = object.__new__(type(self))
+        duplicate.__dict__ = vars(self) | {"_shortcuts": Shortcuts(duplicate._launch_anew)}
+        return duplicate
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.__name__}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        remedy = f"Write {self.__name__}[grid, block](...). A helper for kernels takes @nv.func."
+        raise for_the_caller(ArgumentError("a kernel is launched, not called", remedy))
+
+    def __getitem__(self, subscript: Any) -> Callable[..., None]:
+        try:
+            known, same = self._shortcuts.configured[subscript]
+            if (subscript is same or _are_plain(*subscript)) and not self._bound:
+                return known
+        # In a host program, hashing a run-time grid is an Error.
+        except (KeyError, TypeError, Error):
+            pass
+        try:
+            grid, block = launch.grid_and_block(subscript)
+        except Error as error:
+            raise for_the_caller(error) from None
+        configured = self.configure(grid=grid, block=block)
+        if self._shortcuts.first and _are_plain(grid, block) and not (self._bound or tracing()):
+            keep(self._shortcuts.configured, subscript, (configured, subscript))
+        return configured
+
+    def configure(
+        self,
+        *,
+        grid: Any,
+        block: Any,
+        cluster: Any = None,
+        stream: Any = None,
+        shared_bytes: int = 0,
+    ) -> Callable[..., None]:
+        """The long form of a launch. The kernel gets at least `shared_bytes` of dynamic memory."""
+        if tracing():
+            return functools.partial(
+                self._emit, _traced_shape(grid, block, cluster, stream, shared_bytes)
+            )
+        owner, geometry = (
+            self._method if self._bound else self,
+            _geometry(grid, block, cluster, shared_bytes),
+        )
+        return functools.partial(
+            owner._shortcuts.first or owner._launch, geometry, stream, *self._bound
+        )
+
+    def compile(
+        self,
+        /,
+        *args: Any,
+        block: Any = 128,
+        cluster: Any = None,
+        arch: str = "sm_90a",
+        **kwargs: Any,
+    ) -> CompiledKernel:
+        """Compiles for arguments like these, with no device."""
+        try:
+            arguments = self._bind(args, kwargs)
+            shape = launch.block_shape(block), launch.cluster_shape(cluster)
+            build = self._build(arguments, *shape, Options(arch).arch)
+        except Error as error:
+            raise for_the_caller(error) from error.__cause__
+        return CompiledKernel(build, functools.partial(_program, build, arguments, 0))
+
+    def _build(self, arguments: Arguments, block: Dim3, cluster: Dim3, arch: str) -> Build:
+        checks = (
+            bounds_are_checked_by_default() if self._check_bounds is None else self._check_bounds
+        )
+
+        def make() -> Build:
+            target = Target(arch, block, cluster, checks, *self._hints)
+            traced = trace_kernel(self, self._parameters, arguments, target)
+            build = Build(traced, is_checked=self._check_bounds is not False)
+            if is_dumping() and not tracing():
+                _program(build, arguments, 0).dump()
+            return build
+
+        build = self._cached((arguments.key, block, cluster, arch, checks), make)
+        if not is_dry_run():
+            build.compile()
+        return build
+
+    def _launch(self, /, *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        try:
+            (self._shortcuts.first or self._launch_anew)(*args, **kwargs)
+        except Error as error:
+            raise error.with_traceback(None) from error.__cause__
+
+    def _launch_anew(self, geometry: Geometry, stream: Any, /, *args: Any, **kwargs: Any) -> None:
+        """The general path."""
+        __tracebackhide__ = True
+        if tracing():
+            grid, block, cluster, shared_bytes = geometry.shape
+            self._emit(_traced_shape(grid, block, cluster, stream, shared_bytes), *args, **kwargs)
+            return
+        try:
+            self._run(geometry, stream, self._bind(args, kwargs))
+        except Error as error:
+            raise for_the_caller(error) from error.__cause__
+
+    def _run(self, geometry: Geometry, stream: Any, arguments: Arguments) -> None:
+        grid, block, cluster, shared_bytes = geometry.shape
+        prepare = functools.partial(self._build, arguments, block, cluster)
+        device, build = on_some_device(arguments, prepare)
+        traced, observer = build.traced, current_observer()
+        arguments.require_writable(traced.written)
+        for position in traced.stored_by_tma:
+            mapped = arguments.values[position]
+            limits.check_stored_rows(
+                arguments.names[position], mapped.shape[-1], mapped.dtype.itemsize
+            )
+        if shared_bytes > (limit := device.info.max_shared_bytes_per_block):
+            raise ArgumentError(
+                f"shared_bytes is {shared_bytes}, and the limit is {limit}",
+                "Leave it out: a traced kernel sizes its own shared memory.",
+            )
+        if 0 in grid:
+            # Only to refuse a bad one.
+            stream_handle(stream, device)
+            return
+        if observer and observer.is_dry_run:
+            observer.skipped(build)
+            return
+        if any(span.on_host for span in arguments.spans):
+            _program(build, arguments, shared_bytes).run(device, arguments, stream, grid)
+            return
+        shape = LaunchShape(grid, block, cluster, max(shared_bytes, traced.dynamic_shared_bytes))
+        with in_order(stream, device, *arguments.views(traced.written)) as handle:
+            launch_directly(device, build, arguments, shape, handle)
+        if not arguments.spans and stream is None:
+            # With no array to wait on, nothing would bring its output or its faults to light.
+            device.synchronize(handle)
+        if observer:
+            observer.launched(device, build, arguments, shape)
+        else:
+            self._shortcuts.learn(geometry, arguments, device, build)
+
+    def _emit(self, shape: LaunchShape, /, *args: Any, **kwargs: Any) -> None:
+        arguments, arch = self._bind(args, kwargs), current().keep(ARCH, str)
+
+        def launch_with(arguments: Arguments) -> None:
+            build = self._build(arguments, shape.block, shape.cluster, arch)
+            emit_launch(build, shape.grid, arguments.values, shape.dynamic_shared_bytes)
+
+        by_alignment(arguments, launch_with)
+
+
+def _are_plain(grid: Any, block: Any) -> bool:
+    return (type(grid) is int or are_ints(grid)) and (type(block) is int or are_ints(block))
+
+
+def _geometry(grid: Any, block: Any, cluster: Any, shared_bytes: Any) -> Geometry:
+    try:
+        return launch.geometry_of(grid, block, cluster, shared_bytes)
+    except Error as error:
+        raise for_the_caller(error) from None
+
+
+def _option(value: Any, name: str, least: int, most: int) -> int | None:
+    if value is not None and not (isinstance(value, int) and least <= value <= most):
+        error = ArgumentError(f"{name} is {value!r}", f"Give an integer from {least} to {most}.")
+        raise for_the_caller(error)
+    return value
+
+
+def _traced_shape(
+    grid: Any, block: Any, cluster: Any, stream: Any, shared_bytes: Any
+) -> LaunchShape:
+    """A launch's shape inside a host program, where the grid may be a run-time one."""
+    if current().target is not None:
+        raise CompileError(
+            "a kernel cannot launch a kernel", "Launch both from an @nv.host program."
+        )
+    if stream is not None:
+        raise CompileError(
+            "a host program runs on one stream",
+            "Give it to the program, with program.configure(stream=...).",
+        )
+    if has_run_time_part([block, cluster]):
+        raise CompileError(
+            "the block and the cluster must be known at compile time",
+            "Use a literal, or a parameter marked nv.Const[int].",
+        )
+    clusters = launch.cluster_shape(cluster)
+    sides = [
+        integer(s, "a side of the grid")
+        for s in (grid if isinstance(grid, tuple | list) else [grid])
+    ]
+    known = [
+        s if isinstance(s, int) else c for s, c in zip(sides, (*clusters, *sides), strict=False)
+    ]
+    launch.grid_shape(known, clusters)
+    x, y, z = (*sides, 1, 1)[:3]
+    shared_bytes = static_integer(shared_bytes, "shared_bytes")
+    return LaunchShape((x, y, z), launch.block_shape(block), clusters, shared_bytes)
+
+
+def _program(build: Build, arguments: Arguments, shared_bytes: int) -> Program:
+    """The host program that launches one kernel."""
+    key, traced = (placement_of(arguments), shared_bytes), build.traced
+
+    def body(received: list[Any]) -> None:
+        emit_launch(
+            build, [integer_parameter(f"grid.{axis}") for axis in "xyz"], received, shared_bytes
+        )
+
+    if key not in build.programs:
+        arch = traced.target.arch
+        build.programs[key] = Program(
+            trace_program(traced.name, traced.place, [], arguments, arch, body)
+        )
+    program: Program = build.programs[key]
+    return program
+
+
+@overload
+def kernel(
+    function: Callable[..., Any],
+    *,
+    check_bounds: bool | None = None,
+    blocks_per_sm: int | None = None,
+    max_registers: int | None = None,
+) -> Kernel: ...
+@overload
+def kernel(
+    *,
+    check_bounds: bool | None = None,
+    blocks_per_sm: int | None = None,
+    max_registers: int | None = None,
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(
+    function: Callable[..., Any] | None = None,
+    *,
+    check_bounds: bool | None = None,
+    blocks_per_sm: int | None = None,
+    max_registers: int | None = None,
+) -> Any:
+    """Makes a function a kernel.
+
+    The simulator checks every index against its own axis. `check_bounds=True` compiles those checks
+    in for a GPU too, and False leaves them out everywhere; by default `NVDSL_CHECK_BOUNDS` decides
+    for a GPU. `blocks_per_sm` and `max_registers` bound the registers that ptxas gives each thread.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Kernel:
+        return Kernel(function, check_bounds, blocks_per_sm, max_registers)
+
+    return decorate if function is None else decorate(function)

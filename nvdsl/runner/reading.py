@@ -1,0 +1,151 @@
+"""Reads an MLIR file, and brings it to one form: host functions beside `gpu.module`s."""
+
+from __future__ import annotations
+
+import codecs
+import linecache
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nvdsl.compiler.passes.kernel_passes import DYNAMIC_SHARED_ALIGNMENT
+from nvdsl.compiler.pipeline import Step, needed, run_steps, verify
+from nvdsl.errors import ArgumentError, CompileError, Place
+from nvdsl.host_program.lowering.types import byte_size
+from nvdsl.ir.bindings import ir, new_context
+from nvdsl.ir.diagnostics import as_compile_errors
+from nvdsl.ir.rewriting import (
+    all_ops,
+    attribute,
+    children,
+    find_ops,
+    op_names,
+)
+from nvdsl.runner.expansions import EXPANSIONS, VECTOR_OPS, expand_ops, expand_vector_ops
+from nvdsl.runner.nesting import refuse_deep_nesting
+
+# What MLIR calls text that came from no file.
+_NO_FILE = "-"
+_SHARED_SPACES = ("3 : i64", "3 : i32", "#gpu.address_space<workgroup>")
+# As the driver aligns. Tensor cores and TMA need more than the 16 bytes that malloc gives.
+_HOST_ALIGNMENT = 256
+
+
+class Source(NamedTuple):
+    """MLIR text or bytecode, and the file name that reports give it."""
+
+    name: str
+    data: bytes
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> Source:
+        # Errors quote the file, which may have been edited since the last run.
+        linecache.checkcache(os.fspath(path))
+        try:
+            return cls(os.fspath(path), Path(path).read_bytes().removeprefix(codecs.BOM_UTF8))
+        except OSError as error:
+            raise ArgumentError(f"{path} cannot be read: {error.strerror}") from None
+
+    def targets(self, archs: Sequence[str]) -> list[Target]:
+        return [Target(self, arch) for arch in dict.fromkeys(archs)] or [Target(self)]
+
+
+class Target(NamedTuple):
+    """A program to compile for one architecture. A Python kernel is traced anew for each."""
+
+    source: Source
+    arch: str | None = None
+
+
+def parse(source: Source) -> Any:
+    """The verified module, in a context of its own."""
+
+    def named(place: Place) -> Place:
+        return place._replace(file=source.name) if place.file == _NO_FILE else place
+
+    if source.data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise CompileError(f"{source.name} is UTF-16 text", "Save it as UTF-8.")
+    refuse_deep_nesting(source.name, source.data)
+    with new_context():
+        try:
+            with as_compile_errors(Place(_NO_FILE, 1)):
+                module = ir.Module.parse(source.data)
+        except CompileError as error:
+            error.place = error.place and named(error.place)
+            error.related = [(role, named(place)) for role, place in error.related]
+            raise
+        for op in all_ops(module):
+            old = op.location
+            if old.is_a_file() and old.filename == _NO_FILE:
+                op.location = ir.Location.file(source.name, max(old.start_line, 1), old.start_col)
+    return module
+
+
+def _erase_script(module: Any) -> None:
+    for op in children(module):
+        is_script = op.name == "builtin.module" and all(
+            inner.name.startswith("transform.") for inner in children(op)
+        )
+        if is_script or op.name.startswith("transform."):
+            op.erase()
+
+
+def _unwrap(module: Any) -> None:
+    """A program that is written as a module beside its script is left one level down."""
+    while len(inner := children(module)) == 1 and inner[0].name == "builtin.module":
+        for name in inner[0].attributes:
+            module.operation.attributes[name] = inner[0].attributes[name]
+        for op in children(inner[0]):
+            op.move_before(inner[0])
+        inner[0].erase()
+
+
+def _align_tiles(module: Any) -> None:
+    """The copy engine needs 128 bytes, and a swizzle up to 1024. Programs leave that to luck."""
+    for array in find_ops(module, "memref.global"):
+        kind = array.attributes["type"].value
+        if str(kind.memory_space) in _SHARED_SPACES:
+            nbytes = math.prod(kind.shape) * byte_size(kind.element_type)
+            given = attribute(array, "alignment")
+            alignment = max(math.gcd(nbytes, DYNAMIC_SHARED_ALIGNMENT), 128 if nbytes > 128 else 1)
+            alignment = alignment if given is None else max(alignment, given.value)
+            i64 = ir.IntegerType.get_signless(64)
+            array.attributes["alignment"] = ir.IntegerAttr.get(i64, alignment)
+
+
+def _align_host_buffers(module: Any) -> None:
+    alignment = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), _HOST_ALIGNMENT)
+    for function in children(module, "func.func"):
+        for op in find_ops(function, "memref.alloc"):
+            if "alignment" not in op.attributes:
+                op.attributes["alignment"] = alignment
+
+
+#: docs/pipeline.md gives the reason for each step.
+FILE_STEPS = (
+    Step("transform-interpreter", only_for=("transform.named_sequence",)),
+    Step("nvdsl-erase-script", _erase_script, ("transform.",)),
+    Step("nvdsl-unwrap", _unwrap),
+    Step("nvdsl-expand-vector-ops", expand_vector_ops, VECTOR_OPS),
+    Step("nvdsl-expand-ops", expand_ops, tuple(EXPANSIONS)),
+    Step("memref-expand", only_for=("memref.reshape",)),
+    Step("expand-realloc", only_for=("memref.realloc",)),
+    Step("convert-linalg-to-loops", only_for=("linalg.",)),
+    Step("gpu-launch-sink-index-computations", only_for=("gpu.launch",)),
+    Step("gpu-kernel-outlining", only_for=("gpu.launch",)),
+    Step("inline", only_for=("func.call",), anchor="gpu.module"),
+    Step("nvdsl-align-tiles", _align_tiles, ("nvgpu.tma.", "nvvm.cp.async.bulk")),
+    Step("nvdsl-align-host-buffers", _align_host_buffers, ("memref.alloc",)),
+)
+
+
+def read_program(source: Source, steps: tuple[Step, ...] = FILE_STEPS) -> Any:
+    module = parse(source)
+    # A script can make any op, so each step looks at the module anew.
+    for step in steps:
+        if needed([step], op_names(module)):
+            run_steps(module, [step])
+            verify(module)
+    return module

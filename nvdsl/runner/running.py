@@ -1,0 +1,189 @@
+"""Runs an MLIR file on a GPU or on the simulator."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nvdsl.compiler import architecture
+from nvdsl.compiler.dump import dump
+from nvdsl.compiler.kernels import compile_gpu_module
+from nvdsl.compiler.options import Options
+from nvdsl.device import Device, Image
+from nvdsl.errors import ArgumentError, DeviceError, KernelError
+from nvdsl.host_program.engine.program import HostProgram, running_place
+from nvdsl.ir.rewriting import children, find_ops, symbol_name
+from nvdsl.runner import arguments
+from nvdsl.runner.faults import drop_broken_promises, refuse_host_access
+from nvdsl.runner.isolation import Job, OnFault, isolated
+from nvdsl.runner.reading import Source, read_program
+from nvdsl.runner.signature import find_entry, signature_of
+from nvdsl.runtime import devices
+
+_ALIGNMENT = 256
+
+
+class FaultWarning(UserWarning):
+    """An MLIR program did something wrong that a GPU would most likely let pass."""
+
+    def __init__(self, fault: KernelError) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+
+class Outcome(NamedTuple):
+    results: tuple[Any, ...]
+    #: The arrays that the program changed, by their position, each with its parameter's name.
+    changed: dict[int, tuple[str, NDArray[Any]]]
+
+
+def run_mlir(
+    path: str | os.PathLike[str],
+    *args: Any,
+    entry: str | None = None,
+    arch: str | None = None,
+    strict: bool = False,
+) -> Any:
+    """Lowers an MLIR file, runs its `@main`, and returns what that returns.
+
+    `args` are numbers and NumPy arrays; arrays are updated once the run has succeeded. On the
+    simulator, a fault that a GPU would most likely survive is a `FaultWarning`, or with `strict` a
+    `KernelError`.
+    """
+    arrays = [(i, value) for i, value in enumerate(args) if isinstance(value, np.ndarray)]
+    for (i, first), (j, second) in itertools.combinations(arrays, 2):
+        if first is not second and np.shares_memory(first, second):
+            raise ArgumentError(
+                f"arguments {i} and {j} overlap, and the program would get a copy of each",
+                "Pass arrays that are apart, or the very same array.",
+            )
+    outcome = run_source(Source.read(path), args, entry, arch, None if strict else _warn)
+    for position, (name, _) in outcome.changed.items():
+        if not args[position].flags.writeable:
+            raise ArgumentError(f"the program writes {name}, which is read-only", "Pass a copy.")
+    for position, (_, values) in outcome.changed.items():
+        args[position][...] = values
+    return outcome.results[0] if len(outcome.results) == 1 else outcome.results or None
+
+
+def _warn(fault: KernelError) -> None:
+    file, line, _ = fault.place or ("<mlir>", 0, "")
+    warnings.warn_explicit(FaultWarning(fault), FaultWarning, file, line)
+
+
+def run_source(
+    source: Source,
+    args: Sequence[Any],
+    entry: str | None,
+    arch: str | None,
+    on_fault: OnFault | None,
+) -> Outcome:
+    """Runs a program in a child process. With no `on_fault`, every fault is raised."""
+    run = partial(_run, args=args, strict=on_fault is None)
+    job = Job(partial(Program, source, entry, arch), run)
+    outcome: Outcome = isolated(source.name, job, on_fault)
+    return outcome
+
+
+def _run(program: Program, on_fault: OnFault, args: Sequence[Any], strict: bool) -> Outcome:
+    return program.run(args, None if strict else on_fault)
+
+
+class Program:
+    """A file, compiled in this process for the device that will run it."""
+
+    def __init__(self, source: Source, entry: str | None = None, arch: str | None = None) -> None:
+        module = read_program(source)
+        self._signature = signature_of(find_entry(module, entry))
+        refuse_host_access(module)
+        self._faults = drop_broken_promises(module)
+        self._registers_memory = bool(find_ops(module, "gpu.host_register"))
+        self._device = _choose_device(source.name, Options(arch or architecture.infer(module)).arch)
+        arch = arch or devices.native_arch(self._device.info)
+        fits = architecture.cubin_runs_on(arch, self._device.info.compute_capability)
+        self._images = {}
+        for unit in children(module, "gpu.module"):
+            binary = compile_gpu_module(unit, Options(arch))
+            self._images[symbol_name(unit)] = Image(binary.ptx, binary.cubin if fits else None)
+            if os.environ.get("NVDSL_DUMP"):
+                dump(symbol_name(unit), module.operation.get_asm(enable_debug_info=True), binary)
+        self._host = HostProgram(module, self._signature.symbol)
+
+    def run(self, args: Sequence[Any] = (), on_fault: OnFault | None = None) -> Outcome:
+        arguments.check(self._signature, args)
+        for fault in self._faults:
+            if on_fault is None:
+                raise fault
+            on_fault(fault)
+        device = self._device if self._device.info.kind == "cuda" else _simulator(on_fault)
+        # Every kernel is loaded first: a later load would wait for those that are running.
+        kernels = {key: device.load(self._images[key[0]], key[1]) for key in self._host.kernels}
+        binding = arguments.Binding(self._signature, args, self._allocator(device))
+        try:
+            # Work on the default stream could not wait for work that is queued after it.
+            result = self._host.run(device, kernels, binding.values, stream=device.create_stream())
+            device.synchronize()
+        except KernelError as error:
+            _print_failed_assertions(error)
+            raise
+        numbers = result if isinstance(result, tuple) else [result]
+        returned = map(arguments.returned_number, self._signature.results, numbers)
+        return Outcome(tuple(returned), binding.changed())
+
+    def _allocator(self, device: Device) -> Callable[[int, str], int]:
+        """Both sides can reach managed memory, but a program cannot register it."""
+        kept: list[NDArray[np.uint8]] = []
+
+        def on_the_host(nbytes: int, name: str) -> int:
+            kept.append(np.zeros(nbytes + _ALIGNMENT, np.uint8))
+            return (int(kept[-1].ctypes.data) + _ALIGNMENT) & -_ALIGNMENT
+
+        return on_the_host if self._registers_memory else device.alloc_managed
+
+
+def _choose_device(name: str, arch: str) -> Device:
+    device = devices.default_device()
+    if architecture.ptx_runs_on(arch, device.info.compute_capability):
+        return device
+
+    def mismatch(what: str) -> str:
+        return f"{name} needs {arch}, and the {what} is {devices.native_arch(device.info)}"
+
+    if device.info.kind == "cuda":
+        if devices.device_setting() == "cuda":
+            remedy = "Choose another architecture, or set NVDSL_DEVICE=sim."
+            raise DeviceError(mismatch(device.info.name), remedy)
+        device = devices.simulator_instead(mismatch(device.info.name))
+    if not architecture.ptx_runs_on(arch, device.info.compute_capability):
+        raise DeviceError(mismatch("simulator"), "Run it on such a GPU; nvdsl compile needs none.")
+    return device
+
+
+def _simulator(on_fault: OnFault | None) -> Device:
+    from nvdsl.sim import Simulator
+
+    def report(fault: KernelError) -> None:
+        fault.place = fault.place or running_place()
+        assert on_fault
+        on_fault(fault)
+
+    return Simulator(on_fault=report if on_fault else None)
+
+
+def _print_failed_assertions(error: KernelError) -> None:
+    """Prints what CUDA's driver does. Only the simulator's error lists the threads."""
+    for failure in getattr(error, "failures", ()):
+        block, thread = (",".join(map(str, at)) for at in (failure.block, failure.thread))
+        print(
+            f"{failure.file}:{failure.line}: {failure.function}: block: [{block}], "
+            f"thread: [{thread}] Assertion `{failure.message}` failed.",
+            file=sys.stderr,
+        )
