@@ -13,10 +13,10 @@ from nvdsl.compiler.ptxas import assemble
 from nvdsl.errors import Error, Place
 from nvdsl.reports import resources
 from nvdsl.sim import LaunchProfile, LineCounts
-from nvdsl.sim.parser import parse
 from nvdsl.sim.profile import SECTOR_BYTES
-from nvdsl.sim.sites import Site
-from nvdsl.sim.syntax import Function
+from nvdsl.sim.ptx.parser import parse
+from nvdsl.sim.ptx.sites import Site
+from nvdsl.sim.ptx.syntax import Function
 
 #: Where code that has no source line is gathered.
 NO_LINE = Place("", 0, "(no source line)")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from nvdsl.compiler import Resources
+from nvdsl.sim.engine.lanes import WARP
 from nvdsl.sim.hardware import H100, MAX_BLOCKS_PER_SM
-from nvdsl.sim.lanes import WARP
 
 _SCHEDULERS = 4
 _REGISTER_STEP, _SHARED_STEP, _SHARED_RESERVED = 8, 128, 1024

@@ -1,6 +1,6 @@
 """A simulated H100: it runs PTX on the CPU, and reports what the kernel does wrong."""
 
-from nvdsl.sim.instructions.library import AssertionFailure, FailedAssert
+from nvdsl.sim.isa.library import AssertionFailure, FailedAssert
 from nvdsl.sim.profile import LaunchProfile, LineCounts
 from nvdsl.sim.simulator import Simulator
 

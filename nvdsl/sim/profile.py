@@ -9,13 +9,13 @@ import numpy as np
 
 from nvdsl.device import Image, LaunchShape
 from nvdsl.errors import Place
-from nvdsl.sim.heap import Allocation
-from nvdsl.sim.lanes import Group
-from nvdsl.sim.scalars import Array
-from nvdsl.sim.sites import Site
+from nvdsl.sim.engine.lanes import Group
+from nvdsl.sim.memory.heap import Allocation
+from nvdsl.sim.ptx.scalars import Array
+from nvdsl.sim.ptx.sites import Site
 
 if TYPE_CHECKING:
-    from nvdsl.sim.memory import Part
+    from nvdsl.sim.memory.state_spaces import Part
 
 SECTOR_BYTES = 32
 _BANKS = 32

@@ -13,15 +13,15 @@ import numpy as np
 
 from nvdsl.device import Device, Image, LaunchShape, TensorMapFields
 from nvdsl.errors import DeviceError, KernelError, Place
-from nvdsl.sim import tensor_map
+from nvdsl.sim.checks.stream_order import Task
+from nvdsl.sim.engine.launch import Launch
+from nvdsl.sim.engine.program import Kernel, Program
+from nvdsl.sim.engine.streams import Streams
+from nvdsl.sim.engine.trial import try_checked_build
 from nvdsl.sim.hardware import DEVICE_START, H100
-from nvdsl.sim.heap import Allocation, Heap, host_bytes
-from nvdsl.sim.launch import Launch
+from nvdsl.sim.memory import tensor_map
+from nvdsl.sim.memory.heap import Allocation, Heap, host_bytes
 from nvdsl.sim.profile import Counter, LaunchProfile
-from nvdsl.sim.program import Kernel, Program
-from nvdsl.sim.stream_order import Task
-from nvdsl.sim.streams import Streams
-from nvdsl.sim.trial import try_checked_build
 
 #: What the host gets for device memory that nothing wrote: NaN in every float type.
 _POISON = 0xFF

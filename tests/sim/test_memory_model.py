@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
-from nvdsl.sim import history, shadow
+from nvdsl.sim.checks import history, shadow
 from tests.sim.support import ptx, reported, run_ptx
 
 pytestmark = pytest.mark.nvdsl_sim

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
-from nvdsl.sim import launch
+from nvdsl.sim.engine import launch
 from tests.sim.support import ptx, reported, run_ptx
 
 pytestmark = pytest.mark.nvdsl_sim

@@ -1,0 +1,1 @@
+"""The checks of races, barriers and undefined values."""

@@ -1,0 +1,361 @@
+"""Each thread's vector clock: for every author, the last tick that happens before the thread.
+
+A clock has two parts. What all the lanes of a warp know about whole agents of their cluster is a
+row of a table, which is all that most kernels need. What only some lanes know, or what is known of
+only some lanes or of other clusters, is a node of a `Graph`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from nvdsl.sim.checks.causality import Graph
+from nvdsl.sim.checks.flags import Fences
+from nvdsl.sim.checks.ordering import ALL_LANES, ASYNC, LANE_BITS, LOAD, OVER, WARPGROUP_LANE
+from nvdsl.sim.engine.lanes import Lanes, lengths, run_starts
+from nvdsl.sim.ptx.scalars import Array
+
+if TYPE_CHECKING:
+    from nvdsl.sim.engine.batch import Batch
+
+#: Asynchronous work that each thread waits for by itself.
+_THREAD_WORK = ("cp.async", "bulk read", "bulk write")
+_LANES = np.arange(32)
+_NEVER = np.iinfo(np.int32).max
+#: Takes epochs and lanes. Says whether each epoch happens before what its lane does now.
+Precede = Callable[[Array, Array], Array]
+
+
+class Clock(NamedTuple):
+    """Several clocks, such as one for each barrier."""
+
+    #: By clock, plane, rank in the cluster, and agent.
+    rows: Array
+    #: By plane and clock.
+    nodes: Array
+
+    def take(self, index: Array) -> Clock:
+        return Clock(self.rows[index], self.nodes[:, index])
+
+    def put(self, index: Array | slice, other: Clock, source: Array | slice) -> None:
+        self.rows[index], self.nodes[:, index] = other.rows[source], other.nodes[:, source]
+
+    def hide_writes(self, index: Array | slice) -> None:
+        self.rows[index, OVER + 1 :] = self.nodes[OVER + 1 :, index] = 0
+
+
+class Clocks:
+    def __init__(self, batch: Batch) -> None:
+        launch = batch.launch
+        self.batch = batch
+        self.timeline = timeline = launch.timeline
+        self.graph = launch.graph if timeline.levels else Graph(timeline)
+        self.cluster_size = launch.cluster_size
+        warps = np.arange(batch.size >> 5)
+        self.block = batch.first_block + warps // timeline.warps
+        self.rank = self.block % self.cluster_size
+        self.cluster_start = self.block - self.rank
+        self.own = warps % timeline.warps
+        self.width = np.bitwise_count(batch.everyone.present)
+        self.threads = timeline.author(self.block[:, None], self.own[:, None], _LANES).ravel()
+        self._last_ids = batch.everyone.ids if batch.live == batch.size else None
+        self._last_authors = self.threads
+        #: The planes that a thread's own accesses are in, before any proxy fence.
+        self.plain = slice(timeline.visible + 1)
+        self.rows = self.empty(len(warps)).rows
+        self.rows[warps, OVER, self.rank, timeline.start_agent] = 1
+        self.nodes: Array = np.zeros((timeline.planes, batch.size), np.int32)
+        #: The warps whose lanes may have different nodes.
+        self.uneven = np.zeros(len(warps), bool)
+        #: What each lane knows of each lane of its warp, from barriers of only some lanes.
+        self.met: Array | None = None
+        #: By kind of work and lane: the tick of its last issue, and up to which it has waited.
+        #: And by warp, the tick up to which the work of all lanes is waited for.
+        work = [feature for feature in _THREAD_WORK if feature in timeline.first_agent]
+        self.issued, self.waited = ({k: np.zeros(batch.size, int) for k in work} for _ in range(2))
+        self.all_waited = {feature: np.zeros(len(warps), int) for feature in work}
+        #: For each block, the last epoch before a barrier of all its threads; and the least.
+        self.barriers = np.zeros(batch.blocks, int)
+        self.settled = 0
+
+    def empty(self, count: int) -> Clock:
+        timeline = self.timeline
+        rows = np.zeros((count, timeline.planes, self.cluster_size, timeline.agents), np.int32)
+        return Clock(rows, np.zeros((timeline.planes, count), np.int32))
+
+    def add(self, target: Clock, index: Array, clock: Clock) -> None:
+        """Joins each clock into one of `target`, of which none is named twice."""
+        target.rows[index] = np.maximum(target.rows[index], clock.rows)
+        target.nodes[:, index] = self.graph.join(target.nodes[:, index], clock.nodes)
+
+    def reduce(self, clock: Clock, starts: Array) -> Clock:
+        rows = np.maximum.reduceat(clock.rows, starts)
+        return Clock(rows, self.graph.reduce(clock.nodes, starts))
+
+    def as_nodes(self, clock: Clock, warps: Array) -> Array:
+        """Clocks of these warps' clusters, wholly in the graph."""
+        rows = clock.rows.swapaxes(0, 1).reshape(-1, *clock.rows.shape[2:])
+        owners, ranks, agents = where = np.nonzero(rows)
+        blocks = self.cluster_start[warps[owners % len(warps)]] + ranks
+        authors = self.timeline.author(blocks, agents, ALL_LANES)
+        return self.graph.extend(clock.nodes, owners, authors, rows[where])
+
+    def with_entries(self, nodes: Array, authors: Array, ticks: Array, planes: int = 0) -> Array:
+        """Adds a row of entries to each node, in the plain planes or in the first so many."""
+        owners, _ = where = np.nonzero(ticks)
+        planes, count = planes or self.plain.stop, nodes.shape[1]
+        owners = (np.arange(planes)[:, None] * count + owners).ravel()
+        entries = (np.concatenate([each[where]] * planes) for each in (authors, ticks))
+        return self.graph.extend(nodes, owners, *entries)
+
+    def authors(self, ids: Array) -> Array:
+        """A group's accesses share one array, which listed reads keep alive."""
+        if ids is not self._last_ids:
+            self._last_ids, self._last_authors = ids, self.threads.take(ids)
+        return self._last_authors
+
+    def work_authors(self, feature: str, ids: Array) -> Array:
+        agents = self.timeline.first_agent[feature] + self.own[ids >> 5]
+        return self.timeline.author(self.block[ids >> 5], agents, ids & 31)
+
+    def async_authors(self, feature: str, ids: Array) -> Array:
+        """For work that the lanes are about to issue."""
+        if feature in self.issued:
+            self.issued[feature][ids] = self.timeline.now + 1
+        return ASYNC | self.work_authors(feature, ids)
+
+    def wait_for_work(self, feature: str, lanes: Lanes, ticks: Array) -> None:
+        """Each lane has waited for its own work up to its tick."""
+        if feature not in self.waited:
+            return
+        ids, warps, waited = lanes.ids, lanes.warps, self.waited[feature]
+        waited[ids] = ticks = np.maximum(waited[ids], ticks)
+        done, issued = (each.reshape(-1, 32)[warps] for each in (waited, self.issued[feature]))
+        common = np.minimum(np.where(done < issued, done, _NEVER).min(axis=1), done.max(axis=1))
+        common = self.all_waited[feature][warps] = np.maximum(
+            common, self.all_waited[feature][warps]
+        )
+        if len(ahead := ids[ticks > common[lanes.warp_index]]):
+            authors, ticks = self.work_authors(feature, ahead)[:, None], waited[ahead, None]
+            self.learn_nodes(ahead, self.with_entries(self.empty(len(ahead)).nodes, authors, ticks))
+
+    def wait_for_wgmmas(self, warps: Array, ticks: Array) -> None:
+        if first := self.timeline.first_agent.get("wgmma"):
+            at = warps, OVER, self.rank[warps], first + self.own[warps]
+            self.rows[at] = np.maximum(self.rows[at], ticks)
+
+    def _add_own(self, rows: Array, index: Array, warps: Array) -> None:
+        """Enters all that the lanes of these warps have done, or waited for."""
+        ranks, own = self.rank[warps], self.own[warps]
+        rows[index, self.plain, ranks, own] = self.timeline.now
+        for feature, ticks in self.all_waited.items():
+            at = index, self.plain, ranks, self.timeline.first_agent[feature] + own
+            rows[at] = np.maximum(rows[at], ticks[warps, None])
+
+    def lane_nodes(self, nodes: Array, ids: Array, itself: bool = True) -> Array:
+        """Adds what each lane knows that is in neither its row nor its node."""
+        authors = [self.work_authors(feature, ids)[:, None] for feature in self.waited]
+        ticks = [waited[ids, None] for waited in self.waited.values()]
+        if self.met is not None:
+            authors.append(self.threads[ids & -32, None] + _LANES)
+            ticks.append(self.met[ids])
+        if itself:
+            authors.append(self.threads[ids, None])
+            ticks.append(np.full((len(ids), 1), self.timeline.now))
+        return self.with_entries(nodes, np.hstack(authors), np.hstack(ticks)) if ticks else nodes
+
+    def snapshot(self, ids: Array, itself: bool = True) -> Array:
+        """Each lane's clock, wholly in the graph."""
+        warps, index = np.unique(ids >> 5, return_inverse=True)
+        rows = self.as_nodes(Clock(self.rows[warps], self.empty(len(warps)).nodes), warps)
+        return self.lane_nodes(self.graph.join(rows[:, index], self.nodes[:, ids]), ids, itself)
+
+    def _warp_nodes(self, warps: Array) -> Array:
+        nodes = self.nodes[:, warps << 5]
+        if len(at := np.flatnonzero(self.uneven[warps])):
+            ids = (warps[at, None] << 5 | _LANES).ravel()
+            nodes[:, at] = self.graph.reduce(self.nodes[:, ids], np.arange(0, len(ids), 32))
+        return nodes
+
+    def publish_warps(self, warps: Array) -> Clock:
+        """What a barrier learns from each warp. Lanes that have exited count as arrived."""
+        self._add_own(rows := self.rows[warps], np.arange(len(warps)), warps)
+        return Clock(rows, self._warp_nodes(warps))
+
+    def publish(self, ids: Array, groups: Array) -> Clock:
+        """What is learnt from each run of equal `groups`, and from no other lane of their warps."""
+        starts = run_starts(groups * self.batch.size + (ids >> 5))
+        warps, counts = ids[starts] >> 5, lengths(starts, len(ids))
+        whole = counts == self.width[warps]
+        rows, nodes = self.rows[warps], self.nodes[:, ids]
+        if whole.any():
+            self._add_own(rows, np.flatnonzero(whole), warps[whole])
+        if not whole.all():
+            at = np.flatnonzero(~whole.repeat(counts))
+            nodes[:, at] = self.lane_nodes(nodes[:, at], ids[at])
+        first = run_starts(groups[starts])
+        return Clock(np.maximum.reduceat(rows, first), self.graph.reduce(nodes, starts[first]))
+
+    def learn(self, ids: Array, clock: Clock, index: Array) -> None:
+        """Each lane learns the clock that `index` names."""
+        starts = run_starts(index * self.batch.size + (ids >> 5))
+        warps, counts = ids[starts] >> 5, lengths(starts, len(ids))
+        rows, nodes = clock.take(index[starts])
+        whole = counts == np.bitwise_count(self.batch.alive[warps])
+        self.rows[warps[whole]] = np.maximum(self.rows[warps[whole]], rows[whole])
+        if not whole.all():
+            nodes = self.as_nodes(Clock(rows * (rows > self.rows[warps]), nodes), warps)
+        if nodes.any():
+            self.nodes[:, ids] = self.graph.join(self.nodes[:, ids], nodes.repeat(counts, axis=1))
+            self.uneven[warps[counts < self.width[warps]]] = True
+
+    def learn_nodes(self, ids: Array, nodes: Array) -> None:
+        self.nodes[:, ids] = self.graph.join(self.nodes[:, ids], nodes)
+        self.uneven[ids >> 5] = True
+
+    def sync_warps(self, warps: Array) -> None:
+        self._add_own(self.rows, warps, warps)
+        if fences := self.batch.existing(Fences):
+            fences.meet_whole(warps, 1)
+        if self.graph.size > 1 and len(warps := warps[self.uneven[warps]]):
+            by_warp = self.nodes.reshape(len(self.nodes), -1, 32)
+            by_warp[:, warps], self.uneven[warps] = self._warp_nodes(warps)[:, :, None], False
+
+    def sync_lanes(self, ids: Array, masks: Array) -> None:
+        """A barrier among the lanes of a warp that give the same mask."""
+        if self.met is None:
+            self.met = np.zeros((self.batch.size, 32), np.int32)
+        keys = ids >> 5 << 32 | masks
+        order = np.argsort(keys, kind="stable")
+        ids, starts = ids[order], run_starts(keys[order])
+        counts, met, self.met = lengths(starts, len(ids)), self.met, None
+        nodes = self.graph.reduce(self.lane_nodes(self.nodes[:, ids], ids, itself=False), starts)
+        self.learn_nodes(ids, nodes.repeat(counts, axis=1))
+        named = (masks[order[starts], None] >> _LANES & 1) * self.timeline.now
+        met[ids] = np.maximum(np.maximum.reduceat(met[ids], starts), named).repeat(counts, axis=0)
+        self.met = met
+        if fences := self.batch.existing(Fences):
+            fences.meet(ids, starts)
+
+    def of_blocks(self, blocks: Array) -> Clock:
+        """All that any thread of each block knows or has done."""
+        count = self.timeline.warps
+        rows, nodes = self.publish_warps((blocks[:, None] * count + np.arange(count)).ravel())
+        rows = rows.reshape(-1, count, *rows.shape[1:]).max(axis=1)
+        return Clock(rows, self.graph.reduce(nodes, np.arange(0, nodes.shape[1], count)))
+
+    def sync_blocks(self, blocks: Array | None = None) -> None:
+        """A barrier of all the threads of these blocks, or of every block."""
+        timeline, count = self.timeline, self.batch.blocks
+        blocks = np.arange(count) if blocks is None else blocks
+        rows, nodes = self.of_blocks(blocks)
+        self.rows.reshape(count, -1, *rows.shape[1:])[blocks] = rows[:, None]
+        if self.graph.size > 1:
+            self.nodes.reshape(len(nodes), count, -1)[:, blocks] = nodes[:, :, None]
+            self.uneven.reshape(count, -1)[blocks] = False
+        if fences := self.batch.existing(Fences):
+            fences.meet_whole(blocks, timeline.warps)
+        if self.cluster_size == 1:
+            self.barriers[blocks] = (timeline.now + 1 << timeline.tick_shift) - 1
+            self.settled = int(self.barriers[self.batch.running > 0].min())
+
+    def proxy_fence(self, lanes: Lanes, spaces: tuple[str, ...]) -> None:
+        visible, whole = (
+            self.timeline.visible,
+            lanes.present == self.batch.everyone.present[lanes.warps],
+        )
+        warps, alone = lanes.warps[whole], lanes.ids[~whole[lanes.warp_index]]
+        self._add_own(rows := self.rows[warps], np.arange(len(warps)), warps)
+        for plane in (self.timeline.fenced[space] for space in spaces):
+            self.rows[warps, plane] = np.maximum(self.rows[warps, plane], rows[:, visible])
+            if self.graph.size > 1:
+                self.nodes[plane, lanes.ids] = self.nodes[visible, lanes.ids]
+        if len(alone):
+            nodes = self.snapshot(alone)[visible]
+            for space in spaces:
+                self.nodes[self.timeline.fenced[space], alone] = nodes
+            self.uneven[alone >> 5] = True
+
+    def covers(
+        self, clock: Clock, index: Array, warps: Array, epochs: Array, planes: Array | int
+    ) -> Array:
+        """Whether the clocks at `index`, which are of these warps' clusters, have the epochs."""
+        ordered = self._in_rows(clock.rows, index, warps, epochs, planes)
+        return self._or_in_graph(ordered, clock.nodes[planes, index], epochs)
+
+    def _in_rows(
+        self, rows: Array, index: Array, warps: Array, epochs: Array, planes: Array | int
+    ) -> Array:
+        timeline = self.timeline
+        rank = timeline.block_of(epochs) - self.cluster_start.take(warps)
+        near = rank.view(np.uint64) < self.cluster_size
+        row = (index * timeline.planes + planes) * self.cluster_size + rank * near
+        agent = np.minimum(timeline.agent_of(epochs), timeline.agents - 1)
+        ticks = rows.take(row * timeline.agents + agent)
+        return np.asarray(near & (ticks >= timeline.tick_of(epochs)))
+
+    def _or_in_graph(self, ordered: Array, nodes: Array, epochs: Array) -> Array:
+        if len(at := np.flatnonzero(~ordered & (nodes != 0))):
+            ordered[at] = self.graph.covers(nodes[at], epochs[at])
+        return ordered
+
+    def _plane_of(self, epochs: Array) -> Array | int:
+        if not self.timeline.visible:
+            return OVER
+        return np.asarray((epochs < ASYNC) & (self.timeline.operation_of(epochs) != LOAD), int)
+
+    def precede(self, epochs: Array, ids: Array, plane: int | None = None) -> Array:
+        """Whether each epoch happens before what the lane beside it does now."""
+        return self._by_runs(partial(self._precede, plane=plane), epochs, ids)
+
+    def _by_runs(self, precede: Precede, epochs: Array, ids: Array) -> Array:
+        """Asks once for each run of a tile's cells, and for each warp that has read wgmma's B."""
+        if epochs.max(initial=0) < ASYNC:
+            return precede(epochs, ids)
+        timeline, count = self.timeline, len(ids)
+        starts = np.flatnonzero(
+            np.append(True, (epochs[1:] != epochs[:-1]) | (ids[1:] != ids[:-1]))
+        )
+        epochs, ids = epochs.take(starts), ids.take(starts)
+        warp = timeline.agent_of(epochs) - timeline.first_agent.get("wgmma", _NEVER)
+        shared = (warp >= 0) & (warp < timeline.warps) & (epochs & 31 == WARPGROUP_LANE)
+        if shared.any():
+            four = epochs[:, None] + shared[:, None] * (_LANES[:4] << LANE_BITS)
+            ordered = precede(four.ravel(), ids.repeat(4)).reshape(-1, 4).all(axis=1)
+        else:
+            ordered = precede(epochs, ids)
+        return np.asarray(ordered).repeat(lengths(starts, count))
+
+    def _precede(self, epochs: Array, ids: Array, plane: int | None) -> Array:
+        timeline, warps = self.timeline, ids >> 5
+        planes = self._plane_of(epochs) if plane is None else plane
+        ordered = self._in_rows(self.rows, warps, warps, epochs, planes)
+        if ordered.all():
+            return ordered
+        if plane is None or plane <= timeline.visible:
+            authors, ticks = epochs & timeline.author_mask, timeline.tick_of(epochs)
+            ordered |= authors == (own := self.threads.take(ids))
+            if self.met is not None:
+                ordered |= (authors ^ own < 32) & (self.met[ids, epochs & 31] >= ticks)
+            for feature, waited in self.waited.items():
+                ordered |= (authors == self.work_authors(feature, ids)) & (waited[ids] >= ticks)
+        return self._or_in_graph(ordered, self.nodes[planes, ids], epochs)
+
+    def precede_all(self, ids: Array) -> Precede:
+        """A `precede` that knows only what all of a block's lanes among `ids` do."""
+        ids = np.unique(ids)
+        warps = np.unique(ids >> 5)
+        rows = np.minimum.reduceat(self.rows[warps], run_starts(self.block[warps]))
+        starts, nodes = run_starts(blocks := self.batch.block_of[ids]), self.nodes[:, ids]
+        low, high = (each.reduceat(nodes, starts, axis=1) for each in (np.minimum, np.maximum))
+        common = Clock(rows, low * (low == high))
+
+        def precede(epochs: Array, lanes: Array) -> Array:
+            index = blocks[starts].searchsorted(self.batch.block_of[lanes])
+            return self.covers(common, index, lanes >> 5, epochs, self._plane_of(epochs))
+
+        return partial(self._by_runs, precede)

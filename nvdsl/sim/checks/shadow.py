@@ -1,0 +1,204 @@
+"""Shadow memory: the accesses to each cell that a later one could race with.
+
+A weak write that races with nothing follows all earlier accesses to its cell, and so stands for
+them. What is kept is that write, and every access since.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nvdsl.sim.checks.flags import Flags
+from nvdsl.sim.checks.history import BUDGET, History
+from nvdsl.sim.checks.ordering import CLUSTER, GPU, Timeline
+from nvdsl.sim.ptx.scalars import Array
+
+#: What a listed instruction takes, in the size of one access.
+_ENTRY_COST = 32
+#: From this many accesses on, to compare two instructions' costs less than to keep both.
+_LONG = 4096
+
+
+class _Read(NamedTuple):
+    """One instruction's weak reads, of the units `start + units` in epochs `moment + authors`."""
+
+    start: int
+    units: Array
+    nbytes: int
+    authors: Array
+    moment: int
+
+    def sharing_arrays_of(self, other: _Read) -> _Read | None:
+        """Most reads are an earlier one's, moved along the array and to other blocks."""
+        if len(self.units) != len(other.units):
+            return None
+        units, authors = self.units - other.units, self.authors - other.authors
+        if (units != units[0]).any() or (authors != authors[0]).any():
+            return None
+        start, moment = self.start + int(units[0]), self.moment + int(authors[0])
+        return _Read(start, other.units, self.nbytes, other.authors, moment)
+
+
+class Shadow:
+    def __init__(self, nbytes: int, timeline: Timeline, barriers: Array | None = None) -> None:
+        self.nbytes = nbytes
+        self.timeline = timeline
+        #: For shared memory, each block's last epoch before a barrier of all its threads.
+        self.barriers = barriers
+        #: Cells are as wide as the narrowest access so far.
+        self.cell = 0
+        #: Epochs: "write" is the last weak write, "overwritten" the last of another value, "reader"
+        #: a weak read, and "stranger" one from another cluster. "sequence" numbers the release
+        #: sequence for `flags`, and "sequence end" is its last write.
+        self.tables: dict[str, Array] = {}
+        #: Weak reads are only listed until a write asks for them. Then the table "reader" takes
+        #: one for each cell, and `readers` the others.
+        self.deferred: list[_Read] = []
+        self.deferred_count = 0
+        #: The same, after a loop's reads have been made to share their arrays.
+        self.packed: list[_Read] = []
+        self.patterns: dict[bytes, Array] = {}
+        self.readers = History(timeline, self._reads_that_matter)
+        # A barrier does not settle an atomic for TMA, which also needs a proxy fence.
+        self.strong = History(timeline, self._since_write if timeline.first_agent else self.matter)
+        #: Unordered weak writes of the value that the table "write" stored.
+        self.duplicates = History(timeline, self.matter)
+        self.flags = Flags()
+        #: A bit for each `Site.words` so far. Once there are two, "words" has the same by cell.
+        self.words = 0
+
+    def __getitem__(self, name: str) -> Array:
+        """A table with an integer for each cell, which takes no memory until it is written."""
+        if name not in self.tables:
+            self.tables[name] = np.zeros(self.nbytes // self.cell, int)
+        return self.tables[name]
+
+    def cells(self, units: Array, nbytes: int, *beside: Array) -> tuple[Array, ...]:
+        """The cells that the units cover, and each of `beside` repeated to match."""
+        if nbytes < self.cell or not self.cell:
+            factor, self.cell = self.cell // nbytes, nbytes
+            self.tables = {name: table.repeat(factor) for name, table in self.tables.items()}
+            for history in self.readers, self.strong, self.duplicates:
+                history.split(factor, self.nbytes // nbytes)
+        count = nbytes // self.cell
+        if count == 1:
+            return units, *beside
+        cells = (units[:, None] * count + np.arange(count)).ravel()
+        return cells, *(each.repeat(count) for each in beside)
+
+    def _since_write(self, cells: Array, epochs: Array) -> Array:
+        if "write" not in self.tables:
+            return np.ones(len(cells), bool)
+        return self.timeline.tick_of(epochs) >= self.timeline.tick_of(self["write"].take(cells))
+
+    def matter(self, cells: Array, epochs: Array) -> Array:
+        """Whether each access came after its cell's write, and after its block's last barrier."""
+        found = self._since_write(cells, epochs)
+        if self.barriers is not None and self.barriers.any():
+            per_block = self.nbytes // self.cell // len(self.barriers)
+            found &= epochs > self.barriers.take(cells // per_block)
+        return found
+
+    def _reads_that_matter(self, cells: Array, epochs: Array) -> Array:
+        found = self.matter(cells, epochs)
+        return found & (self["stranger"].take(cells) == 0) if "stranger" in self.tables else found
+
+    def add_read(
+        self, units: Array, nbytes: int, authors: Array, moment: int, settled: int
+    ) -> None:
+        read = _Read(0, units, nbytes, authors, moment)
+        may_repeat = self.deferred and self.barriers is None and len(units) >= _LONG
+        moved = read.sharing_arrays_of(self.deferred[-1]) if may_repeat else None
+        self.deferred.append(moved or read)
+        self.deferred_count += _ENTRY_COST + (0 if moved else len(units))
+        if self.deferred_count > BUDGET:
+            self._pack(settled)
+            size = sum(map(len, self.patterns.values())) + _ENTRY_COST * len(self.packed)
+            if size > max(2 * BUDGET, self.nbytes // 4):
+                self.index_reads(settled)
+
+    def _pack(self, settled: int) -> None:
+        def shared(values: Array) -> Array:
+            key = values.astype(int, copy=False).tobytes()
+            return self.patterns.setdefault(key, np.frombuffer(key, int))
+
+        for start, units, nbytes, authors, moment in self.deferred:
+            if authors[0] + moment > settled:
+                start, pattern = start + int(units[0]), shared(units - units[0])
+                self.packed.append(_Read(start, pattern, nbytes, shared(authors), moment))
+        self.deferred, self.deferred_count = [], 0
+
+    def index_reads(self, settled: int) -> None:
+        reads = self.packed + self.deferred
+        self.packed, self.patterns, self.deferred, self.deferred_count = [], {}, [], 0
+        for start, units, nbytes, authors, moment in reads:
+            if authors[0] + moment > settled:
+                units = units + start if start else units
+                self._index(*self.cells(units, nbytes, authors + moment))
+
+    def _index(self, cells: Array, epochs: Array) -> None:
+        if "stranger" in self.tables:
+            at = np.flatnonzero(self["stranger"].take(cells) == 0)
+            cells, epochs = cells.take(at), epochs.take(at)
+        reader = self["reader"]
+        previous = reader.take(cells)
+        reader[cells] = epochs
+        if previous.any():
+            others = (previous ^ epochs) & self.timeline.author_mask != 0
+            self._spill(cells, previous, others & (previous != 0))
+        self._spill(cells, epochs, reader.take(cells) != epochs)
+
+    def _spill(self, cells: Array, epochs: Array, chosen: Array) -> None:
+        if not chosen.any():
+            return
+        timeline, at = self.timeline, np.flatnonzero(chosen)
+        at = at[self.matter(cells.take(at), epochs.take(at))]
+        cells, epochs = cells.take(at), epochs.take(at)
+        if self.barriers is None and not timeline.levels:
+            # With no flags, any write races with one of two clusters' reads. Those two will do.
+            both = timeline.block_of(epochs), timeline.block_of(self["reader"].take(cells))
+            if (far := timeline.distance(*both) == GPU).any():
+                self["stranger"][cells[far]] = epochs[far]
+                cells, epochs = cells[~far], epochs[~far]
+        self.readers.add(cells, epochs)
+
+    def add_strong(self, cells: Array, epochs: Array) -> Array:
+        """Gives the positions of those that an earlier strong access may be out of scope for."""
+        timeline = self.timeline
+        self.strong.add(cells, epochs)
+        widest = GPU if self.barriers is None else min(timeline.cluster_size, CLUSTER)
+        if timeline.narrowest_scope >= widest:
+            return cells[:0]
+        blocks = timeline.block_of(epochs)
+        # Each counts from the far end, so that 0 stands for a cell with no strong access.
+        np.maximum.at(last := self["last block"], cells, blocks)
+        np.maximum.at(first := self["first block"], cells, timeline.blocks - blocks)
+        np.maximum.at(narrowest := self["scope"], cells, GPU - timeline.strength_of(epochs))
+        reach = timeline.distance(timeline.blocks - first.take(cells), last.take(cells))
+        return np.flatnonzero(reach > GPU - narrowest.take(cells))
+
+    def mixes_sizes(self, cells: Array, words: int) -> Array:
+        """The positions at which an earlier strong access may have had another size."""
+        if self.words in (0, words):
+            self.words = words
+            return cells[:0]
+        if "words" not in self.tables:
+            self["words"][:] = self.words * self.strong.has(np.arange(self.nbytes // self.cell))
+        self.words |= words
+        self["words"][cells] |= words
+        return np.flatnonzero(self["words"].take(cells) != words)
+
+    def add_write(self, cells: Array, epochs: Array) -> None:
+        self["write"][cells] = epochs
+        for history in self.readers, self.strong, self.duplicates:
+            history.forget(cells)
+        if "sequence" in self.tables:
+            self["sequence"][cells] = 0
+
+    def writes(self, offset: int, nbytes: int) -> Array:
+        """The last weak write to each cell of a range."""
+        if "write" not in self.tables:
+            return np.zeros(1, int)
+        return self["write"][offset // self.cell : (offset + nbytes) // self.cell]

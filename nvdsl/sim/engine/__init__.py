@@ -1,0 +1,1 @@
+"""Decodes a kernel, and runs its lanes."""

@@ -1,0 +1,278 @@
+"""One launch: its shape, its settings, and the batches that run it."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+import numpy as np
+from tqdm import tqdm
+
+from nvdsl.device import Dim3, LaunchShape
+from nvdsl.errors import ArgumentError, KernelError, Place
+from nvdsl.sim.checks.causality import Graph
+from nvdsl.sim.checks.ordering import Timeline
+from nvdsl.sim.checks.shadow import Shadow
+from nvdsl.sim.engine.batch import Batch
+from nvdsl.sim.engine.program import Kernel
+from nvdsl.sim.engine.scheduler import Outcome, Scheduler
+from nvdsl.sim.engine.schedules import Schedule
+from nvdsl.sim.hardware import H100, MAX_BLOCKS_PER_SM, MAX_CLUSTER_SIZE
+from nvdsl.sim.memory.heap import Segment, host_bytes
+from nvdsl.sim.ptx.scalars import Array
+
+if TYPE_CHECKING:
+    from nvdsl.sim.checks.stream_order import Task
+    from nvdsl.sim.profile import Counter
+
+DEFAULT_STEP_LIMIT = 5_000_000
+#: Enough lanes to hide Python's cost for each instruction, and few enough to stay in the cache.
+_BATCH_LANES = 16384
+_BATCH_BYTES = 4 << 20
+_PROGRESS_DELAY_SECONDS = 2
+
+
+class Launch:
+    """Blocks are numbered cluster by cluster, so that a cluster's blocks are adjacent."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        shape: LaunchShape,
+        parameters: int,
+        number: int,
+        on_fault: Callable[[KernelError], None] | None,
+    ) -> None:
+        self.kernel = kernel
+        self.heap = kernel.program.heap
+        shape = _checked_shape(kernel, shape)
+        self.shape: LaunchShape = shape
+        self.number: int = number
+        self.on_fault = on_fault
+        self.profile: Counter | None = None
+        self.print: Callable[[str], object] = lambda text: sys.stdout.write(text)
+        #: Called once, when the launch's turn has come.
+        self.before_start: Callable[[Launch], None] | None = None
+        self.step_limit = _step_limit()
+        self.checks_races = checks_races()
+        self.schedule = Schedule()
+        #: Its place among the work of all streams.
+        self.task: Task | None = None
+        self.threads = math.prod(shape.block)
+        self.warps_per_block: int = -(-self.threads // 32)
+        self.blocks = math.prod(shape.grid)
+        self.cluster_size: int = math.prod(shape.cluster)
+        numbers = np.arange(self.warps_per_block * 32, dtype=np.uint32)
+        self.thread_indices = _coordinates(numbers, shape.block)
+        self.shared_bytes: int = kernel.static_shared_bytes + shape.dynamic_shared_bytes
+        self.shared_layout = kernel.shared_layout(shape.dynamic_shared_bytes)
+        self.parameters = _copy_parameters(kernel, parameters)
+        start = kernel.entry.blocks[0].steps[0].site
+        self.timeline = Timeline(
+            self.blocks, self.warps_per_block, self.cluster_size, kernel.features, start
+        )
+        self.graph = Graph(self.timeline)
+        #: Held back for a while: if the write comes later, a race is the better report.
+        self.unwritten_read: KernelError | None = None
+        self._shadows: dict[Segment, Shadow] = {}
+        self._started = 0
+        #: Batches that have yet to start, of the wave of blocks that fit on the GPU together.
+        self._unstarted: list[range] = []
+        self._resident: list[Scheduler] = []
+        self._progress: tqdm[NoReturn] | None = None
+
+    def block_indices(self, numbers: Array) -> list[Array]:
+        grid, cluster = self.shape.grid, self.shape.cluster
+        clusters = grid[0] // cluster[0], grid[1] // cluster[1], grid[2] // cluster[2]
+        outer = _coordinates(numbers // self.cluster_size, clusters)
+        inner = _coordinates(numbers % self.cluster_size, cluster)
+        return [outer[axis] * cluster[axis] + inner[axis] for axis in range(3)]
+
+    def block_at(self, number: int) -> Dim3:
+        x, y, z = map(int, self.block_indices(np.asarray(number)))
+        return x, y, z
+
+    def thread_at(self, number: int) -> Dim3:
+        x, y, z = (int(axis[number]) for axis in self.thread_indices)
+        return x, y, z
+
+    def shadow_of(self, segment: Segment) -> Shadow:
+        if segment not in self._shadows:
+            self._shadows[segment] = Shadow(len(segment.data), self.timeline)
+        return self._shadows[segment]
+
+    def report(self, error: KernelError) -> None:
+        if self.on_fault:
+            self.on_fault(error)
+        elif error.kind == "uninitialized" and self.checks_races:
+            self.unwritten_read = self.unwritten_read or error
+        else:
+            raise error
+
+    def show_progress(self, blocks: int = 0) -> None:
+        if self._progress is None:
+            self._progress = tqdm(
+                desc=f"simulating {self.kernel.name}",
+                total=self.blocks,
+                unit="block",
+                delay=_PROGRESS_DELAY_SECONDS,
+                miniters=0,
+                leave=False,
+                disable=None,
+            )
+        self._progress.update(blocks)
+
+    def advance(self) -> Outcome:
+        """Runs until the launch is over, or until it only waits for memory to change."""
+        prelude, self.before_start = self.before_start, None
+        if prelude:
+            prelude(self)
+        try:
+            with np.errstate(all="ignore"):
+                return self._advance()
+        except KernelError as error:
+            earlier = self.unwritten_read
+            if earlier is None or (error.kind, error.buffer) == ("race", earlier.buffer):
+                raise
+            raise earlier from None
+        finally:
+            if self._progress is not None:
+                self._progress.close()
+                self._progress = None
+
+    def _advance(self) -> Outcome:
+        while self._resident or self._admit():
+            before = self.changes
+            outcomes = [each.run() for each in self._resident]
+            if self.unwritten_read:
+                raise self.unwritten_read
+            changed = before != self.changes
+            waiting = []
+            for scheduler, outcome in zip(self._resident, outcomes, strict=True):
+                if outcome is not Outcome.DONE:
+                    waiting.append(scheduler)
+                    continue
+                scheduler.batch.close()
+                if self.blocks > scheduler.batch.blocks:
+                    self.show_progress(scheduler.batch.blocks)
+            self._resident = waiting
+            if Outcome.DONE in outcomes or (self.polls_memory and self._admit()):
+                continue
+            if Outcome.BUSY in outcomes:
+                return Outcome.BUSY
+            if not changed:
+                return Outcome.STUCK
+        return Outcome.DONE
+
+    @property
+    def changes(self) -> tuple[int, ...]:
+        return self._started, *(each.batch.changes for each in self._resident)
+
+    @property
+    def polls_memory(self) -> bool:
+        return any(each.batch.memory_polls for each in self._resident)
+
+    def _admit(self) -> bool:
+        """Starts more blocks, as far as an H100 would have room for them."""
+        stride, shared = self.warps_per_block * 32, self.shared_bytes + 1024
+        per_sm = min(
+            MAX_BLOCKS_PER_SM, H100.max_threads_per_sm // stride, H100.shared_bytes_per_sm // shared
+        )
+        busy = sum(np.count_nonzero(each.batch.running) for each in self._resident)
+        stack = self.kernel.entry.stack_bytes * stride
+        wanted = min(_BATCH_LANES // stride, _BATCH_BYTES // (shared + stack // 8))
+        size, wave = (
+            max(each // self.cluster_size, 1) * self.cluster_size
+            for each in (wanted, H100.sm_count * per_sm)
+        )
+        if not self._unstarted and self._started < self.blocks:
+            blocks = range(self._started, min(self._started + wave, self.blocks))
+            self._unstarted = self.schedule.batches(blocks, size)
+        room = (wave - int(busy)) // self.cluster_size * self.cluster_size
+        if not self._unstarted or room <= 0:
+            return False
+        blocks = self._unstarted.pop()
+        self._unstarted += [blocks[room:]] * (len(blocks) > room)
+        self._resident.append(Scheduler(Batch(self, blocks.start, len(blocks[:room]))))
+        self._started += len(blocks[:room])
+        return True
+
+    def give_up(self) -> None:
+        """Nothing will change any more. Raises, unless some wait could be passed with a report."""
+        if any(each.force() for each in self._resident):
+            return
+        by_place: dict[Place | None, KernelError] = {}
+        for scheduler in self._resident:
+            for report in scheduler.reports():
+                by_place.setdefault(report.place, report)
+        error, *others = by_place.values()
+        error.related += [(other.cause, other.place) for other in others[:8] if other.place]
+        if self._started < self.blocks and self.polls_memory:
+            error.remedy += (
+                f" Only {self._started} of the {self.blocks} blocks have started:"
+                " the others wait for room on the GPU."
+            )
+        raise error
+
+
+def _coordinates(numbers: Array, sizes: Dim3) -> list[Array]:
+    return [numbers % sizes[0], numbers // sizes[0] % sizes[1], numbers // (sizes[0] * sizes[1])]
+
+
+def checks_races() -> bool:
+    return os.environ.get("NVDSL_SIM_CHECKS") != "0"
+
+
+def _step_limit() -> int:
+    text = os.environ.get("NVDSL_SIM_STEP_LIMIT") or str(DEFAULT_STEP_LIMIT)
+    if not text.isdecimal() or int(text) == 0:
+        raise ArgumentError(f"NVDSL_SIM_STEP_LIMIT is {text!r}", "Set it to a positive integer.")
+    return int(text)
+
+
+def _copy_parameters(kernel: Kernel, pointers: int) -> Segment:
+    segment = Segment(kernel.param_layout.end)
+    if kernel.parameters:
+        table = (ctypes.c_void_p * len(kernel.parameters)).from_address(pointers)
+        for (variable, start), pointer in zip(kernel.parameters.items(), table, strict=True):
+            segment.data[start : start + variable.nbytes] = host_bytes(pointer, variable.nbytes)
+    return segment
+
+
+def _checked_shape(kernel: Kernel, shape: LaunchShape) -> LaunchShape:
+    """Refuses what the driver would, and applies a cluster size that the kernel declares."""
+
+    def declared(name: str) -> Dim3 | None:
+        values = kernel.function.directives.get(name)
+        x, y, z, *_ = *(values or ()), 1, 1, 1
+        return (x, y, z) if values else None
+
+    def refuse(cause: str) -> NoReturn:
+        raise ArgumentError(f"cannot launch `{kernel.name}`: {cause}", "Change the launch shape.")
+
+    grid, block, cluster, dynamic = shape
+    if required := declared("reqnctapercluster"):
+        if tuple(cluster) not in ((1, 1, 1), required):
+            refuse(f"it was compiled for clusters of {required}, not {cluster}")
+        cluster = required
+    for what, sizes, limits in (("grid", grid, H100.max_grid), ("block", block, H100.max_block)):
+        if not all(0 < size <= limit for size, limit in zip(sizes, limits, strict=True)):
+            refuse(f"a {what} of {sizes} is not between (1, 1, 1) and {limits}")
+    most = min(math.prod(declared("maxntid") or H100.max_block), H100.max_threads_per_block)
+    if math.prod(block) > most:
+        refuse(f"a block has {math.prod(block)} threads, and the limit is {most}")
+    if declared("reqntid") not in (None, tuple(block)):
+        refuse(f"it was compiled for blocks of {declared('reqntid')}, not {block}")
+    most = math.prod(declared("maxclusterrank") or (MAX_CLUSTER_SIZE,))
+    if min(cluster) < 1 or math.prod(cluster) > most:
+        refuse(f"a cluster has {math.prod(cluster)} blocks, and may have 1 to {most}")
+    if any(size % part for size, part in zip(grid, cluster, strict=True)):
+        refuse(f"a grid of {grid} is not a whole number of clusters of {cluster}")
+    total, most = kernel.static_shared_bytes + dynamic, H100.max_shared_bytes_per_block
+    if dynamic < 0 or total > most:
+        refuse(f"a block needs {total} bytes of shared memory, and the limit is {most}")
+    return shape._replace(cluster=cluster)

@@ -1,0 +1,252 @@
+"""Bulk copies of contiguous bytes, asynchronous remote stores, and what TMA shares with them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from nvdsl.sim.checks.ordering import GPU, Access
+from nvdsl.sim.engine.batch import Batch
+from nvdsl.sim.engine.decoder import Instruction, Unsupported, instruction
+from nvdsl.sim.engine.flow import Reader
+from nvdsl.sim.engine.lanes import Group
+from nvdsl.sim.hardware import RANK_SHIFT
+from nvdsl.sim.isa.access import CACHE_HINTS, expect_with_policy, state_space
+from nvdsl.sim.isa.async_copy import CommitGroups
+from nvdsl.sim.isa.atomic import REDUCTIONS, reduced_type, reduction
+from nvdsl.sim.isa.mbarrier import Mbarriers
+from nvdsl.sim.ptx.scalars import B16, U32, Array, Scalar, join, split
+
+CHUNK = 16
+COMPLETE_TX = "mbarrier::complete_tx::bytes"
+
+
+class BulkGroups(CommitGroups):
+    """Also sees to it that no block ends while a bulk store reads its shared memory."""
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch)
+        self.batch = batch
+        #: The tick of each thread's last bulk store, until it has waited for it.
+        self.unread = np.zeros(batch.size, int)
+        batch.exit_checks.append(self.check_exit)
+
+    def check_exit(self, g: Group) -> None:
+        batch = self.batch
+        abandoned = (self.unread > 0) & (batch.running == 0)[batch.block_of]
+        if abandoned.any() and batch.launch.checks_races:
+            lane = int(abandoned.argmax())
+            site = self.timeline.sites[self.unread[lane]]
+            cause = "race: the block exits while this bulk store may still read its shared memory"
+            remedy = "Commit the store, and wait for it (`cp.async.bulk.wait_group`) before exit."
+            self.unread[abandoned] = 0
+            batch.fault(batch.error("race", cause, remedy, lane, site=site))
+
+
+class Reduce(NamedTuple):
+    name: str
+    type: Scalar
+
+
+def _reduce(ins: Instruction) -> Reduce:
+    return Reduce(name := ins.choice(*REDUCTIONS), reduced_type(ins, name))
+
+
+def write(
+    batch: Batch,
+    space: str,
+    addresses: Array,
+    values: Array,
+    ids: Array,
+    authors: Array,
+    reduce: Reduce | None = None,
+    marks: Array | None = None,
+    async_proxy: bool = True,
+) -> None:
+    access = Access(authors=authors, async_proxy=async_proxy)
+    if reduce is None:
+        return batch.memory.store(space, addresses, values, ids, access, marks)
+    if marks is not None:
+        batch.undefined.report(marks)
+    size = reduce.type.nbytes
+    count = values.itemsize // size
+    change = reduction(reduce.name, reduce.type, split(values, reduce.type.storage).ravel())
+    addresses = (addresses[:, None] + np.arange(count) * size).ravel()
+    access = access._replace(strength=GPU, authors=authors.repeat(count))
+    batch.memory.update(space, addresses, size, ids.repeat(count), change, access)
+
+
+def read_for_store(
+    batch: Batch, addresses: Array, nbytes: int, ids: Array
+) -> tuple[Array, Array | None]:
+    """Reads the shared source of a copy that completes in a bulk group."""
+    access = Access(authors=batch.clocks.async_authors("bulk read", ids), async_proxy=True)
+    return batch.memory.fetch("shared", addresses, nbytes, ids, access)
+
+
+class Delivery:
+    """Copies into shared memory that complete on mbarriers, one for each block that they reach."""
+
+    def __init__(self, g: Group, barriers: Array, masks: Array | None, space: str) -> None:
+        self.batch = batch = g.batch
+        #: For each copy, the position in the group of the lane that issued it.
+        self.issuers = np.arange(g.size)
+        self.ranks: Array | None = None
+        if masks is not None:
+            masks, size = g.spread(masks), batch.launch.cluster_size
+            if (stray := masks >> size != 0).any():
+                cause = f"the multicast mask {masks[stray.argmax()]:#x} exceeds a cluster of {size}"
+                remedy = "Set only the bits of the cluster's ranks."
+                raise batch.error("illegal", cause, remedy, g.ids[stray.argmax()])
+            self.issuers, self.ranks = np.nonzero(masks[:, None] >> np.arange(size) & 1)
+        self.ids = g.ids[self.issuers]
+        self.unit = batch.unit(Mbarriers)
+        if len(self.ids):
+            offsets = self.unit.offsets(space, self.spread(g.spread(barriers)), self.ids)
+            self.barriers, self.index = self.unit.find(offsets, self.ids)
+            self.authors = self.unit.authors(self.barriers)[self.index]
+
+    def spread(self, addresses: Array) -> Array:
+        """From each issuer's shared address to each copy's."""
+        if self.ranks is None:
+            return addresses
+        return np.asarray(
+            addresses[self.issuers] & (1 << RANK_SHIFT) - 1 | self.ranks + 1 << RANK_SHIFT
+        )
+
+    def complete(self, nbytes: Array | int) -> None:
+        self.unit.deliver(self.barriers, self.index, nbytes)
+
+
+def delivery(
+    ins: Instruction, barrier: int, space: str = "shared::cluster"
+) -> Callable[[Group], Delivery]:
+    """Decodes the mbarrier operand, and the multicast mask that may follow it."""
+    ins.kernel.features.add("mbarrier")
+    ins.choice(COMPLETE_TX)
+    ins.ignore("cta_group::1")
+    multicasts = ins.flag("multicast::cluster")
+    expect_with_policy(ins, barrier + 1 + multicasts)
+    address = ins.address(barrier, space)
+    mask = ins.read(barrier + 1, B16) if multicasts else None
+    return lambda g: Delivery(g, address(g), mask(g) if mask else None, space)
+
+
+def in_bulk_group(ins: Instruction, run: Callable[[Group], None]) -> None:
+    ins.kernel.features.update(("bulk read", "bulk write"))
+    ins.choice("bulk_group")
+
+    def issue(g: Group) -> None:
+        g.batch.unit(BulkGroups).unread[g.ids] = g.batch.tick()
+        run(g)
+
+    ins.do(issue)
+
+
+def _chunks(g: Group, sizes: Array, ids: Array) -> tuple[Array, Array]:
+    """For each 16 bytes of some copies, which copy it is part of and its offset."""
+    if (odd := (sizes % CHUNK != 0) | (sizes >> 20 != 0)).any():
+        cause = f"a bulk copy cannot move {sizes[odd.argmax()]} bytes"
+        raise g.batch.error("misaligned", cause, "Copy a multiple of 16 bytes.", ids[odd.argmax()])
+    counts = sizes.astype(int) // CHUNK
+    copies = np.arange(len(sizes)).repeat(counts)
+    return copies, (np.arange(len(copies)) - (counts.cumsum() - counts)[copies]) * CHUNK
+
+
+@instruction("cp.async.bulk", "cp.reduce.async.bulk")
+def _bulk_copy(ins: Instruction) -> None:
+    to, origin = state_space(ins), state_space(ins)
+    if "generic" in (to, origin) or to == origin:
+        raise Unsupported("it needs a source and a destination in different state spaces")
+    ins.ignore("noftz", "relaxed", "cluster")
+    reduce = _reduce(ins) if "reduce" in ins.opcode else None
+    target, source, size = ins.address(0, to), ins.address(1, origin), ins.read(2, U32)
+
+    def store(g: Group) -> None:
+        copies, offsets = _chunks(g, g.spread(size(g)), g.ids)
+        if len(ids := g.ids[copies]):
+            values, marks = read_for_store(
+                g.batch, g.spread(source(g))[copies] + offsets, CHUNK, ids
+            )
+            authors = g.batch.clocks.async_authors("bulk write", ids)
+            targets = g.spread(target(g))[copies] + offsets
+            write(g.batch, to, targets, values, ids, authors, reduce, marks)
+
+    def load(g: Group) -> None:
+        plan = deliver(g)
+        sizes = g.spread(size(g))[plan.issuers]
+        copies, offsets = _chunks(g, sizes, plan.ids)
+        if len(ids := plan.ids[copies]):
+            authors, sources = plan.authors[copies], g.spread(source(g))[plan.issuers]
+            access = Access(authors=authors, async_proxy=True)
+            values, marks = g.batch.memory.fetch(
+                origin, sources[copies] + offsets, CHUNK, ids, access
+            )
+            targets = plan.spread(g.spread(target(g)))[copies] + offsets
+            write(g.batch, "shared::cluster", targets, values, ids, authors, reduce, marks)
+            if origin != "global":
+                barriers = [plan.barriers[each] for each in plan.index]
+                plan.unit.note_copies(g.batch.block_of[plan.ids], barriers)
+            plan.complete(sizes)
+
+    if to == "global":
+        expect_with_policy(ins, 3)
+        in_bulk_group(ins, store)
+    else:
+        deliver = delivery(ins, 3)
+        ins.do(load)
+
+
+@instruction("st.async", "red.async")
+def _remote_store(ins: Instruction) -> None:
+    ins.ignore("weak", "relaxed", "cluster")
+    space, count = state_space(ins), int(ins.option("v2", "v4", default="v1")[1])
+    reduce = _reduce(ins) if ins.opcode == "red.async" else None
+    type_ = reduce.type if reduce else ins.type()
+    if count * type_.nbytes > CHUNK:
+        raise Unsupported("an H100 moves at most 16 bytes for each thread")
+    target, deliver = ins.address(0, space), delivery(ins, 2, space)
+    source: Reader = ins.read_table(1, type_, count)
+    registers = ins.registers(1)
+    ins.carry(1)
+
+    def run(g: Group) -> None:
+        plan, marks = deliver(g), g.batch.undefined.read(g, registers, type_.nbytes)
+        targets, values = g.spread(target(g)), join(source(g))
+        write(
+            g.batch, space, targets, values, g.ids, plan.authors, reduce, marks, async_proxy=False
+        )
+        plan.complete(count * type_.nbytes)
+
+    ins.do(run)
+
+
+@instruction("cp.async.bulk.commit_group")
+def _commit(ins: Instruction) -> None:
+    ins.expect(0)
+    ins.do(lambda g: g.batch.unit(BulkGroups).commit(g.ids))
+
+
+@instruction("cp.async.bulk.wait_group")
+def _wait(ins: Instruction) -> None:
+    ins.expect(1)
+    features = ("bulk read",) if ins.flag("read") else ("bulk read", "bulk write")
+    pending = ins.immediate(0)
+
+    def run(g: Group) -> None:
+        groups = g.batch.unit(BulkGroups)
+        groups.unread[g.ids] *= groups.unread[g.ids] > groups.finished(g.ids, pending)
+        for feature in features:
+            g.batch.clocks.wait_for_work(feature, g.lanes, groups.finished(g.ids, pending))
+
+    ins.do(run)
+
+
+@instruction("cp.async.bulk.prefetch")
+def _prefetch(ins: Instruction) -> None:
+    ins.ignore("tensor", "1d", "2d", "3d", "4d", "5d", "L2", "global", "tile", "L2::cache_hint")
+    ins.ignore("im2col", *CACHE_HINTS)
+    ins.bracketed(0)
+    ins.do(lambda g: None)

@@ -1,0 +1,117 @@
+"""What arrivals at an mbarrier pass on to the threads that wait for it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nvdsl.sim.checks.clocks import Clock
+from nvdsl.sim.checks.flags import Fences
+from nvdsl.sim.checks.ordering import CLUSTER, CTA, OVER, Access
+from nvdsl.sim.engine.lanes import lengths, run_starts
+from nvdsl.sim.ptx.scalars import Array
+
+if TYPE_CHECKING:
+    from nvdsl.sim.engine.batch import Batch
+
+
+class MbarrierOrder:
+    """A barrier has two clocks: at its slot what a wait learns at the block's scope, and at the
+    next what other blocks have released to the cluster.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch, self.clocks = batch, batch.clocks
+        self.slots: dict[int, int] = {}
+        self.width = 1 + (batch.launch.cluster_size > 1)
+        #: What the arrivals so far have published, and what they had when the last phase ended.
+        self.pending, self.published = self.clocks.empty(0), self.clocks.empty(0)
+
+    def reset(self, offset: int) -> int:
+        """Gives the slot of a new barrier."""
+        slot = self.slots.setdefault(offset, self.width * len(self.slots))
+        if slot >= (size := len(self.pending.rows)):
+            grown = [self.clocks.empty(2 * size + 16) for _ in range(2)]
+            for new, old in zip(grown, (self.pending, self.published), strict=True):
+                new.put(slice(size), old, slice(size))
+            self.pending, self.published = grown
+        both = slice(slot, slot + self.width)
+        self.pending.rows[both] = self.pending.nodes[:, both] = 0
+        self.end_phase(slot)
+        return slot
+
+    def end_phase(self, slot: int) -> None:
+        both = slice(slot, slot + self.width)
+        self.published.put(both, self.pending, both)
+
+    def arrive(self, ids: Array, slots: Array, remote: Array, access: Access) -> None:
+        """The lanes of a barrier come together. `remote` says which are of another block."""
+        if remote.any() and not remote.all():
+            for part in remote, ~remote:
+                self.arrive(ids[part], slots[part], remote[part], access)
+            return
+        clocks, starts, is_remote = self.clocks, run_starts(slots), bool(remote[0])
+        clock, slots, needed = clocks.publish(ids, slots), slots[starts], CTA + is_remote
+        self._speak_for_warpgroups(clock)
+        if access.strength < needed or not access.releases:
+            clock.hide_writes(slice(None))
+            if access.strength >= needed and clocks.timeline.levels:
+                fenced = clocks.graph.reduce(self.batch.unit(Fences).fenced(ids, needed), starts)
+                clocks.add(self.pending, slots + is_remote, Clock(clock.rows, fenced))
+        elif is_remote:
+            clocks.add(self.pending, slots + 1, clock)
+            clock.hide_writes(slice(None))
+        clocks.add(self.pending, slots, clock)
+
+    def _speak_for_warpgroups(self, clock: Clock) -> None:
+        """A warp's wait for a wgmma holds for all four: in CUTLASS, one thread frees a stage."""
+        timeline = self.clocks.timeline
+        if first := timeline.first_agent.get("wgmma"):
+            ticks = clock.rows[:, OVER, :, first : first + timeline.warps]
+            latest = np.maximum.reduceat(ticks, np.arange(0, timeline.warps, 4), axis=2)
+            ticks[:] = latest.repeat(4, axis=2)[:, :, : timeline.warps]
+
+    def complete_copies(self, slots: Array, authors: Array) -> None:
+        clocks, timeline = self.clocks, self.clocks.timeline
+        _, blocks, agents, _ = timeline.unpack(authors)
+        if (dense := agents < timeline.agents - 1).any():
+            at = slots[dense], OVER, blocks[dense] % timeline.cluster_size, agents[dense]
+            self.pending.rows[at] = timeline.now
+        if len(slots := slots[~dense]):
+            authors = authors[~dense, None] & timeline.author_mask
+            ticks, nodes = np.full(authors.shape, timeline.now), self.pending.nodes
+            nodes[:, slots] = clocks.with_entries(nodes[:, slots], authors, ticks)
+
+    def complete_cp_async(self, ids: Array, slots: Array) -> None:
+        """CUTLASS hands such copies to wgmma with no proxy fence, so every plane advances."""
+        clocks, timeline = self.clocks, self.clocks.timeline
+        authors = clocks.work_authors("cp.async", ids)
+        starts = run_starts(slots * self.batch.size + (ids >> 5))
+        counts = lengths(starts, len(ids))
+        whole = counts == clocks.width[ids[starts] >> 5]
+        at = starts[whole]
+        ranks, agents = clocks.rank[ids[at] >> 5], timeline.agent_of(authors[at])
+        self.pending.rows[slots[at], :, ranks, agents] = timeline.now
+        if len(at := np.flatnonzero(~whole.repeat(counts))):
+            ticks, nodes = np.full((len(at), 1), timeline.now), self.pending.nodes
+            added = np.zeros((timeline.planes, len(at)), np.int32)
+            added = clocks.with_entries(added, authors[at, None], ticks, timeline.planes)
+            starts = run_starts(slots := slots[at])
+            added = clocks.graph.reduce(added, starts)
+            nodes[:, slots[starts]] = clocks.graph.join(nodes[:, slots[starts]], added)
+
+    def wait(self, ids: Array, slots: Array, access: Access) -> None:
+        clocks, starts = self.clocks, run_starts(slots)
+        index = np.arange(len(starts)).repeat(lengths(starts, len(ids)))
+        for needed in (CTA, CLUSTER)[: min(self.width, access.strength)]:
+            if access.acquires:
+                clocks.learn(ids, self.published, slots + (needed - CTA))
+                continue
+            clock = self.published.take(slots[starts] + (needed - CTA))
+            if "acquiring fence" in self.batch.launch.kernel.features:
+                nodes = clocks.as_nodes(clock, ids[starts] >> 5)
+                self.batch.unit(Fences).observe(ids, nodes[:, index], needed)
+            if needed == CTA:
+                clock.hide_writes(slice(None))
+                clocks.learn(ids, clock, index)

@@ -1,0 +1,1 @@
+"""The state spaces, and the bytes behind them."""

@@ -1,0 +1,1 @@
+"""PTX's syntax and scalar types."""
