@@ -3,7 +3,7 @@
 import numpy as np
 
 import nvdsl as nv
-from nvdsl.ops import _attention, _flash, _gemm, _gemm_configs, _matmul
+from nvdsl.ops import fmha, gemm
 from tutorials import ch5_warp_specialised_gemm as chapter5
 
 
@@ -37,13 +37,15 @@ def chapter_5() -> nv.CompiledKernel:
 
 
 def matmul() -> nv.CompiledKernel:
-    config, form = _gemm_configs.CONFIGS[0], _gemm.Form(True, True, False)
-    problem = _gemm_configs.Problem(1, 256, 256, 512, False, 132)
-    call = _matmul.kernel_call(*_arrays(3, (1, 256, 256), nv.bf16), None, form, problem, config)
-    return _gemm.persistent_gemm.compile(*call, block=_gemm.PERSISTENT_THREADS, cluster=2)
+    config, form = gemm.configs.CONFIGS[0], gemm.sm90.Form(True, True, False)
+    problem = gemm.configs.Problem(1, 256, 256, 512, False, 132)
+    call = gemm.interface.kernel_call(
+        *_arrays(3, (1, 256, 256), nv.bf16), None, form, problem, config
+    )
+    return gemm.sm90.persistent_gemm.compile(*call, block=gemm.sm90.PERSISTENT_THREADS, cluster=2)
 
 
 def attention() -> nv.CompiledKernel:
     """The causal one, whose tile of 128 by 128 Triton can have too."""
-    call = _attention.kernel_call(*_arrays(4, (1, 1, 256, 128), nv.bf16), True, 0.1)
-    return _flash.flash_attention.compile(*call, block=call[-1].threads)
+    call = fmha.interface.kernel_call(*_arrays(4, (1, 1, 256, 128), nv.bf16), True, 0.1)
+    return fmha.sm90.flash_attention.compile(*call, block=call[-1].threads)

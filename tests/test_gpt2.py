@@ -10,7 +10,7 @@ import pytest
 
 import nvdsl as nv
 from nvdsl import ops
-from nvdsl.ops import _arrays
+from nvdsl.ops.common import arrays
 from tests.driver.stand_in import on_stand_in
 
 torch = pytest.importorskip("torch")
@@ -24,7 +24,7 @@ TINY = ["--tiny", "--tokens=3"]
 @pytest.mark.filterwarnings("error::nvdsl.PerformanceWarning")
 @pytest.mark.parametrize("prompt", ["a", "Füße", "x" * 61], ids=["one", "utf8", "longest"])
 def test_it_agrees_with_pytorch_and_repacks_nothing(prompt, monkeypatch, capsys):
-    monkeypatch.setattr(_arrays, "copy", lambda *views: pytest.fail("an op fell back to a copy"))
+    monkeypatch.setattr(arrays, "copy", lambda *views: pytest.fail("an op fell back to a copy"))
     gpt2.main([*TINY, "--prompt", prompt])
     assert "the logits are right" in capsys.readouterr().out
 

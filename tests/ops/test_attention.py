@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nvdsl as nv
 from nvdsl import ops
-from nvdsl.ops import _attention
+from nvdsl.ops.fmha import interface
 from tests.ops.support import opcodes, poisoned, wide
 
 
@@ -31,10 +31,10 @@ def normal(rng, *shape, dtype=nv.f16):
 
 
 @pytest.mark.parametrize("dtype", [nv.f16, nv.bf16], ids=str)
-@pytest.mark.parametrize(("width", "causal"), _attention.CONFIGS)
+@pytest.mark.parametrize(("width", "causal"), interface.CONFIGS)
 def test_every_configuration_with_several_tiles_a_block(rng, monkeypatch, width, causal, dtype):
-    launcher = _attention._launcher
-    monkeypatch.setattr(_attention, "_launcher", lambda *args: launcher(*args[:-1], 2))
+    launcher = interface._launcher
+    monkeypatch.setattr(interface, "_launcher", lambda *args: launcher(*args[:-1], 2))
     q = normal(rng, 1, 2, 403, width, dtype=dtype)
     check(q, *normal(rng, 2, 1, 1, 403, width, dtype=dtype), causal=causal)
 

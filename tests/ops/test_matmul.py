@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nvdsl as nv
 from nvdsl import ops
-from nvdsl.ops import _matmul
-from nvdsl.ops._gemm_configs import CONFIGS, Problem, ranked
+from nvdsl.ops.gemm import interface
+from nvdsl.ops.gemm.configs import CONFIGS, Problem, ranked
 from tests.driver.stand_in import on_stand_in
 from tests.ops.support import exact, opcodes, poisoned, wide
 
@@ -19,8 +19,8 @@ def force(monkeypatch):
     """Fixes the configuration, on a GPU of so few SMs that each block takes several tiles."""
 
     def choose(config):
-        monkeypatch.setattr(_matmul, "ranked", lambda problem: (config,))
-        monkeypatch.setattr(_matmul, "Problem", lambda *fields: Problem(*fields[:-1], 2))
+        monkeypatch.setattr(interface, "ranked", lambda problem: (config,))
+        monkeypatch.setattr(interface, "Problem", lambda *fields: Problem(*fields[:-1], 2))
 
     return choose
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import nvdsl as nv
 from nvdsl import ops
-from nvdsl.ops._rows import PLANS
+from nvdsl.ops.rowwise.kernels import PLANS
 from tests.ops.support import opcodes, poisoned, wide
 
 TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-5, "float64": 1e-12}

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import nvdsl as nv
-from nvdsl.ops._arrays import VECTOR_BYTES, copy, flattened, packed, scratch
+from nvdsl.ops.common.arrays import VECTOR_BYTES, copy, flattened, packed, scratch
 
 _WARP = 32
 _STREAMING_THREADS = 256

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import nvdsl as nv
-from nvdsl.ops._epilogue import Epilogue
-from nvdsl.ops._tile_writer import BAND, WARPGROUP, TileWriter
+from nvdsl.ops.common.tile_writer import BAND, WARPGROUP, TileWriter
+from nvdsl.ops.gemm.epilogue import Epilogue
 
 CONSUMERS = 2
 TILE_ROWS = CONSUMERS * BAND

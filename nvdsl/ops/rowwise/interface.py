@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import nvdsl as nv
-from nvdsl.ops._arrays import FLOATS, checked, number, result_array
-from nvdsl.ops._rows import Row, for_each_row
+from nvdsl.ops.common.arrays import FLOATS, checked, number, result_array
+from nvdsl.ops.rowwise.kernels import Row, for_each_row
 
 
 @nv.func

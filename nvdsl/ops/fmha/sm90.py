@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import nvdsl as nv
-from nvdsl.ops._tile_writer import BAND, WARPGROUP, TileWriter
+from nvdsl.ops.common.tile_writer import BAND, WARPGROUP, TileWriter
 
 _LOWEST = float(np.finfo(np.float32).min)
 _EXPONENT_BITS = 0xFF << 23

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 import nvdsl as nv
-from nvdsl.ops import _arrays as arrays
-from nvdsl.ops._arrays import HALVES, Shape
-from nvdsl.ops._flash import Config, flash_attention, pieces_of_work
-from nvdsl.ops._tile_writer import output_map
+from nvdsl.ops.common import arrays
+from nvdsl.ops.common.arrays import HALVES, Shape
+from nvdsl.ops.common.tile_writer import output_map
+from nvdsl.ops.fmha.sm90 import Config, flash_attention, pieces_of_work
 
 #: By width and causality. A narrow head has twice the softmax for each product, and so a third
 #: consumer. Without a mask, a wide one takes as many keys at a time as registers hold.

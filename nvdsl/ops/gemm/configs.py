@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 import nvdsl as nv
-from nvdsl.ops._gemm import STEP_BYTES, TILE_ROWS, Config
+from nvdsl.ops.gemm.sm90 import STEP_BYTES, TILE_ROWS, Config
 
 #: Each ring is as deep as shared memory allows; for 16 and 32 columns, with two blocks on an SM.
 CONFIGS = (

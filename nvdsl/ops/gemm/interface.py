@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 import nvdsl as nv
-from nvdsl.ops import _arrays as arrays
-from nvdsl.ops import _gemm as gemm
-from nvdsl.ops._arrays import FP8, HALVES, Shape
-from nvdsl.ops._epilogue import Epilogue, Operand
-from nvdsl.ops._gemm_configs import Problem, ranked
-from nvdsl.ops._tile_writer import output_map
+from nvdsl.ops.common import arrays
+from nvdsl.ops.common.arrays import FP8, HALVES, Shape
+from nvdsl.ops.common.tile_writer import output_map
+from nvdsl.ops.gemm import sm90 as gemm
+from nvdsl.ops.gemm.configs import Problem, ranked
+from nvdsl.ops.gemm.epilogue import Epilogue, Operand
 
 _RESULT_TYPES = (*HALVES, np.dtype(nv.f32))
 #: What a persistent kernel's ring leaves of shared memory, for each row of the tile.

@@ -1,0 +1,1 @@
+"""`attention`: its interface, then a main loop for each architecture."""

@@ -1,0 +1,1 @@
+"""`matmul`: its interface, then a main loop for each architecture."""

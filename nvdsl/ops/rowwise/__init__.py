@@ -1,0 +1,1 @@
+"""`softmax` and `rms_norm`, which reduce each row and then rewrite it."""
