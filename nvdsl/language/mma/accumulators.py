@@ -1,4 +1,4 @@
-"""`acc += a @ b`, on a warpgroup's wgmma or on a warp's mma_sync.sync."""
+"""`acc += a @ b`, on a warpgroup's wgmma or on a warp's mma.sync."""
 
 from __future__ import annotations
 
@@ -169,12 +169,12 @@ class Accumulator(Compound):
 def accumulator(shape: Any, dtype: Any = types.f32, *, scope: str = "warpgroup") -> Accumulator:
     """A matrix of zeros to add products to; or, given a fragment, one that starts from it.
 
-    A "warpgroup" uses Hopper's wgmma, and a "warp" uses mma_sync.sync on sm_80 and later.
+    A "warpgroup" uses Hopper's wgmma, and a "warp" uses mma.sync on sm_80 and later.
     """
     is_zero = not isinstance(shape, Fragment)
     layout = fragment_layout(shape, scope) if is_zero else shape._layout
     if layout.scope == "warp":
-        device_target("mma_sync.sync", sm=80)
+        device_target("mma.sync", sm=80)
     else:
         hopper_target("wgmma (a warpgroup's accumulator)")
     if 1 in (layout.rows, layout.columns):
