@@ -15,7 +15,7 @@ from nvdsl.language.core.arithmetic import where
 from nvdsl.language.core.bounds import within
 from nvdsl.language.core.conversion import integer, static_integer
 from nvdsl.language.core.indices import lane_idx
-from nvdsl.language.core.pytrees import Compound, sketch
+from nvdsl.language.core.pytrees import PytreeNode, sketch
 from nvdsl.language.core.values import raw
 from nvdsl.language.memory.allocation import Tile, local, shared_tiles
 from nvdsl.language.memory.tensors import Tensor
@@ -52,7 +52,7 @@ class _Cursor:
         self._state[1] ^= position // self._stages & 1
 
 
-class Slot(Compound):
+class Slot(PytreeNode):
     """One stage of a pipeline: its tiles, and the barrier at which they become full."""
 
     def __init__(self, ring: Pipeline, stage: Any) -> None:
@@ -62,11 +62,11 @@ class Slot(Compound):
     def __repr__(self) -> str:
         return "a pipeline's slot"
 
-    def _parts(self) -> tuple[Any, Sequence[Any]]:
+    def _tree_flatten(self) -> tuple[Any, Sequence[Any]]:
         return self._ring, [self.stage]
 
     @classmethod
-    def _from_parts(cls, fixed: Any, parts: Sequence[Any]) -> Self:
+    def _tree_unflatten(cls, fixed: Any, parts: Sequence[Any]) -> Self:
         return cls(fixed, parts[0])
 
     @property

@@ -16,7 +16,7 @@ from nvdsl.errors import CompileError, Place
 from nvdsl.frontend.captured_state.holders import AttributesHolder, Contents, Holder, items_holder
 from nvdsl.ir.trace import user_place
 from nvdsl.language.core import kinds
-from nvdsl.language.core.pytrees import Group, Mould
+from nvdsl.language.core.pytrees import NodeDef, TreeDef
 
 #: Orders the starts of calls and the merges.
 clock = itertools.count()
@@ -111,40 +111,47 @@ def identity_is_unknown(value: Any) -> CompileError:
 
 
 class Path(NamedTuple):
-    """One way to a merge. A mould is None where what the path holds does not matter."""
+    """One way to a merge. A treedef is None where what the path holds does not matter."""
 
-    moulds: Mapping[Any, Mould | None]
+    treedefs: Mapping[Any, TreeDef | None]
     table: Table
 
 
 class Merge:
     """Makes the objects that stand, after a merge, for those of several paths."""
 
-    def __init__(self, aliases: Aliases, moulds: Mapping[Any, Mould], paths: Sequence[Path]):
-        self._aliases, self._moulds, self._paths = aliases, moulds, paths
+    def __init__(self, aliases: Aliases, treedefs: Mapping[Any, TreeDef], paths: Sequence[Path]):
+        self._aliases, self._treedefs, self._paths = aliases, treedefs, paths
         #: The mutable copies, by the ids of their originals: two names for one stay so.
         self._made: dict[tuple[int, ...], Any] = {}
         #: For each mutable copy in turn, its original on each path.
         self._originals = [
             originals
-            for key, mould in moulds.items()
-            for originals in _copies(mould, self._at(key))
+            for key, treedef in treedefs.items()
+            for originals in _copies(treedef, self._at(key))
         ]
 
-    def _at(self, key: Any) -> list[Mould | None]:
-        return [path.moulds.get(key) for path in self._paths]
+    def _at(self, key: Any) -> list[TreeDef | None]:
+        return [path.treedefs.get(key) for path in self._paths]
 
-    def lift(self, mlir: Iterator[Any]) -> dict[Any, Any]:
+    def unflatten(self, mlir: Iterator[Any]) -> dict[Any, Any]:
         originals = iter(self._originals)
-        return {key: self._lift(mould, mlir, originals) for key, mould in self._moulds.items()}
+        return {
+            key: self._unflatten(treedef, mlir, originals)
+            for key, treedef in self._treedefs.items()
+        }
 
-    def _lift(self, mould: Mould, mlir: Iterator[Any], originals: Iterator[list[Any]]) -> Any:
-        if not isinstance(mould, Group) or mould.is_one_object:
-            return mould.lift(mlir)
-        made = mould.build([self._lift(member, mlir, originals) for member in mould.members])
-        if mould.is_mutable:
+    def _unflatten(
+        self, treedef: TreeDef, mlir: Iterator[Any], originals: Iterator[list[Any]]
+    ) -> Any:
+        if not isinstance(treedef, NodeDef) or treedef.is_one_object:
+            return treedef.unflatten(mlir)
+        made = treedef.build(
+            [self._unflatten(member, mlir, originals) for member in treedef.members]
+        )
+        if treedef.is_mutable:
             made = self._made.setdefault(tuple(map(id, next(originals))), made)
-        self._aliases.copies[id(made)] = _Copy(made, mould.is_mutable)
+        self._aliases.copies[id(made)] = _Copy(made, treedef.is_mutable)
         return made
 
     def _reaches(self, originals: list[Any]) -> list[set[int]]:
@@ -197,12 +204,12 @@ def _others(table: Table, value: Any) -> frozenset[int]:
     return table[id(value)].others if id(value) in table else frozenset()
 
 
-def _copies(mould: Mould, sources: list[Mould | None]) -> Iterator[list[Any]]:
-    if not isinstance(mould, Group) or mould.is_one_object:
+def _copies(treedef: TreeDef, sources: list[TreeDef | None]) -> Iterator[list[Any]]:
+    if not isinstance(treedef, NodeDef) or treedef.is_one_object:
         return
-    count = len(mould.members)
-    groups = [s if isinstance(s, Group) and len(s.members) == count else None for s in sources]
-    for position, member in enumerate(mould.members):
+    count = len(treedef.members)
+    groups = [s if isinstance(s, NodeDef) and len(s.members) == count else None for s in sources]
+    for position, member in enumerate(treedef.members):
         yield from _copies(member, [group and group.members[position] for group in groups])
-    if mould.is_mutable:
+    if treedef.is_mutable:
         yield [group and group.example for group in groups]

@@ -15,7 +15,7 @@ from nvdsl.ir.builder import create, poison
 from nvdsl.ir.trace import Scope, current, user_place
 from nvdsl.language.core.bounds import note_choice
 from nvdsl.language.core.conversion import truth
-from nvdsl.language.core.pytrees import Mismatch, Mould, join, mould_of, sketch
+from nvdsl.language.core.pytrees import Mismatch, TreeDef, join, sketch, treedef_of
 from nvdsl.language.core.values import raw
 
 #: Tracing a run-time branch takes about as long as this many operations.
@@ -107,9 +107,9 @@ class Branch:
             held[None] = self.results
         paths = [self._path(position, held) for position in (0, 1)]
         joined = {slot: self._join(slot, held[slot], paths) for slot in held}
-        moulds = {slot: mould for slot, mould in joined.items() if mould}
-        merge = Merge(surroundings().aliases, moulds, paths)
-        merged = merge.lift(iter(self._yield(moulds, paths)))
+        treedefs = {slot: treedef for slot, treedef in joined.items() if treedef}
+        merge = Merge(surroundings().aliases, treedefs, paths)
+        merged = merge.unflatten(iter(self._yield(treedefs, paths)))
         for key, value in merged.items():
             note_choice(value, self._condition, *held[key])
             if key is not None:
@@ -125,17 +125,17 @@ class Branch:
         in_place = {s: v for s, v in arm.changes.items() if not isinstance(s.holder, CellHolder)}
         for changed, value in in_place.items():
             changed.set(value)
-        moulds = {
-            slot: mould_of(values[position])
+        treedefs = {
+            slot: treedef_of(values[position])
             for slot, values in held.items()
             if values[position] is not UNSET
             and not (slot and arm.has_returned and self._dies_with_return(slot))
         }
         if in_place:
             self._state.undo()
-        return Path(moulds, arm.aliases)
+        return Path(treedefs, arm.aliases)
 
-    def _join(self, slot: Slot | None, held: list[Any], paths: list[Path]) -> Mould | None:
+    def _join(self, slot: Slot | None, held: list[Any], paths: list[Path]) -> TreeDef | None:
         for arm, value in zip(self._arms, held, strict=True):
             if (
                 slot
@@ -148,7 +148,7 @@ class Branch:
                     "Give it a value before that, or on every path.",
                 )
                 return None
-        present = [mould for path in paths if (mould := path.moulds.get(slot))]
+        present = [treedef for path in paths if (treedef := path.treedefs.get(slot))]
         if len(present) < 2:
             return present[0].detached(self._state) if present else None
         try:
@@ -172,13 +172,15 @@ class Branch:
             and name not in self._site.captured
         )
 
-    def _yield(self, moulds: dict[Slot | None, Mould], paths: list[Path]) -> list[Any]:
+    def _yield(self, treedefs: dict[Slot | None, TreeDef], paths: list[Path]) -> list[Any]:
         for arm, path in zip(self._arms, paths, strict=True):
             with current().inside(arm.scope):
                 yielded: list[Any] = []
-                for slot, mould in moulds.items():
-                    source = path.moulds.get(slot)
-                    yielded += mould.lower(source) if source else map(poison, mould.mlir_types())
+                for slot, treedef in treedefs.items():
+                    source = path.treedefs.get(slot)
+                    yielded += (
+                        treedef.flatten(source) if source else map(poison, treedef.mlir_types())
+                    )
                 create("scf.yield", yielded)
         if not yielded:
             return []

@@ -24,7 +24,7 @@ from nvdsl.ir.trace import Scope, current
 from nvdsl.language.core import affine, types
 from nvdsl.language.core.arithmetic import logical_not, require, where
 from nvdsl.language.core.conversion import convert
-from nvdsl.language.core.pytrees import Compound, Mismatch, Mould, join, mould_of
+from nvdsl.language.core.pytrees import Mismatch, PytreeNode, TreeDef, join, treedef_of
 from nvdsl.language.core.ranges import MAX_UNROLL, Range, too_long
 from nvdsl.language.core.values import form_of, raw, wrap
 
@@ -99,16 +99,16 @@ class _Loop:
         assert site.flags is not None
         self._frame, self._site, self._range, self._flags = frame, site, loop, site.flags
         self._state = frame.snapshot(site.used)
-        self._carried: dict[Slot, Mould] = {}
+        self._carried: dict[Slot, TreeDef] = {}
         self._mismatched: dict[Slot, tuple[Any, Any]] = {}
         for name in sorted(site.assigned):
             slot = self._state.variables.get(name)
             if slot and self._must_carry(slot) and (value := slot.get()) is not UNSET:
-                self._carried[slot] = mould_of(value).opened()
+                self._carried[slot] = treedef_of(value).opened()
                 # To expect that `acc += a @ b` changes the sum saves a trace of the main loop.
-                if isinstance(value, Compound) and value._is_mutable:
+                if isinstance(value, PytreeNode) and value._is_mutable:
                     total = self._state.attributes_of(value)[0]
-                    self._carried[total] = mould_of(total.get()).opened()
+                    self._carried[total] = treedef_of(total.get()).opened()
 
     def _must_carry(self, slot: Slot) -> bool:
         name = slot.variable
@@ -137,25 +137,25 @@ class _Loop:
         ends: list[Path] = []
         for _ in range(_MAX_TRACES):
             before = {slot: slot.get() for slot in self._carried}
-            start = {slot: mould_of(value) for slot, value in before.items()}
+            start = {slot: treedef_of(value) for slot, value in before.items()}
             body = self._open(
-                [m for s, mould in self._carried.items() for m in mould.lower(start[s])]
+                [m for s, treedef in self._carried.items() for m in treedef.flatten(start[s])]
             )
             scope, arguments = trace.enter(body), iter(body.arguments)
             counter = self._counter(next(arguments)) if self._range is not None else None
             merge = self._merge(self._carried, start, ends)
-            entered, pattern = merge.lift(arguments), merge.pattern(self._state)
+            entered, pattern = merge.unflatten(arguments), merge.pattern(self._state)
             self._assign(entered, merge)
             unset_at_jumps = self._frame.watch_jumps(self._flags.stop)
             yield self._range.item(counter) if self._range is not None else None
             trace.leave(scope)
             self._stopped = self._frame.get(self._flags.stop)
             final = before | self._state.changes()
-            moulds = {slot: mould_of(value) for slot, value in final.items()}
-            ends.append(Path(moulds, aliases.table))
+            treedefs = {slot: treedef_of(value) for slot, value in final.items()}
+            ends.append(Path(treedefs, aliases.table))
             self._state.undo()
             if (
-                self._settle(final, moulds)
+                self._settle(final, treedefs)
                 and self._merge(self._carried, start, ends).pattern(self._state) == pattern
             ):
                 break
@@ -165,24 +165,24 @@ class _Loop:
                 "the types in this loop do not settle", "Convert its variables explicitly."
             )
         _refuse_stale_locals(self._carried, scope)
-        exported = self._exports(final, moulds, unset_at_jumps)
+        exported = self._exports(final, treedefs, unset_at_jumps)
         with trace.inside(scope):
-            lowered = [
-                [m for s, mould in group.items() for m in mould.lower(moulds[s])]
+            flattened = [
+                [m for s, treedef in group.items() for m in treedef.flatten(treedefs[s])]
                 for group in (self._carried, exported)
             ]
         merge = self._merge(self._carried | exported, start, ends)
-        after = merge.lift(iter(self._close(scope, counter, *lowered)))
+        after = merge.unflatten(iter(self._close(scope, counter, *flattened)))
         # A variable that only a compile-time branch would have assigned stays what it was.
         kept = {s: before[s] for s in entered if final[s] is entered[s]}
         dead = {s: UNSET for s in final if s.variable and not self._site.needs(s.variable)}
         self._assign(after | kept | dead, merge)
 
     def _merge(
-        self, moulds: dict[Slot, Mould], start: dict[Slot, Mould], ends: list[Path]
+        self, treedefs: dict[Slot, TreeDef], start: dict[Slot, TreeDef], ends: list[Path]
     ) -> Merge:
-        paths = [Path({**start, **end.moulds}, end.table) for end in ends]
-        return Merge(surroundings().aliases, moulds, [Path(start, self._state.aliases), *paths])
+        paths = [Path({**start, **end.treedefs}, end.table) for end in ends]
+        return Merge(surroundings().aliases, treedefs, [Path(start, self._state.aliases), *paths])
 
     def _counter(self, mlir: Any) -> Any:
         assert self._range is not None
@@ -200,15 +200,15 @@ class _Loop:
             slot.set(UNSET) if is_explained else leave_mismatched(slot, *pair)
         merge.finish()
 
-    def _settle(self, final: dict[Slot, Any], moulds: dict[Slot, Mould]) -> bool:
+    def _settle(self, final: dict[Slot, Any], treedefs: dict[Slot, TreeDef]) -> bool:
         """Widens what is carried to hold what the body left. Returns whether nothing had to."""
         settled = True
         for slot, value in final.items():
             if slot in self._mismatched or slot.get() is UNSET or not self._must_carry(slot):
                 continue
-            carried = self._carried.get(slot) or mould_of(slot.get())
+            carried = self._carried.get(slot) or treedef_of(slot.get())
             try:
-                widened = join(carried, moulds[slot])
+                widened = join(carried, treedefs[slot])
             except Mismatch:
                 self._mismatched[slot] = slot.get(), value
                 self._carried.pop(slot, None)
@@ -220,8 +220,8 @@ class _Loop:
         return settled
 
     def _exports(
-        self, final: dict[Slot, Any], moulds: dict[Slot, Mould], unset_at_jumps: set[str]
-    ) -> dict[Slot, Mould]:
+        self, final: dict[Slot, Any], treedefs: dict[Slot, TreeDef], unset_at_jumps: set[str]
+    ) -> dict[Slot, TreeDef]:
         """What the body sets that was not carried into it, and that the code after it needs."""
         exported = {}
         for slot, value in final.items():
@@ -231,7 +231,7 @@ class _Loop:
             if name and (name == self._flags.skip or not self._site.needs(name)):
                 continue
             if name and self._can_export and (name not in unset_at_jumps or name == RESULT):
-                exported[slot] = moulds[slot].detached(self._state)
+                exported[slot] = treedefs[slot].detached(self._state)
             elif slot.get() is UNSET:
                 leave_unset(
                     slot,
@@ -317,10 +317,10 @@ class OpenLoop(_Loop):
         return list(operation.results)[1 if self._range is not None else 0 :]
 
 
-def _refuse_stale_locals(carried: dict[Slot, Mould], body: Scope) -> None:
+def _refuse_stale_locals(carried: dict[Slot, TreeDef], body: Scope) -> None:
     """Every round's `nv.local` is the same memory, so the next round would overwrite it."""
-    for slot, mould in carried.items():
-        if any(storage.is_marked(body) for storage in mould.storages()):
+    for slot, treedef in carried.items():
+        if any(storage.is_marked(body) for storage in treedef.storages()):
             raise CompileError(
                 f"`{slot.name}` keeps an nv.local array of one round for the next",
                 "Make the arrays before the loop, and copy or swap them in it.",

@@ -1,7 +1,7 @@
 """How Python objects that hold run-time values cross the edge of a branch or loop.
 
-A mould says which MLIR values stand for an object, and how to rebuild it from them. Two paths
-meet by joining their moulds.
+A treedef says which MLIR values stand for an object, and how to rebuild it from them. Two paths
+meet by joining their treedefs.
 """
 
 from __future__ import annotations
@@ -30,97 +30,97 @@ class Mismatch(Exception):
     """Two paths hold things that no one run-time value can stand for."""
 
 
-class Compound:
+class PytreeNode:
     """One of the language's own objects that is made of run-time values."""
 
     _is_mutable = False
 
-    def _parts(self) -> tuple[Any, Sequence[Any]]:
+    def _tree_flatten(self) -> tuple[Any, Sequence[Any]]:
         """What is fixed at compile time, and the parts that may vary."""
         raise NotImplementedError
 
     @classmethod
-    def _from_parts(cls, fixed: Any, parts: Sequence[Any]) -> Self:
+    def _tree_unflatten(cls, fixed: Any, parts: Sequence[Any]) -> Self:
         raise NotImplementedError
 
 
-class Mould:
+class TreeDef:
     def mlir_types(self) -> list[Any]:
         return []
 
-    def lower(self, source: Any) -> list[Any]:
-        """The MLIR values for an object, given as the mould that `mould_of` made of it."""
+    def flatten(self, source: Any) -> list[Any]:
+        """The MLIR values for an object, given as the treedef that `treedef_of` made of it."""
         return []
 
-    def lift(self, mlir: Iterator[Any]) -> Any:
+    def unflatten(self, mlir: Iterator[Any]) -> Any:
         raise NotImplementedError
 
     def storages(self) -> list[Any]:
         """The storage of each buffer that crosses."""
         return []
 
-    def opened(self, in_compound: bool = False) -> Mould:
-        """The mould with which a loop starts, for a variable that its body assigns."""
+    def opened(self, in_node: bool = False) -> TreeDef:
+        """The treedef with which a loop starts, for a variable that its body assigns."""
         return self
 
-    def detached(self, older: Container[int]) -> Mould:
-        """The mould that takes an object out of a region. `older` has the ids from before it."""
+    def detached(self, older: Container[int]) -> TreeDef:
+        """The treedef that takes an object out of a region. `older` has the ids from before it."""
         return self
 
-    def join(self, other: Any) -> Mould:
-        """The mould that serves both this and another of the same class."""
+    def join(self, other: Any) -> TreeDef:
+        """The treedef that serves both this and another of the same class."""
         raise Mismatch
 
 
 @dataclass(frozen=True, eq=False)
-class Fixed(Mould):
+class Static(TreeDef):
     """The same object on every path, so that nothing needs to cross."""
 
     value: Any
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Fixed) and same(self.value, other.value)
+        return isinstance(other, Static) and same(self.value, other.value)
 
-    def lift(self, mlir: Iterator[Any]) -> Any:
+    def unflatten(self, mlir: Iterator[Any]) -> Any:
         return self.value
 
-    def general(self) -> Mould:
+    def general(self) -> TreeDef:
         value = self.value
-        if hasattr(value, "_mould"):
-            return value._mould()  # type: ignore[no-any-return]
+        if hasattr(value, "_treedef"):
+            return value._treedef()  # type: ignore[no-any-return]
         if values.is_literal(value):
             dtype = types.literal_dtype(value)
             if dtype.is_integer and not types.fits(value, dtype):
                 raise Mismatch
             multiple = values.multiple_of(value) if dtype.is_integer else 1
-            return Number(dtype, None, dtype.is_float, multiple)
+            return NumberDef(dtype, None, dtype.is_float, multiple)
         if not values.is_number(value):
             raise Mismatch
         dtype = types.as_dtype(value.dtype)
         layout, weak = (value._layout, value._weak) if isinstance(value, Value) else (None, False)
         multiple = values.multiple_of(value) if dtype.is_integer and not layout else 1
-        return Number(dtype, layout, weak, multiple)
+        return NumberDef(dtype, layout, weak, multiple)
 
-    def detached(self, older: Container[int]) -> Mould:
+    def detached(self, older: Container[int]) -> TreeDef:
         scope = getattr(self.value, "_scope", None)
-        can_cross = isinstance(self.value, Value) or hasattr(self.value, "_mould")
+        can_cross = isinstance(self.value, Value) or hasattr(self.value, "_treedef")
         return self.general() if can_cross and scope and scope.trace is None else self
 
-    def opened(self, in_compound: bool = False) -> Mould:
+    def opened(self, in_node: bool = False) -> TreeDef:
         # A view's offset rarely changes in a loop, and what is known of it allows wide accesses.
-        if in_compound and isinstance(self.value, int):
+        if in_node and isinstance(self.value, int):
             return self
         try:
-            mould = self.general()
+            treedef = self.general()
         except Mismatch:
             return self
-        if isinstance(mould, Number) and not in_compound:
-            return dataclasses.replace(mould, multiple=1)
-        return mould
+        if isinstance(treedef, NumberDef) and not in_node:
+            return dataclasses.replace(treedef, multiple=1)
+        return treedef
 
 
 @dataclass(frozen=True)
-class Number(Mould):
+class NumberDef(TreeDef):
     dtype: DType
     layout: Any
     weak: bool
@@ -138,7 +138,7 @@ class Number(Mould):
         word = values.mlir_type(types.u32, None)
         return [word] * self._pairs or [values.mlir_type(self.dtype, self.layout)]
 
-    def lower(self, source: Fixed) -> list[Any]:
+    def flatten(self, source: Static) -> list[Any]:
         value = values.broadcast(for_variable(source.value, self.dtype, self.weak), self.layout)
         pairs = [values.permute(value, (2 * i, 2 * i + 1), _PAIR) for i in range(self._pairs)]
         words = [values.raw(bitcast(pair, types.u32)) for pair in pairs]
@@ -146,7 +146,7 @@ class Number(Mould):
         opaque = [assembly("", "=r,0", [word], [word.type], pure=True)[0] for word in words]
         return opaque or [values.raw(value)]
 
-    def lift(self, mlir: Iterator[Any]) -> Any:
+    def unflatten(self, mlir: Iterator[Any]) -> Any:
         if self._pairs:
             words = [values.wrap(next(mlir), types.u32) for _ in range(self._pairs)]
             pairs = [bitcast(word, self.dtype) for word in words]
@@ -154,7 +154,7 @@ class Number(Mould):
         form = affine.opaque(self.multiple)
         return values.wrap(next(mlir), self.dtype, self.layout, weak=self.weak, form=form)
 
-    def join(self, other: Number) -> Mould:
+    def join(self, other: NumberDef) -> TreeDef:
         layout = self.layout or other.layout
         try:
             if self.layout and other.layout and self.layout != other.layout:
@@ -163,16 +163,16 @@ class Number(Mould):
         except CompileError:
             raise Mismatch from None
         multiple = math.gcd(self.multiple, other.multiple) if dtype.is_integer else 1
-        return Number(dtype, layout, weak, 1 if layout else multiple)
+        return NumberDef(dtype, layout, weak, 1 if layout else multiple)
 
 
 @dataclass(frozen=True)
-class Group(Mould):
-    """A tuple, list, dict, plain object or compound of other moulds."""
+class NodeDef(TreeDef):
+    """A tuple, list, dict, plain object or `PytreeNode` of other treedefs."""
 
     kind: type
     fixed: Any
-    members: tuple[Mould, ...]
+    members: tuple[TreeDef, ...]
     example: Any = dataclasses.field(compare=False)
     #: Whether every path holds `example` itself, which then keeps its identity. If it is mutable,
     #: its elements cross as slots of their own.
@@ -180,16 +180,16 @@ class Group(Mould):
 
     @property
     def is_mutable(self) -> bool:
-        if issubclass(self.kind, Compound):
+        if issubclass(self.kind, PytreeNode):
             return self.kind._is_mutable
         is_frozen = getattr(getattr(self.kind, "__dataclass_params__", None), "frozen", False)
         return kinds.compares_by_identity(self.example) or not (
             is_frozen or issubclass(self.kind, tuple)
         )
 
-    def _with(self, members: tuple[Mould, ...], is_one_object: bool = True) -> Group:
+    def _with(self, members: tuple[TreeDef, ...], is_one_object: bool = True) -> NodeDef:
         kept = is_one_object and self.is_one_object and members == self.members
-        return Group(self.kind, self.fixed, members, self.example, kept)
+        return NodeDef(self.kind, self.fixed, members, self.example, kept)
 
     def mlir_types(self) -> list[Any]:
         members = () if self.is_one_object else self.members
@@ -199,18 +199,18 @@ class Group(Mould):
         members = () if self.is_one_object else self.members
         return [storage for member in members for storage in member.storages()]
 
-    def lower(self, source: Group) -> list[Any]:
+    def flatten(self, source: NodeDef) -> list[Any]:
         pairs = () if self.is_one_object else zip(self.members, source.members, strict=True)
-        return [mlir for member, part in pairs for mlir in member.lower(part)]
+        return [mlir for member, part in pairs for mlir in member.flatten(part)]
 
-    def lift(self, mlir: Iterator[Any]) -> Any:
+    def unflatten(self, mlir: Iterator[Any]) -> Any:
         if self.is_one_object:
             return self.example
-        return self.build([member.lift(mlir) for member in self.members])
+        return self.build([member.unflatten(mlir) for member in self.members])
 
     def build(self, parts: list[Any]) -> Any:
-        if issubclass(self.kind, Compound):
-            return self.kind._from_parts(self.fixed, parts)
+        if issubclass(self.kind, PytreeNode):
+            return self.kind._tree_unflatten(self.fixed, parts)
         if issubclass(self.kind, tuple):
             return tuple.__new__(self.kind, parts)
         if self.kind is list:
@@ -224,18 +224,18 @@ class Group(Mould):
             object.__setattr__(instance, name, part)
         return instance
 
-    def opened(self, in_compound: bool = False) -> Mould:
+    def opened(self, in_node: bool = False) -> TreeDef:
         if self.is_mutable:
             return self
-        in_compound = in_compound or issubclass(self.kind, Compound)
-        return self._with(tuple(member.opened(in_compound) for member in self.members))
+        in_node = in_node or issubclass(self.kind, PytreeNode)
+        return self._with(tuple(member.opened(in_node) for member in self.members))
 
-    def detached(self, older: Container[int]) -> Mould:
+    def detached(self, older: Container[int]) -> TreeDef:
         if self.is_mutable and id(self.example) in older:
             return self
         return self._with(tuple(member.detached(older) for member in self.members))
 
-    def join(self, other: Group) -> Mould:
+    def join(self, other: NodeDef) -> TreeDef:
         is_same = self.example is other.example
         if is_same and self.is_one_object and self.is_mutable:
             return self
@@ -249,8 +249,8 @@ class Group(Mould):
 
 
 def _taken_apart(value: Any) -> tuple[Any, Sequence[Any]] | None:
-    if isinstance(value, Compound):
-        return value._parts()
+    if isinstance(value, PytreeNode):
+        return value._tree_flatten()
     if type(value) is list or (isinstance(value, tuple) and not getattr(value, "__dict__", ())):
         return None, value
     if type(value) is dict:
@@ -262,36 +262,36 @@ def _taken_apart(value: Any) -> tuple[Any, Sequence[Any]] | None:
     return None
 
 
-def mould_of(value: Any, depth: int = 0, seen: dict[int, Mould] | None = None) -> Mould:
+def treedef_of(value: Any, depth: int = 0, seen: dict[int, TreeDef] | None = None) -> TreeDef:
     parts = _taken_apart(value) if depth < _MAX_DEPTH else None
     if parts is None:
-        return Fixed(value)
+        return Static(value)
     seen = {} if seen is None else seen
     if id(value) not in seen:
         # An object that holds itself does so as it is.
-        seen[id(value)] = Fixed(value)
-        members = tuple(mould_of(part, depth + 1, seen) for part in parts[1])
-        seen[id(value)] = Group(type(value), parts[0], members, value)
+        seen[id(value)] = Static(value)
+        members = tuple(treedef_of(part, depth + 1, seen) for part in parts[1])
+        seen[id(value)] = NodeDef(type(value), parts[0], members, value)
     return seen[id(value)]
 
 
-def join(left: Mould, right: Mould) -> Mould:
-    if isinstance(left, Fixed) and left == right:
+def join(left: TreeDef, right: TreeDef) -> TreeDef:
+    if isinstance(left, Static) and left == right:
         return left
-    a, b = (side.general() if isinstance(side, Fixed) else side for side in (left, right))
-    if isinstance(a, Number) and isinstance(b, Number):
+    a, b = (side.general() if isinstance(side, Static) else side for side in (left, right))
+    if isinstance(a, NumberDef) and isinstance(b, NumberDef):
         a, b = _literal_beside(left, a, b), _literal_beside(right, b, a)
     if type(a) is not type(b):
         raise Mismatch
     return a.join(b)
 
 
-def _literal_beside(original: Mould, own: Number, other: Number) -> Number:
+def _literal_beside(original: TreeDef, own: NumberDef, other: NumberDef) -> NumberDef:
     """A literal's default type gives way where it would refuse u64."""
-    if isinstance(original, Fixed) and values.is_literal(original.value):
+    if isinstance(original, Static) and values.is_literal(original.value):
         is_count = own.dtype is types.i64 and original.value >= 0
         if other.dtype is types.u64 and is_count:
-            return Number(other.dtype, None, False, own.multiple)
+            return NumberDef(other.dtype, None, False, own.multiple)
     return own
 
 
@@ -308,7 +308,7 @@ def same(left: Any, right: Any) -> bool:
 
 def sketch(value: Any) -> str:
     """Says what a thing is, in enough detail to show why it does not match another."""
-    if isinstance(value, Compound | str | bool | DType):
+    if isinstance(value, PytreeNode | str | bool | DType):
         return repr(value)
     if isinstance(value, tuple | list):
         return f"a {type(value).__name__} ({', '.join(map(sketch, value[:8]))})"

@@ -23,7 +23,7 @@ from nvdsl.ir.builder import (
 from nvdsl.ir.trace import current
 from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import bitcast, choice, convert, raw_index
-from nvdsl.language.core.pytrees import Fixed, Mismatch, Mould
+from nvdsl.language.core.pytrees import Mismatch, Static, TreeDef
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Value, VectorLayout, raw, wrap
 
@@ -94,8 +94,8 @@ class Memory:
     def may_overlap(self, other: Memory) -> bool:
         return True
 
-    def _mould(self) -> Mould:
-        return _MemoryMould(type(self), self.space, self.alignment, self.storage)
+    def _treedef(self) -> TreeDef:
+        return _MemoryDef(type(self), self.space, self.alignment, self.storage)
 
     @staticmethod
     def carried_type(space: Space) -> Any:
@@ -208,7 +208,7 @@ def advance(pointer: Any, offset: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _MemoryMould(Mould):
+class _MemoryDef(TreeDef):
     kind: type[Memory]
     space: Space
     alignment: int
@@ -220,16 +220,14 @@ class _MemoryMould(Mould):
     def storages(self) -> list[Any]:
         return [self.storage]
 
-    def lower(self, source: Fixed) -> list[Any]:
+    def flatten(self, source: Static) -> list[Any]:
         return [source.value.carried()]
 
-    def lift(self, mlir: Iterator[Any]) -> Memory:
+    def unflatten(self, mlir: Iterator[Any]) -> Memory:
         return self.kind(next(mlir), self.space, self.alignment, self.storage)
 
-    def join(self, other: _MemoryMould) -> Mould:
+    def join(self, other: _MemoryDef) -> TreeDef:
         if self.space != other.space:
             raise Mismatch
         self.storage.merge(other.storage)
-        return _MemoryMould(
-            self.kind, self.space, min(self.alignment, other.alignment), self.storage
-        )
+        return _MemoryDef(self.kind, self.space, min(self.alignment, other.alignment), self.storage)

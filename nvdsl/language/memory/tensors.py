@@ -13,7 +13,7 @@ from nvdsl.language.core import affine, types, values
 from nvdsl.language.core.arithmetic import require
 from nvdsl.language.core.checks import OUT_OF_BOUNDS, Emitted, check
 from nvdsl.language.core.conversion import convert, for_store, integer, raw_index, static_integer
-from nvdsl.language.core.pytrees import Compound
+from nvdsl.language.core.pytrees import PytreeNode
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Value, VectorLayout, form_of, multiple_of, raw, wrap
 from nvdsl.language.memory import indexing, vector_access
@@ -61,7 +61,7 @@ def is_same(left: Any, right: Any) -> bool:
     return form_of(left) == form_of(right)
 
 
-class Tensor(Compound):
+class Tensor(PytreeNode):
     """A view of memory. An index for every axis reads or writes an element; less gives a view."""
 
     _not_a_number = (
@@ -141,7 +141,7 @@ class Tensor(Compound):
         sides = "x".join("?" if side is None else str(side) for side in self._extents)
         return f"a {self._memory.space} tensor of {sides or 'one'} {self.dtype}"
 
-    def _parts(self) -> tuple[Any, Sequence[Any]]:
+    def _tree_flatten(self) -> tuple[Any, Sequence[Any]]:
         swizzle = self._swizzle
         fixed = self.dtype, swizzle and swizzle._replace(start=0)
         return fixed, (
@@ -155,7 +155,7 @@ class Tensor(Compound):
         )
 
     @classmethod
-    def _from_parts(cls, fixed: Any, parts: Sequence[Any]) -> Self:
+    def _tree_unflatten(cls, fixed: Any, parts: Sequence[Any]) -> Self:
         (dtype, swizzle), (memory, shape, strides, offset, start, extents, multiple) = fixed, parts
         swizzle = swizzle and swizzle._replace(start=start)
         return cls(memory, dtype, shape, strides, offset, swizzle, False, extents, multiple)

@@ -11,7 +11,7 @@ from nvdsl.ir.trace import current, device_target, hopper_target, user_place
 from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import convert, sized, static_integer
 from nvdsl.language.core.effects import impure_ops
-from nvdsl.language.core.pytrees import Compound, sketch
+from nvdsl.language.core.pytrees import PytreeNode, sketch
 from nvdsl.language.fragments.fragment import Fragment, FragmentLayout, fragment_layout
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma import mma_sync, wgmma
@@ -85,7 +85,7 @@ def _may_change_tiles(op: Any) -> bool:
     return bool(name) and not name.startswith(_PRODUCT_PARTS)
 
 
-class Accumulator(Compound):
+class Accumulator(PytreeNode):
     """A sum of matrix products that may still be in flight. `wait()` gives its value."""
 
     _not_a_number = "Its products may be in flight. Read it with acc.wait()."
@@ -108,11 +108,11 @@ class Accumulator(Compound):
     def __repr__(self) -> str:
         return f"an accumulator of {self.shape[0]}x{self.shape[1]} {self.dtype}"
 
-    def _parts(self) -> tuple[Any, Sequence[Any]]:
+    def _tree_flatten(self) -> tuple[Any, Sequence[Any]]:
         return (self._sum._layout, self.dtype), [self._sum]
 
     @classmethod
-    def _from_parts(cls, fixed: Any, parts: Sequence[Any]) -> Self:
+    def _tree_unflatten(cls, fixed: Any, parts: Sequence[Any]) -> Self:
         return cls(parts[0])
 
     def __add__(self, product: Any) -> Accumulator:

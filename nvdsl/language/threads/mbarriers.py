@@ -23,7 +23,7 @@ from nvdsl.language.core.conversion import (
     static_integer,
 )
 from nvdsl.language.core.indices import thread_rank, threads_that_may_reach
-from nvdsl.language.core.pytrees import Compound
+from nvdsl.language.core.pytrees import PytreeNode
 from nvdsl.language.core.values import raw, wrap
 from nvdsl.language.memory.allocation import reserve_shared
 from nvdsl.language.memory.buffers import Memory, cast
@@ -37,7 +37,7 @@ MAX_COUNT = 2**20 - 1
 _SUSPEND_HINT = 10_000_000
 
 
-class MBarrier(Compound):
+class MBarrier(PytreeNode):
     """One barrier, from `nv.mbarrier()` or out of `nv.mbarriers(n)`."""
 
     def __init__(self, memory: Memory, index: Any) -> None:
@@ -46,11 +46,11 @@ class MBarrier(Compound):
     def __repr__(self) -> str:
         return "an mbarrier"
 
-    def _parts(self) -> tuple[Any, Sequence[Any]]:
+    def _tree_flatten(self) -> tuple[Any, Sequence[Any]]:
         return None, (self._memory, self._index)
 
     @classmethod
-    def _from_parts(cls, fixed: Any, parts: Sequence[Any]) -> Self:
+    def _tree_unflatten(cls, fixed: Any, parts: Sequence[Any]) -> Self:
         return cls(*parts)
 
     def _group_and_index(self) -> tuple[Any, Any]:
