@@ -21,7 +21,7 @@ from nvdsl.language.core.bounds import Region
 from nvdsl.language.core.checks import CHECK_FUNCTION, Check, is_check
 from nvdsl.language.core.indices import index_bounds
 from nvdsl.language.core.range_analysis import Bounds
-from nvdsl.language.core.values import form_of
+from nvdsl.language.core.values import expr_of
 
 _REMEMBERED_LAUNCHES = 256
 _DEFINITIONS = f"""
@@ -55,7 +55,7 @@ class CheckedKernel:
             position: (unknown, value.dtype.is_signed)
             for position, value in enumerate(inputs)
             if value is not None
-            for unknown, _ in form_of(value).terms
+            for unknown, _ in expr_of(value).terms
         }
         self._is_safe = functools.lru_cache(_REMEMBERED_LAUNCHES)(self._prove)
 

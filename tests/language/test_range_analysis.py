@@ -12,7 +12,7 @@ from nvdsl.ir.trace import current
 from nvdsl.language.core import affine
 from nvdsl.language.core.indices import index_bounds
 from nvdsl.language.core.range_analysis import Bounds
-from nvdsl.language.core.values import form_of, raw, wrap
+from nvdsl.language.core.values import expr_of, raw, wrap
 
 THREADS, SAMPLES = 96, 4000
 INTEGERS = nv.i8, nv.u8, nv.i32, nv.u32, nv.i64, nv.i64, nv.u64
@@ -67,8 +67,8 @@ class Walk:
     def branch(self):
         test, holds = self.condition()
         taken = self.random.choice(holds[self.reached])
-        assert self.known.truth(form_of(test)) in (None, taken)
-        self.known = self.known.given(form_of(test), bool(taken))
+        assert self.known.truth(expr_of(test)) in (None, taken)
+        self.known = self.known.given(expr_of(test), bool(taken))
         self.reached &= holds == taken
 
     def loop(self):
@@ -77,9 +77,9 @@ class Walk:
         rounds = [range(*ends, step) for ends in zip(first.tolist(), last.tolist(), strict=True)]
         if (runs := self.reached & list(map(bool, rounds))).any():
             self.reached, end = runs, self.random.choice([0, -1])
-            form = affine.counter(form_of(start), form_of(stop), form_of(step))
+            expr = affine.counter(expr_of(start), expr_of(stop), expr_of(step))
             counts = np.array([each[end] if each else 0 for each in rounds])
-            self.pool.append((wrap(raw(start), nv.i64, form=form), counts))
+            self.pool.append((wrap(raw(start), nv.i64, expr=expr), counts))
 
     def compute(self):
         (a, left), (b, right) = self.operands()
@@ -100,7 +100,7 @@ class Walk:
         self.pool.append(result)
 
     def verify(self, value, samples):
-        low, high = self.known.interval(self.known.exact(form_of(value), value.dtype))
+        low, high = self.known.interval(self.known.exact(expr_of(value), value.dtype))
         assert low <= int(samples[self.reached].min()) and int(samples[self.reached].max()) <= high
 
 

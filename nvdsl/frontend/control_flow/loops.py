@@ -26,7 +26,7 @@ from nvdsl.language.core.arithmetic import logical_not, require, where
 from nvdsl.language.core.conversion import convert
 from nvdsl.language.core.pytrees import Mismatch, PytreeNode, TreeDef, join, treedef_of
 from nvdsl.language.core.ranges import MAX_UNROLL, Range, too_long
-from nvdsl.language.core.values import form_of, raw, wrap
+from nvdsl.language.core.values import expr_of, raw, wrap
 
 if TYPE_CHECKING:
     from nvdsl.frontend.control_flow.frames import Frame
@@ -186,10 +186,10 @@ class _Loop:
 
     def _counter(self, mlir: Any) -> Any:
         assert self._range is not None
-        form = affine.counter(
-            *map(form_of, (self._range.start, self._range.stop, self._range.step))
+        expr = affine.counter(
+            *map(expr_of, (self._range.start, self._range.stop, self._range.step))
         )
-        return convert(wrap(mlir, self._counter_type, form=form), types.i64)
+        return convert(wrap(mlir, self._counter_type, expr=expr), types.i64)
 
     def _assign(self, contents: dict[Slot, Any], merge: Merge) -> None:
         for slot, value in contents.items():

@@ -30,7 +30,7 @@ class Unknown:
         self,
         multiple: int = 1,
         operation: Callable[..., Any] | str | None = None,
-        operands: tuple[Form, ...] = (),
+        operands: tuple[AffineExpr, ...] = (),
         tag: Any = None,
         bounds: tuple[int, int] | None = None,
     ) -> None:
@@ -43,7 +43,7 @@ class Unknown:
         self.bounds = bounds
 
 
-class Form(NamedTuple):
+class AffineExpr(NamedTuple):
     terms: frozenset[tuple[Unknown, int]]
     constant: int
 
@@ -68,64 +68,66 @@ class Form(NamedTuple):
         return total
 
 
-def exactly(value: int) -> Form:
-    return Form(frozenset(), int(value))
+def exactly(value: int) -> AffineExpr:
+    return AffineExpr(frozenset(), int(value))
 
 
-def of(unknown: Unknown) -> Form:
-    return Form(frozenset([(unknown, 1)]), 0)
+def of(unknown: Unknown) -> AffineExpr:
+    return AffineExpr(frozenset([(unknown, 1)]), 0)
 
 
-def opaque(multiple: int = 1) -> Form:
+def opaque(multiple: int = 1) -> AffineExpr:
     return of(Unknown(multiple))
 
 
-def add(left: Form, right: Form) -> Form:
+def add(left: AffineExpr, right: AffineExpr) -> AffineExpr:
     terms = dict(left.terms)
     for unknown, factor in right.terms:
         terms[unknown] = terms.get(unknown, 0) + factor
-    total = Form(frozenset(t for t in terms.items() if t[1]), left.constant + right.constant)
+    total = AffineExpr(frozenset(t for t in terms.items() if t[1]), left.constant + right.constant)
     return total if len(terms) <= _MAX_TERMS else opaque(total.multiple)
 
 
-def scale(form: Form, factor: int) -> Form:
+def scale(expr: AffineExpr, factor: int) -> AffineExpr:
     if not factor:
         return exactly(0)
-    return Form(frozenset((u, f * factor) for u, f in form.terms), form.constant * factor)
+    return AffineExpr(frozenset((u, f * factor) for u, f in expr.terms), expr.constant * factor)
 
 
-def subtract(left: Form, right: Form) -> Form:
+def subtract(left: AffineExpr, right: AffineExpr) -> AffineExpr:
     return add(left, scale(right, -1))
 
 
 def applied(
-    operation: Callable[..., Any] | str, tag: Hashable, multiple: int, *operands: Form
-) -> Form:
+    operation: Callable[..., Any] | str, tag: Hashable, multiple: int, *operands: AffineExpr
+) -> AffineExpr:
     """The same operation on the same operands gives the same unknown."""
     key = (operation, tag, operands)
     return current().keep(key, lambda: of(Unknown(multiple, operation, operands, tag)))
 
 
-def select(condition: Form, if_true: Form, if_false: Form) -> Form:
+def select(condition: AffineExpr, if_true: AffineExpr, if_false: AffineExpr) -> AffineExpr:
     multiple = min(if_true.multiple, if_false.multiple)
     return applied("select", None, multiple, condition, if_true, if_false)
 
 
-def extreme(side: str, left: Form, right: Form) -> Form:
+def extreme(side: str, left: AffineExpr, right: AffineExpr) -> AffineExpr:
     """`side` is "min" or "max"."""
     return applied(side, None, min(left.multiple, right.multiple), left, right)
 
 
-def with_multiple(form: Form, multiple: int) -> Form:
-    return of(Unknown(max(multiple, form.multiple), "same", (form,)))
+def with_multiple(expr: AffineExpr, multiple: int) -> AffineExpr:
+    return of(Unknown(max(multiple, expr.multiple), "same", (expr,)))
 
 
-def counter(start: Form, stop: Form, step: Form) -> Form:
+def counter(start: AffineExpr, stop: AffineExpr, step: AffineExpr) -> AffineExpr:
     """The variable of a loop over a range, inside the loop."""
     return of(Unknown(min(start.multiple, step.multiple), "counter", (start, stop, step)))
 
 
-def binary(operation: Callable[..., Any], dtype: Any, left: Form, right: Form) -> Form:
+def binary(
+    operation: Callable[..., Any], dtype: Any, left: AffineExpr, right: AffineExpr
+) -> AffineExpr:
     constant = None if right.terms else right.constant
     multiple = 1
     if operation is operator.add:

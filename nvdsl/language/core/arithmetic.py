@@ -24,7 +24,7 @@ from nvdsl.language.core.conversion import (
     unify,
 )
 from nvdsl.language.core.types import DType, bool_, f32, i64
-from nvdsl.language.core.values import Value, VectorLayout, form_of, is_literal, raw, wrap
+from nvdsl.language.core.values import Value, VectorLayout, expr_of, is_literal, raw, wrap
 
 Operation = Callable[[Any, Any], Any]
 
@@ -113,7 +113,7 @@ def binary(operation: Operation, left: Any, right: Any) -> Any:
         result = _integer_binary(operation, a, b, known)
     if result._layout is None and not dtype.is_float:
         return wrap(
-            raw(result), result.dtype, form=affine.binary(operation, dtype, form_of(a), form_of(b))
+            raw(result), result.dtype, expr=affine.binary(operation, dtype, expr_of(a), expr_of(b))
         )
     return result
 
@@ -286,10 +286,10 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     test = convert(condition, bool_)
     test = values.broadcast(test, layout) if test._layout else test
     mlir = emit("arith.select", [raw(test), raw(a), raw(b)], raw(a).type)
-    form = None
+    expr = None
     if not dtype.is_float and layout is None:
-        form = affine.select(form_of(test), form_of(a), form_of(b))
-    return wrap(mlir, dtype, layout, form=form)
+        expr = affine.select(expr_of(test), expr_of(a), expr_of(b))
+    return wrap(mlir, dtype, layout, expr=expr)
 
 
 def _extreme(side: str, float_suffix: str, left: Any, right: Any) -> Any:
@@ -311,7 +311,7 @@ def _extreme(side: str, float_suffix: str, left: Any, right: Any) -> Any:
     suffix = float_suffix if dtype.is_float else "si" if dtype.is_signed else "ui"
     result = apply(f"arith.{side}{suffix}", a, b)
     if dtype.is_integer and a._layout is None:
-        result._form = affine.extreme(side, form_of(a), form_of(b))
+        result._expr = affine.extreme(side, expr_of(a), expr_of(b))
     return result
 
 
@@ -384,8 +384,8 @@ def assume_multiple(value: Any, multiple: int) -> Any:
         return value
     cause = f"the value is not a multiple of {multiple}"
     check(value % multiple == 0, cause, "Correct the promise.")
-    form = affine.with_multiple(form_of(value), values.multiple_of(multiple))
-    return wrap(raw(value), value.dtype, value._layout, form=form)
+    expr = affine.with_multiple(expr_of(value), values.multiple_of(multiple))
+    return wrap(raw(value), value.dtype, value._layout, expr=expr)
 
 
 def make_vector(items: Iterable[Any], dtype: Any = None) -> Any:

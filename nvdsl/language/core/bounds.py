@@ -7,10 +7,10 @@ from typing import Any
 
 from nvdsl.ir.trace import Scope, current
 from nvdsl.language.core import affine, types
-from nvdsl.language.core.affine import Form, Unknown, exactly
+from nvdsl.language.core.affine import AffineExpr, Unknown, exactly
 from nvdsl.language.core.indices import index_bounds
 from nvdsl.language.core.range_analysis import Bounds, alone, minus
-from nvdsl.language.core.values import Scalar, form_of, is_literal, raw, wrap
+from nvdsl.language.core.values import Scalar, expr_of, is_literal, raw, wrap
 
 #: No axis is longer, so sums of a few sizes do not wrap.
 MAX_SIZE = 1 << 56
@@ -20,7 +20,7 @@ MAX_SIZE = 1 << 56
 class Region:
     """An arm of a branch, or a loop's body. What is learnt inside it holds only there."""
 
-    condition: Form
+    condition: AffineExpr
     holds: bool
 
 
@@ -30,7 +30,7 @@ def regions() -> tuple[Region, ...]:
 
     def region_of(scope: Scope) -> Region:
         test, holds = scope.condition or (True, True)
-        return trace.keep((Region, scope), lambda: Region(form_of(test), holds))
+        return trace.keep((Region, scope), lambda: Region(expr_of(test), holds))
 
     return tuple(map(region_of, list(trace.scope.outwards())[-2::-1]))
 
@@ -49,8 +49,8 @@ def known() -> Bounds:
     return bounds
 
 
-def _exact(bounds: Bounds, value: Any) -> Form:
-    return exactly(value) if isinstance(value, int) else bounds.exact(form_of(value), value.dtype)
+def _exact(bounds: Bounds, value: Any) -> AffineExpr:
+    return exactly(value) if isinstance(value, int) else bounds.exact(expr_of(value), value.dtype)
 
 
 def at_least(left: Any, right: Any, by: int = 0) -> bool:
@@ -69,24 +69,24 @@ def counts_from_start(index: Any, size: Any) -> bool:
     """Whether an index is shown to be negative only on an empty axis, as `min(i, size - 1)` is."""
     bounds = known()
 
-    def holds(form: Form, depth: int) -> bool:
-        exact = bounds.exact(form, index.dtype)
+    def holds(expr: AffineExpr, depth: int) -> bool:
+        exact = bounds.exact(expr, index.dtype)
         if bounds.least(exact) >= 0 or bounds.least(minus(exact, _exact(bounds, size))) >= -1:
             return True
-        unknown = alone(form)
+        unknown = alone(expr)
         if unknown is None or unknown.operation != "min" or not depth:
             return False
         return all(holds(operand, depth - 1) for operand in unknown.operands)
 
-    return holds(form_of(index), 3)
+    return holds(expr_of(index), 3)
 
 
 def within(value: Any, least: int, most: int) -> Any:
     """An integer that the library knows to lie in an interval."""
     if not isinstance(value, Scalar):
         return value
-    unknown = Unknown(form_of(value).multiple, bounds=(least, most))
-    return wrap(raw(value), value.dtype, form=affine.of(unknown))
+    unknown = Unknown(expr_of(value).multiple, bounds=(least, most))
+    return wrap(raw(value), value.dtype, expr=affine.of(unknown))
 
 
 def note_choice(result: Any, condition: Any, if_true: Any, if_false: Any) -> None:
@@ -100,4 +100,4 @@ def note_choice(result: Any, condition: Any, if_true: Any, if_false: Any) -> Non
         else isinstance(arm, Scalar) and arm.dtype is result.dtype
         for arm in arms
     ):
-        result._form = affine.select(*map(form_of, (condition, *arms)))
+        result._expr = affine.select(*map(expr_of, (condition, *arms)))

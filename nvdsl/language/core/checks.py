@@ -15,9 +15,9 @@ from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import create
 from nvdsl.ir.trace import Scope, current, user_place
 from nvdsl.language.core import bounds, types, values
-from nvdsl.language.core.affine import Form
+from nvdsl.language.core.affine import AffineExpr
 from nvdsl.language.core.conversion import convert, typed
-from nvdsl.language.core.values import form_of, raw
+from nvdsl.language.core.values import expr_of, raw
 
 #: Starts the cause of a failed bounds check, by which a launch tells it from a user's assert.
 OUT_OF_BOUNDS = "index out of bounds"
@@ -26,7 +26,7 @@ CHECK_FUNCTION = "nvdsl$check"
 
 
 class Check(NamedTuple):
-    condition: Form
+    condition: AffineExpr
     #: Outermost first.
     regions: tuple[bounds.Region, ...]
     cause: str
@@ -82,7 +82,7 @@ def check(
     if condition is True:
         return None
     trace, holds = current(), functools.reduce(operator.and_, values.elements(typed(condition)))
-    if bounds.known().truth(form_of(holds)):
+    if bounds.known().truth(expr_of(holds)):
         return None
     if trace.target is None or trace.target.check_bounds:
         message = cause.partition("{}")[0].rsplit(": ", 1)[0] if numbers else cause
@@ -91,7 +91,7 @@ def check(
         table, path = recorded(), bounds.regions()
         dtypes = tuple(getattr(number, "dtype", None) for number in numbers)
         shown = [raw(convert(number, types.i64)) for number in (len(table), *numbers, 0, 0)[:3]]
-        table.append(Check(form_of(holds), path, cause, remedy, user_place(), dtypes, buffer))
+        table.append(Check(expr_of(holds), path, cause, remedy, user_place(), dtypes, buffer))
         # By name, since importing the builders of `llvm` takes longer than a small compile.
         operation = create(
             "llvm.call",

@@ -112,10 +112,10 @@ def _resize_integer(value: Value, dtype: DType) -> Any:
         mlir = emit(name, [mlir], mlir_type(dtype, value._layout))
     if value._layout:
         return wrap(mlir, dtype, value._layout)
-    form = values.form_of(value)
+    expr = values.expr_of(value)
     # The source may have wrapped, so its terms say nothing about the result but its multiple.
-    converted = affine.applied(_unchanged, (source, dtype), form.multiple, form)
-    return wrap(mlir, dtype, form=converted)
+    converted = affine.applied(_unchanged, (source, dtype), expr.multiple, expr)
+    return wrap(mlir, dtype, expr=converted)
 
 
 def _unchanged(value: Any) -> Any:
@@ -324,8 +324,8 @@ def raw_index(value: Any) -> Any:
     return current().keep(("index", value), make)
 
 
-def from_index(mlir: Any, form: affine.Form | None = None) -> Any:
-    return wrap(emit("arith.index_cast", [mlir], mlir_type(i64, None)), i64, form=form)
+def from_index(mlir: Any, expr: affine.AffineExpr | None = None) -> Any:
+    return wrap(emit("arith.index_cast", [mlir], mlir_type(i64, None)), i64, expr=expr)
 
 
 def static_integer(value: Any, what: str, least: int = 0, most: int | None = None) -> int:

@@ -17,7 +17,7 @@ from nvdsl.ir.trace import WARP, WARPGROUP, Scope, Target, current, device_targe
 from nvdsl.language.core import affine, types
 from nvdsl.language.core.conversion import convert, from_index
 from nvdsl.language.core.types import DType
-from nvdsl.language.core.values import Scalar, constant, form_of, raw, wrap
+from nvdsl.language.core.values import Scalar, constant, expr_of, raw, wrap
 
 FULL_MASK = 0xFFFFFFFF
 _MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -36,7 +36,7 @@ class Deferred(Scalar):
         self.dtype = dtype
         self._make = make
         self._unknown = affine.Unknown(multiple, bounds=bounds)
-        self._form = affine.of(self._unknown)
+        self._expr = affine.of(self._unknown)
         self._scope = current().body
 
     @property
@@ -51,7 +51,7 @@ class _Builtin(Deferred):
         self.dtype = types.i64
         self._name, self._make, self._sm = name, make, sm
         self._unknown = affine.Unknown()
-        self._form = affine.of(self._unknown)
+        self._expr = affine.of(self._unknown)
 
     @property
     def _scope(self) -> Scope:  # type: ignore[override]
@@ -163,7 +163,7 @@ def threads_that_may_reach(scope: Scope) -> tuple[NDArray[np.bool_], bool]:
     for enclosing in scope.outwards():
         if enclosing.condition is not None:
             condition, taken_when = enclosing.condition
-            holds = form_of(condition).evaluate(known)
+            holds = expr_of(condition).evaluate(known)
             if holds is None:
                 decided = False
             else:

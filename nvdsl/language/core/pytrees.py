@@ -151,8 +151,8 @@ class NumberDef(TreeDef):
             words = [values.wrap(next(mlir), types.u32) for _ in range(self._pairs)]
             pairs = [bitcast(word, self.dtype) for word in words]
             return values.from_elements([half for pair in pairs for half in pair], self.layout)
-        form = affine.opaque(self.multiple)
-        return values.wrap(next(mlir), self.dtype, self.layout, weak=self.weak, form=form)
+        expr = affine.opaque(self.multiple)
+        return values.wrap(next(mlir), self.dtype, self.layout, weak=self.weak, expr=expr)
 
     def join(self, other: NumberDef) -> TreeDef:
         layout = self.layout or other.layout

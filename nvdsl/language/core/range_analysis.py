@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nvdsl.language.core import affine
-from nvdsl.language.core.affine import Form, Unknown, exactly
+from nvdsl.language.core.affine import AffineExpr, Unknown, exactly
 from nvdsl.language.core.types import DType, bool_, i64, integer_range
 
 Interval = tuple[int, int]
@@ -35,17 +35,17 @@ _OPPOSITES = {
 _ONE = exactly(1)
 
 
-def alone(form: Form) -> Unknown | None:
-    """The unknown that a form consists of."""
-    if len(form.terms) != 1 or form.constant:
+def alone(expr: AffineExpr) -> Unknown | None:
+    """The unknown that an expression consists of."""
+    if len(expr.terms) != 1 or expr.constant:
         return None
-    ((unknown, factor),) = form.terms
+    ((unknown, factor),) = expr.terms
     return unknown if factor == 1 else None
 
 
-def _grain(form: Form) -> int:
-    """What divides a form without its constant."""
-    return math.gcd(*(factor * unknown.multiple for unknown, factor in form.terms))
+def _grain(expr: AffineExpr) -> int:
+    """What divides an expression without its constant."""
+    return math.gcd(*(factor * unknown.multiple for unknown, factor in expr.terms))
 
 
 def _corners(operation: Callable[[int, int], int], left: Interval, right: Interval) -> Interval:
@@ -62,16 +62,16 @@ class Bounds:
     def __init__(self, given: Mapping[Unknown, Interval], chain: int = 1) -> None:
         self._given, self._chain = given, chain
         #: For the result of a select: its condition, and its value if that is true and if false.
-        self._choices: dict[Unknown, tuple[Form, Form, Form]] = {}
+        self._choices: dict[Unknown, tuple[AffineExpr, AffineExpr, AffineExpr]] = {}
         #: Unknowns and wrapped sums, as the sums that they equal with no wrapping.
-        self._exact: dict[Any, Form] = {}
+        self._exact: dict[Any, AffineExpr] = {}
         self._intervals: dict[Unknown, Interval] = {}
         #: Sums that are not negative.
-        self._facts: list[Form] = []
+        self._facts: list[AffineExpr] = []
         self._assumed: set[tuple[Unknown, bool]] = set()
         self._depth = 0
 
-    def given(self, condition: Form, holds: bool) -> Bounds:
+    def given(self, condition: AffineExpr, holds: bool) -> Bounds:
         """What is known in one arm of a branch."""
         arm = copy.copy(self)
         arm._exact, arm._intervals = dict(self._exact), dict(self._intervals)
@@ -79,18 +79,18 @@ class Bounds:
         arm._assume(condition, holds)
         return arm
 
-    def truth(self, condition: Form) -> bool | None:
+    def truth(self, condition: AffineExpr) -> bool | None:
         low, high = self._plain(self.exact(condition, bool_))
         return None if low < high else bool(low)
 
-    def exact(self, form: Form, dtype: DType) -> Form:
-        """The value of a form of `dtype`, as a sum that does not wrap."""
-        total = exactly(form.constant)
-        for unknown, factor in form.terms:
+    def exact(self, expr: AffineExpr, dtype: DType) -> AffineExpr:
+        """The value of an expression of `dtype`, as a sum that does not wrap."""
+        total = exactly(expr.constant)
+        for unknown, factor in expr.terms:
             total = _sum(total, self._unknown(unknown, dtype), factor)
         return self._wrapped(total, dtype)
 
-    def least(self, exact: Form, used: int = 0) -> int:
+    def least(self, exact: AffineExpr, used: int = 0) -> int:
         least, factors = self._plain(exact)[0], dict(exact.terms)
         for fact in self._facts[-_MAX_FACTS:] if factors and used < self._chain else ():
             for unknown, factor in fact.terms:
@@ -99,10 +99,10 @@ class Bounds:
                     least = max(least, self.least(_sum(exact, fact, -times), used + 1))
         return least
 
-    def interval(self, exact: Form) -> Interval:
+    def interval(self, exact: AffineExpr) -> Interval:
         return self.least(exact), -self.least(affine.scale(exact, -1))
 
-    def _plain(self, exact: Form) -> Interval:
+    def _plain(self, exact: AffineExpr) -> Interval:
         """The interval without the help of facts."""
         low = high = exact.constant
         for unknown, factor in exact.terms:
@@ -111,7 +111,7 @@ class Bounds:
             high += factor * ends[factor > 0]
         return low, high
 
-    def _wrapped(self, total: Form, dtype: DType) -> Form:
+    def _wrapped(self, total: AffineExpr, dtype: DType) -> AffineExpr:
         least, most = integer_range(dtype)
         for interval in self._plain, self.interval:
             low, high = interval(total)
@@ -121,7 +121,7 @@ class Bounds:
             self._exact[total, dtype] = self._variable((least, most))
         return self._exact[total, dtype]
 
-    def _variable(self, interval: Interval, multiple: int = 1) -> Form:
+    def _variable(self, interval: Interval, multiple: int = 1) -> AffineExpr:
         low, high = interval
         if low == high:
             return exactly(low)
@@ -129,21 +129,21 @@ class Bounds:
         self._intervals[unknown] = low + -low % multiple, high - high % multiple
         return affine.of(unknown)
 
-    def _unknown(self, unknown: Unknown, dtype: DType) -> Form:
+    def _unknown(self, unknown: Unknown, dtype: DType) -> AffineExpr:
         if unknown not in self._exact:
-            found: Form | Interval | None = self._given.get(unknown, unknown.bounds)
+            found: AffineExpr | Interval | None = self._given.get(unknown, unknown.bounds)
             if found is None and unknown.operation and self._depth < _MAX_DEPTH:
                 self._depth += 1
                 found = self._result(unknown, dtype)
                 self._depth -= 1
-            if not isinstance(found, Form):
+            if not isinstance(found, AffineExpr):
                 least, most = limits = integer_range(dtype)
                 fits = found is not None and least <= found[0] and found[1] <= most
                 found = self._variable(found if found and fits else limits, unknown.multiple)
             self._exact[unknown] = found
         return self._exact[unknown]
 
-    def _result(self, unknown: Unknown, dtype: DType) -> Form | Interval | None:
+    def _result(self, unknown: Unknown, dtype: DType) -> AffineExpr | Interval | None:
         operation, operands, tag = unknown.operation, unknown.operands, unknown.tag
         if isinstance(tag, tuple):
             return self._wrapped(self.exact(operands[0], tag[0]), dtype)
@@ -160,7 +160,7 @@ class Bounds:
             return self._comparison(operation, minus(left, right))
         return self._arithmetic(operation, left, right, dtype)
 
-    def _select(self, unknown: Unknown, dtype: DType) -> Form:
+    def _select(self, unknown: Unknown, dtype: DType) -> AffineExpr:
         condition, *arms = unknown.operands
         if (holds := self.truth(condition)) is not None:
             return self.exact(arms[not holds], dtype)
@@ -173,7 +173,9 @@ class Bounds:
         self._choices |= {chosen: (condition, first, second) for chosen, _ in result.terms}
         return result
 
-    def _counter(self, multiple: int, start: Form, stop: Form, step: Form) -> Form | None:
+    def _counter(
+        self, multiple: int, start: AffineExpr, stop: AffineExpr, step: AffineExpr
+    ) -> AffineExpr | None:
         # A step is never 0.
         smallest, largest = self.interval(step)
         if smallest < 0 < largest:
@@ -187,7 +189,7 @@ class Bounds:
         self._add_fact(minus(affine.scale(minus(stop, counter), sign), _ONE))
         return counter
 
-    def _extreme(self, sign: int, left: Form, right: Form) -> Form:
+    def _extreme(self, sign: int, left: AffineExpr, right: AffineExpr) -> AffineExpr:
         """`sign` is 1 for the minimum, and -1 for the maximum."""
         low, high = self.interval(affine.scale(minus(right, left), sign))
         if low >= 0 or high <= 0:
@@ -198,14 +200,14 @@ class Bounds:
         self._facts += [affine.scale(minus(s, result), sign) for s in (left, right) if s.terms]
         return result
 
-    def _comparison(self, operation: Any, difference: Form) -> Interval:
+    def _comparison(self, operation: Any, difference: AffineExpr) -> Interval:
         low, high = self.interval(difference)
         results = {int(operation(d, 0)) for d in (low, high, min(max(0, low), high))}
         return min(results), max(results)
 
     def _arithmetic(
-        self, operation: Any, left: Form, right: Form, dtype: DType
-    ) -> Form | Interval | None:
+        self, operation: Any, left: AffineExpr, right: AffineExpr, dtype: DType
+    ) -> AffineExpr | Interval | None:
         a, b = self.interval(left), self.interval(right)
         if operation is operator.mul:
             if left.terms and right.terms:
@@ -238,7 +240,7 @@ class Bounds:
             return 0, (1 << max(a[1], b[1]).bit_length()) - 1
         return None
 
-    def _assume(self, condition: Form, holds: bool, levels: int = _MAX_CLAUSES) -> None:
+    def _assume(self, condition: AffineExpr, holds: bool, levels: int = _MAX_CLAUSES) -> None:
         unknown = alone(condition)
         if unknown is None or (unknown, holds) in self._assumed or not levels:
             return
@@ -263,7 +265,7 @@ class Bounds:
         self._depth -= 1
         self._exact[unknown] = exactly(holds)
 
-    def _assume_comparison(self, operation: Any, difference: Form) -> None:
+    def _assume_comparison(self, operation: Any, difference: AffineExpr) -> None:
         if operation is operator.ne:
             low, high = self.interval(difference)
             operation = operator.gt if low == 0 else operator.lt if high == 0 else None
@@ -271,7 +273,7 @@ class Bounds:
             if operation and not operation(-sign, 0):
                 self._add_fact(minus(affine.scale(difference, sign), exactly(not operation(0, 0))))
 
-    def _add_fact(self, fact: Form) -> None:
+    def _add_fact(self, fact: AffineExpr) -> None:
         grain = _grain(fact) or 1
         fact = fact._replace(constant=fact.constant - fact.constant % grain)
         slack = self._plain(fact)[1]
@@ -289,7 +291,7 @@ class Bounds:
             if unknown in self._choices and self._depth < _MAX_DEPTH:
                 self._rule_out_an_arm(_sum(fact, affine.of(unknown), -factor), unknown, factor)
 
-    def _rule_out_an_arm(self, rest: Form, unknown: Unknown, factor: int) -> None:
+    def _rule_out_an_arm(self, rest: AffineExpr, unknown: Unknown, factor: int) -> None:
         """From `0 <= i < (n if c else 0)` follow `c` and `i < n`."""
         condition, *arms = self._choices[unknown]
         facts = [_sum(rest, arm, factor) for arm in arms]
@@ -301,14 +303,14 @@ class Bounds:
             self._depth -= 1
 
 
-def _sum(left: Form, right: Form, times: int) -> Form:
+def _sum(left: AffineExpr, right: AffineExpr, times: int) -> AffineExpr:
     """`left + times * right`, however many terms that has."""
     terms = dict(left.terms)
     for unknown, factor in right.terms:
         terms[unknown] = terms.get(unknown, 0) + factor * times
     kept = frozenset(term for term in terms.items() if term[1])
-    return Form(kept, left.constant + right.constant * times)
+    return AffineExpr(kept, left.constant + right.constant * times)
 
 
-def minus(left: Form, right: Form) -> Form:
+def minus(left: AffineExpr, right: AffineExpr) -> AffineExpr:
     return _sum(left, right, -1)

@@ -99,7 +99,7 @@ class Value:
     #: For `in_place`: the count of operations at its last use, and what it is an update of.
     _used_at = -1
     _original: Value | None = None
-    _form: affine.Form | None = None
+    _expr: affine.AffineExpr | None = None
     _mlir: Any
     _scope: Scope
 
@@ -313,11 +313,11 @@ def wrap(
     layout: Any = None,
     *,
     weak: bool = False,
-    form: affine.Form | None = None,
+    expr: affine.AffineExpr | None = None,
 ) -> Any:
     value: Value = object.__new__(layout.value_class if layout else Scalar)
     value._mlir, value._scope = mlir, current().scope
-    value.dtype, value._layout, value._weak, value._form = dtype, layout, weak, form
+    value.dtype, value._layout, value._weak, value._expr = dtype, layout, weak, expr
     return value
 
 
@@ -333,16 +333,16 @@ def mlir_type(dtype: DType, layout: Any) -> Any:
     return types.register_type(dtype, layout.length if layout else None)
 
 
-def form_of(value: Any) -> affine.Form:
+def expr_of(value: Any) -> affine.AffineExpr:
     if not isinstance(value, Value):
         return affine.exactly(value)
-    if value._form is None:
-        value._form = affine.opaque()
-    return value._form
+    if value._expr is None:
+        value._expr = affine.opaque()
+    return value._expr
 
 
 def multiple_of(value: Any) -> int:
-    return form_of(value).multiple
+    return expr_of(value).multiple
 
 
 def constant(number: PythonNumber, dtype: DType) -> Scalar:
@@ -363,7 +363,7 @@ def constant(number: PythonNumber, dtype: DType) -> Scalar:
         whole = int(bool(number)) if dtype is types.bool_ else int(number)
         signed = whole - (1 << dtype.bits) if whole >> dtype.bits - 1 > 0 else whole
         mlir = emit("arith.constant", [], register, value=ir.IntegerAttr.get(register, signed))
-        return wrap(mlir, dtype, form=affine.exactly(whole))
+        return wrap(mlir, dtype, expr=affine.exactly(whole))
 
     # The text tells 0.0 from -0.0, and makes NaN equal to itself.
     return current().keep((dtype, repr(number)), make)  # type: ignore[no-any-return]

@@ -17,7 +17,7 @@ from nvdsl.language.core.arithmetic import ceil_div, maximum, minimum, where
 from nvdsl.language.core.bounds import MAX_SIZE, at_least, counts_from_start, equals
 from nvdsl.language.core.checks import OUT_OF_BOUNDS, Emitted, check
 from nvdsl.language.core.conversion import convert, integer, static_integer
-from nvdsl.language.core.values import Value, Vector, describe, form_of
+from nvdsl.language.core.values import Value, Vector, describe, expr_of
 
 _REMEDY = "Check the index against the size, and guard the threads that fall outside."
 
@@ -102,10 +102,10 @@ def _select_index(part: Any, axis: Axis) -> Selection:
         part, start = index, size + index if index < 0 else index
         if isinstance(size, int):
             return Selection(start)
-        multiple = form_of(start if axis.extent is None else index % axis.extent).multiple
+        multiple = expr_of(start if axis.extent is None else index % axis.extent).multiple
     else:
         start = index if counts_from_start(part, size) else where(index < 0, index + size, index)
-        multiple = form_of(index).multiple
+        multiple = expr_of(index).multiple
     if at_least(start, 0) and at_least(size, start, by=1):
         return Selection(start, multiple=multiple)
     cause = f"{OUT_OF_BOUNDS} on {axis}: the index is {{}}, and the size is {{}}"
@@ -154,14 +154,14 @@ def _unclamped(start: Any, stop: Any, step: int, size: Any) -> tuple[int | None,
     """A slice's length if its text shows that, as in `a : a + 4`, and what divides its start."""
     if not any(isinstance(known, Value) for known in (start, stop, size)):
         chosen = range(size)[start:stop:step]
-        return len(chosen) or None, form_of(chosen.start).multiple
+        return len(chosen) or None, expr_of(chosen.start).multiple
 
-    def position(end: Any, default: affine.Form) -> affine.Form:
+    def position(end: Any, default: affine.AffineExpr) -> affine.AffineExpr:
         if isinstance(end, int) and end < 0:
-            return affine.add(form_of(size), form_of(end))
-        return default if end is None else form_of(end)
+            return affine.add(expr_of(size), expr_of(end))
+        return default if end is None else expr_of(end)
 
-    edges = (form_of(0), form_of(size)) if step > 0 else (position(-1, form_of(0)), form_of(-1))
+    edges = (expr_of(0), expr_of(size)) if step > 0 else (position(-1, expr_of(0)), expr_of(-1))
     first, last = map(position, (start, stop), edges)
     distance = affine.subtract(last, first)
     length = 0 if distance.terms else -(-distance.constant // step)

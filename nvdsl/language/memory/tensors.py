@@ -15,7 +15,7 @@ from nvdsl.language.core.checks import OUT_OF_BOUNDS, Emitted, check
 from nvdsl.language.core.conversion import convert, for_store, integer, raw_index, static_integer
 from nvdsl.language.core.pytrees import PytreeNode
 from nvdsl.language.core.types import DType
-from nvdsl.language.core.values import Value, VectorLayout, form_of, multiple_of, raw, wrap
+from nvdsl.language.core.values import Value, VectorLayout, expr_of, multiple_of, raw, wrap
 from nvdsl.language.memory import indexing, vector_access
 from nvdsl.language.memory.buffers import Memory
 from nvdsl.language.memory.indexing import Axis, Selection
@@ -58,7 +58,7 @@ def _refuse_arithmetic(self: Tensor, other: Any = None) -> NoReturn:
 
 def is_same(left: Any, right: Any) -> bool:
     """Whether two integers are known at compile time to be equal."""
-    return form_of(left) == form_of(right)
+    return expr_of(left) == expr_of(right)
 
 
 class Tensor(PytreeNode):
@@ -336,8 +336,8 @@ class Tensor(PytreeNode):
         usual = math.gcd(self._usual_multiple, most, self._memory.alignment)
         if not isinstance(self._offset, Value) or usual <= multiple_of(self._offset):
             return self
-        form = affine.with_multiple(form_of(self._offset), usual)
-        return self._with(offset=wrap(raw(self._offset), self._offset.dtype, form=form))
+        expr = affine.with_multiple(expr_of(self._offset), usual)
+        return self._with(offset=wrap(raw(self._offset), self._offset.dtype, expr=expr))
 
     def _row_alignment(self) -> int:
         """The alignment that the first element of every row is known to have."""

@@ -93,8 +93,8 @@ class _SharedOperand:
     def descriptor(self, row: int, k: int) -> Any:
         # The address field cannot overflow, so a step is one 32-bit addition.
         step = self._tile._logical_offset([row, k]) - self._first
-        form = values.form_of(step)
-        low = self._low + (convert(step >> 4, types.u32) if form.terms else form.constant >> 4)
+        expr = values.expr_of(step)
+        low = self._low + (convert(step >> 4, types.u32) if expr.terms else expr.constant >> 4)
         return raw(convert(low, types.u64) | self._high << 32)
 
 
