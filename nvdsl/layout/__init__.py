@@ -1,0 +1,1 @@
+"""The layout algebra: where each element of a tile lies. It knows nothing of MLIR."""
