@@ -73,7 +73,7 @@ class TracedProgram(NamedTuple):
 
 def integer_parameter(name: str, multiple: int = 1) -> Any:
     mlir = add_parameter(named_type("i64"), name)
-    return values.wrap(mlir, types.i64, form=affine.opaque(multiple))
+    return values.wrap(mlir, types.i64, expr=affine.opaque(multiple))
 
 
 def trace_program(
