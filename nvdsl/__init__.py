@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from nvdsl.aot.exporting import export
+from nvdsl.arch import Architecture
 from nvdsl.device import DeviceInfo
 from nvdsl.errors import (
     ArgumentError,
@@ -145,6 +146,7 @@ from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma.accumulators import Accumulator, accumulator
 from nvdsl.language.mma.wgmma import wait_products
 from nvdsl.language.pipelines import Pipeline, Slot, pipeline
+from nvdsl.language.target import target
 from nvdsl.language.threads.clusters import cluster_arrive, cluster_wait, remote, sync_cluster
 from nvdsl.language.threads.mbarriers import MBarrier, MBarriers, mbarrier, mbarriers
 from nvdsl.language.threads.reductions import block_reduce, block_scan, warp_reduce, warp_scan
@@ -196,6 +198,7 @@ else:
 
 __all__ = [
     "Accumulator",
+    "Architecture",
     "ArgumentError",
     "ArrayView",
     "Autotuned",
@@ -367,6 +370,7 @@ __all__ = [
     "synchronize",
     "tan",
     "tanh",
+    "target",
     "thread_idx",
     "thread_rank",
     "to_device",

@@ -61,6 +61,10 @@ class CompileError(Error):
     """The program says something that cannot be compiled."""
 
 
+class MissingFeature(CompileError):
+    """The kernel needs another GPU than the one it is compiled for."""
+
+
 class ArgumentError(Error):
     """A call's arguments, launch shape or settings are not acceptable."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from nvdsl.compiler.options import FIRST_PTX_VERSION
+from nvdsl.arch import ARCHITECTURES
 
 OLDEST = "sm_75"
 
@@ -30,7 +30,7 @@ def infer(module: Any) -> str:
     """The oldest architecture that has all that the kernels use and that their targets name."""
     text = _WORDS.sub("", module.operation.get_asm(large_elements_limit=0))
     needed = next((arch for arch, use in _NEEDS.items() if re.search(use, text)), OLDEST)
-    named = [chip for chip in _TARGET.findall(text) if chip in FIRST_PTX_VERSION]
+    named = [chip for chip in _TARGET.findall(text) if chip in ARCHITECTURES]
     return max([needed, *named], key=lambda arch: (capability(arch), arch))
 
 

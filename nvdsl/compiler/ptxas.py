@@ -8,9 +8,10 @@ import re
 import tempfile
 from pathlib import Path
 
+from nvdsl.arch import architecture
 from nvdsl.compiler import toolchain
 from nvdsl.compiler.binary import Binary
-from nvdsl.compiler.options import FIRST_PTX_VERSION, Options
+from nvdsl.compiler.options import Options
 from nvdsl.errors import CompileError, Place
 
 _VERSION = re.compile(r"^\.version \d+\.\d+", re.MULTILINE)
@@ -28,7 +29,7 @@ def assemble(ptx: str, options: Options, place: Place | None = None) -> Binary:
     the target's first and rises to what ptxas asks for, which it says before it optimises.
     `place` is blamed for an error that has no line of its own.
     """
-    version = FIRST_PTX_VERSION[options.arch]
+    version = architecture(options.arch).ptx_version
     # Of the escapes in a path, ptxas misreads the one for a quote.
     ptx = _FILE.sub(lambda file: f'\t.file\t{file[1]} "{file[2].replace(*_QUOTE)}"', ptx)
     with tempfile.TemporaryDirectory(prefix="nvdsl-") as folder:

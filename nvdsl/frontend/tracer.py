@@ -16,7 +16,8 @@ from nvdsl.frontend.captured_state.walk import Captured
 from nvdsl.frontend.control_flow.state import Surroundings, watch
 from nvdsl.frontend.diagnosis import explained
 from nvdsl.ir.bindings import ir, new_context
-from nvdsl.ir.trace import Target, Trace, current
+from nvdsl.ir.target import Target
+from nvdsl.ir.trace import Trace, current
 
 # Making a context takes longer than tracing a small kernel, so all traces share one.
 _context = functools.cache(new_context)

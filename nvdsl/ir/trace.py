@@ -7,7 +7,6 @@ import copy
 import functools
 import itertools
 import linecache
-import math
 import os
 import re
 import sys
@@ -17,17 +16,15 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, TypeVar
 
-from nvdsl.device import Dim3
 from nvdsl.errors import CompileError, Place
 from nvdsl.ir.bindings import ir
+from nvdsl.ir.target import Target
 
 T = TypeVar("T")
 
 MAX_OPERATIONS = 100_000
 WARP = 32
 WARPGROUP = 128
-MOST_SHARED_KIB = 227
-_SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 88: 99, 89: 99, 120: 99, 121: 99}
 
 PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 #: These hold kernels of their own, whose lines are reported as a user's are.
@@ -41,34 +38,6 @@ _OWN_FILES = (
 )
 
 _current: ContextVar[Trace | None] = ContextVar("nvdsl_trace", default=None)
-
-
-class MissingFeature(CompileError):
-    """The kernel needs a newer or different GPU than the one it is compiled for."""
-
-
-@dataclass(frozen=True)
-class Target:
-    """What a kernel is compiled for."""
-
-    arch: str
-    block: Dim3
-    cluster: Dim3 = (1, 1, 1)
-    check_bounds: bool = False
-    blocks_per_sm: int | None = None
-    max_registers: int | None = None
-
-    @property
-    def sm(self) -> int:
-        return int(re.sub(r"\D", "", self.arch))
-
-    @property
-    def threads(self) -> int:
-        return math.prod(self.block)
-
-    @property
-    def max_shared_bytes(self) -> int:
-        return _SHARED_KIB.get(self.sm, MOST_SHARED_KIB) * 1024
 
 
 @dataclass(eq=False)
@@ -205,32 +174,6 @@ def current() -> Trace:
             user_place(),
         )
     return trace
-
-
-def device_target(feature: str, sm: int = 0) -> Target:
-    """The current kernel's target, after checking that it has a feature of `sm` and later."""
-    target = current().target
-    if target is None:
-        raise CompileError(
-            f"{feature} exists only on the device, and this is a host program",
-            "Move it into a kernel.",
-        )
-    if target.sm < sm:
-        raise MissingFeature(
-            f"{feature} needs sm_{sm} or later, and the target is {target.arch}",
-            "Compile for a GPU that has it, or run on the simulator with NVDSL_DEVICE=sim.",
-        )
-    return target
-
-
-def hopper_target(feature: str) -> Target:
-    target = device_target(feature)
-    if target.arch != "sm_90a":
-        raise MissingFeature(
-            f"{feature} needs sm_90a, and the target is {target.arch}",
-            "Compile for an H100 or H200, or run on the simulator with NVDSL_DEVICE=sim.",
-        )
-    return target
 
 
 def is_own_file(filename: str) -> bool:

@@ -28,7 +28,7 @@ class CompiledKernel:
     def __init__(self, build: Build, program: Callable[[], Program]) -> None:
         self._build, self._program = build, program
         self.name = build.traced.name
-        self.arch = build.traced.target.arch
+        self.arch = build.traced.target.arch.name
 
     @functools.cached_property
     def mlir(self) -> str:

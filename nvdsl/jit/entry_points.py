@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self, TypeVar
 
 from nvdsl.device import Device
+from nvdsl.errors import MissingFeature
 from nvdsl.frontend.functions import Traceable
-from nvdsl.ir.trace import MissingFeature
 from nvdsl.runtime import devices
 from nvdsl.runtime.launch import common_device
 from nvdsl.specialisation.arguments import Arguments, Parameters

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn, overload
 
+from nvdsl.arch import architecture
 from nvdsl.compiler import Options
 from nvdsl.device import Dim3, LaunchShape
 from nvdsl.errors import ArgumentError, CompileError, Error
@@ -13,7 +14,8 @@ from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.host_program.launch import by_alignment, emit_launch
 from nvdsl.host_program.programs import Program, is_dumping, placement_of
 from nvdsl.host_program.trace import ARCH, integer_parameter, trace_program
-from nvdsl.ir.trace import Target, current, tracing
+from nvdsl.ir.target import Target
+from nvdsl.ir.trace import current, tracing
 from nvdsl.jit.compiled import CompiledKernel
 from nvdsl.jit.entry_points import EntryPoint, on_some_device
 from nvdsl.jit.fast_path import Shortcuts
@@ -125,7 +127,7 @@ class Kernel(EntryPoint):
         )
 
         def make() -> Build:
-            target = Target(arch, block, cluster, checks, *self._hints)
+            target = Target(architecture(arch), block, cluster, checks, *self._hints)
             traced = trace_kernel(self, self._parameters, arguments, target)
             build = Build(traced, is_checked=self._check_bounds is not False)
             if is_dumping() and not tracing():
@@ -263,7 +265,7 @@ def _program(build: Build, arguments: Arguments, shared_bytes: int) -> Program:
         )
 
     if key not in build.programs:
-        arch = traced.target.arch
+        arch = traced.target.arch.name
         build.programs[key] = Program(
             trace_program(traced.name, traced.place, [], arguments, arch, body)
         )

@@ -7,13 +7,13 @@ from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import assembly
-from nvdsl.ir.trace import device_target
 from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import sized
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import raw, wrap
 from nvdsl.language.memory.buffers import REGISTER_LETTERS
 from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.target import device_target
 
 _LETTERS: dict[DType, str] = {types.bool_: "b", types.f32: "f", types.f64: "d"}
 

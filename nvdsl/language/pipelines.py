@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import only_if
-from nvdsl.ir.trace import WARP, WARPGROUP, assigned_name, current, device_target
+from nvdsl.ir.trace import WARP, WARPGROUP, assigned_name, current
 from nvdsl.language.copy.tma import fence_async_proxy
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import where
@@ -20,6 +20,7 @@ from nvdsl.language.core.values import raw
 from nvdsl.language.memory.allocation import Tile, local, shared_tiles
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma import wgmma
+from nvdsl.language.target import device_target
 from nvdsl.language.threads.clusters import cluster_size
 from nvdsl.language.threads.mbarriers import MBarrier, MBarriers, initialize
 from nvdsl.language.threads.synchronization import sync_warp
@@ -183,7 +184,7 @@ def pipeline(
     TMA, or else `producer_threads` threads with ordinary stores. With `multicast`, a slot is empty
     only when it is so in every block of the cluster; end such a kernel with `nv.sync_cluster()`.
     """
-    threads = device_target("nv.pipeline", sm=90).threads
+    threads = device_target("nv.pipeline", "mbarrier.try_wait").threads
     for tile in tiles:
         if not isinstance(tile, Tile):
             raise CompileError(

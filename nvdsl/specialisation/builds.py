@@ -30,7 +30,7 @@ class Build:
     def binary(self) -> Binary:
         """Compiled at first use. Autotuning asks from its threads, and is told of no slowness."""
         if self._binary is None:
-            options = Options(self.traced.target.arch)
+            options = Options(self.traced.target.arch.name)
             self._binary = compile_gpu_module(self.traced.gpu_module, options)
         return self._binary
 

@@ -16,7 +16,7 @@ from nvdsl.device import Dim3, Image, SharedRegion
 from nvdsl.errors import KernelError
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.rewriting import defining_op, find_ops, module_of
-from nvdsl.ir.trace import Target
+from nvdsl.ir.target import Target
 from nvdsl.language.core.bounds import Region
 from nvdsl.language.core.checks import CHECK_FUNCTION, Check, is_check
 from nvdsl.language.core.indices import index_bounds
@@ -94,7 +94,7 @@ class CheckedKernel:
         definitions = ir.Module.parse(_DEFINITIONS, module.context)
         for definition in definitions.body.operations:
             definition.operation.clone(ir.InsertionPoint(unit.regions[0].blocks[0]))
-        return Image(compile_to_ptx(unit, Options(self._target.arch)), None, self._regions)
+        return Image(compile_to_ptx(unit, Options(self._target.arch.name)), None, self._regions)
 
 
 def _remove_checks(gpu_module: Any) -> None:

@@ -20,7 +20,8 @@ from nvdsl.frontend.tracer import (
 )
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import create, emit, integer_attribute, named_type
-from nvdsl.ir.trace import Target, current, device_target
+from nvdsl.ir.target import Target
+from nvdsl.ir.trace import current
 from nvdsl.language.copy.tma import TensorMap, descriptor_type
 from nvdsl.language.core import types
 from nvdsl.language.core.bounds import MAX_SIZE, within
@@ -31,6 +32,7 @@ from nvdsl.language.core.values import Value, describe, raw, wrap
 from nvdsl.language.memory.allocation import shared_plan
 from nvdsl.language.memory.buffers import Memory, Storage
 from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.target import device_target
 from nvdsl.specialisation import limits
 from nvdsl.specialisation.arguments import Arguments, Parameters
 from nvdsl.specialisation.checked_builds import CheckedKernel
@@ -120,7 +122,7 @@ def _receive(name: str, spec: Spec, storage: Storage) -> Any:
             add_parameter(types.register_type(spec.dtype), name), spec.dtype, weak=spec.weak
         )
     if isinstance(spec, MapSpec):
-        device_target("a tensor map", sm=90)
+        device_target("a tensor map", "tma")
         descriptor = add_parameter(named_type(descriptor_type(spec.layout)), name)
         sizes = [
             wrap(add_parameter(named_type("i32"), f"{name}.size{axis}"), types.i32)

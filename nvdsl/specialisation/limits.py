@@ -4,33 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from nvdsl.arch import ARCHITECTURES
 from nvdsl.device import TENSOR_MAP_BYTES
-from nvdsl.errors import ArgumentError, CompileError
-from nvdsl.ir.trace import MOST_SHARED_KIB, MissingFeature, Target, device_target
+from nvdsl.errors import ArgumentError, CompileError, MissingFeature
+from nvdsl.ir.target import Target
+from nvdsl.ir.trace import WARP
 from nvdsl.language.memory.allocation import SharedPlan
-from nvdsl.language.threads.registers import REGISTERS_PER_SM
+from nvdsl.language.target import device_target
 from nvdsl.runtime.tensor_maps import TMA_ALIGNMENT
 from nvdsl.specialisation.specs import ArraySpec, MapSpec, Spec
 
 MAX_PARAMETER_BYTES = 4096
-MAX_THREADS_PER_SM = 2048
 _MAP_ALIGNMENT = 64
 
 
 def check_target(target: Target) -> None:
     if target.cluster != (1, 1, 1):
-        device_target("a cluster of blocks", sm=90)
-    threads = target.threads * (target.blocks_per_sm or 1)
-    if threads > MAX_THREADS_PER_SM:
+        device_target("a cluster of blocks", "clusters")
+    arch, blocks = target.arch, target.blocks_per_sm or 1
+    threads = blocks * -(-target.threads // WARP) * WARP
+    if threads > arch.max_threads_per_sm:
         raise ArgumentError(
-            f"{target.blocks_per_sm} blocks have {threads} threads, "
-            f"and an SM holds {MAX_THREADS_PER_SM}",
+            f"{blocks} blocks have {threads} threads, "
+            f"and an SM holds {arch.max_threads_per_sm} on {arch}",
             "Lower blocks_per_sm, or use a smaller block.",
         )
-    if (registers := threads * (target.max_registers or 0)) > REGISTERS_PER_SM:
+    if blocks > arch.max_blocks_per_sm:
+        raise ArgumentError(
+            f"blocks_per_sm is {blocks}, and an SM holds {arch.max_blocks_per_sm} blocks on {arch}",
+            "Lower blocks_per_sm.",
+        )
+    if (registers := threads * (target.max_registers or 0)) > arch.registers_per_sm:
         raise ArgumentError(
             f"{threads} threads of {target.max_registers} registers need {registers}, "
-            f"and an SM has {REGISTERS_PER_SM}",
+            f"and an SM has {arch.registers_per_sm}",
             "Lower max_registers, or use a smaller block.",
         )
 
@@ -53,9 +60,11 @@ def check_parameter_bytes(specs: Iterable[Spec]) -> None:
 
 
 def check_shared_bytes(plan: SharedPlan, target: Target) -> None:
-    if plan.dynamic_bytes > (limit := target.max_shared_bytes):
+    if plan.dynamic_bytes > (limit := target.arch.max_shared_bytes_per_block):
         largest = max(plan.buffers, key=lambda buffer: buffer.nbytes)
-        fits_elsewhere = plan.dynamic_bytes <= MOST_SHARED_KIB * 1024
+        fits_elsewhere = any(
+            plan.dynamic_bytes <= arch.max_shared_bytes_per_block for arch in ARCHITECTURES.values()
+        )
         raise (MissingFeature if fits_elsewhere else CompileError)(
             f"the kernel needs {plan.dynamic_bytes} bytes of shared memory, and a block on "
             f"{target.arch} may have {limit}; `{largest.name}` takes {largest.nbytes}",

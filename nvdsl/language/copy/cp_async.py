@@ -6,12 +6,12 @@ from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import attribute, nvvm
-from nvdsl.ir.trace import device_target
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import maximum, minimum, where
 from nvdsl.language.core.conversion import integer, raw_integer, static_integer
 from nvdsl.language.memory.tensors import Tensor, is_same, require_tensor
 from nvdsl.language.memory.vector_access import chunks
+from nvdsl.language.target import device_target
 from nvdsl.runtime.spans import VECTOR_BYTES
 
 
@@ -20,7 +20,7 @@ def copy_async(destination: Tensor, source: Tensor, *, count: Any = None) -> Non
 
     Rows that are not known to start on 4 bytes are refused.
     """
-    device_target("nv.copy_async", sm=80)
+    device_target("nv.copy_async", "cp.async")
     destination, source = (
         require_tensor(destination, "the destination"),
         require_tensor(source, "the source"),
@@ -80,11 +80,11 @@ def _require_count(source: Tensor, count: Any) -> None:
 
 def commit_copies() -> None:
     """Closes a group of this thread's `copy_async` calls."""
-    device_target("nv.commit_copies", sm=80)
+    device_target("nv.commit_copies", "cp.async")
     nvvm.cp_async_commit_group()
 
 
 def wait_copies(pending: int = 0) -> None:
     """Waits for all but the newest `pending` of this thread's groups. Others need a barrier too."""
-    device_target("nv.wait_copies", sm=80)
+    device_target("nv.wait_copies", "cp.async")
     nvvm.cp_async_wait_group(static_integer(pending, "pending", 0, 63))

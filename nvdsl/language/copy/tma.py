@@ -7,7 +7,7 @@ from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import attribute, nvgpu, nvvm, pointer_type
-from nvdsl.ir.trace import current, device_target, tracing
+from nvdsl.ir.trace import current, tracing
 from nvdsl.language.core import types
 from nvdsl.language.core.conversion import choice, integer, raw_index, raw_integer, static_integer
 from nvdsl.language.core.pytrees import sketch
@@ -16,6 +16,7 @@ from nvdsl.language.core.values import Value, check_in_scope, multiple_of
 from nvdsl.language.memory.allocation import TMA_TILE_ALIGNMENT, Tile
 from nvdsl.language.memory.buffers import Storage, cast
 from nvdsl.language.memory.tensors import Tensor, is_same, require_tensor
+from nvdsl.language.target import device_target
 from nvdsl.language.threads.clusters import cluster_size
 from nvdsl.language.threads.mbarriers import MBarrier
 from nvdsl.runtime.tensor_maps import TMA_ALIGNMENT, BoxLayout, MappedArray, box_layout
@@ -81,7 +82,7 @@ class TensorMap(MappedArray):
         return Tile(self.box, self.dtype, self.swizzle)
 
     def _descriptor(self) -> Any:
-        device_target("TMA", sm=90)
+        device_target("TMA", "tma")
         if not hasattr(self, "_mlir"):
             raise CompileError(
                 "this tensor map was not passed to the kernel", "Make it an argument."
@@ -214,7 +215,7 @@ def wait_stores(pending: int = 0, *, reads_only: bool = False) -> None:
 
     With `reads_only`, only until they have read their tiles, which may then be refilled or left.
     """
-    device_target("nv.wait_stores", sm=90)
+    device_target("nv.wait_stores", "tma")
     nvvm.cp_async_bulk_wait_group(
         static_integer(pending, "pending", 0, 63), read=reads_only or None
     )
@@ -225,7 +226,7 @@ def fence_async_proxy(space: str = "shared") -> None:
 
     A barrier comes after it.
     """
-    device_target("nv.fence_async_proxy", sm=90)
+    device_target("nv.fence_async_proxy", "tma")
     if choice(space, "space", ("shared", "global")) == "global":
         nvvm.fence_proxy(attribute("#nvvm.proxy_kind<async.global>"))
     else:

@@ -6,11 +6,11 @@ from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import attribute, create, intrinsic
-from nvdsl.ir.trace import device_target
 from nvdsl.language.core.arithmetic import apply
 from nvdsl.language.core.conversion import common_dtype, raw_integer, unify
 from nvdsl.language.core.types import register_type, u32
 from nvdsl.language.core.values import raw, wrap
+from nvdsl.language.target import device_target
 
 
 def _integers(name: str, *operands: Any) -> list[Any]:

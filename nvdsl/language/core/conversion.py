@@ -12,7 +12,7 @@ import numpy as np
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import assembly, emit, integer_attribute, intrinsic, named_type
-from nvdsl.ir.trace import current, device_target
+from nvdsl.ir.trace import current
 from nvdsl.language.core import affine, types, values
 from nvdsl.language.core.types import DType, bool_, f16, f32, f64, i64
 from nvdsl.language.core.values import (
@@ -24,6 +24,7 @@ from nvdsl.language.core.values import (
     raw,
     wrap,
 )
+from nvdsl.language.target import device_target
 
 # PTX's name, the least magnitude that rounds past the largest value, and what NumPy gives there.
 _FP8_FORMATS: dict[DType, tuple[str, float, int]] = {
@@ -148,7 +149,7 @@ def _from_bf16_pairs(value: Value) -> Any:
 
 
 def _from_fp8(value: Value) -> Any:
-    device_target(f"converting {value.dtype}", sm=89)
+    device_target(f"converting {value.dtype}", "fp8")
     text = f"cvt.rn.f16x2.{_FP8_FORMATS[value.dtype][0]} $0, $1;"
     words = []
     for pair in _pairs(value):
@@ -161,7 +162,7 @@ def _from_fp8(value: Value) -> Any:
 def _to_fp8(value: Value, dtype: DType, saturate: bool) -> Any:
     from nvdsl.language.core.arithmetic import where
 
-    device_target(f"converting to {dtype}", sm=89)
+    device_target(f"converting to {dtype}", "fp8")
     name, overflow, overflowed_bits = _FP8_FORMATS[dtype]
     # The first source goes in the high half.
     text = f"cvt.rn.satfinite.{name}.f32 $0, $2, $1;"

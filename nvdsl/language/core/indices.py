@@ -11,13 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nvdsl.arch import Feature
 from nvdsl.device import Dim3
 from nvdsl.ir.builder import attribute, gpu, named_type, nvvm
-from nvdsl.ir.trace import WARP, WARPGROUP, Scope, Target, current, device_target
+from nvdsl.ir.target import Target
+from nvdsl.ir.trace import WARP, WARPGROUP, Scope, current
 from nvdsl.language.core import affine, types
 from nvdsl.language.core.conversion import convert, from_index
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Scalar, constant, expr_of, raw, wrap
+from nvdsl.language.target import device_target
 
 FULL_MASK = 0xFFFFFFFF
 _MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -47,15 +50,15 @@ class Deferred(Scalar):
 class _Builtin(Deferred):
     """One that every kernel has."""
 
-    def __init__(self, name: str, make: Callable[[], Any], sm: int = 0) -> None:
+    def __init__(self, name: str, make: Callable[[], Any], needs: Feature | None = None) -> None:
         self.dtype = types.i64
-        self._name, self._make, self._sm = name, make, sm
+        self._name, self._make, self._needs = name, make, needs
         self._unknown = affine.Unknown()
         self._expr = affine.of(self._unknown)
 
     @property
     def _scope(self) -> Scope:  # type: ignore[override]
-        device_target(f"nv.{self._name}", self._sm)
+        device_target(f"nv.{self._name}", self._needs)
         return current().body
 
 
@@ -81,18 +84,20 @@ class Index3:
         return map(self._along, range(3))
 
 
-def _special_registers(name: str, builder: str, sm: int = 0) -> Index3:
+def _special_registers(name: str, builder: str, needs: Feature | None = None) -> Index3:
     def read(axis: str) -> Any:
         return from_index(getattr(gpu, builder)(attribute(f"#gpu<dim {axis}>")))
 
-    return Index3([_Builtin(name, functools.partial(read, axis), sm) for axis in "xyz"].__getitem__)
+    return Index3(
+        [_Builtin(name, functools.partial(read, axis), needs) for axis in "xyz"].__getitem__
+    )
 
 
 thread_idx = _special_registers("thread_idx", "thread_id")
 block_idx = _special_registers("block_idx", "block_id")
 grid_dim = _special_registers("grid_dim", "grid_dim")
-cluster_idx = _special_registers("cluster_idx", "cluster_id", sm=90)
-block_idx_in_cluster = _special_registers("block_idx_in_cluster", "cluster_block_id", sm=90)
+cluster_idx = _special_registers("cluster_idx", "cluster_id", "clusters")
+block_idx_in_cluster = _special_registers("block_idx_in_cluster", "cluster_block_id", "clusters")
 block_dim = Index3(lambda axis: device_target("nv.block_dim").block[axis])
 cluster_dim = Index3(lambda axis: device_target("nv.cluster_dim").cluster[axis])
 
@@ -123,7 +128,7 @@ thread_rank: Any = _Builtin("thread_rank", _thread_rank)
 lane_idx: Any = _Builtin("lane_idx", lambda: thread_rank % WARP)
 warp_idx: Any = _Builtin("warp_idx", functools.partial(_uniform_group, WARP))
 warpgroup_idx: Any = _Builtin("warpgroup_idx", functools.partial(_uniform_group, WARPGROUP))
-cluster_rank: Any = _Builtin("cluster_rank", _cluster_rank, sm=90)
+cluster_rank: Any = _Builtin("cluster_rank", _cluster_rank, "clusters")
 
 
 def index_bounds(target: Target, grid: Dim3 | None = None) -> dict[affine.Unknown, tuple[int, int]]:

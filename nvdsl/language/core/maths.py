@@ -12,12 +12,12 @@ from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import assembly, named_type
-from nvdsl.ir.trace import device_target
 from nvdsl.language.core import types, values
 from nvdsl.language.core.arithmetic import apply, in_python_floats, maximum, where
 from nvdsl.language.core.conversion import bitcast, common_dtype, convert, typed, unify
 from nvdsl.language.core.types import f32
 from nvdsl.language.core.values import raw, wrap
+from nvdsl.language.target import device_target
 
 Function = Callable[..., Any]
 

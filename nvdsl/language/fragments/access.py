@@ -11,7 +11,6 @@ from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import attribute, named_type, nvvm, only_if, struct_type, unpack_struct
-from nvdsl.ir.trace import device_target
 from nvdsl.language.core import types, values
 from nvdsl.language.core.arithmetic import logical_not, maximum, minimum
 from nvdsl.language.core.bounds import at_least
@@ -30,6 +29,7 @@ from nvdsl.language.fragments.fragment import (
 from nvdsl.language.memory.allocation import local
 from nvdsl.language.memory.indexing import Selection
 from nvdsl.language.memory.tensors import Tensor, is_same, require_tensor
+from nvdsl.language.target import device_target
 from nvdsl.runtime.spans import VECTOR_BYTES
 
 
@@ -136,7 +136,7 @@ def store_fragment(fragment: Fragment, tensor: Tensor, origin: Any) -> None:
     layout = fragment._layout
     placement = _Placement(layout, tensor, origin)
     scalars = values.elements(for_store(fragment, tensor.dtype))
-    if _suits_matrix_instructions(placement) and device_target("a fragment").sm >= 90:
+    if _suits_matrix_instructions(placement) and device_target("a fragment").arch.has("stmatrix"):
         _store_matrices(placement, scalars)
         return
     # Of the threads that hold copies of a broadcast side, one writes.

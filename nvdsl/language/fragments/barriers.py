@@ -9,12 +9,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from nvdsl.errors import MissingFeature
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.trace import WARP, WARPGROUP, MissingFeature, Scope, current, device_target
+from nvdsl.ir.trace import WARP, WARPGROUP, Scope, current
 from nvdsl.language.core.indices import thread_rank, threads_that_may_reach
 from nvdsl.language.fragments.fragment import FragmentLayout
 from nvdsl.language.memory.buffers import Storage
 from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.target import device_target
 from nvdsl.language.threads.mbarriers import MBarriers, initialize
 from nvdsl.language.threads.synchronization import sync_threads, sync_warp
 
@@ -56,7 +58,7 @@ def _sync(threads: int, phase: int) -> None:
 def _warpgroup_barriers() -> MBarriers:
     """Not named barriers, since any of those may be in the kernel's own use."""
     trace, target = current(), device_target("a fragment")
-    if target.sm < 90:
+    if not target.arch.has("mbarrier.try_wait"):
         raise MissingFeature(
             "a warpgroup's single row passes between its warps through memory, which in a block "
             f"of over {WARPGROUP} threads needs sm_90, and the target is {target.arch}",

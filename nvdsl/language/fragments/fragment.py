@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import assembly
-from nvdsl.ir.trace import WARP, WARPGROUP, device_target
+from nvdsl.ir.trace import WARP, WARPGROUP
 from nvdsl.language.core import types, values
 from nvdsl.language.core.arithmetic import maximum, minimum, where
 from nvdsl.language.core.conversion import (
@@ -27,6 +27,7 @@ from nvdsl.language.core.conversion import (
 from nvdsl.language.core.indices import lane_idx, thread_rank
 from nvdsl.language.core.values import Layout, Value, raw
 from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.target import device_target
 from nvdsl.language.threads.reductions import combiner
 from nvdsl.language.threads.warps import shuffle_xor
 

@@ -13,7 +13,7 @@ from typing import Any
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import create, poison
-from nvdsl.ir.trace import WARPGROUP, Scope, current, device_target
+from nvdsl.ir.trace import WARPGROUP, Scope, current
 from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import common_dtype, convert, python_float, typed
 from nvdsl.language.core.effects import impure_ops
@@ -22,6 +22,7 @@ from nvdsl.language.core.values import raw, wrap
 from nvdsl.language.fragments.access import load_fragment
 from nvdsl.language.fragments.fragment import Fragment, FragmentLayout
 from nvdsl.language.memory.allocation import shared
+from nvdsl.language.target import device_target
 from nvdsl.language.threads.warps import shuffle
 
 #: Ops that wait for other threads, and so cannot run in the owners alone.

@@ -12,12 +12,13 @@ from nvdsl.errors import CompileError, Place
 from nvdsl.ir import bindings
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import create, gpu, memref
-from nvdsl.ir.trace import assigned_name, current, device_target, user_place
+from nvdsl.ir.trace import assigned_name, current, user_place
 from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import choice, raw_index, static_integer
 from nvdsl.language.core.types import DType
 from nvdsl.language.memory.buffers import Memory, Storage, workgroup_space
 from nvdsl.language.memory.tensors import Swizzle, Tensor
+from nvdsl.language.target import device_target
 from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.runtime.tensor_maps import SWIZZLE_MODES
 from nvdsl.runtime.views import row_major_strides
@@ -86,7 +87,7 @@ class SharedPlan:
     def _lay_out_dynamically(self) -> None:
         self.buffers.sort(key=lambda buffer: -buffer.alignment)
         self._place(gap=VECTOR_BYTES)
-        if self.dynamic_bytes > device_target("shared memory").max_shared_bytes:
+        if self.dynamic_bytes > device_target("shared memory").arch.max_shared_bytes_per_block:
             self._place(gap=0)
         byte = ir.IntegerType.get_signless(8)
         whole = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], byte, None, workgroup_space())

@@ -11,7 +11,6 @@ from typing import Any, Protocol
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import assembly, repeat
-from nvdsl.ir.trace import device_target
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import maximum, minimum
 from nvdsl.language.core.conversion import bitcast, choice, for_store
@@ -19,6 +18,7 @@ from nvdsl.language.core.types import DType, bf16, f16, f32, f64, i32, i64, u32,
 from nvdsl.language.core.values import Value, Vector, describe, raw, wrap
 from nvdsl.language.memory.buffers import REGISTER_LETTERS
 from nvdsl.language.memory.tensors import Tensor, require_tensor
+from nvdsl.language.target import device_target
 from nvdsl.language.threads.synchronization import fence, ptx_scope
 
 # LLVM 22 drops the order and scope of most atomics, so these are written as PTX.
@@ -139,7 +139,7 @@ def _update(
         element = _element(array, index)
         dtype = element.dtype
         native = dtype in _TYPES[name] and (
-            dtype is not bf16 or device_target(public_name).sm >= 90
+            dtype is not bf16 or device_target(public_name).arch.has("atom.bf16")
         )
         if in_software and not native and dtype in _TYPES["cas"]:
             operand = _operand(value, dtype)

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any, NoReturn, Self
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.trace import current, device_target, hopper_target, user_place
+from nvdsl.ir.trace import current, user_place
 from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import convert, sized, static_integer
 from nvdsl.language.core.effects import impure_ops
@@ -15,6 +15,7 @@ from nvdsl.language.core.pytrees import PytreeNode, sketch
 from nvdsl.language.fragments.fragment import Fragment, FragmentLayout, fragment_layout
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma import mma_sync, wgmma
+from nvdsl.language.target import device_target
 
 #: The starts of the ops and the PTX that a product is made of. None of them changes a tile.
 _PRODUCT_PARTS = ("nvvm.wgmma", "nvvm.ldmatrix", "mma.", "wgmma.")
@@ -174,9 +175,9 @@ def accumulator(shape: Any, dtype: Any = types.f32, *, scope: str = "warpgroup")
     is_zero = not isinstance(shape, Fragment)
     layout = fragment_layout(shape, scope) if is_zero else shape._layout
     if layout.scope == "warp":
-        device_target("mma.sync", sm=80)
+        device_target("mma.sync", "mma.sync")
     else:
-        hopper_target("wgmma (a warpgroup's accumulator)")
+        device_target("wgmma (a warpgroup's accumulator)", "wgmma")
     if 1 in (layout.rows, layout.columns):
         raise CompileError(f"an accumulator cannot be {layout}", "Give it whole rows and columns.")
     start = (

@@ -12,7 +12,7 @@ from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import assembly, attribute, nvvm, pack_struct, poison, unpack_struct
-from nvdsl.ir.trace import Scope, current, hopper_target
+from nvdsl.ir.trace import Scope, current
 from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import convert, static_integer
 from nvdsl.language.core.values import multiple_of, raw
@@ -21,6 +21,7 @@ from nvdsl.language.memory.allocation import SWIZZLE_ROWS
 from nvdsl.language.memory.tensors import Tensor, is_same
 from nvdsl.language.mma import operands
 from nvdsl.language.mma.operands import INPUT_TYPES, STEP_BYTES, SUM_NAMES, numbered
+from nvdsl.language.target import device_target
 
 ROWS = 64
 MAX_COLUMNS = 256
@@ -112,7 +113,7 @@ def pinned(total: Fragment) -> Fragment:
 
 def multiply_add(total: Fragment, a: Tensor | Fragment, b: Tensor, overwrite: bool) -> Fragment:
     """Issues and commits `total += a @ b`. With `overwrite`, the sum so far is taken as zero."""
-    hopper_target("wgmma")
+    device_target("wgmma", "wgmma")
     step = operands.step_length(total.dtype, a, b, refused=(types.f64,))
     rows, columns = total.shape
     if columns > MAX_COLUMNS or (total.dtype is types.i32 and columns > 24 and columns % 16):
@@ -222,7 +223,7 @@ def wait_products(pending: int = 0) -> None:
     Each warp waits for its own part, so the tiles that those read may be refilled once every warp
     has passed a barrier or released the slot. To read a sum, use `acc.wait()`.
     """
-    hopper_target("wgmma")
+    device_target("wgmma", "wgmma")
     nvvm.wgmma_wait_group_sync_aligned(static_integer(pending, "pending", 0, MAX_PENDING))
     if pending == 0:
         history().events.append((current().scope, False))

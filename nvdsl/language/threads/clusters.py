@@ -7,10 +7,10 @@ from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import nvvm, pointer_type
-from nvdsl.ir.trace import device_target
 from nvdsl.language.core.conversion import integer, raw_integer, static_integer
 from nvdsl.language.memory.buffers import ADDRESS_SPACES, Memory
 from nvdsl.language.memory.tensors import Tensor, require_tensor
+from nvdsl.language.target import device_target
 
 
 def cluster_size() -> int:
@@ -19,13 +19,13 @@ def cluster_size() -> int:
 
 def cluster_arrive(*, relaxed: bool = False) -> None:
     """The first half of `sync_cluster()`, which does not wait."""
-    device_target("nv.cluster_arrive", sm=90)
+    device_target("nv.cluster_arrive", "clusters")
     nvvm.cluster_arrive_relaxed() if relaxed else nvvm.cluster_arrive()
 
 
 def cluster_wait() -> None:
     """The second half of `sync_cluster()`."""
-    device_target("nv.cluster_wait", sm=90)
+    device_target("nv.cluster_wait", "clusters")
     nvvm.cluster_wait()
 
 
@@ -34,13 +34,13 @@ def sync_cluster(*, relaxed: bool = False) -> None:
 
     If `relaxed` it only waits, which saves a fence that lasts until all earlier stores are done.
     """
-    device_target("nv.sync_cluster", sm=90)
+    device_target("nv.sync_cluster", "clusters")
     cluster_arrive(relaxed=relaxed)
     nvvm.cluster_wait()
 
 
 def remote_memory(memory: Memory, block: Any) -> Memory:
-    device_target("another block's shared memory", sm=90)
+    device_target("another block's shared memory", "clusters")
     if isinstance(integer(block, "the block's rank"), int):
         static_integer(block, "the block's rank in its cluster", 0, cluster_size() - 1)
     rank = raw_integer(block, "the block's rank")

@@ -12,7 +12,7 @@ from typing import Any, Self
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import assembly, named_type, nvgpu, nvvm, only_if
-from nvdsl.ir.trace import assigned_name, current, device_target
+from nvdsl.ir.trace import assigned_name, current
 from nvdsl.language.core import types
 from nvdsl.language.core.conversion import (
     choice,
@@ -28,6 +28,7 @@ from nvdsl.language.core.values import raw, wrap
 from nvdsl.language.memory.allocation import reserve_shared
 from nvdsl.language.memory.buffers import Memory, cast
 from nvdsl.language.memory.indexing import Axis, select
+from nvdsl.language.target import device_target
 from nvdsl.language.threads.clusters import cluster_size, remote_memory, sync_cluster
 from nvdsl.language.threads.synchronization import sync_threads
 
@@ -139,7 +140,7 @@ class MBarriers:
     """Barriers side by side, which a run-time index can choose among."""
 
     def __init__(self, name: str, count: int, arrivals: int) -> None:
-        device_target("an mbarrier", sm=90)
+        device_target("an mbarrier", "mbarrier.try_wait")
         self._count = static_integer(count, "the number of barriers", 1, 1024)
         self._arrivals = static_integer(arrivals, "arrivals", 1, MAX_COUNT)
         self._memory = reserve_shared(name, (self._count,), types.i64, BARRIER_BYTES)

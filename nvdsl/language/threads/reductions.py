@@ -13,7 +13,7 @@ from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import attribute, nvvm, only_if
-from nvdsl.ir.trace import WARP, device_target
+from nvdsl.ir.trace import WARP
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import AS_IN_PYTHON, maximum, minimum, where
 from nvdsl.language.core.conversion import choice, convert, for_sum, raw_integer, typed
@@ -21,6 +21,7 @@ from nvdsl.language.core.indices import FULL_MASK, lane_idx, thread_rank
 from nvdsl.language.core.values import Scalar, VectorLayout, raw, wrap
 from nvdsl.language.memory.allocation import reserve_shared
 from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.target import device_target
 from nvdsl.language.threads.synchronization import sync_threads
 from nvdsl.language.threads.warps import (
     map_numbers,
@@ -85,7 +86,12 @@ def _live_lanes() -> Any:
 def _hardware_reduction(value: Any, op: Any) -> Any:
     """`redux.sync`, which does 32-bit integers in one instruction; None where it cannot."""
     fits = isinstance(value, Scalar) and not value.dtype.is_float and value.dtype.bits <= 32
-    if not fits or callable(op) or op == "product" or device_target("a reduction").sm < 80:
+    if (
+        not fits
+        or callable(op)
+        or op == "product"
+        or not device_target("a reduction").arch.has("redux")
+    ):
         return None
     if op == "sum" and value.dtype.bits == 32:
         # The sums of the halves cannot overflow.

@@ -8,11 +8,11 @@ import numpy as np
 
 from nvdsl.errors import CompileError, Place
 from nvdsl.ir.builder import attribute, integer_attribute, nvvm
-from nvdsl.ir.trace import WARPGROUP, Scope, current, hopper_target, user_place
+from nvdsl.ir.trace import WARPGROUP, Scope, current, user_place
 from nvdsl.language.core.conversion import static_integer
 from nvdsl.language.core.indices import threads_that_may_reach
+from nvdsl.language.target import device_target
 
-REGISTERS_PER_SM = 65536
 GRANULE = 8
 _MOST_AT_ENTRY = 248
 
@@ -39,13 +39,13 @@ class _Budget:
 
 
 def _budget() -> _Budget:
-    trace, target = current(), hopper_target("nv.set_registers")
+    trace, target = current(), device_target("nv.set_registers", "setmaxnreg")
     if target.threads % WARPGROUP:
         raise CompileError(
             f"nv.set_registers needs whole warpgroups, and the block has {target.threads} threads",
             f"Launch with a multiple of {WARPGROUP}.",
         )
-    share = REGISTERS_PER_SM // (target.threads * (target.blocks_per_sm or 1))
+    share = target.arch.registers_per_sm // (target.threads * (target.blocks_per_sm or 1))
     at_entry = min(share, target.max_registers or share, _MOST_AT_ENTRY) // GRANULE * GRANULE
     # ptxas ignores setmaxnreg unless it knows how many registers the kernel starts with.
     trace.attributes["nvvm.maxnreg"] = integer_attribute(at_entry, 32)
@@ -56,7 +56,7 @@ def _budget() -> _Budget:
 
 def set_registers(count: int) -> None:
     """Sets how many registers each thread of this warpgroup has, from 24 to 256 in steps of 8."""
-    hopper_target("nv.set_registers")
+    device_target("nv.set_registers", "setmaxnreg")
     if static_integer(count, "the register count", 24, 256) % GRANULE:
         raise CompileError(f"the register count is {count}", f"Use a multiple of {GRANULE}.")
     scope = current().scope

@@ -6,7 +6,7 @@ from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import assembly, attribute, gpu, named_type, nvvm
-from nvdsl.ir.trace import WARP, device_target
+from nvdsl.ir.trace import WARP
 from nvdsl.language.core import types
 from nvdsl.language.core.conversion import (
     choice,
@@ -18,13 +18,14 @@ from nvdsl.language.core.conversion import (
 )
 from nvdsl.language.core.indices import FULL_MASK
 from nvdsl.language.core.values import wrap
+from nvdsl.language.target import device_target
 
 SCOPES = {"block": "cta", "cluster": "cluster", "device": "gpu", "system": "sys"}
 NAMED_BARRIERS = 16
 
 
 def ptx_scope(scope: str) -> str:
-    device_target(f"scope={scope!r}", sm=90 if scope == "cluster" else 0)
+    device_target(f"scope={scope!r}", "clusters" if scope == "cluster" else None)
     return str(choice(scope, "scope", SCOPES))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import attribute, named_type, nvvm
-from nvdsl.ir.trace import WARP, device_target
+from nvdsl.ir.trace import WARP
 from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import (
     bitcast,
@@ -21,6 +21,7 @@ from nvdsl.language.core.conversion import (
 from nvdsl.language.core.indices import FULL_MASK, lane_idx
 from nvdsl.language.core.types import bool_, u32
 from nvdsl.language.core.values import VectorLayout, raw, wrap
+from nvdsl.language.target import device_target
 
 
 def map_numbers(function: Callable[..., Any], *trees: Any) -> Any:
@@ -124,6 +125,6 @@ def match_any(value: Any, *, mask: Any = FULL_MASK) -> Any:
 
 def elect_one() -> Any:
     """True in one lane of the warp, and always the same one. The whole warp must call it."""
-    if device_target("nv.elect_one").sm < 90:
+    if not device_target("nv.elect_one").arch.has("elect"):
         return lane_idx == 0
     return wrap(nvvm.elect_sync(named_type("i1")), bool_)

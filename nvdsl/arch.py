@@ -1,0 +1,190 @@
+"""The architectures that nvdsl compiles for, with their features and limits.
+
+Features follow the PTX ISA's "Target ISA Notes", and limits the CUDA programming guide's
+"Technical Specifications per Compute Capability". The simulator keeps its own facts.
+"""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
+
+from nvdsl.errors import ArgumentError
+
+Feature = Literal[
+    "cp.async",
+    "mbarrier",
+    "redux",
+    "mma.sync",
+    "bf16",
+    "fp8",
+    "clusters",
+    "tma",
+    "mbarrier.try_wait",
+    "mbarrier.expect_tx",
+    "st.async",
+    "elect",
+    "stmatrix",
+    "atom.bf16",
+    "atom.vector",
+    "griddepcontrol",
+    "wgmma",
+    "setmaxnreg",
+    "tensormap.replace",
+    "clusterlaunchcontrol",
+    "st.bulk",
+    "fp4",
+    "tcgen05",
+    "mma.block_scale",
+]
+FEATURES: tuple[Feature, ...] = get_args(Feature)
+
+Capability = tuple[int, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """What a kernel is compiled for, such as sm_90a: its features, and the limits of one SM."""
+
+    compute_capability: Capability
+    #: "a" is architecture-specific, "f" family-specific, and "" the baseline.
+    suffix: Literal["", "f", "a"] = ""
+    features: frozenset[Feature] = field(repr=False)
+    #: The first PTX ISA version that has this target.
+    ptx_version: tuple[int, int]
+    max_threads_per_sm: int
+    max_blocks_per_sm: int
+    shared_bytes_per_sm: int
+    #: What the system takes of an SM's shared memory for each block.
+    reserved_shared_bytes: int
+    #: A block's shared memory is allocated in multiples of this.
+    shared_granularity: int
+    registers_per_sm: int = 65536
+
+    @property
+    def name(self) -> str:
+        return "sm_{}{}".format(*self.compute_capability) + self.suffix
+
+    @property
+    def max_shared_bytes_per_block(self) -> int:
+        return self.shared_bytes_per_sm - self.reserved_shared_bytes
+
+    def has(self, feature: Feature) -> bool:
+        """Whether code for this architecture may use a feature, such as "wgmma"."""
+        if feature not in FEATURES:
+            close = difflib.get_close_matches(str(feature).lower(), FEATURES, 1)
+            raise ArgumentError(
+                f"{feature!r} is not a feature that nvdsl knows",
+                f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(FEATURES)}.",
+            )
+        return feature in self.features
+
+    def cubin_runs_on(self, device: Capability) -> bool:
+        """A cubin runs on later chips of its major version; one for `a` only on its own."""
+        own = self.compute_capability
+        return own == device or (self.suffix != "a" and own[0] == device[0] and own < device)
+
+    def ptx_runs_on(self, device: Capability) -> bool:
+        """Baseline PTX runs on every later chip, and `a` and `f` only where their cubins do."""
+        return self.cubin_runs_on(device) if self.suffix else self.compute_capability <= device
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _after(last: Architecture, *added: Feature, **changes: Any) -> Architecture:
+    return replace(last, features=last.features | set(added), **changes)
+
+
+def _chip(
+    last: Architecture, capability: Capability, ptx: tuple[int, int], *added: Feature, **sm: int
+) -> Architecture:
+    return _after(last, *added, compute_capability=capability, ptx_version=ptx, **sm)
+
+
+def _sm(threads: int, blocks: int, shared_kib: int) -> dict[str, Any]:
+    return {
+        "max_threads_per_sm": threads,
+        "max_blocks_per_sm": blocks,
+        "shared_bytes_per_sm": shared_kib << 10,
+    }
+
+
+def _blackwell(baseline: Architecture, mma: Feature) -> Iterator[Architecture]:
+    """A chip's three targets. No feature that is listed here sets `a` apart from `f`."""
+    specific = _after(baseline, "setmaxnreg", "tensormap.replace", "fp4", mma, suffix="a")
+    yield baseline
+    yield replace(specific, suffix="f", ptx_version=max(baseline.ptx_version, (8, 8)))
+    yield specific
+
+
+def _table() -> Iterator[Architecture]:
+    """Each chip has the baseline features of the one before it. Those of `a` and `f` end there."""
+    turing = Architecture(
+        compute_capability=(7, 5),
+        features=frozenset(),
+        ptx_version=(6, 3),
+        reserved_shared_bytes=0,
+        shared_granularity=256,
+        **_sm(1024, 16, 64),
+    )
+    ampere = _chip(
+        *(turing, (8, 0), (7, 0), "cp.async", "mbarrier", "redux", "mma.sync", "bf16"),
+        reserved_shared_bytes=1024,
+        shared_granularity=128,
+        **_sm(2048, 32, 164),
+    )
+    ada = _chip(ampere, (8, 9), (7, 8), "fp8", **_sm(1536, 24, 100))
+    hopper = _chip(
+        *(ada, (9, 0), (7, 8), "clusters", "tma", "mbarrier.try_wait", "mbarrier.expect_tx"),
+        *("st.async", "elect", "stmatrix", "atom.bf16", "atom.vector", "griddepcontrol"),
+        **_sm(2048, 32, 228),
+    )
+    blackwell = _chip(hopper, (10, 0), (8, 6), "clusterlaunchcontrol", "st.bulk")
+    geforce = _chip(blackwell, (12, 0), (8, 7), **_sm(1536, 24, 100))
+
+    yield turing
+    yield ampere
+    yield _chip(ampere, (8, 6), (7, 1), **_sm(1536, 16, 100))
+    yield _chip(ampere, (8, 7), (7, 4), **_sm(1536, 16, 164))
+    yield _chip(ampere, (8, 8), (9, 0), **_sm(1536, 16, 100))
+    yield ada
+    yield hopper
+    yield _after(hopper, "wgmma", "setmaxnreg", "tensormap.replace", suffix="a", ptx_version=(8, 0))
+    yield from _blackwell(blackwell, "tcgen05")
+    yield from _blackwell(_chip(blackwell, (10, 3), (8, 8)), "tcgen05")
+    yield from _blackwell(_chip(blackwell, (11, 0), (9, 0), **_sm(1536, 24, 228)), "tcgen05")
+    yield from _blackwell(geforce, "mma.block_scale")
+    yield from _blackwell(_chip(geforce, (12, 1), (8, 8)), "mma.block_scale")
+
+
+#: By name, the oldest first; of one chip's targets, the most specific last.
+ARCHITECTURES = {arch.name: arch for arch in _table()}
+OLDEST = ARCHITECTURES["sm_75"]
+#: What is compiled for when no device decides: the simulator's H100.
+DEFAULT = ARCHITECTURES["sm_90a"]
+
+
+def architecture(name: str) -> Architecture:
+    if not isinstance(name, str) or name not in ARCHITECTURES:
+        raise ArgumentError(
+            f"{name!r} is not an architecture that nvdsl compiles for",
+            f"Choose one of {', '.join(ARCHITECTURES)}.",
+        )
+    return ARCHITECTURES[name]
+
+
+def best_for(device: Capability) -> Architecture | None:
+    """The target that gives the most of a device. None if the device is too old."""
+    return next((a for a in reversed(ARCHITECTURES.values()) if a.ptx_runs_on(device)), None)
+
+
+def where_found(feature: Feature) -> str:
+    """The architectures that have a feature, for a message: "sm_80 or later"."""
+    having = [arch for arch in ARCHITECTURES.values() if arch.has(feature)]
+    if not having[0].suffix:
+        return f"{having[0]} or later"
+    *others, last = (arch.name for arch in having if arch.suffix == "a")
+    return f"{', '.join(others)} or {last}" if others else last

@@ -1,0 +1,30 @@
+"""Asking what the current kernel is compiled for, and requiring a feature of it."""
+
+from __future__ import annotations
+
+from nvdsl.arch import DEFAULT, Architecture, Feature, where_found
+from nvdsl.errors import CompileError, MissingFeature
+from nvdsl.ir.target import Target
+from nvdsl.ir.trace import current
+
+
+def device_target(what: str, needs: Feature | None = None) -> Target:
+    """The current kernel's target. `what` names, for errors, the thing that `needs` a feature."""
+    found = current().target
+    if found is None:
+        raise CompileError(
+            f"{what} exists only on the device, and this is a host program",
+            "Move it into a kernel.",
+        )
+    if needs and not found.arch.has(needs):
+        simulator = ", or run on the simulator with NVDSL_DEVICE=sim" if DEFAULT.has(needs) else ""
+        raise MissingFeature(
+            f"{what} needs {where_found(needs)}, and the target is {found.arch}",
+            f'Test nv.target().has("{needs}") first, or compile for a GPU that has it{simulator}.',
+        )
+    return found
+
+
+def target() -> Architecture:
+    """The architecture that this kernel is being compiled for: a compile-time value."""
+    return device_target("nv.target()").arch
