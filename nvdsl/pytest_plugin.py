@@ -7,11 +7,12 @@ from collections.abc import Generator
 import pytest
 
 from nvdsl.compiler.architecture import ptx_runs_on
+from nvdsl.config import DEVICE_CHOICES, DEVICE_VARIABLE
+from nvdsl.config import device as device_setting
 from nvdsl.device import DeviceInfo
 from nvdsl.errors import Error
 from nvdsl.runtime import devices
 
-_VARIABLE = "NVDSL_DEVICE"
 _MARKERS = [
     "nvdsl_gpu(arch=None): needs a real GPU, one that runs `arch` if given; skipped otherwise",
     "nvdsl_sim: expects what only the simulator reports, so it always runs there",
@@ -21,8 +22,8 @@ _MARKERS = [
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("nvdsl").addoption(
         "--nvdsl-device",
-        choices=["auto", "cuda", "sim"],
-        help=f"where kernels run; cuda fails if there is no GPU (default: ${_VARIABLE}, or auto)",
+        choices=DEVICE_CHOICES,
+        help="where kernels run; cuda fails if there is no GPU (default: $NVDSL_DEVICE, or auto)",
     )
 
 
@@ -31,11 +32,11 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
     if setting := config.getoption("--nvdsl-device"):
         environment = pytest.MonkeyPatch()
-        environment.setenv(_VARIABLE, setting)
+        environment.setenv(DEVICE_VARIABLE, setting)
         config.add_cleanup(environment.undo)
     try:
         # A job that was meant for a GPU must not pass by skipping all that needs one.
-        if devices.device_setting() == "cuda":
+        if device_setting() == "cuda":
             devices.default_device()
     except Error as error:
         raise pytest.UsageError(str(error)) from None
@@ -45,7 +46,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
     with pytest.MonkeyPatch.context() as environment:
         if item.get_closest_marker("nvdsl_sim"):
-            environment.setenv(_VARIABLE, "sim")
+            environment.setenv(DEVICE_VARIABLE, "sim")
         return (yield)
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from nvdsl import config
 from nvdsl.runtime import devices
 
 
@@ -24,7 +25,7 @@ def private_compile_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_fault_is_left_behind():
     """A GPU reports a fault at the next wait, which would otherwise fail some later test."""
-    gpu = devices.default_device() if devices.device_setting() == "cuda" else None
+    gpu = devices.default_device() if config.device() == "cuda" else None
     yield
     if gpu:
         gpu.synchronize()

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from nvdsl import config
 from nvdsl.aot import c_text
 from nvdsl.compiler import toolchain
 from nvdsl.compiler.fatbin import fatbin, ptx_arch
@@ -173,7 +173,7 @@ def _link(files: dict[str, bytes], kind: Kind, symbols: Sequence[str]) -> bytes:
 
 
 def _c_compiler() -> list[str]:
-    program, *options = shlex.split(os.environ.get("CC") or "cc")
+    program, *options = config.c_compiler()
     if found := shutil.which(program):
         return [os.path.abspath(found), *options]
     raise CompileError(

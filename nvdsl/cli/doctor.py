@@ -13,7 +13,8 @@ from importlib import metadata
 import numpy as np
 
 import nvdsl as nv
-from nvdsl.compiler import cache, toolchain
+from nvdsl import config
+from nvdsl.compiler import toolchain
 from nvdsl.errors import Error
 from nvdsl.runtime import devices
 
@@ -48,13 +49,13 @@ def _driver() -> str:
     if (version := driver_version()) is None:
         return "none. The simulator needs none; a GPU needs NVIDIA's, for CUDA 13.0 or later"
     spelled = f"for CUDA {version // 1000}.{version % 1000 // 10}"
-    if version < _FIRST_DRIVER and devices.device_setting() != "sim":
+    if version < _FIRST_DRIVER and config.device() != "sim":
         raise Error(f"it is {spelled}", "Install one for CUDA 13.0, or set NVDSL_DEVICE=sim.")
     return spelled
 
 
 def _gpus() -> str:
-    if devices.device_setting() == "sim":
+    if config.device() == "sim":
         return "not looked for, as NVDSL_DEVICE is sim"
     infos = [devices.gpu(index).info for index in range(devices.gpu_count())]
     lines = [
@@ -66,7 +67,7 @@ def _gpus() -> str:
 
 
 def _cache() -> str:
-    folder = cache.folder()
+    folder = config.cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
 import runpy
 import sys
 import traceback
 from pathlib import Path
 from typing import cast
 
+from nvdsl import config
 from nvdsl.errors import ArgumentError
 from nvdsl.runner.writing import write_file
 from nvdsl.runtime import devices
@@ -35,7 +35,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise ArgumentError(f"the page would replace the script, {arguments.script}")
     if not output.parent.is_dir():
         raise ArgumentError(f"there is no folder {output.parent} for the page")
-    os.environ["NVDSL_DEVICE"] = "sim"
+    config.set_device("sim")
     with cast(Simulator, devices.simulator()).profile() as launches:
         status = _run(script, arguments.args)
     if not launches:

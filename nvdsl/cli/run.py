@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
 import zipfile
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from nvdsl import config
 from nvdsl.cli import report
 from nvdsl.errors import ArgumentError
 from nvdsl.runner.reading import Source
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--entry", help="the function to run (default: main, or the only one)")
     parser.add_argument("--arch", help="such as sm_80 (default: inferred from the ops)")
-    parser.add_argument("--device", choices=("auto", "cuda", "sim"), help="overrides NVDSL_DEVICE")
+    parser.add_argument("--device", choices=config.DEVICE_CHOICES, help="overrides NVDSL_DEVICE")
     parser.add_argument("--strict", action="store_true", help="make every fault an error")
     parser.add_argument(
         "--save", metavar="FILE.npz", help="save the arrays that change, instead of printing them"
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     if arguments.device:
-        os.environ["NVDSL_DEVICE"] = arguments.device
+        config.set_device(arguments.device)
     outcome = run_source(
         Source.read(arguments.file),
         [_value(text) for text in arguments.args],

@@ -15,6 +15,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 
+from nvdsl import config
 from nvdsl.compiler import toolchain
 from nvdsl.compiler.binary import Binary
 from nvdsl.compiler.options import Options
@@ -30,14 +31,6 @@ _LENGTHS = struct.Struct("<2Q")
 
 _lock = threading.Lock()
 _recent: OrderedDict[str, Binary] = OrderedDict()
-
-
-def folder() -> Path:
-    if chosen := os.environ.get("NVDSL_CACHE_DIR"):
-        return Path(chosen)
-    import platformdirs
-
-    return platformdirs.user_cache_path("nvdsl")
 
 
 def key(bytecode: bytes, options: Options) -> str:
@@ -59,7 +52,7 @@ def cached(key: str, build: Callable[[], Binary]) -> Binary:
         if key in _recent:
             _recent.move_to_end(key)
             return _recent[key]
-    path = folder() / "kernels" / key[0] / key
+    path = config.cache_folder() / "kernels" / key[0] / key
     binary = _read(path)
     if binary is None:
         binary = build()

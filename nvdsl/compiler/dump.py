@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import re
 from pathlib import Path
 
+from nvdsl import config
 from nvdsl.compiler.binary import Binary
 from nvdsl.errors import ArgumentError
 
@@ -16,7 +16,7 @@ def dump(name: str, mlir_text: str, binary: Binary) -> None:
 
     The digest keeps the specialisations of one kernel apart, and is the same from run to run.
     """
-    folder = os.environ.get("NVDSL_DUMP")
+    folder = config.dump_folder()
     if not folder:
         return
     digest = hashlib.sha256(mlir_text.encode() + binary.ptx.encode() + binary.cubin).hexdigest()

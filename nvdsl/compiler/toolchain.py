@@ -12,6 +12,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from nvdsl import config
 from nvdsl.errors import CompileError
 
 _PACKAGES = {
@@ -19,7 +20,6 @@ _PACKAGES = {
     "fatbinary": "nvidia-cuda-nvcc",
     "nvdisasm": "nvidia-cuda-nvdisasm",
 }
-_TOOLKIT_VARIABLES = ("CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX")
 _DEFAULT_TOOLKIT = Path("/usr/local/cuda")
 
 
@@ -32,7 +32,7 @@ def _package_folders(package: str) -> list[Path]:
 def _toolkits() -> Iterator[Path]:
     """cuda.pathfinder is slow to import, and finds a toolkit's libdevice only by CUDA_HOME."""
     yield from (folder / "cu13" for folder in _package_folders("nvidia"))
-    yield from map(Path, filter(None, map(os.environ.get, _TOOLKIT_VARIABLES)))
+    yield from config.cuda_toolkits()
     if on_path := shutil.which("ptxas"):
         yield Path(on_path).resolve().parent.parent
     yield _DEFAULT_TOOLKIT
@@ -69,7 +69,7 @@ def tool(name: str) -> Path:
 
 
 def ptxas() -> Path:
-    chosen = os.environ.get("NVDSL_PTXAS")
+    chosen = config.ptxas()
     if not chosen:
         return tool("ptxas")
     if found := shutil.which(chosen):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -25,10 +24,6 @@ from nvdsl.specialisation.specs import ArraySpec, MapSpec, NumberSpec
 def placement_of(arguments: Arguments) -> tuple[Any, ...]:
     """What a host program is specialised on, beyond what a kernel is."""
     return tuple((span.on_host, *span.members) for span in arguments.spans)
-
-
-def is_dumping() -> bool:
-    return bool(os.environ.get("NVDSL_DUMP"))
 
 
 class Program:

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self, TypeVar
 
+from nvdsl import config
 from nvdsl.device import Device
 from nvdsl.errors import MissingFeature
 from nvdsl.frontend.functions import Traceable
@@ -79,7 +80,7 @@ def on_some_device(arguments: Arguments, prepare: Callable[[str], T]) -> tuple[D
     try:
         return device, prepare(devices.native_arch(device.info))
     except MissingFeature as missing:
-        if fixed or device.info.kind == "sim" or devices.device_setting() != "auto":
+        if fixed or device.info.kind == "sim" or config.device() != "auto":
             raise
         device = devices.simulator_instead(missing.cause)
     return device, prepare(devices.native_arch(device.info))

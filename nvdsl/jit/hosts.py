@@ -6,16 +6,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from nvdsl import config
 from nvdsl.compiler import Options
 from nvdsl.errors import CompileError, Error
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.frontend.tracer import symbol_for
-from nvdsl.host_program.programs import Program, is_dumping, placement_of
+from nvdsl.host_program.programs import Program, placement_of
 from nvdsl.host_program.trace import trace_program
 from nvdsl.ir.trace import current, tracing
 from nvdsl.jit.compiled import CompiledProgram
 from nvdsl.jit.entry_points import EntryPoint, on_some_device
-from nvdsl.language.memory.indexing import bounds_are_checked_by_default
 from nvdsl.specialisation.arguments import Arguments
 from nvdsl.specialisation.specs import compile_time_objects, rebuild
 
@@ -65,11 +65,11 @@ class Host(EntryPoint):
             roots = [self.__wrapped__, *compile_time_objects(arguments.structure)]
             name, place = symbol_for(self.__name__), self._source.place
             program = Program(trace_program(name, place, roots, arguments, arch, body))
-            if is_dumping():
+            if config.dump_folder():
                 program.dump()
             return program
 
-        key = arguments.key, placement_of(arguments), arch, bounds_are_checked_by_default()
+        key = arguments.key, placement_of(arguments), arch, config.check_bounds()
         return self._cached(key, make)
 
 

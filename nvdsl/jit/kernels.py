@@ -6,13 +6,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn, overload
 
+from nvdsl import config
 from nvdsl.arch import architecture
 from nvdsl.compiler import Options
 from nvdsl.device import Dim3, LaunchShape
 from nvdsl.errors import ArgumentError, CompileError, Error
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.host_program.launch import by_alignment, emit_launch
-from nvdsl.host_program.programs import Program, is_dumping, placement_of
+from nvdsl.host_program.programs import Program, placement_of
 from nvdsl.host_program.trace import ARCH, integer_parameter, trace_program
 from nvdsl.ir.target import Target
 from nvdsl.ir.trace import current, tracing
@@ -20,7 +21,6 @@ from nvdsl.jit.compiled import CompiledKernel
 from nvdsl.jit.entry_points import EntryPoint, on_some_device
 from nvdsl.jit.fast_path import Shortcuts
 from nvdsl.language.core.conversion import integer, static_integer
-from nvdsl.language.memory.indexing import bounds_are_checked_by_default
 from nvdsl.language.printing.printf import has_run_time_part
 from nvdsl.runtime import launch
 from nvdsl.runtime.launch import Geometry, are_ints, keep
@@ -122,15 +122,13 @@ class Kernel(EntryPoint):
         return CompiledKernel(build, functools.partial(_program, build, arguments, 0))
 
     def _build(self, arguments: Arguments, block: Dim3, cluster: Dim3, arch: str) -> Build:
-        checks = (
-            bounds_are_checked_by_default() if self._check_bounds is None else self._check_bounds
-        )
+        checks = config.check_bounds() if self._check_bounds is None else self._check_bounds
 
         def make() -> Build:
             target = Target(architecture(arch), block, cluster, checks, *self._hints)
             traced = trace_kernel(self, self._parameters, arguments, target)
             build = Build(traced, is_checked=self._check_bounds is not False)
-            if is_dumping() and not tracing():
+            if config.dump_folder() and not tracing():
                 _program(build, arguments, 0).dump()
             return build
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nvdsl import config
 from nvdsl.compiler import architecture
 from nvdsl.compiler.dump import dump
 from nvdsl.compiler.kernels import compile_gpu_module
@@ -113,7 +114,7 @@ class Program:
         for unit in children(module, "gpu.module"):
             binary = compile_gpu_module(unit, Options(arch))
             self._images[symbol_name(unit)] = Image(binary.ptx, binary.cubin if fits else None)
-            if os.environ.get("NVDSL_DUMP"):
+            if config.dump_folder():
                 dump(symbol_name(unit), module.operation.get_asm(enable_debug_info=True), binary)
         self._host = HostProgram(module, self._signature.symbol)
 
@@ -158,7 +159,7 @@ def _choose_device(name: str, arch: str) -> Device:
         return f"{name} needs {arch}, and the {what} is {devices.native_arch(device.info)}"
 
     if device.info.kind == "cuda":
-        if devices.device_setting() == "cuda":
+        if config.device() == "cuda":
             remedy = "Choose another architecture, or set NVDSL_DEVICE=sim."
             raise DeviceError(mismatch(device.info.name), remedy)
         device = devices.simulator_instead(mismatch(device.info.name))

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 import threading
 
+from nvdsl import config
 from nvdsl.device import Device, DeviceInfo
-from nvdsl.errors import ArgumentError, DeviceError
+from nvdsl.errors import DeviceError
 
 OLDEST_GPU = (7, 5)
-
-#: A setting by its name, both in bytes. `os.environ.get` would be a fifth of a launch.
-setting = os.environ._data.get  # type: ignore[attr-defined]
 
 _opening = threading.Lock()
 _opened: dict[int | None, Device] = {}
@@ -48,16 +45,9 @@ def gpu_count() -> int:
     return device_count()
 
 
-def device_setting() -> str:
-    choice = os.fsdecode(setting(b"NVDSL_DEVICE") or "auto")
-    if choice not in ("auto", "cuda", "sim"):
-        raise ArgumentError(f"NVDSL_DEVICE is {choice!r}", "Set it to cuda, sim or auto.")
-    return choice
-
-
 def default_device() -> Device:
     """Where a call runs when none of its arguments is on a device."""
-    choice = device_setting()
+    choice = config.device()
     if choice == "sim":
         return simulator()
     if choice == "cuda":

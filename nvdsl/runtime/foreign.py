@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from nvdsl import config
 from nvdsl.device import Device, Image, LaunchShape
 from nvdsl.errors import ArgumentError, CompileError
 from nvdsl.runtime import devices, launch, tensor_maps
@@ -248,7 +249,7 @@ class PtxModule(Mapping[str, PtxKernel]):
 
     def _default_device(self) -> Device:
         device = devices.default_device()
-        if self._target and device.info.kind == "cuda" and devices.device_setting() == "auto":
+        if self._target and device.info.kind == "cuda" and config.device() == "auto":
             major, minor, exact = self._target.groups()
             needed, present = (int(major), int(minor)), device.info.compute_capability
             if needed != present if exact else needed > present:

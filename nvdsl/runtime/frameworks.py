@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nvdsl import config
 from nvdsl.device import Device
 from nvdsl.errors import ArgumentError, Error
 from nvdsl.runtime import devices
@@ -71,7 +72,7 @@ def foreign_view(value: Any, name: str) -> ArrayView | None:
 
 
 def _gpu(index: int, name: str) -> Device:
-    if devices.device_setting() == "sim":
+    if config.device() == "sim":
         raise ArgumentError(
             f"{name} is on GPU {index}, but NVDSL_DEVICE is sim",
             "The simulator takes arrays on the CPU: move them there, or unset NVDSL_DEVICE.",
@@ -113,7 +114,7 @@ def _torch_has_used_a_gpu() -> bool:
 
 def torch_whereabouts() -> tuple[Device, int] | None:
     """PyTorch's current GPU and stream, if it has used a GPU."""
-    if not _torch_has_used_a_gpu() or devices.device_setting() == "sim":
+    if not _torch_has_used_a_gpu() or config.device() == "sim":
         return None
     index = sys.modules["torch"].cuda.current_device()
     return devices.gpu(index), _torch_stream(index)()

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nvdsl import config
 from nvdsl.device import Device, TensorMapFields
 from nvdsl.errors import ArgumentError
 from nvdsl.runtime.arrays import require_view
-from nvdsl.runtime.devices import setting
 from nvdsl.runtime.launch import MAX_REMEMBERED, are_ints, is_plain_tensor, keep
 from nvdsl.runtime.views import ArrayView
 
@@ -210,7 +210,7 @@ class MappedArray:
             facts = x.dtype, x.shape, x.stride(), x.get_device(), x.is_neg()
         except RuntimeError:
             return self._map(x, box, swizzle, _known_mapping)
-        key = facts, box, swizzle, setting(b"NVDSL_DEVICE")
+        key = facts, box, swizzle, config.raw(b"NVDSL_DEVICE")
         if address and not address % TMA_ALIGNMENT and (known := _mapped_tensors.get(key)):
             self.shape, self._layout, view = known
             self._source = view.moved_to(x, storage, address - storage.data_ptr())

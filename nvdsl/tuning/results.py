@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nvdsl import config
 from nvdsl.compiler import cache, toolchain
 
 VERSION = 1
@@ -24,7 +25,7 @@ class Question(NamedTuple):
     @property
     def path(self) -> Path:
         digest = hashlib.sha256(json.dumps(self).encode()).hexdigest()
-        return cache.folder() / "tuning" / f"v{VERSION}" / f"{digest[:32]}.json"
+        return config.cache_folder() / "tuning" / f"v{VERSION}" / f"{digest[:32]}.json"
 
 
 def read_choice(question: Question) -> int | None:

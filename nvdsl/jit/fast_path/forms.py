@@ -16,6 +16,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from nvdsl import config
 from nvdsl.errors import Error
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.frontend.functions import Func
@@ -26,7 +27,6 @@ from nvdsl.language.core.types import as_dtype
 from nvdsl.language.core.values import is_number
 from nvdsl.runtime.allocations import note_use, settled_queue
 from nvdsl.runtime.arrays import DeviceArray, require_view
-from nvdsl.runtime.devices import setting
 from nvdsl.runtime.launch import is_plain_tensor, keep
 from nvdsl.runtime.observers import current_observer
 from nvdsl.runtime.ordering import common_stream, in_order, ops_stream
@@ -129,10 +129,10 @@ class Form:
             "layouts": self.layouts,
             "observer": current_observer,
             "ops_stream": ops_stream,
-            "setting": setting,
+            "setting": config.raw,
             "tracing": trace._current.get,
         }
-        self._constants = ["setting(b'NVDSL_CHECK_BOUNDS')", "setting(b'NVDSL_DEVICE')"]
+        self._constants = [f"setting({name!r})" for name in config.LAUNCH_VARIABLES]
         self._facts: list[str] = []
         self._numbers: list[str] = []
         self._arrays: list[_Array] = []

@@ -6,7 +6,6 @@ they would change nothing.
 
 from __future__ import annotations
 
-import os
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,10 +43,6 @@ class Selection(NamedTuple):
     #: What divides `start` unless it was counted from the end or clamped at run time.
     multiple: int | None = None
     check: Emitted | None = None
-
-
-def bounds_are_checked_by_default() -> bool:
-    return os.environ.get("NVDSL_CHECK_BOUNDS", "0") not in ("", "0")
 
 
 def expand(subscript: Any, rank: int) -> list[Any]:

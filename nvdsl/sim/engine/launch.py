@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import os
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 import numpy as np
 from tqdm import tqdm
 
+from nvdsl import config
 from nvdsl.device import Dim3, LaunchShape
 from nvdsl.errors import ArgumentError, KernelError, Place
 from nvdsl.sim.checks.causality import Graph
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from nvdsl.sim.checks.stream_order import Task
     from nvdsl.sim.profile import Counter
 
-DEFAULT_STEP_LIMIT = 5_000_000
 #: Enough lanes to hide Python's cost for each instruction, and few enough to stay in the cache.
 _BATCH_LANES = 16384
 _BATCH_BYTES = 4 << 20
@@ -57,8 +56,8 @@ class Launch:
         self.print: Callable[[str], object] = lambda text: sys.stdout.write(text)
         #: Called once, when the launch's turn has come.
         self.before_start: Callable[[Launch], None] | None = None
-        self.step_limit = _step_limit()
-        self.checks_races = checks_races()
+        self.step_limit = config.sim_step_limit()
+        self.checks_races = config.sim_checks()
         self.schedule = Schedule()
         #: Its place among the work of all streams.
         self.task: Task | None = None
@@ -221,17 +220,6 @@ class Launch:
 
 def _coordinates(numbers: Array, sizes: Dim3) -> list[Array]:
     return [numbers % sizes[0], numbers // sizes[0] % sizes[1], numbers // (sizes[0] * sizes[1])]
-
-
-def checks_races() -> bool:
-    return os.environ.get("NVDSL_SIM_CHECKS") != "0"
-
-
-def _step_limit() -> int:
-    text = os.environ.get("NVDSL_SIM_STEP_LIMIT") or str(DEFAULT_STEP_LIMIT)
-    if not text.isdecimal() or int(text) == 0:
-        raise ArgumentError(f"NVDSL_SIM_STEP_LIMIT is {text!r}", "Set it to a positive integer.")
-    return int(text)
 
 
 def _copy_parameters(kernel: Kernel, pointers: int) -> Segment:

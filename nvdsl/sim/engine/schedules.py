@@ -6,12 +6,11 @@ shuffled. Under `NVDSL_SIM_SEED`, warps also fall behind, and batches start out 
 
 from __future__ import annotations
 
-import os
 from functools import cached_property
 
 import numpy as np
 
-from nvdsl.errors import ArgumentError
+from nvdsl import config
 from nvdsl.sim.engine.lanes import Group
 from nvdsl.sim.ptx.scalars import Array
 
@@ -23,10 +22,7 @@ _HOLD_CHANCE = 0.3
 
 class Schedule:
     def __init__(self) -> None:
-        text = os.environ.get("NVDSL_SIM_SEED") or ""
-        if text and not (text.isdecimal() and len(text) < 100):
-            raise ArgumentError(f"NVDSL_SIM_SEED is {text!r}", "Set it to an integer, 0 or more.")
-        self.seed = int(text) if text else None
+        self.seed = config.sim_seed()
 
     @cached_property
     def random(self) -> np.random.Generator:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 
+from nvdsl import config
 from nvdsl.errors import DeviceError
 from nvdsl.sim.checks.stream_order import StreamClock, StreamOrder, Task
-from nvdsl.sim.engine.launch import Launch, checks_races
+from nvdsl.sim.engine.launch import Launch
 from nvdsl.sim.engine.scheduler import Outcome
 
 
@@ -78,7 +79,7 @@ class Streams:
     def task(self, stream: int, name: str, features: Iterable[str] = ()) -> Task | None:
         """For the work that is queued next, if races are checked."""
         stream = self._checked(stream)
-        return Task(self.order, stream, name, set(features)) if checks_races() else None
+        return Task(self.order, stream, name, set(features)) if config.sim_checks() else None
 
     def _checked(self, stream: int) -> int:
         if stream not in self._live and stream not in _DEFAULT_HANDLES:
