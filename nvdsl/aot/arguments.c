@@ -2,13 +2,20 @@
 
 #define ANY INT64_MIN
 
+struct field {
+  enum { FIELD_ADDRESS, FIELD_OFFSET, FIELD_SIZE, FIELD_STRIDE } role;
+  int axis;
+};
+
 struct array_rule {
   const char *name;
   int dtype, rank;
   int64_t shape[NVDSL_MAX_RANK], strides[NVDSL_MAX_RANK], offset, alignment, row_alignment;
   bool row_major, written, on_device;
-  /* `slot` is where the memref's fields start among the entry's values. */
-  int span, slot;
+  int span;
+  /* The memref's fields as runtime/abi.py lists them, from `slot` on among the entry's values. */
+  int slot, field_count;
+  struct field fields[MAX_FIELDS];
 };
 
 static const struct {
@@ -86,16 +93,15 @@ static bool overlap(const nvdsl_array *a, const nvdsl_array *b) {
          edge(b, false) < edge(a, true);
 }
 
-static void write_memref(const struct array_rule *rule, const nvdsl_array *array, int64_t *fields) {
+static int64_t field_value(const struct array_rule *rule, const nvdsl_array *array,
+                           struct field field) {
   int64_t width = dtypes[rule->dtype].bytes, offset = rule->offset == ANY ? 0 : rule->offset;
-  fields[0] = fields[1] = (intptr_t)array->data - offset * width;
-  fields[2] = offset;
+  if (field.role == FIELD_ADDRESS) return (intptr_t)array->data - offset * width;
+  if (field.role == FIELD_OFFSET) return offset;
+  if (field.role == FIELD_SIZE) return array->shape[field.axis];
+  if (array->shape[field.axis] > 1) return array->strides[field.axis];
   /* An axis of one element may have any stride, but a tensor map checks it all the same. */
-  int64_t neutral = rule->row_alignment > width ? rule->row_alignment / width : 1;
-  for (int axis = 0; axis < rule->rank; axis++) {
-    fields[3 + axis] = array->shape[axis];
-    fields[3 + rule->rank + axis] = array->shape[axis] > 1 ? array->strides[axis] : neutral;
-  }
+  return rule->row_alignment > width ? rule->row_alignment / width : 1;
 }
 
 static int bind_arrays(int count, const struct array_rule *rules, const nvdsl_array *const *arrays,
@@ -107,7 +113,8 @@ static int bind_arrays(int count, const struct array_rule *rules, const nvdsl_ar
           overlap(arrays[i], arrays[j]))
         return REFUSE("%s and %s overlap, and the code was compiled for arrays that do not",
                       rules[j].name, rules[i].name);
-    write_memref(&rules[i], arrays[i], slots + rules[i].slot);
+    for (int j = 0; j < rules[i].field_count; j++)
+      slots[rules[i].slot + j] = field_value(&rules[i], arrays[i], rules[i].fields[j]);
   }
   return NVDSL_SUCCESS;
 }

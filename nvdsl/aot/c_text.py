@@ -11,6 +11,7 @@ import numpy as np
 
 from nvdsl.errors import CompileError
 from nvdsl.runner.signature import Parameter, Signature
+from nvdsl.runtime import abi
 
 FOLDER = Path(__file__).parent
 MAX_RANK = 8
@@ -64,6 +65,8 @@ _SOURCE = """\
 #include <string.h>
 
 #include "export.h"
+
+#define MAX_FIELDS {max_fields}
 
 {fatbins}
 static const struct image {{ const char *fatbin, *made_for; }} images[] = {{{images}{{0}}}};
@@ -205,6 +208,7 @@ def source(
     numbers = range(image_count)
     return _SOURCE.format(
         name=library.name,
+        max_fields=len(abi.memref(MAX_RANK)),
         fatbins="".join(map(_FATBIN.format, numbers)),
         images="".join(f'{{nvdsl_fatbin_{i}, "{library.made_for}"}}, ' for i in numbers),
         kernels="".join(f'{{{image}, "{name}"}}, ' for image, name in kernels),
@@ -221,7 +225,7 @@ def _function(name: str, function: Signature, number: int, waits: bool) -> str:
             arrays.append(f"{value}, ")
         else:
             scalars.append(f"memcpy(&slots[{slot}], &{value}, sizeof {value});")
-        slot += 3 + 2 * len(parameter.shape) if parameter.is_array else 1
+        slot += len(parameter.fields)
     # MLIR returns several results as one struct, which is laid out as C's would be.
     results = _result_names(function)
     fields = "".join(f"{kind} {result}; " for result, kind in results.items())
@@ -251,12 +255,14 @@ def _rule(parameter: Parameter, slot: int) -> str:
         return ", ".join("ANY" if number is None else str(int(number)) for number in numbers) or "0"
 
     name = _label(parameter)
+    fields = [f"{{FIELD_{each.role.upper()}, {each.axis or 0}}}" for each in parameter.fields]
     numbers = parameter.offset, parameter.alignment, parameter.row_alignment
     flags = parameter.is_row_major, parameter.is_written, parameter.on_device
     return (
         f'{{"{name}", NVDSL_{_TYPES[parameter.dtype.name][0].upper()}, {len(parameter.shape)}, '
         f"{{{listed(*parameter.shape)}}}, {{{listed(*parameter.strides)}}}, "
-        f"{listed(*numbers, *flags, parameter.span, slot)}}}, "
+        f"{listed(*numbers, *flags, parameter.span, slot, len(fields))}, "
+        f"{{{', '.join(fields)}}}}}, "
     )
 
 

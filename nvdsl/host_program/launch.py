@@ -18,6 +18,7 @@ from nvdsl.language.core.arithmetic import logical_not, require, where
 from nvdsl.language.core.conversion import convert, raw_index, raw_integer
 from nvdsl.language.core.values import raw
 from nvdsl.language.memory.tensors import Tensor
+from nvdsl.runtime import abi
 from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.runtime.tensor_maps import TMA_ALIGNMENT
 from nvdsl.specialisation.arguments import Arguments
@@ -85,7 +86,9 @@ def _operands(spec: Spec, value: Any) -> list[Any]:
     if isinstance(spec, ArraySpec):
         return [_view(spec, value, value.strides)]
     if isinstance(spec, MapSpec):
-        return [_descriptor(spec, value._source), *(raw_integer(s, "a side") for s in value.shape)]
+        descriptor = _descriptor(spec, value._source)
+        sizes = [raw_integer(side, "a side") for side in value.shape]
+        return abi.fill(spec.fields, descriptor=descriptor, map_size=sizes)
     return [raw(convert(value, spec.dtype))]
 
 

@@ -15,10 +15,11 @@ from nvdsl.host_program.signature import with_interface
 from nvdsl.host_program.trace import RESULT_BYTES, TracedProgram
 from nvdsl.language.core import types
 from nvdsl.language.threads.warps import map_numbers
+from nvdsl.runtime import abi
 from nvdsl.runtime.ordering import in_order
 from nvdsl.runtime.tensor_maps import check_map_address
 from nvdsl.specialisation.arguments import Arguments
-from nvdsl.specialisation.specs import ArraySpec, MapSpec, NumberSpec
+from nvdsl.specialisation.specs import MapSpec, NumberSpec
 
 
 def placement_of(arguments: Arguments) -> tuple[Any, ...]:
@@ -82,7 +83,7 @@ class Program:
 
 def _bytes_at(address: int, nbytes: int) -> list[int]:
     """A `memref<?xi8>` in MLIR's calling convention."""
-    return [address, address, 0, nbytes, 1]
+    return abi.memref_values(address, 0, [nbytes], [1])
 
 
 def _run_time_values(arguments: Arguments) -> Iterator[Any]:
@@ -91,10 +92,13 @@ def _run_time_values(arguments: Arguments) -> Iterator[Any]:
         if isinstance(spec, NumberSpec):
             yield value.view(np.uint8).item() if spec.dtype in types.FP8 else value.item()
             continue
-        array: ArraySpec = spec.array if isinstance(spec, MapSpec) else spec
-        view = arguments.arrays[position]
-        yield from (offsets[position], *view.shape)
-        yield from view.strides[:-1] if array.unit_stride else view.strides
+        view, offset = arguments.arrays[position], offsets[position]
         if isinstance(spec, MapSpec):
-            check_map_address(offsets[position])
-            yield from value.shape
+            check_map_address(offset)
+        yield from abi.fill(
+            spec.host_fields,
+            offset=offset,
+            size=view.shape,
+            stride=view.strides,
+            map_size=value.shape,
+        )

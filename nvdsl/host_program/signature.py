@@ -1,4 +1,4 @@
-"""The typed face of a traced host program, for `nvdsl run` and `nvdsl export`.
+"""The C signature of a traced host program, for `nvdsl run` and `nvdsl export`.
 
 The traced function takes spans of bytes and offsets into them. The one added here takes a number or
 a memref for each run-time argument, states in attributes what the trace assumed, and calls it.
@@ -9,13 +9,13 @@ from __future__ import annotations
 from typing import Any
 
 from nvdsl.host_program.lowering.builder import Builder
-from nvdsl.host_program.lowering.types import llvm_type
 from nvdsl.host_program.trace import RESULT_BYTES, Returned, SpanSpec, TracedProgram
 from nvdsl.ir.bindings import ir, passmanager
 from nvdsl.ir.rewriting import children, emit, module_of
 from nvdsl.language.core import types
+from nvdsl.runtime import abi
 from nvdsl.runtime.spans import VECTOR_BYTES
-from nvdsl.specialisation.specs import ArraySpec, MapSpec, NumberSpec, Spec
+from nvdsl.specialisation.specs import ArraySpec, NumberSpec, Spec
 
 
 def with_interface(traced: TracedProgram) -> Any:
@@ -32,7 +32,7 @@ def with_interface(traced: TracedProgram) -> Any:
 
 def _array_of(spec: Spec) -> ArraySpec:
     assert not isinstance(spec, NumberSpec)
-    return spec.array if isinstance(spec, MapSpec) else spec
+    return spec.array
 
 
 class _Interface(Builder):
@@ -129,10 +129,7 @@ class _Interface(Builder):
         if span.is_moved and _array_of(self._traced.specs[at]).aligned:
             remainder = self.fold("andi", offsets[at], VECTOR_BYTES - 1)
             self._assert(self.compare(remainder, "==", 0), f"{names} cannot have these strides")
-        pointer = emit("llvm.inttoptr", self.pointer, self.as_i64(start))
-        numbers = {(2,): 0, (3, 0): self.fold("subi", end, start), (4, 0): 1}
-        fields = {(0,): pointer, (1,): pointer} | {at: self.as_i64(n) for at, n in numbers.items()}
-        return self.cast(self.aggregate(llvm_type(self._bytes), fields), self._bytes)
+        return self.memref_at(self._bytes, start, [self.fold("subi", end, start)], [1])
 
     def _assert(self, condition: Any, message: str) -> None:
         emit("cf.assert", None, condition, msg=ir.StringAttr.get(message))
@@ -141,9 +138,10 @@ class _Interface(Builder):
         if isinstance(spec, NumberSpec):
             return [value]
         _, _, sizes, strides = self.metadata(value)
-        varying = strides[:-1] if _array_of(spec).unit_stride else strides
-        seen = sizes if isinstance(spec, MapSpec) else []
-        return [self.as_i64(number) for number in (offset, *sizes, *varying, *seen)]
+        fields = abi.fill(
+            spec.host_fields, offset=offset, size=sizes, stride=strides, map_size=sizes
+        )
+        return list(map(self.as_i64, fields))
 
     def _call(self, operands: list[Any]) -> list[Any]:
         returned = self._traced.returned

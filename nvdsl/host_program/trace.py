@@ -2,8 +2,7 @@
 
 The function's parameters are, in order:
 - a `memref<?xi8>` for each span of bytes, on the host or already on the device;
-- for each run-time argument, a number; or an array's byte offset in its span, its sizes and its
-  strides; after those, for a tensor map, the sizes that the kernel sees;
+- for each run-time argument, a number, or the fields of `abi.in_span`;
 - the grid, if the program is one kernel's launch;
 - if it returns run-time numbers, a `memref<?xi8>` that gets them, eight bytes apart.
 """
@@ -26,10 +25,11 @@ from nvdsl.language.core.conversion import convert, raw_index
 from nvdsl.language.memory.buffers import Memory
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.threads.warps import map_numbers
+from nvdsl.runtime import abi
 from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.specialisation.arguments import Arguments
 from nvdsl.specialisation.builds import Build
-from nvdsl.specialisation.specs import ArraySpec, MapSpec, NumberSpec, Spec
+from nvdsl.specialisation.specs import ArraySpec, NumberSpec, Spec
 
 RESULT_BYTES = 8
 #: The key under which a host trace keeps the architecture that its kernels are compiled for.
@@ -165,18 +165,19 @@ def _receive(name: str, spec: Spec, buffer: Buffer | None) -> Any:
         mlir = add_parameter(types.register_type(spec.dtype), name)
         return values.wrap(mlir, spec.dtype, weak=spec.weak)
     assert buffer is not None
-    array: ArraySpec = spec.array if isinstance(spec, MapSpec) else spec
-    offset = integer_parameter(f"{name}.offset", array.alignment)
-    shape = [integer_parameter(f"{name}.size{axis}") for axis in range(array.rank)]
-    strides = [
-        1 if multiple is None else integer_parameter(f"{name}.stride{axis}", multiple)
-        for axis, multiple in enumerate(array.stride_multiples())
-    ]
-    tensor = Tensor(buffer, array.element, shape, strides, offset)
+    array = spec.array
+
+    def parameter(field: abi.Field) -> Any:
+        (multiple,) = abi.fill((field,), offset=array.alignment, stride=array.stride_multiples())
+        return integer_parameter(f"{name}.{field.name}", multiple or 1)
+
+    own = abi.declare(spec.host_fields, parameter)
+    strides = [*own["stride"], 1][: array.rank]
+    tensor = Tensor(buffer, array.element, own["size"], strides, own["offset"][0])
     if isinstance(spec, ArraySpec):
         return tensor
     mapped = TensorMap(tensor, spec.layout.box, spec.layout.swizzle)
-    mapped.shape = tuple(integer_parameter(f"{name}.shape{axis}") for axis in range(array.rank))
+    mapped.shape = tuple(own["map_size"])
     return mapped
 
 

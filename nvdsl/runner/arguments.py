@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from nvdsl.errors import ArgumentError
 from nvdsl.runner.signature import Parameter, Signature
+from nvdsl.runtime import abi
 
 
 def describe(parameter: Parameter) -> str:
@@ -131,4 +132,4 @@ def _place(
     placed = as_strided(memory[first:], array.shape, byte_strides).view(array.dtype)
     placed[...] = array
     base = address + (first - offset) * width
-    return placed, [base, base, offset, *array.shape, *strides]
+    return placed, abi.memref_values(base, offset, array.shape, strides)

@@ -4,24 +4,14 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from nvdsl.errors import CompileError
+from nvdsl.host_program.lowering.types import NUMPY_TYPES
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.diagnostics import error_at, place_of
 from nvdsl.ir.rewriting import attribute, children, symbol_name
-
-_DTYPES: dict[str, Any] = {
-    "i1": np.bool_,
-    "index": np.int64,
-    **{f"{sign}i{bits}": f"int{bits}" for sign in ("", "s") for bits in (8, 16, 32, 64)},
-    **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "bf16": ml_dtypes.bfloat16,
-    "f8E4M3FN": ml_dtypes.float8_e4m3fn,
-    "f8E5M2": ml_dtypes.float8_e5m2,
-}
+from nvdsl.runtime import abi
 
 
 class Parameter(NamedTuple):
@@ -42,6 +32,10 @@ class Parameter(NamedTuple):
     on_device: bool = False
     #: The code assumes that arrays with different numbers do not overlap, if one is written.
     span: int = 0
+
+    @property
+    def fields(self) -> abi.Fields:
+        return abi.memref(len(self.shape)) if self.is_array else abi.number(self.dtype)
 
 
 class Signature(NamedTuple):
@@ -80,7 +74,7 @@ def signature_of(function: Any) -> Signature:
     blocks = function.regions[0].blocks
     ends = (block.operations[-1].operation for block in blocks)
     results = next((list(end.operands) for end in ends if end.name.endswith(".return")), [])
-    if refused := [result.type for result in results if str(result.type) not in _DTYPES]:
+    if refused := [result.type for result in results if str(result.type) not in NUMPY_TYPES]:
         raise error_at(
             function,
             f"@{symbol} returns {refused[0]}, and an entry can return only numbers",
@@ -114,9 +108,9 @@ def _with_facts(function: Any, key: str, values: list[Any]) -> list[tuple[Any, d
 
 def _dtype(kind: Any, facts: dict[str, Any]) -> np.dtype[Any]:
     """MLIR's integers have no sign, and traced code keeps bool and fp8 in them too."""
-    own: np.dtype[Any] = np.dtype(_DTYPES[str(kind)])
+    own: np.dtype[Any] = np.dtype(NUMPY_TYPES[str(kind)])
     stated = [
-        np.dtype(each) for each in _DTYPES.values() if np.dtype(each).name == facts.get("dtype")
+        np.dtype(each) for each in NUMPY_TYPES.values() if np.dtype(each).name == facts.get("dtype")
     ]
     return stated[0] if stated and stated[0].itemsize == own.itemsize else own
 
@@ -124,7 +118,7 @@ def _dtype(kind: Any, facts: dict[str, Any]) -> np.dtype[Any]:
 def _parameter(function: Any, position: int, kind: Any, facts: dict[str, Any]) -> Parameter:
     is_array = isinstance(kind, ir.MemRefType)
     element = kind.element_type if is_array else kind
-    if str(element) not in _DTYPES:
+    if str(element) not in NUMPY_TYPES:
         raise error_at(
             function,
             f"@{symbol_name(function)} takes {kind}",

@@ -14,7 +14,7 @@ import numpy as np
 from nvdsl import config
 from nvdsl.device import Device, Image, LaunchShape
 from nvdsl.errors import ArgumentError, CompileError
-from nvdsl.runtime import devices, launch, tensor_maps
+from nvdsl.runtime import abi, devices, launch, tensor_maps
 from nvdsl.runtime.arrays import allocate, view_of
 from nvdsl.runtime.ordering import in_order
 from nvdsl.runtime.ptx_writes import written_names
@@ -27,7 +27,6 @@ _ENTRY = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^)]*)\))?([^{;]*)\{")
 _PARAMETER = re.compile(r"\.(bf|[bsuf])(8|16|32|64|128)\b.*?([\w$%]+)\s*(?:\[\s*(\d+)\s*\])?\s*$")
 _CLUSTER = re.compile(r"\.reqnctapercluster\s+(\d+(?:\s*,\s*\d+)*)")
 _TARGET = re.compile(r"\.target\s+sm_(\d+)(\d)(a?)")
-_POINTER_BYTES = 8
 _FLOATS = {
     ("f", 2): np.float16,
     ("bf", 2): ml_dtypes.bfloat16,
@@ -170,12 +169,12 @@ class PtxKernel:
             ):
                 if isinstance(mapped := values[offset], tensor_maps.MappedArray):
                     values[offset] = tensor_maps.encode(device, mapped._layout, view, address)
-                    if parameter.nbytes != _POINTER_BYTES:
+                    if parameter.nbytes != abi.POINTER.dtype.itemsize:
                         continue
                     maps.append(_uploaded(values[offset], device, handle))
                     address = maps[-1].address
-                values[offset] = address.to_bytes(_POINTER_BYTES, "little")
-            packed = launch.PackedParameters(
+                values[offset] = abi.POINTER.pack(address)
+            packed = abi.PackedParameters(
                 [each.pack(values) for each, values in zip(self._parameters, fields, strict=True)]
             )
             with in_order(handle, device, maps) if maps else contextlib.nullcontext():

@@ -1,8 +1,7 @@
-"""What every launch shares: its shape, the hardware's limits, and packed parameters."""
+"""What every launch shares: its shape, and the hardware's limits on that."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 import operator
@@ -153,11 +152,3 @@ def common_device(views: Sequence[ArrayView], names: Sequence[str]) -> Device | 
             )
         device, first = view.device, name
     return device
-
-
-class PackedParameters:
-    """Parameter values, and the table of pointers to them that a launch takes."""
-
-    def __init__(self, values: Sequence[bytes]) -> None:
-        self._table = (ctypes.c_char_p * len(values))(*values)
-        self.address = ctypes.addressof(self._table)

@@ -30,6 +30,10 @@ _DATA_TYPES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8,
 _UNSIGNED_DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 
 
+def data_type_of(dtype: np.dtype[Any]) -> int:
+    return _DATA_TYPES.get(dtype.name, _UNSIGNED_DATA_TYPES[dtype.itemsize])
+
+
 class BoxLayout(NamedTuple):
     """The part of a tensor map that a kernel is specialised on."""
 
@@ -46,7 +50,7 @@ class BoxLayout(NamedTuple):
 
     @property
     def data_type(self) -> int:
-        return _DATA_TYPES.get(self.dtype.name, _UNSIGNED_DATA_TYPES[self.dtype.itemsize])
+        return data_type_of(self.dtype)
 
 
 def box_layout(dtype: np.dtype[Any], rank: int, box: Any, swizzle: int | None) -> BoxLayout:

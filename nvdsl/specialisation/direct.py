@@ -2,48 +2,45 @@
 
 from __future__ import annotations
 
-import itertools
-import struct
-
-import numpy as np
+from typing import Any
 
 from nvdsl.device import Device, LaunchShape
-from nvdsl.runtime.launch import PackedParameters
+from nvdsl.runtime import abi
 from nvdsl.runtime.tensor_maps import MappedArray, encode
 from nvdsl.runtime.views import ArrayView
 from nvdsl.specialisation.arguments import Arguments
 from nvdsl.specialisation.builds import Build
-from nvdsl.specialisation.specs import NumberSpec
-
-_I64, _I32 = struct.Struct("q").pack, struct.Struct("i").pack
+from nvdsl.specialisation.specs import Spec
 
 
 def extent_parameters(array: ArrayView | MappedArray) -> list[bytes]:
-    if isinstance(array, ArrayView):
-        return list(map(_I64, (0, *array.shape, *array.strides)))
-    return list(map(_I32, array.shape))
+    fields = (abi.memref if isinstance(array, ArrayView) else abi.tensor_map)(len(array.shape))
+    strides = getattr(array, "strides", None)
+    values = abi.fill(fields, offset=0, size=array.shape, map_size=array.shape, stride=strides)
+    return [f.pack(value) for f, value in zip(fields, values, strict=True) if value is not None]
 
 
-def array_parameters(device: Device, array: ArrayView | MappedArray) -> list[bytes]:
-    if isinstance(array, ArrayView):
-        return [_I64(array.address)] * 2 + extent_parameters(array)
-    view = array._source
-    return [encode(device, array._layout, view, view.address), *extent_parameters(array)]
+def _values(device: Device, spec: Spec, value: Any) -> list[Any]:
+    if isinstance(value, ArrayView):
+        return abi.memref_values(value.address, 0, value.shape, value.strides)
+    if isinstance(value, MappedArray):
+        descriptor = encode(device, value._layout, value._source, value._source.address)
+        return abi.fill(spec.fields, descriptor=descriptor, map_size=value.shape)
+    return [value]
 
 
 def parameters(device: Device, build: Build, arguments: Arguments) -> list[list[bytes]]:
     """For each run-time argument, the values of its `.param`s."""
-    with np.errstate(over="ignore"):
-        return [
-            [spec.dtype._numpy.type(value).tobytes()]
-            if isinstance(spec, NumberSpec)
-            else array_parameters(device, value)
-            for spec, value in zip(build.traced.specs, arguments.values, strict=True)
-        ]
+    return [
+        list(map(abi.Field.pack, spec.fields, _values(device, spec, value)))
+        for spec, value in zip(build.traced.specs, arguments.values, strict=True)
+    ]
 
 
 def launch_directly(
     device: Device, build: Build, arguments: Arguments, shape: LaunchShape, stream: int
 ) -> None:
-    packed = PackedParameters([*itertools.chain(*parameters(device, build, arguments))])
+    packed = abi.PackedParameters(
+        [p for each in parameters(device, build, arguments) for p in each]
+    )
     device.launch(build.function_on(device), shape, packed.address, stream)

@@ -33,6 +33,7 @@ from nvdsl.language.memory.allocation import shared_plan
 from nvdsl.language.memory.buffers import Memory, Storage
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.target import device_target
+from nvdsl.runtime import abi
 from nvdsl.specialisation import limits
 from nvdsl.specialisation.arguments import Arguments, Parameters
 from nvdsl.specialisation.checked_builds import CheckedKernel
@@ -88,7 +89,7 @@ def trace_kernel(
             given = rebuild(arguments.structure, iter(received))
             _refuse_result(parameters.call(kernel._traceable(), given))
             create("gpu.return", [])
-            checks, inputs = recorded(), _integer_inputs(received)
+            checks, inputs = recorded(), _integer_inputs(arguments.specs, received)
         specs = tuple(map(_narrowed, arguments.specs, received))
         set_signature(function)
         _promise_read_only(function, specs, received, storages)
@@ -123,11 +124,8 @@ def _receive(name: str, spec: Spec, storage: Storage) -> Any:
         )
     if isinstance(spec, MapSpec):
         device_target("a tensor map", "tma")
-        descriptor = add_parameter(named_type(descriptor_type(spec.layout)), name)
-        sizes = [
-            wrap(add_parameter(named_type("i32"), f"{name}.size{axis}"), types.i32)
-            for axis in range(spec.array.rank)
-        ]
+        own = abi.declare(spec.fields, functools.partial(_map_parameter, name, spec))
+        (descriptor,), sizes = own["descriptor"], own["map_size"]
         with current().prologue():
             shape = [within(_not_negative(convert(s, types.i64)), 0, 2**31 - 1) for s in sizes]
         return TensorMap._parameter(spec.layout, shape, descriptor, storage)
@@ -148,14 +146,23 @@ def _receive(name: str, spec: Spec, storage: Storage) -> Any:
     return Tensor(memory, spec.element, shape, strides, whole=True)
 
 
-def _integer_inputs(received: list[Any]) -> list[Any]:
+def _map_parameter(name: str, spec: MapSpec, field: abi.Field) -> Any:
+    if field.role == "descriptor":
+        return add_parameter(named_type(descriptor_type(spec.layout)), name)
+    dtype = types.as_dtype(field.dtype)
+    return wrap(add_parameter(types.register_type(dtype), f"{name}.size{field.axis}"), dtype)
+
+
+def _integer_inputs(specs: list[Spec], received: list[Any]) -> list[Any]:
     """For each of the kernel's `.param`s, the run-time integer that it holds, or None."""
     inputs: list[Any] = []
-    for value in received:
-        if isinstance(value, Tensor):
-            inputs += [None, None, None, *value.shape, *value.strides]
+    for spec, value in zip(specs, received, strict=True):
+        if isinstance(spec, ArraySpec):
+            inputs += abi.fill(spec.fields, size=value.shape, stride=value.strides)
+        elif isinstance(spec, MapSpec):
+            inputs += abi.fill(spec.fields, map_size=value.shape)
         else:
-            inputs += [None, *value.shape] if isinstance(value, TensorMap) else [value]
+            inputs.append(value)
     return [v if isinstance(v, Value) and not v.dtype.is_float else None for v in inputs]
 
 

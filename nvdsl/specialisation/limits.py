@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from nvdsl.arch import ARCHITECTURES
-from nvdsl.device import TENSOR_MAP_BYTES
 from nvdsl.errors import ArgumentError, CompileError, MissingFeature
 from nvdsl.ir.target import Target
 from nvdsl.ir.trace import WARP
 from nvdsl.language.memory.allocation import SharedPlan
 from nvdsl.language.target import device_target
+from nvdsl.runtime import abi
 from nvdsl.runtime.tensor_maps import TMA_ALIGNMENT
-from nvdsl.specialisation.specs import ArraySpec, MapSpec, Spec
+from nvdsl.specialisation.specs import Spec
 
 MAX_PARAMETER_BYTES = 4096
-_MAP_ALIGNMENT = 64
 
 
 def check_target(target: Target) -> None:
@@ -43,15 +42,7 @@ def check_target(target: Target) -> None:
 
 
 def check_parameter_bytes(specs: Iterable[Spec]) -> None:
-    total = 0
-    for spec in specs:
-        if isinstance(spec, ArraySpec):
-            alignment, size = 8, 8 * (3 + 2 * spec.rank)
-        elif isinstance(spec, MapSpec):
-            alignment, size = _MAP_ALIGNMENT, TENSOR_MAP_BYTES + 4 * spec.array.rank
-        else:
-            alignment = size = spec.dtype.itemsize
-        total += -total % alignment + size
+    total = abi.parameter_bytes(field for spec in specs for field in spec.fields)
     if total > MAX_PARAMETER_BYTES:
         raise ArgumentError(
             f"the arguments take {total} bytes, and the limit is {MAX_PARAMETER_BYTES}",

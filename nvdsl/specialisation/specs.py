@@ -15,6 +15,7 @@ from nvdsl.ir.bindings import ir
 from nvdsl.language.core import kinds, types
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.printing.printf import has_run_time_part
+from nvdsl.runtime import abi
 from nvdsl.runtime.arrays import view_of
 from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.runtime.tensor_maps import BoxLayout, MappedArray
@@ -38,6 +39,20 @@ class ArraySpec(NamedTuple):
     def alignment(self) -> int:
         return VECTOR_BYTES if self.aligned else self.dtype.itemsize
 
+    @property
+    def fields(self) -> abi.Fields:
+        """The kernel's parameters for it."""
+        return abi.memref(self.rank)
+
+    @property
+    def host_fields(self) -> abi.Fields:
+        """A traced host program's parameters for it."""
+        return abi.in_span(self.rank, self.unit_stride, is_mapped=False)
+
+    @property
+    def array(self) -> ArraySpec:
+        return self
+
     def stride_multiples(self) -> list[int | None]:
         """What each stride is a multiple of; None for the one that is known to be 1."""
         outer = VECTOR_BYTES // self.dtype.itemsize if self.rows_aligned else 1
@@ -55,11 +70,23 @@ class MapSpec(NamedTuple):
     layout: BoxLayout
     array: ArraySpec
 
+    @property
+    def fields(self) -> abi.Fields:
+        return abi.tensor_map(self.array.rank)
+
+    @property
+    def host_fields(self) -> abi.Fields:
+        return abi.in_span(self.array.rank, self.array.unit_stride, is_mapped=True)
+
 
 class NumberSpec(NamedTuple):
     dtype: types.DType
     #: A Python float, which takes the type of the float that it meets.
     weak: bool = False
+
+    @property
+    def fields(self) -> abi.Fields:
+        return abi.number(self.dtype._numpy)
 
 
 Spec = ArraySpec | MapSpec | NumberSpec

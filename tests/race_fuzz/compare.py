@@ -7,7 +7,7 @@ from unittest import mock
 
 import nvdsl as nv
 from nvdsl.device import Image, LaunchShape
-from nvdsl.runtime.launch import PackedParameters
+from nvdsl.runtime.abi import PackedParameters
 from nvdsl.sim import Simulator
 from tests.race_fuzz.emit import emit
 from tests.race_fuzz.mistakes import with_a_mistake

@@ -7,7 +7,7 @@ import pytest
 
 import nvdsl as nv
 from nvdsl.device import Image, LaunchShape
-from nvdsl.runtime.launch import PackedParameters
+from nvdsl.runtime.abi import PackedParameters
 
 HEADER = ".version 9.0\n.target sm_90a\n.address_size 64\n"
 

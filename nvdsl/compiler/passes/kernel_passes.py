@@ -9,9 +9,9 @@ from nvdsl.device import TENSOR_MAP_BYTES
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.diagnostics import error_at
 from nvdsl.ir.rewriting import attribute, children, emit, find_ops, symbol_name
+from nvdsl.runtime.abi import TENSOR_MAP_ALIGNMENT
 
 TENSOR_MAP_TYPE = "!nvgpu.tensormap.descriptor"
-TENSOR_MAP_ALIGNMENT = 64
 #: The period of the 128-byte swizzle, which is computed from the shared address itself.
 DYNAMIC_SHARED_ALIGNMENT = 1024
 

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from nvdsl.device import Device
@@ -16,25 +15,13 @@ from nvdsl.host_program.engine import bridge
 from nvdsl.host_program.engine.runtime import Runtime
 from nvdsl.host_program.lowering.checks import result_type
 from nvdsl.host_program.lowering.pipeline import JIT_STEPS, launched_kernels, lower_host
+from nvdsl.host_program.lowering.types import NUMPY_TYPES
 from nvdsl.ir.bindings import execution_engine
 from nvdsl.ir.diagnostics import as_compile_errors, error_at, place_of
 from nvdsl.ir.rewriting import children, symbol_name
+from nvdsl.runtime import abi
 
-_FLOATS: dict[str, Any] = {
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "f32": np.float32,
-    "f64": np.float64,
-}
-_INTEGERS: dict[str, Any] = {
-    "i1": np.bool_,
-    "i8": np.int8,
-    "i16": np.int16,
-    "i32": np.int32,
-    "i64": np.int64,
-    "!llvm.ptr": np.uint64,
-}
-_SCALARS = _FLOATS | _INTEGERS
+_SCALARS = NUMPY_TYPES | {"!llvm.ptr": np.uint64}
 # PYFUNCTYPE keeps the GIL, and raises the exception that is pending on return.
 _PACKED_ENTRY = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
 
@@ -118,9 +105,9 @@ def running_place() -> Place | None:
 
 
 def _bits(kind: str, value: Any) -> int:
-    if kind in _FLOATS:
-        with np.errstate(over="ignore"):
-            return int.from_bytes(_FLOATS[kind](value).tobytes(), "little")
+    if kind.startswith(("f", "bf")):
+        (field,) = abi.number(np.dtype(_SCALARS[kind]))
+        return int.from_bytes(field.pack(value), "little")
     return operator.index(value)
 
 

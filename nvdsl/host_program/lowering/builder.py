@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from nvdsl.host_program.lowering import interface
-from nvdsl.host_program.lowering.types import byte_size
+from nvdsl.host_program.lowering.types import byte_size, llvm_type
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.diagnostics import place_of
 from nvdsl.ir.rewriting import emit
+from nvdsl.runtime import abi
 
 _COMPARISONS = {"==": 0, "!=": 1, "<": 2, "<=": 3, ">": 4, ">=": 5}
 
@@ -113,8 +114,26 @@ class Builder:
             whole = emit("llvm.insertvalue", kind, whole, value, position=position)
         return whole
 
-    def field(self, whole: Any, kind: Any, *path: int) -> Any:
-        return emit("llvm.extractvalue", kind, whole, position=ir.DenseI64ArrayAttr.get(path))
+    def memref_at(self, kind: Any, address: Any, sizes: list[Any], strides: list[Any]) -> Any:
+        """No op of the `memref` dialect makes one from an address, so this fills its descriptor."""
+        pointer = emit("llvm.inttoptr", self.pointer, self.as_i64(address))
+        sizes, strides = [*map(self.as_i64, sizes)], [*map(self.as_i64, strides)]
+        values = abi.memref_values(pointer, self.as_i64(0), sizes, strides)
+        fields = dict(zip(abi.memref_struct(kind.rank)[1], values, strict=True))
+        return self.cast(self.aggregate(llvm_type(kind), fields), kind)
+
+    def unpacked(self, memref: Any) -> list[Any]:
+        """The fields of a memref's descriptor."""
+        whole, rank = self.cast(memref, llvm_type(memref.type)), memref.type.rank
+        return [
+            emit(
+                "llvm.extractvalue",
+                self.pointer if field.role == "address" else self.i64,
+                whole,
+                position=ir.DenseI64ArrayAttr.get(position),
+            )
+            for field, position in zip(abi.memref(rank), abi.memref_struct(rank)[1], strict=True)
+        ]
 
     def cast(self, value: Any, kind: Any) -> Any:
         """Crosses between a type and its LLVM form. The conversion to LLVM cancels the cast."""

@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from nvdsl.compiler.passes.kernel_passes import TENSOR_MAP_ALIGNMENT
+import numpy as np
+
 from nvdsl.errors import CompileError
 from nvdsl.host_program.lowering.builder import Builder, Layout
 from nvdsl.host_program.lowering.types import (
     DESCRIPTOR_TYPE,
+    NUMPY_TYPES,
     TENSOR_MAP_VALUE,
     byte_size,
     convert_types,
@@ -32,15 +34,14 @@ from nvdsl.ir.rewriting import (
     operand_groups,
     replace,
 )
+from nvdsl.runtime.abi import TENSOR_MAP_ALIGNMENT
+from nvdsl.runtime.tensor_maps import data_type_of
 
 #: The module's attribute that lists, as `@module::@kernel`, what each kernel number means.
 KERNELS = "nvdsl.kernels"
 #: Marks the cast of a tensor map to the pointer that a partly lowered kernel declares.
 BY_VALUE = "nvdsl.by_value"
 
-# CUtensorMapDataType. Any other type is moved as unsigned integers of its size.
-_DATA_TYPES = {"i32": 3, "si32": 3, "i64": 5, "si64": 5, "f16": 6, "f32": 7, "f64": 8, "bf16": 9}
-_DATA_TYPES_BY_SIZE = {1: 0, 2: 1, 4: 2, 8: 4}
 # The descriptor type's parameters, each with its values in the order of the driver's enumeration.
 _DESCRIPTOR_MODES = {
     "interleave": ("none", "interleave_16b", "interleave_32b"),
@@ -119,12 +120,8 @@ class _Lowering(Builder):
             -1 if buffer is None else buffer.value,
             "" if name is None else name.value,
         )
-        pointer = emit("llvm.inttoptr", self.pointer, address)
-        fields: dict[Any, Any] = {(0,): pointer, (1,): pointer, (2,): self.as_i64(0)}
-        for axis, size in enumerate(sizes):
-            fields[3, axis] = self.as_i64(size)
-            fields[4, axis] = self.as_i64(self.fold("muli", 1, *sizes[axis + 1 :]))
-        memref = self.cast(self.aggregate(llvm_type(kind), fields), kind)
+        strides = [self.fold("muli", 1, *sizes[axis + 1 :]) for axis in range(kind.rank)]
+        memref = self.memref_at(kind, address, sizes, strides)
         if len(op.results) == 1 and not dependencies:
             return [memref]
         with self._queued(dependencies, len(op.results) == 2) as stream:
@@ -227,14 +224,9 @@ class _Lowering(Builder):
                 f"a kernel cannot take {kind}, whose sizes stay in the host's memory",
                 "Cast it to a ranked memref before the launch.",
             )
-        lowered = self.cast(argument, llvm_type(kind))
-        if not isinstance(kind, ir.MemRefType):
-            return [lowered]
-        return [
-            *(self.field(lowered, self.pointer, part) for part in (0, 1)),
-            self.field(lowered, self.i64, 2),
-            *(self.field(lowered, self.i64, p, axis) for p in (3, 4) for axis in range(kind.rank)),
-        ]
+        if isinstance(kind, ir.MemRefType):
+            return self.unpacked(argument)
+        return [self.cast(argument, llvm_type(kind))]
 
     def create_descriptor(self, op: Any) -> list[Any]:
         tensor, *box = op.operands
@@ -339,10 +331,9 @@ def _contiguous_axes(kind: Any) -> int:
 def _data_type(op: Any, element: Any) -> int:
     if (given := attribute(op, "nvdsl.data_type")) is not None:
         return int(given.value)
-    data_type = _DATA_TYPES.get(str(element), _DATA_TYPES_BY_SIZE.get(byte_size(element)))
-    if data_type is None:
+    if byte_size(element) > 8:
         raise error_at(op, f"a tensor map cannot have elements of type {element}")
-    return data_type
+    return data_type_of(np.dtype(NUMPY_TYPES.get(str(element), f"u{byte_size(element)}")))
 
 
 _RULES: dict[str, Callable[[_Lowering, Any], list[Any]]] = {

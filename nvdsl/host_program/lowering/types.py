@@ -5,15 +5,31 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import ml_dtypes
+import numpy as np
+
 from nvdsl.compiler.passes.kernel_passes import TENSOR_MAP_TYPE
 from nvdsl.device import TENSOR_MAP_BYTES
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.rewriting import all_ops, defined_values
+from nvdsl.runtime import abi
 
 TENSOR_MAP_VALUE = f"!llvm.array<{TENSOR_MAP_BYTES // 8} x i64>"
 #: Where `nvgpu.tma.create.descriptor` keeps the type that its result had.
 DESCRIPTOR_TYPE = "nvdsl.descriptor_type"
+
+#: By the name of MLIR's type.
+NUMPY_TYPES: dict[str, Any] = {
+    "i1": np.bool_,
+    "index": np.int64,
+    **{f"{sign}i{bits}": f"int{bits}" for sign in ("", "s") for bits in (8, 16, 32, 64)},
+    **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "bf16": ml_dtypes.bfloat16,
+    "f8E4M3FN": ml_dtypes.float8_e4m3fn,
+    "f8E5M2": ml_dtypes.float8_e5m2,
+}
 
 _HANDLES = ("!gpu.async.token", "!async.token", "!async.group")
 
@@ -51,8 +67,7 @@ def convert_types(module: Any) -> None:
 def llvm_type(kind: Any) -> Any:
     """The type that MLIR's conversion to the LLVM dialect gives a value."""
     if isinstance(kind, ir.MemRefType):
-        axes = f", array<{kind.rank} x i64>" * 2 if kind.rank else ""
-        return ir.Type.parse(f"!llvm.struct<(ptr, ptr, i64{axes})>")
+        return ir.Type.parse(abi.memref_struct(kind.rank)[0])
     if isinstance(kind, ir.UnrankedMemRefType):
         return ir.Type.parse("!llvm.struct<(i64, ptr)>")
     if isinstance(kind, ir.ComplexType):
