@@ -60,7 +60,10 @@ class Traceable:
         self._rewritten: Any = None
 
     def _traceable(self) -> Callable[..., Any]:
-        current().keep(self, self._refuse_captured_arrays)
+        entered = current().surroundings.entered
+        if self not in entered:
+            self._refuse_captured_arrays()
+            entered.add(self)
         function: Any = self.__wrapped__
         if self._source.code is not function.__code__:
             self._source, self._rewritten = Source(function), None

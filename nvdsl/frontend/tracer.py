@@ -13,7 +13,7 @@ from nvdsl.frontend import unchecked_code
 from nvdsl.frontend.captured_state.guards import Guards
 from nvdsl.frontend.captured_state.holders import ArrayHolder
 from nvdsl.frontend.captured_state.walk import Captured
-from nvdsl.frontend.control_flow.state import Surroundings, watch
+from nvdsl.frontend.control_flow.state import Surroundings
 from nvdsl.frontend.diagnosis import explained
 from nvdsl.ir.bindings import ir, new_context
 from nvdsl.ir.target import Target
@@ -71,9 +71,9 @@ class Tracer:
     @contextlib.contextmanager
     def tracing(self, target: Target | None, symbols: Any, entry: Any) -> Iterator[Trace]:
         captured = self._captured
-        trace, known = Trace(target, symbols, entry, watch), Surroundings(captured)
+        known = Surroundings(captured)
+        trace = Trace(target, symbols, entry, known)
         with explained(self._place, trace, known.reasons), trace.active():
-            trace.keep(Surroundings, lambda: known)
             with captured.arrays.watched(), unchecked_code.watched(captured.inquiring):
                 yield trace
                 trace.require_innermost(trace.body)

@@ -26,13 +26,8 @@ from nvdsl.specialisation.builds import Build
 from nvdsl.specialisation.specs import ArraySpec, MapSpec, Spec
 
 
-def launched() -> dict[Build, str]:
-    """The kernels that the program launches, each with the name of its `gpu.module` there."""
-    return current().keep(Build, dict)
-
-
 def _symbol(build: Build) -> Any:
-    known, traced = launched(), build.traced
+    known, traced = current().launched, build.traced
     if build not in known:
         namesakes = sum(other.traced.name == traced.name for other in known)
         known[build] = f"{traced.name}_module{namesakes or ''}"

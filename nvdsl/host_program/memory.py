@@ -60,7 +60,11 @@ class Queue:
 
 
 def queue() -> Queue:
-    return current().keep(Queue, Queue)
+    trace = current()
+    if trace.queue is None:
+        with trace.prologue():
+            trace.queue = Queue()
+    return trace.queue
 
 
 class Buffer(Memory):

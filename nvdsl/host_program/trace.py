@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from nvdsl.errors import CompileError, Place
 from nvdsl.frontend.captured_state.guards import Guards
 from nvdsl.frontend.tracer import Tracer, add_parameter, add_symbol, new_module, set_signature
-from nvdsl.host_program.launch import launched
 from nvdsl.host_program.memory import Buffer, bytes_type, free_temporaries, queue
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import create, emit, integer_attribute, named_type
@@ -33,7 +32,6 @@ from nvdsl.specialisation.specs import ArraySpec, NumberSpec, Spec
 
 RESULT_BYTES = 8
 #: The key under which a host trace keeps the architecture that its kernels are compiled for.
-ARCH = "arch"
 
 
 class Returned(NamedTuple):
@@ -89,7 +87,7 @@ def trace_program(
     with new_module(place) as module:
         function, entry = add_symbol("func.func", entry_name, module.body)
         with tracer.tracing(None, module.body, entry) as trace:
-            trace.keep(ARCH, lambda: arch)
+            trace.launch_arch = arch
             spans = [
                 add_parameter(bytes_type(), f"{arguments.names[min(span.members)]}.bytes")
                 for span in arguments.spans
@@ -118,7 +116,7 @@ def trace_program(
                 if span.on_host
             ]
             _copy_back(copies)
-            kernels = launched()
+            kernels = trace.launched
             create("func.return", [])
         set_signature(function)
         free_temporaries(function)

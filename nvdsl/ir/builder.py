@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import enum
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,11 +13,15 @@ from nvdsl.ir.trace import current
 
 
 class _Dialect:
+    """A dialect's op builders and, as they are, its enumerations, which the builders accept."""
+
     def __init__(self, module: Any) -> None:
         self._module = module
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    def __getattr__(self, name: str) -> Any:
         builder = getattr(self._module, name)
+        if isinstance(builder, enum.EnumType):
+            return builder
 
         def build(*operands: Any, **attributes: Any) -> Any:
             trace = current()
@@ -29,6 +33,7 @@ class _Dialect:
         return build
 
 
+arith = _Dialect(bindings.arith)
 gpu = _Dialect(bindings.gpu)
 llvm = _Dialect(bindings.llvm)
 memref = _Dialect(bindings.memref)
@@ -63,21 +68,26 @@ def emit(name: str, operands: Sequence[Any], result: Any, **attributes: Any) -> 
     return create(name, operands, [result], **attributes).results[0]
 
 
-def attribute(spelling: str) -> Any:
-    """An enumeration's value. The bindings offer no constructor for most of them."""
-    return current().keep(spelling, functools.partial(ir.Attribute.parse, spelling))
-
-
 def named_type(spelling: str) -> Any:
-    return current().keep(spelling, functools.partial(ir.Type.parse, spelling))
+    return ir.Type.parse(spelling)
+
+
+def enum_attribute(kind: str, member: enum.Enum) -> Any:
+    """For `create`, or for a type. `kind` is the attribute's name in MLIR's ODS."""
+    return ir.AttrBuilder.get(kind)(member, None)
+
+
+def linkage(member: enum.Enum) -> Any:
+    """The bindings have `llvm.Linkage`, and no builder for its attribute."""
+    return ir.Attribute.parse(f"#llvm.linkage<{member}>")
 
 
 def integer_attribute(value: int, bits: int = 64) -> Any:
     return ir.IntegerAttr.get(ir.IntegerType.get_signless(bits), value)
 
 
-def pointer_type(address_space: int = 0) -> Any:
-    return named_type(f"!llvm.ptr<{address_space}>")
+def pointer_type(space: int = 0) -> Any:
+    return named_type(f"!llvm.ptr<{space}>")
 
 
 def struct_type(members: Sequence[Any]) -> Any:

@@ -14,12 +14,30 @@ from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from nvdsl.errors import CompileError, Place
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.target import Target
 
+if TYPE_CHECKING:
+    from nvdsl.frontend.control_flow.state import Surroundings
+    from nvdsl.host_program.memory import Queue
+    from nvdsl.language.core.affine import AffineExpr, Unknown
+    from nvdsl.language.core.bounds import Region
+    from nvdsl.language.core.checks import Check
+    from nvdsl.language.core.in_place import Update
+    from nvdsl.language.core.range_analysis import Bounds
+    from nvdsl.language.core.types import DType
+    from nvdsl.language.core.values import Scalar
+    from nvdsl.language.memory.allocation import SharedPlan
+    from nvdsl.language.memory.buffers import Storage
+    from nvdsl.language.mma.wgmma import History
+    from nvdsl.language.threads.mbarriers import MBarriers
+    from nvdsl.language.threads.registers import RegisterBudget
+    from nvdsl.specialisation.builds import Build
+
+K = TypeVar("K")
 T = TypeVar("T")
 
 MAX_OPERATIONS = 100_000
@@ -60,22 +78,53 @@ class Scope:
 
 @dataclass(eq=False)
 class Trace:
-    """One kernel or host program being traced. `target` is None for a host program."""
+    """One kernel or host program being traced. `target` is None for a host program.
+
+    A feature that keeps state for a whole trace has a field here, which it alone fills.
+    """
 
     target: Target | None
     #: The body of the module that holds the function, for globals.
     symbols: Any
     entry: Any
-    #: Takes a snapshot of what an object can reach. The result names what has changed since.
-    watch: Callable[[Any], Callable[[], str | None]]
+    #: The front end's view of the Python objects that the function can reach.
+    surroundings: Surroundings
     operations: int = 0
     #: Run when the function's body is done, for choices that depend on all of it.
     finishers: list[Callable[[], None]] = field(default_factory=list)
+    #: For the function's op.
     attributes: dict[str, Any] = field(default_factory=dict)
+
+    # Values in the prologue: see `hoisted`.
+    constants: dict[tuple[DType, str], Scalar] = field(default_factory=dict)
+    index_constants: dict[int, Any] = field(default_factory=dict)
+    constant_data: dict[bytes, Any] = field(default_factory=dict)
+    deferred: dict[Unknown, Any] = field(default_factory=dict)
+
+    # Range analysis, and the checks that it could not remove.
+    expressions: dict[Hashable, AffineExpr] = field(default_factory=dict)
+    regions: dict[Scope, Region] = field(default_factory=dict)
+    bounds: dict[Region | None, Bounds] = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
+    in_place_updates: dict[Place, list[Update]] = field(default_factory=dict)
+
+    # Kernels. Each is made at its first use.
+    shared_plan: SharedPlan | None = None
+    register_budget: RegisterBudget | None = None
+    wgmma_history: History | None = None
+    warpgroup_barriers: MBarriers | None = None
+    #: One storage for all the arguments that may alias.
+    aliased_arguments: Storage | None = None
+
+    # Host programs.
+    #: What the kernels that it launches are compiled for.
+    launch_arch: str = ""
+    #: Those kernels, each with the name of its `gpu.module`.
+    launched: dict[Build, str] = field(default_factory=dict)
+    queue: Queue | None = None
 
     def __post_init__(self) -> None:
         self._locations: dict[tuple[str, int], Any] = {}
-        self._kept: dict[Hashable, Any] = {}
         # Operations that every region may use go in front of this one.
         self._marker = ir.Operation.create(
             "llvm.mlir.undef", [ir.IntegerType.get_signless(1)], ip=ir.InsertionPoint(self.entry)
@@ -152,13 +201,12 @@ class Trace:
         """Emits at the top of the function, where every thread runs and every region can see."""
         return self.inside(self._prologue)
 
-    def keep(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Makes something once in a trace. Its operations go in the prologue."""
-        if key not in self._kept:
+    def hoisted(self, table: dict[K, T], key: K, make: Callable[[], T]) -> T:
+        """`table[key]`, which is made in the prologue at its first use."""
+        if key not in table:
             with self.prologue():
-                self._kept[key] = make()
-        kept: T = self._kept[key]
-        return kept
+                table[key] = make()
+        return table[key]
 
 
 def tracing() -> Trace | None:

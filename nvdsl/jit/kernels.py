@@ -14,7 +14,7 @@ from nvdsl.errors import ArgumentError, CompileError, Error
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.host_program.launch import by_alignment, emit_launch
 from nvdsl.host_program.programs import Program, placement_of
-from nvdsl.host_program.trace import ARCH, integer_parameter, trace_program
+from nvdsl.host_program.trace import integer_parameter, trace_program
 from nvdsl.ir.target import Target
 from nvdsl.ir.trace import current, tracing
 from nvdsl.jit.compiled import CompiledKernel
@@ -194,7 +194,7 @@ class Kernel(EntryPoint):
             self._shortcuts.learn(geometry, arguments, device, build)
 
     def _emit(self, shape: LaunchShape, /, *args: Any, **kwargs: Any) -> None:
-        arguments, arch = self._bind(args, kwargs), current().keep(ARCH, str)
+        arguments, arch = self._bind(args, kwargs), current().launch_arch
 
         def launch_with(arguments: Arguments) -> None:
             build = self._build(arguments, shape.block, shape.cluster, arch)

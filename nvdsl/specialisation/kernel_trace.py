@@ -25,7 +25,6 @@ from nvdsl.ir.trace import current
 from nvdsl.language.copy.tma import TensorMap, descriptor_type
 from nvdsl.language.core import types
 from nvdsl.language.core.bounds import MAX_SIZE, within
-from nvdsl.language.core.checks import recorded
 from nvdsl.language.core.conversion import convert, from_index, raw_index
 from nvdsl.language.core.indices import Deferred
 from nvdsl.language.core.values import Value, describe, raw, wrap
@@ -89,7 +88,7 @@ def trace_kernel(
             given = rebuild(arguments.structure, iter(received))
             _refuse_result(parameters.call(kernel._traceable(), given))
             create("gpu.return", [])
-            checks, inputs = recorded(), _integer_inputs(arguments.specs, received)
+            checks, inputs = trace.checks, _integer_inputs(arguments.specs, received)
         specs = tuple(map(_narrowed, arguments.specs, received))
         set_signature(function)
         _promise_read_only(function, specs, received, storages)

@@ -19,7 +19,8 @@ from nvdsl.frontend.control_flow.generators import refuse_clean_up
 from nvdsl.frontend.control_flow.state import Slot, surroundings
 from nvdsl.frontend.rewrite.liveness import Site
 from nvdsl.frontend.rewrite.syntax import RESULT, is_flag
-from nvdsl.ir.builder import attribute, create, intrinsic
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import create, intrinsic
 from nvdsl.ir.trace import Scope, current
 from nvdsl.language.core import affine, types
 from nvdsl.language.core.arithmetic import logical_not, require, where
@@ -250,7 +251,7 @@ class _CountedLoop(_Loop):
         bounds = [raw(convert(b, self._counter_type)) for b in (loop.start, loop.stop, loop.step)]
         results, attributes = [value.type for value in initial], _annotation(loop)
         if not self._counter_type.is_signed:
-            attributes["unsignedCmp"] = attribute("unit")
+            attributes["unsignedCmp"] = ir.UnitAttr.get()
         self._operation = create("scf.for", bounds + initial, results, regions=1, **attributes)
         return self._operation.regions[0].blocks.append(bounds[0].type, *results)
 
@@ -331,4 +332,4 @@ def _annotation(loop: Range | None) -> dict[str, Any]:
     if loop is None or loop.unroll_factor is None:
         return {}
     setting = "disable = true" if loop.unroll_factor == 1 else f"count = {loop.unroll_factor} : i32"
-    return {"loop_annotation": attribute(f"#llvm.loop_annotation<unroll = <{setting}>>")}
+    return {"loop_annotation": ir.Attribute.parse(f"#llvm.loop_annotation<unroll = <{setting}>>")}

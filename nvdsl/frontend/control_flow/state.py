@@ -82,6 +82,8 @@ class Surroundings:
     reasons: dict[str, tuple[str, str, Place]] = field(default_factory=dict)
     #: The classes' attributes that a merge has copied into an instance.
     defaults: dict[tuple[type, str], tuple[Any, Place]] = field(default_factory=dict)
+    #: The kernel and the helpers that have been called.
+    entered: set[object] = field(default_factory=set)
 
     def check(self) -> None:
         self.aliases.check()
@@ -94,17 +96,15 @@ class Surroundings:
                     place,
                 )
 
+    def watch(self, root: Any) -> Callable[[], str | None]:
+        """Returns a function that names what has changed since, of all that `root` can reach."""
+        reach = Reach([("self", root)], self.captured.objects)
+        before = [(holder, holder.read()) for holder in reach.holders]
+        return lambda: next((h.label for h, held in before if not h.holds(held)), None)
+
 
 def surroundings() -> Surroundings:
-    known: Surroundings = current().keep(Surroundings, lambda: Surroundings(Captured()))
-    return known
-
-
-def watch(root: Any) -> Callable[[], str | None]:
-    """Returns a function that names a variable or an object within reach which has changed."""
-    reach = Reach([("self", root)], surroundings().captured.objects)
-    before = [(holder, holder.read()) for holder in reach.holders]
-    return lambda: next((holder.label for holder, held in before if not holder.holds(held)), None)
+    return current().surroundings
 
 
 class State:

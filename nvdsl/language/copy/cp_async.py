@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import attribute, nvvm
+from nvdsl.ir.builder import nvvm
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import maximum, minimum, where
 from nvdsl.language.core.conversion import integer, raw_integer, static_integer
@@ -56,9 +56,7 @@ def copy_async(destination: Tensor, source: Tensor, *, count: Any = None) -> Non
             "states what the compiler cannot see.",
         )
     # Only whole 16-byte copies may pass by L1.
-    caching = attribute(
-        f"#nvvm<load_cache_modifier {'cg' if width * size == VECTOR_BYTES else 'ca'}>"
-    )
+    caching = nvvm.LoadCacheModifierKind["CG" if width * size == VECTOR_BYTES else "CA"]
     for first in range(0, length, width):
         read = None
         if count is not None:

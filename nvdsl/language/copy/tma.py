@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import attribute, nvgpu, nvvm, pointer_type
+from nvdsl.ir.builder import nvgpu, nvvm, pointer_type
 from nvdsl.ir.trace import current, tracing
 from nvdsl.language.core import types
 from nvdsl.language.core.conversion import choice, integer, raw_index, raw_integer, static_integer
@@ -200,7 +200,7 @@ class TensorMap(MappedArray):
                 nvvm.cp_async_bulk_tensor_reduce(
                     cast(descriptor, pointer_type()),
                     tile._memory.pointer(offset),
-                    attribute(f"#nvvm.tma_redux_kind<{reduce}>"),
+                    nvvm.TMAReduxKind[reduce.upper()],
                     [raw_integer(coordinate, "a coordinate") for coordinate in where],
                 )
         nvvm.cp_async_bulk_commit_group()
@@ -228,8 +228,6 @@ def fence_async_proxy(space: str = "shared") -> None:
     """
     device_target("nv.fence_async_proxy", "tma")
     if choice(space, "space", ("shared", "global")) == "global":
-        nvvm.fence_proxy(attribute("#nvvm.proxy_kind<async.global>"))
+        nvvm.fence_proxy(nvvm.ProxyKind.async_global)
     else:
-        nvvm.fence_proxy(
-            attribute("#nvvm.proxy_kind<async.shared>"), space=attribute("#nvvm.shared_space<cta>")
-        )
+        nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)

@@ -102,8 +102,10 @@ def applied(
     operation: Callable[..., Any] | str, tag: Hashable, multiple: int, *operands: AffineExpr
 ) -> AffineExpr:
     """The same operation on the same operands gives the same unknown."""
-    key = (operation, tag, operands)
-    return current().keep(key, lambda: of(Unknown(multiple, operation, operands, tag)))
+    known, key = current().expressions, (operation, tag, operands)
+    if key not in known:
+        known[key] = of(Unknown(multiple, operation, operands, tag))
+    return known[key]
 
 
 def select(condition: AffineExpr, if_true: AffineExpr, if_false: AffineExpr) -> AffineExpr:

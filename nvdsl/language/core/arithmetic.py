@@ -11,7 +11,7 @@ import numpy as np
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import attribute, create, emit, integer_attribute
+from nvdsl.ir.builder import arith, create, emit, enum_attribute
 from nvdsl.language.core import affine, types, values
 from nvdsl.language.core.checks import check
 from nvdsl.language.core.conversion import (
@@ -28,14 +28,14 @@ from nvdsl.language.core.values import Value, VectorLayout, expr_of, is_literal,
 
 Operation = Callable[[Any, Any], Any]
 
-# For signed integers, unsigned integers and floats.
-_PREDICATES: dict[Operation, tuple[int, int, int]] = {
-    operator.eq: (0, 0, 1),
-    operator.ne: (1, 1, 13),
-    operator.lt: (2, 6, 4),
-    operator.le: (3, 7, 5),
-    operator.gt: (4, 8, 2),
-    operator.ge: (5, 9, 3),
+# Members of `CmpIPredicate` for signed and for unsigned integers, and of `CmpFPredicate`.
+_PREDICATES: dict[Operation, tuple[str, str, str]] = {
+    operator.eq: ("eq", "eq", "OEQ"),
+    operator.ne: ("ne", "ne", "UNE"),
+    operator.lt: ("slt", "ult", "OLT"),
+    operator.le: ("sle", "ule", "OLE"),
+    operator.gt: ("sgt", "ugt", "OGT"),
+    operator.ge: ("sge", "uge", "OGE"),
 }
 _BITWISE = {operator.and_: "arith.andi", operator.or_: "arith.ori", operator.xor: "arith.xori"}
 _INTEGER = {operator.add: "arith.addi", operator.sub: "arith.subi", operator.mul: "arith.muli"}
@@ -136,10 +136,11 @@ def _is_flag(operand: Any) -> bool:
 
 def _compare(operation: Operation, a: Value, b: Value) -> Any:
     signed, unsigned, real = _PREDICATES[operation]
-    name = "arith.cmpf" if a.dtype.is_float else "arith.cmpi"
-    predicate = real if a.dtype.is_float else signed if a.dtype.is_signed else unsigned
-    result = values.mlir_type(bool_, a._layout)
-    mlir = emit(name, [raw(a), raw(b)], result, predicate=integer_attribute(predicate))
+    if a.dtype.is_float:
+        mlir = arith.cmpf(arith.CmpFPredicate[real], raw(a), raw(b))
+    else:
+        predicate = arith.CmpIPredicate[signed if a.dtype.is_signed else unsigned]
+        mlir = arith.cmpi(predicate, raw(a), raw(b))
     return wrap(mlir, bool_, a._layout)
 
 
@@ -169,7 +170,8 @@ def _float_binary(operation: Operation, a: Any, b: Any, known: float | None) -> 
         # Python's own floats round at each step, and `int(i * h + 0.5)` can tell.
         return apply(_FLOAT[operation], a, b)
     if operation in _FLOAT:
-        return apply(_FLOAT[operation], a, b, fastmath=attribute("#arith.fastmath<contract>"))
+        contract = enum_attribute("Arith_FastMathAttr", arith.FastMathFlags.contract)
+        return apply(_FLOAT[operation], a, b, fastmath=contract)
     if operation is operator.truediv:
         return apply("arith.divf", a, b)
     if operation not in (operator.floordiv, operator.mod, operator.pow):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import attribute, create, intrinsic
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import create, intrinsic
 from nvdsl.language.core.arithmetic import apply
 from nvdsl.language.core.conversion import common_dtype, raw_integer, unify
 from nvdsl.language.core.types import register_type, u32
@@ -30,14 +31,14 @@ def popcount(x: Any) -> Any:
 def leading_zeros(x: Any) -> Any:
     """How many zeros stand above the highest set bit; the type's width for 0."""
     return apply(
-        "llvm.intr.ctlz", *_integers("leading_zeros", x), is_zero_poison=attribute("false")
+        "llvm.intr.ctlz", *_integers("leading_zeros", x), is_zero_poison=ir.BoolAttr.get(False)
     )
 
 
 def trailing_zeros(x: Any) -> Any:
     """How many zeros stand below the lowest set bit; the type's width for 0."""
     return apply(
-        "llvm.intr.cttz", *_integers("trailing_zeros", x), is_zero_poison=attribute("false")
+        "llvm.intr.cttz", *_integers("trailing_zeros", x), is_zero_poison=ir.BoolAttr.get(False)
     )
 
 

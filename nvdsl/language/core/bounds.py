@@ -29,8 +29,10 @@ def regions() -> tuple[Region, ...]:
     trace = current()
 
     def region_of(scope: Scope) -> Region:
-        test, holds = scope.condition or (True, True)
-        return trace.keep((Region, scope), lambda: Region(expr_of(test), holds))
+        if scope not in trace.regions:
+            test, holds = scope.condition or (True, True)
+            trace.regions[scope] = Region(expr_of(test), holds)
+        return trace.regions[scope]
 
     return tuple(map(region_of, list(trace.scope.outwards())[-2::-1]))
 
@@ -38,7 +40,7 @@ def regions() -> tuple[Region, ...]:
 def known() -> Bounds:
     """What is known where the trace now is."""
     trace = current()
-    by_region: dict[Region | None, Bounds] = trace.keep(Bounds, dict)
+    by_region = trace.bounds
     if not by_region:
         by_region[None] = Bounds(index_bounds(trace.target) if trace.target else {})
     bounds = by_region[None]

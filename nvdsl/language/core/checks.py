@@ -66,11 +66,6 @@ def is_check(operation: Any) -> bool:
     return bool(is_call and operation.attributes["callee"].value == CHECK_FUNCTION)
 
 
-def recorded() -> list[Check]:
-    """The checks of the kernel being traced, by their numbers."""
-    return current().keep(Check, list)
-
-
 def check(
     condition: Any, cause: str, remedy: str = "", *numbers: Any, buffer: str | None = None
 ) -> Emitted | None:
@@ -88,7 +83,7 @@ def check(
         message = cause.partition("{}")[0].rsplit(": ", 1)[0] if numbers else cause
         operation = create("cf.assert", [raw(holds)], msg=ir.StringAttr.get(message))
     else:
-        table, path = recorded(), bounds.regions()
+        table, path = trace.checks, bounds.regions()
         dtypes = tuple(getattr(number, "dtype", None) for number in numbers)
         shown = [raw(convert(number, types.i64)) for number in (len(table), *numbers, 0, 0)[:3]]
         table.append(Check(expr_of(holds), path, cause, remedy, user_place(), dtypes, buffer))

@@ -6,7 +6,7 @@ from typing import Any
 
 from nvdsl.ir import bindings
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import attribute, llvm, named_type, pointer_type
+from nvdsl.ir.builder import linkage, llvm, named_type, pointer_type
 from nvdsl.ir.trace import current
 
 
@@ -19,7 +19,7 @@ def constant_data(data: bytes) -> Any:
         bindings.llvm.GlobalOp(
             named_type(f"!llvm.array<{len(data)} x i8>"),
             name,
-            attribute("#llvm.linkage<internal>"),
+            linkage(llvm.Linkage.Internal),
             constant=True,
             value=ir.StringAttr.get(data),
             alignment=8,
@@ -27,4 +27,4 @@ def constant_data(data: bytes) -> Any:
         )
         return llvm.mlir_addressof(pointer_type(), name)
 
-    return trace.keep(("data", data), declare)
+    return trace.hoisted(trace.constant_data, data, declare)

@@ -11,7 +11,7 @@ import numpy as np
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import assembly, emit, integer_attribute, intrinsic, named_type
+from nvdsl.ir.builder import arith, assembly, emit, intrinsic, named_type
 from nvdsl.ir.trace import current
 from nvdsl.language.core import affine, types, values
 from nvdsl.language.core.types import DType, bool_, f16, f32, f64, i64
@@ -31,7 +31,6 @@ _FP8_FORMATS: dict[DType, tuple[str, float, int]] = {
     types.f8e4m3: ("e4m3x2", float(np.nextafter(np.float32(464), np.float32(465))), 0x7F),
     types.f8e5m2: ("e5m2x2", 61440.0, 0x7C),
 }
-_NOT_EQUAL_OR_UNORDERED = 13
 _EXACT_IN_F64 = 2**53
 
 
@@ -83,8 +82,10 @@ def convert(value: Any, dtype: DType) -> Any:
     result = mlir_type(dtype, layout)
     if dtype is bool_:
         operands = [raw(value), raw(values.broadcast(constant(0, source), layout))]
-        name, test = ("cmpf", _NOT_EQUAL_OR_UNORDERED) if source.is_float else ("cmpi", 1)
-        mlir = emit(f"arith.{name}", operands, result, predicate=integer_attribute(test))
+        if source.is_float:
+            mlir = arith.cmpf(arith.CmpFPredicate.UNE, *operands)
+        else:
+            mlir = arith.cmpi(arith.CmpIPredicate.ne, *operands)
     elif source.is_float and dtype.is_float:
         if source.bits == dtype.bits:
             return convert(convert(value, f32), dtype)
@@ -322,7 +323,7 @@ def raw_index(value: Any) -> Any:
     make = functools.partial(
         emit, "arith.constant", [], index, value=ir.IntegerAttr.get(index, value)
     )
-    return current().keep(("index", value), make)
+    return current().hoisted(current().index_constants, value, make)
 
 
 def from_index(mlir: Any, expr: affine.AffineExpr | None = None) -> Any:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from nvdsl.arch import Feature
 from nvdsl.device import Dim3
-from nvdsl.ir.builder import attribute, gpu, named_type, nvvm
+from nvdsl.ir.builder import gpu, named_type, nvvm
 from nvdsl.ir.target import Target
 from nvdsl.ir.trace import WARP, WARPGROUP, Scope, current
 from nvdsl.language.core import affine, types
@@ -44,7 +44,7 @@ class Deferred(Scalar):
 
     @property
     def _mlir(self) -> Any:
-        return current().keep(self._unknown, lambda: raw(self._make()))
+        return current().hoisted(current().deferred, self._unknown, lambda: raw(self._make()))
 
 
 class _Builtin(Deferred):
@@ -86,7 +86,7 @@ class Index3:
 
 def _special_registers(name: str, builder: str, needs: Feature | None = None) -> Index3:
     def read(axis: str) -> Any:
-        return from_index(getattr(gpu, builder)(attribute(f"#gpu<dim {axis}>")))
+        return from_index(getattr(gpu, builder)(gpu.Dimension[axis]))
 
     return Index3(
         [_Builtin(name, functools.partial(read, axis), needs) for axis in "xyz"].__getitem__
@@ -112,7 +112,7 @@ def _uniform_group(threads: int) -> Any:
     """ptxas takes a shuffle's result as uniform, and keeps what follows in uniform registers."""
     group = raw(convert(thread_rank // threads, types.u32))
     mask, lane, clamp = (raw(constant(c, types.u32)) for c in (FULL_MASK, 0, WARP - 1))
-    kind = attribute("#nvvm<shfl_kind idx>")
+    kind = nvvm.ShflKind.idx
     return convert(
         wrap(nvvm.shfl_sync(group.type, mask, group, lane, clamp, kind), types.u32), types.i64
     )

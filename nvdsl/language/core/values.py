@@ -366,7 +366,8 @@ def constant(number: PythonNumber, dtype: DType) -> Scalar:
         return wrap(mlir, dtype, expr=affine.exactly(whole))
 
     # The text tells 0.0 from -0.0, and makes NaN equal to itself.
-    return current().keep((dtype, repr(number)), make)  # type: ignore[no-any-return]
+    trace = current()
+    return trace.hoisted(trace.constants, (dtype, repr(number)), make)
 
 
 def elements(value: Value) -> list[Any]:

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import attribute, named_type, nvvm, only_if, struct_type, unpack_struct
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import named_type, nvvm, only_if, struct_type, unpack_struct
 from nvdsl.language.core import types, values
 from nvdsl.language.core.arithmetic import logical_not, maximum, minimum
 from nvdsl.language.core.bounds import at_least
@@ -177,9 +178,9 @@ def _suits_matrix_instructions(placement: _Placement) -> bool:
 
 def _matrix_attributes(transposed: bool = False) -> tuple[Any, Any, Any]:
     return (
-        attribute(f"#nvvm.mma_layout<{'col' if transposed else 'row'}>"),
-        attribute("#nvvm.ld_st_matrix_shape<m = 8, n = 8>"),
-        attribute("#nvvm.ld_st_matrix_elt_type<b16>"),
+        nvvm.MMALayout.col if transposed else nvvm.MMALayout.row,
+        ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>"),
+        nvvm.LdStMatrixEltType.B16,
     )
 
 

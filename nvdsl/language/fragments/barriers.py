@@ -25,7 +25,7 @@ from nvdsl.language.threads.synchronization import sync_threads, sync_warp
 def ordered(layout: FragmentLayout, tensor: Tensor, is_store: bool) -> Iterator[None]:
     storage, kind = tensor._memory.storage, (layout.scope, layout.rows == 1, layout.columns == 1)
     if storage.is_marked("overlapping"):
-        storage = current().keep("the arguments that overlap", Storage)
+        storage = current().aliased_arguments = current().aliased_arguments or Storage()
     storage.mark((kind, is_store))
     threads = WARPGROUP if layout.scope == "warpgroup" and layout.rows == 1 else WARP
     may_race = 1 in (layout.rows, layout.columns) and storage.is_marked((kind, not is_store))
@@ -50,7 +50,7 @@ def _sync(threads: int, phase: int) -> None:
     elif threads == device_target("a fragment").threads:
         sync_threads()
     else:
-        barrier = current().keep(_warpgroup_barriers, _warpgroup_barriers)[thread_rank // threads]
+        barrier = (current().warpgroup_barriers or _warpgroup_barriers())[thread_rank // threads]
         barrier.arrive()
         barrier.wait(phase)
 
@@ -64,7 +64,10 @@ def _warpgroup_barriers() -> MBarriers:
             f"of over {WARPGROUP} threads needs sm_90, and the target is {target.arch}",
             f'Use scope="warp", or launch blocks of {WARPGROUP} threads.',
         )
-    barriers = MBarriers("rows", -(-target.threads // WARPGROUP), WARPGROUP)
+    with trace.prologue():
+        barriers = trace.warpgroup_barriers = MBarriers(
+            "rows", -(-target.threads // WARPGROUP), WARPGROUP
+        )
     with trace.inside(Scope(trace, None, ir.InsertionPoint.after(trace._marker))):
         initialize(barriers)
     return barriers

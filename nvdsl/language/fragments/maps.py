@@ -59,7 +59,7 @@ def map_fragment(function: Callable[..., Any], fragments: Sequence[Any]) -> Any:
 
     if layout.rows > 1 and layout.columns > 1:
         return apply()
-    changed = current().watch(function)
+    changed = current().surroundings.watch(function)
     result = _once(apply, layout)
     if name := changed():
         raise CompileError(

@@ -112,13 +112,10 @@ class SharedPlan:
 
 def shared_plan() -> SharedPlan:
     trace = current()
-
-    def make() -> SharedPlan:
-        plan = SharedPlan()
-        trace.finishers.append(plan.lay_out)
-        return plan
-
-    return trace.keep(SharedPlan, make)
+    if trace.shared_plan is None:
+        trace.shared_plan = SharedPlan()
+        trace.finishers.append(trace.shared_plan.lay_out)
+    return trace.shared_plan
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -10,8 +10,9 @@ from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import (
     assembly,
-    attribute,
     emit,
+    enum_attribute,
+    gpu,
     llvm,
     memref,
     named_type,
@@ -67,7 +68,7 @@ class Storage:
 
 
 def workgroup_space() -> Any:
-    return attribute("#gpu.address_space<workgroup>")
+    return enum_attribute("GPU_AddressSpaceAttr", gpu.AddressSpace.Workgroup)
 
 
 def cast(mlir: Any, result: Any) -> Any:

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import assembly, attribute, nvvm, pack_struct, poison, unpack_struct
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import assembly, nvvm, pack_struct, poison, unpack_struct
 from nvdsl.ir.trace import Scope, current
 from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import convert, static_integer
@@ -41,7 +42,9 @@ class History:
 
 
 def history() -> History:
-    return current().keep(History, History)
+    trace = current()
+    trace.wgmma_history = trace.wgmma_history or History()
+    return trace.wgmma_history
 
 
 class _SharedOperand:
@@ -170,22 +173,22 @@ class _Chain:
         return pack_struct(registers)
 
     def issue(self, left: list[Any], right: Any, keeps_sum: bool) -> None:
-        total, a, b = (attribute(f"#nvvm.wgmma_type<{kind}>") for kind in self._kinds)
-        unscaled = attribute("#nvvm.wgmma_scale_in<one>")
+        total, a, b = (nvvm.WGMMATypes[kind] for kind in self._kinds)
+        unscaled = nvvm.WGMMAScaleIn.one
         self._sum = nvvm.wgmma_mma_async(
             self._sum.type,
             self._sum,
             left[0],
             right,
-            attribute("#nvvm.shape<m = {}, n = {}, k = {}>".format(*self._shape)),
+            ir.Attribute.parse("#nvvm.shape<m = {}, n = {}, k = {}>".format(*self._shape)),
             a,
             b,
             total,
-            attribute(f"#nvvm.wgmma_scale_out<{'one' if keeps_sum else 'zero'}>"),
+            nvvm.WGMMAScaleOut.one if keeps_sum else nvvm.WGMMAScaleOut.zero,
             unscaled,
             unscaled,
-            attribute(f"#nvvm.mma_layout<{'col' if self._flips[0] else 'row'}>"),
-            attribute(f"#nvvm.mma_layout<{'row' if self._flips[1] else 'col'}>"),
+            nvvm.MMALayout.col if self._flips[0] else nvvm.MMALayout.row,
+            nvvm.MMALayout.row if self._flips[1] else nvvm.MMALayout.col,
         )
 
     def registers(self) -> list[Any]:

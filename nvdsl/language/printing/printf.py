@@ -178,12 +178,9 @@ def device_print(
 
 def _host_printf(template: bytes, arguments: list[Any]) -> None:
     trace, signature = current(), ir.TypeAttr.get(named_type("!llvm.func<i32 (ptr, ...)>"))
-
-    def declare() -> None:
+    if "printf" not in ir.SymbolTable(trace.symbols.owner):
         bindings.llvm.LLVMFuncOp(
             "printf", signature, ip=ir.InsertionPoint.at_block_begin(trace.symbols)
         )
-
-    trace.keep("printf", declare)
     operands = [constant_data(template + b"\0"), *arguments]
     llvm.call(named_type("i32"), operands, [], [], var_callee_type=signature, callee="printf")

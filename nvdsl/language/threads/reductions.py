@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import attribute, nvvm, only_if
+from nvdsl.ir.builder import nvvm, only_if
 from nvdsl.ir.trace import WARP
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import AS_IN_PYTHON, maximum, minimum, where
@@ -103,7 +103,7 @@ def _hardware_reduction(value: Any, op: Any) -> Any:
 
 def _redux(value: Any, op: str) -> Any:
     unsigned = op in ("min", "max") and not value.dtype.is_signed
-    kind = attribute(f"#nvvm<redux_kind {'u' * unsigned}{'add' if op == 'sum' else op}>")
+    kind = nvvm.ReduxKind["U" * unsigned + ("ADD" if op == "sum" else op.upper())]
     mask = raw_integer(FULL_MASK, "the mask", types.u32)
     return wrap(nvvm.redux_sync(raw(value).type, raw(value), kind, mask), value.dtype)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nvdsl.errors import CompileError, Place
-from nvdsl.ir.builder import attribute, integer_attribute, nvvm
+from nvdsl.ir.builder import integer_attribute, nvvm
 from nvdsl.ir.trace import WARPGROUP, Scope, current, user_place
 from nvdsl.language.core.conversion import static_integer
 from nvdsl.language.core.indices import threads_that_may_reach
@@ -18,7 +18,7 @@ _MOST_AT_ENTRY = 248
 
 
 @dataclass
-class _Budget:
+class RegisterBudget:
     at_entry: int
     #: What each warpgroup holds, as far as the trace can tell.
     held: list[int]
@@ -38,7 +38,7 @@ class _Budget:
             )
 
 
-def _budget() -> _Budget:
+def _budget() -> RegisterBudget:
     trace, target = current(), device_target("nv.set_registers", "setmaxnreg")
     if target.threads % WARPGROUP:
         raise CompileError(
@@ -49,7 +49,8 @@ def _budget() -> _Budget:
     at_entry = min(share, target.max_registers or share, _MOST_AT_ENTRY) // GRANULE * GRANULE
     # ptxas ignores setmaxnreg unless it knows how many registers the kernel starts with.
     trace.attributes["nvvm.maxnreg"] = integer_attribute(at_entry, 32)
-    budget = _Budget(at_entry, [at_entry] * (target.threads // WARPGROUP))
+    budget = RegisterBudget(at_entry, [at_entry] * (target.threads // WARPGROUP))
+    trace.register_budget = budget
     trace.finishers.append(budget.check)
     return budget
 
@@ -60,7 +61,7 @@ def set_registers(count: int) -> None:
     if static_integer(count, "the register count", 24, 256) % GRANULE:
         raise CompileError(f"the register count is {count}", f"Use a multiple of {GRANULE}.")
     scope = current().scope
-    budget = current().keep(_Budget, _budget)
+    budget = current().register_budget or _budget()
     reaching, decided = threads_that_may_reach(scope)
     groups = reaching.reshape(-1, WARPGROUP)
     if (groups.any(axis=1) != groups.all(axis=1)).any():
@@ -70,8 +71,8 @@ def set_registers(count: int) -> None:
         )
     enclosing = list(scope.outwards())
     earlier = [before for where, before in budget.requests if where in enclosing]
-    action = "increase" if count >= (earlier or [budget.at_entry])[-1] else "decrease"
-    nvvm.setmaxregister(count, attribute(f"#nvvm<action {action}>"))
+    held, action = (earlier or [budget.at_entry])[-1], nvvm.SetMaxRegisterAction
+    nvvm.setmaxregister(count, action.increase if count >= held else action.decrease)
     budget.requests.append((scope, count))
     budget.is_certain &= decided
     budget.last_place = user_place()

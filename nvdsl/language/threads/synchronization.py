@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import assembly, attribute, gpu, named_type, nvvm
+from nvdsl.ir.builder import assembly, gpu, named_type, nvvm
 from nvdsl.ir.trace import WARP
 from nvdsl.language.core import types
 from nvdsl.language.core.conversion import (
@@ -40,7 +40,7 @@ def sync_threads_count(predicate: Any) -> Any:
     device_target("nv.sync_threads_count")
     count = nvvm.barrier(
         named_type("i32"),
-        reduction_op=attribute("#nvvm.reduction<popc>"),
+        reduction_op=nvvm.BarrierReduction.POPC,
         reduction_predicate=raw_integer(truth(predicate), "the predicate"),
     )
     return convert(wrap(count, types.u32), types.i64)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import attribute, named_type, nvvm
+from nvdsl.ir.builder import named_type, nvvm
 from nvdsl.ir.trace import WARP
 from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import (
@@ -60,7 +60,7 @@ def _shuffle(kind: str, value: Any, operand: Any, width: int, mask: Any) -> Any:
     device_target("a shuffle")
     clamp = (WARP - segment_width(width)) << 8 | (0 if kind == "up" else WARP - 1)
     lanes, source = raw_integer(mask, "the mask", u32), raw_integer(operand, "the lane")
-    operands = source, raw_integer(clamp, "the clamp"), attribute(f"#nvvm<shfl_kind {kind}>")
+    operands = source, raw_integer(clamp, "the clamp"), nvvm.ShflKind[kind]
 
     def exchange(word: Any) -> Any:
         return wrap(nvvm.shfl_sync(named_type("i32"), lanes, raw(word), *operands), u32)
@@ -93,9 +93,7 @@ def _vote(kind: str, predicate: Any, mask: Any) -> Any:
     dtype = u32 if kind == "ballot" else bool_
     operands = raw_integer(mask, "the mask", u32), raw(typed(truth(predicate)))
     result = types.register_type(dtype)
-    return wrap(
-        nvvm.vote_sync(result, *operands, attribute(f"#nvvm<vote_sync_kind {kind}>")), dtype
-    )
+    return wrap(nvvm.vote_sync(result, *operands, nvvm.VoteSyncKind[kind]), dtype)
 
 
 def ballot(predicate: Any, *, mask: Any = FULL_MASK) -> Any:
@@ -117,7 +115,7 @@ def match_any(value: Any, *, mask: Any = FULL_MASK) -> Any:
     value = typed(value)
     bits = value if value.dtype is bool_ else bitcast(value, types.UNSIGNED[value.dtype.bits])
     word = raw(convert(bits, types.u64 if value.dtype.bits == 64 else u32))
-    kind = attribute("#nvvm<match_sync_kind any>")
+    kind = nvvm.MatchSyncKind.any
     return wrap(
         nvvm.match_sync(named_type("i32"), raw_integer(mask, "the mask", u32), word, kind), u32
     )
