@@ -6,16 +6,23 @@ handles, and stream 0 is the default stream.
 
 from __future__ import annotations
 
+import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from nvdsl.errors import KernelError
+from nvdsl.errors import ArgumentError, KernelError
 
 Dim3 = tuple[int, int, int]
 
 TENSOR_MAP_BYTES = 128
+
+#: Only a cooperative launch sets %envreg1 and %envreg2: to the address of the grid's barrier.
+_GRID_BARRIER, _DEPENDENCY_WAIT = "%envreg1", "griddepcontrol.wait"
+_COMMENT_OR_STRING = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_FUNCTION = re.compile(r"\.(?:entry|func)\s*(?:\([^)]*\)\s*)?([\w$%]+)")
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,15 @@ class CheckedBuild(Protocol):
         """What a call with these arguments means."""
 
 
+class LaunchAttributes(NamedTuple):
+    """How a kernel's code asks to be launched."""
+
+    #: All its blocks are resident at once, as a grid barrier needs.
+    cooperative: bool = False
+    #: Programmatic dependent launch: it may start before the previous kernel on its stream ends.
+    dependent: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Image:
     """Code to load. A GPU takes the cubin if there is one; the simulator always takes the PTX."""
@@ -67,6 +83,26 @@ class Image:
     shared_regions: Mapping[str, tuple[SharedRegion, ...]] = field(default_factory=dict)
     #: The simulator tries each launch with it first.
     checked: CheckedBuild | None = None
+    #: Whether a kernel that has `griddepcontrol.wait` may start early.
+    dependent_launch: bool = True
+
+    def launch_attributes(self, name: str) -> LaunchAttributes:
+        """They are read from the code, so that no path to a launch can lose them."""
+        if _GRID_BARRIER not in self.ptx and _DEPENDENCY_WAIT not in self.ptx:
+            return LaunchAttributes()
+        _, *parts = _FUNCTION.split(_COMMENT_OR_STRING.sub(" ", self.ptx))
+        bodies: dict[str, str] = {}
+        for function, body in zip(parts[::2], parts[1::2], strict=True):
+            bodies[function] = bodies.get(function, "") + body
+        words: set[str] = set()
+        reached = {name}
+        while reached:
+            words.update(re.findall(r"[\w$%.]+", bodies.pop(reached.pop(), "")))
+            reached = words & bodies.keys()
+        # The driver API does not say that the two combine, and the wait is right without overlap.
+        cooperative = _GRID_BARRIER in words
+        waits = self.dependent_launch and _DEPENDENCY_WAIT in words
+        return LaunchAttributes(cooperative, waits and not cooperative)
 
 
 class LaunchShape(NamedTuple):
@@ -133,6 +169,20 @@ class Device(ABC):
     @abstractmethod
     def launch(self, function: Any, shape: LaunchShape, parameters: int, stream: int = 0) -> None:
         """Queues a kernel. `parameters` is the host address of one pointer per parameter."""
+
+    @abstractmethod
+    def max_resident_blocks(self, function: Any, shape: LaunchShape) -> int:
+        """How many blocks of this shape the whole device holds at once, in whole clusters."""
+
+    def require_resident(self, function: Any, shape: LaunchShape) -> None:
+        """Refuses a cooperative grid whose first blocks would wait for ever for its last."""
+        if (blocks := math.prod(shape.grid)) > (most := self.max_resident_blocks(function, shape)):
+            raise ArgumentError(
+                f"`{function.name}` has a grid barrier, so all its {blocks} blocks must be on the "
+                f"GPU at once, and the {self.info.name} holds {most} of them",
+                "Launch at most kernel.max_resident_blocks(*args, block=...) blocks, and let each "
+                "loop over the work.",
+            )
 
     def prepare(
         self, function: Any, shape: LaunchShape, parameters: int, stream: int

@@ -12,10 +12,12 @@ from typing import Any, Literal, NamedTuple
 
 from nvdsl import config
 from nvdsl.aot import c_text
-from nvdsl.compiler import toolchain
+from nvdsl.arch import architecture
+from nvdsl.compiler import Binary, toolchain
 from nvdsl.compiler.fatbin import fatbin, ptx_arch
 from nvdsl.compiler.kernels import compile_gpu_module
 from nvdsl.compiler.options import Options
+from nvdsl.device import Image
 from nvdsl.errors import ArgumentError, CompileError
 from nvdsl.host_program.engine.program import refuse_undefined
 from nvdsl.host_program.lowering.checks import result_type
@@ -59,22 +61,23 @@ def build(request: Request) -> Product:
         _add_entries(host, library.functions)
     kernels = launched_kernels(host)
     units = list(dict.fromkeys(unit for unit, _ in kernels))
-    numbered = [(units.index(unit), name) for unit, name in kernels]
-    files = {
-        "host.ll": host_llvm(host).encode(),
-        "export.h": c_text.header(library).encode(),
-        "export.c": c_text.source(
-            library, len(units), numbered, request.kind == "executable"
-        ).encode(),
-    }
-    for number, unit in enumerate(units):
-        binaries = {
+    binaries = {
+        unit: {
             arch: compile_gpu_module(
                 ir.SymbolTable(each.operation)[unit], Options(arch, tuple(request.ptxas_options))
             )
             for arch, each in modules.items()
         }
-        files[f"{number}.fatbin"] = fatbin(binaries)
+        for unit in units
+    }
+    entries = [_kernel_entry(units.index(unit), name, binaries[unit]) for unit, name in kernels]
+    source = c_text.source(library, len(units), entries, request.kind == "executable")
+    files = {
+        "host.ll": host_llvm(host).encode(),
+        "export.h": c_text.header(library).encode(),
+        "export.c": source.encode(),
+        **{f"{number}.fatbin": fatbin(binaries[unit]) for number, unit in enumerate(units)},
+    }
     symbols = library.symbols()
     try:
         return Product(_link(files, request.kind, symbols), files["export.h"].decode())
@@ -85,6 +88,17 @@ def build(request: Request) -> Product:
                 "Start the names otherwise, with --name or name=.",
             ) from None
         raise
+
+
+def _kernel_entry(image: int, name: str, binaries: dict[str, Binary]) -> c_text.KernelEntry:
+    wanted = []
+    for arch, binary in binaries.items():
+        major, minor = architecture(arch).compute_capability
+        wanted.append((10 * major + minor, Image(binary.ptx).launch_attributes(name)))
+    last_without_wait = max((arch for arch, each in wanted if not each.dependent), default=0)
+    dependent_from = min((arch for arch, _ in wanted if arch > last_without_wait), default=0)
+    cooperative = any(each.cooperative for _, each in wanted)
+    return c_text.KernelEntry(image, name, cooperative, dependent_from)
 
 
 def _common_host(modules: dict[str, Any]) -> Any:

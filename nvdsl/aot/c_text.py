@@ -70,7 +70,11 @@ _SOURCE = """\
 
 {fatbins}
 static const struct image {{ const char *fatbin, *made_for; }} images[] = {{{images}{{0}}}};
-static const struct {{ int image; const char *name; }} kernels[] = {{{kernels}{{0}}}};
+static const struct {{
+  int image;
+  const char *name;
+  int cooperative, dependent_from;
+}} kernels[] = {{{kernels}{{0}}}};
 
 #include "driver.c"
 #include "arguments.c"
@@ -109,6 +113,15 @@ int main(int argc, char **argv) {{
   return 0;
 }}
 """
+
+
+class KernelEntry(NamedTuple):
+    #: The number of its image, whose fatbin is the file `NUMBER.fatbin`.
+    image: int
+    name: str
+    cooperative: bool
+    #: From this virtual architecture on, such as 90, its code may start early. 0 if it never may.
+    dependent_from: int
 
 
 class Library(NamedTuple):
@@ -196,9 +209,8 @@ def _demands(parameter: Parameter) -> str:
 
 
 def source(
-    library: Library, image_count: int, kernels: Sequence[tuple[int, str]], is_executable: bool
+    library: Library, image_count: int, kernels: Sequence[KernelEntry], is_executable: bool
 ) -> str:
-    """`kernels` has the number of each kernel's image, whose fatbin is the file `NUMBER.fatbin`."""
     functions = [
         _function(library.c_name(function), function, number, is_executable)
         for number, function in enumerate(library.functions)
@@ -211,7 +223,7 @@ def source(
         max_fields=len(abi.memref(MAX_RANK)),
         fatbins="".join(map(_FATBIN.format, numbers)),
         images="".join(f'{{nvdsl_fatbin_{i}, "{library.made_for}"}}, ' for i in numbers),
-        kernels="".join(f'{{{image}, "{name}"}}, ' for image, name in kernels),
+        kernels="".join('{{{}, "{}", {:d}, {}}}, '.format(*kernel) for kernel in kernels),
         functions="".join(functions),
     )
 

@@ -23,7 +23,8 @@
   X(cuMemcpyAsync) X(cuMemsetD8Async) X(cuMemsetD16Async) X(cuMemsetD32Async)                   \
   X(cuMemHostRegister) X(cuMemHostUnregister) X(cuPointerGetAttribute) X(cuStreamCreate)        \
   X(cuStreamDestroy) X(cuStreamGetCtx) X(cuStreamSynchronize) X(cuStreamWaitEvent)              \
-  X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuMemAllocAsync) X(cuMemFreeAsync)
+  X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuMemAllocAsync) X(cuMemFreeAsync)    \
+  X(cuOccupancyMaxActiveBlocksPerMultiprocessor) X(cuOccupancyMaxActiveClusters)
 
 #define OLDEST_DRIVER 13000
 
@@ -35,8 +36,9 @@ static struct {
 struct loaded {
   struct loaded *next;
   unsigned long long context_id;
-  int has_pool;
+  int has_pool, sm_count;
   CUfunction functions[COUNT(kernels)];
+  bool dependent[COUNT(kernels)];
 };
 
 /* The lock guards these four, and the writing of `cu`. */
@@ -143,11 +145,13 @@ static int load_image(const struct image *image, CUdevice device, CUmodule *modu
 static int load_kernels(CUmodule *modules, struct loaded *loaded) {
   CUfunction *functions = loaded->functions;
   CUdevice device;
-  int most, fixed;
+  int most, fixed, arch;
   TRY(CUDA(cuCtxGetDevice, &device));
   TRY(CUDA(cuDeviceGetAttribute, &most, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
            device));
   TRY(CUDA(cuDeviceGetAttribute, &loaded->has_pool, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
+           device));
+  TRY(CUDA(cuDeviceGetAttribute, &loaded->sm_count, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
            device));
   for (int i = 0; images[i].fatbin; i++) TRY(load_image(&images[i], device, &modules[i]));
   for (int i = 0; kernels[i].name; i++) {
@@ -155,6 +159,9 @@ static int load_kernels(CUmodule *modules, struct loaded *loaded) {
     TRY(CUDA(cuFuncGetAttribute, &fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, functions[i]));
     TRY(CUDA(cuFuncSetAttribute, functions[i], CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
              most - fixed));
+    /* The driver has picked one of the fatbin's images, and an older one has no wait in it. */
+    TRY(CUDA(cuFuncGetAttribute, &arch, CU_FUNC_ATTRIBUTE_PTX_VERSION, functions[i]));
+    loaded->dependent[i] = kernels[i].dependent_from && arch >= kernels[i].dependent_from;
   }
   return NVDSL_SUCCESS;
 }

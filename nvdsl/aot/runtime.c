@@ -169,6 +169,22 @@ static int encode_tensor_map(CUtensorMap *out, int data_type, int64_t address, i
               (void *)address);
 }
 
+/* Refuses a cooperative grid whose first blocks would wait for ever for its last. */
+static int require_resident(int64_t kernel, const CUlaunchConfig *c, int cluster) {
+  CUfunction function = run.loaded->functions[kernel];
+  int64_t blocks = (int64_t)c->gridDimX * c->gridDimY * c->gridDimZ;
+  int most;
+  TRY(cluster > 1 ? CUDA(cuOccupancyMaxActiveClusters, &most, function, c)
+                  : CUDA(cuOccupancyMaxActiveBlocksPerMultiprocessor, &most, function,
+                         c->blockDimX * c->blockDimY * c->blockDimZ, c->sharedMemBytes));
+  most *= cluster > 1 ? cluster : run.loaded->sm_count;
+  if (blocks <= most) return NVDSL_SUCCESS;
+  return fail(NVDSL_ERROR_ARGUMENT,
+              "%.200s has a grid barrier, so all its %ld blocks must be on the GPU at once, and "
+              "this GPU holds %d of them",
+              kernels[kernel].name, blocks, most);
+}
+
 /* `sides` holds the grid, the block and the cluster. */
 static int launch(int64_t kernel, const int64_t sides[9], int64_t shared_bytes, void **parameters,
                   CUstream stream) {
@@ -183,10 +199,21 @@ static int launch(int64_t kernel, const int64_t sides[9], int64_t shared_bytes, 
   int64_t blocks = sides[6] * sides[7] * sides[8];
   if (blocks > PORTABLE_CLUSTER_BLOCKS)
     TRY(CUDA(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1));
-  CUlaunchAttribute cluster = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-                               .value.clusterDim = {sides[6], sides[7], sides[8]}};
-  CUlaunchConfig config = {sides[0], sides[1],     sides[2], sides[3], sides[4],
-                           sides[5], shared_bytes, stream,   &cluster, blocks > 1};
+  CUlaunchAttribute attributes[2];
+  CUlaunchConfig config = {sides[0], sides[1],     sides[2], sides[3],   sides[4],
+                           sides[5], shared_bytes, stream,   attributes, 0};
+  if (blocks > 1)
+    attributes[config.numAttrs++] = (CUlaunchAttribute){
+        CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value.clusterDim = {sides[6], sides[7], sides[8]}};
+  if (kernels[kernel].cooperative) {
+    TRY(require_resident(kernel, &config, blocks));
+    attributes[config.numAttrs++] =
+        (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.cooperative = 1};
+  } else if (run.loaded->dependent[kernel]) {
+    attributes[config.numAttrs++] =
+        (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                            .value.programmaticStreamSerializationAllowed = 1};
+  }
   CUresult result = cu.cuLaunchKernelEx(&config, function, parameters, NULL);
   if (result == CUDA_SUCCESS) return NVDSL_SUCCESS;
   char what[512];

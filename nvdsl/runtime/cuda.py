@@ -18,6 +18,7 @@ from nvdsl.device import (
     Device,
     DeviceInfo,
     Image,
+    LaunchAttributes,
     LaunchShape,
     TensorMapFields,
 )
@@ -131,6 +132,7 @@ class _Function:
     #: The dynamic shared memory that it may have without opting in.
     default_shared_bytes: int
     prints: bool
+    attributes: LaunchAttributes
 
 
 class CudaDevice(Device):
@@ -223,7 +225,7 @@ class CudaDevice(Device):
                 self._loaded[image] = self._load_module(image, name), {}
             module, functions = self._loaded[image]
             if name not in functions:
-                functions[name] = self._find_function(module, name, "vprintf" in image.ptx)
+                functions[name] = self._find_function(module, name, image)
             return functions[name]
 
     def _load_module(self, image: Image, name: str) -> Any:
@@ -250,7 +252,7 @@ class CudaDevice(Device):
             error.cause = f"{error.cause}\n{complaints}".rstrip()
             raise
 
-    def _find_function(self, module: Any, name: str, prints: bool) -> _Function:
+    def _find_function(self, module: Any, name: str, image: Image) -> _Function:
         failure = f"the kernel {name} cannot be loaded"
         handle = self._call(cu.cuModuleGetFunction, module, name.encode(), failure=failure)
 
@@ -265,7 +267,8 @@ class CudaDevice(Device):
             registers=ask("NUM_REGS"),
             static_shared_bytes=ask("SHARED_SIZE_BYTES"),
             default_shared_bytes=ask("MAX_DYNAMIC_SHARED_SIZE_BYTES"),
-            prints=prints,
+            prints="vprintf" in image.ptx,
+            attributes=image.launch_attributes(name),
         )
 
     def encode_tensor_map(self, fields: TensorMapFields) -> bytes:
@@ -317,17 +320,20 @@ class CudaDevice(Device):
 
     def _new_launch_config(self, function: _Function, shape: LaunchShape, stream: int) -> Any:
         self._admit(function, shape)
-        config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = shape.grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = shape.block
-        config.sharedMemBytes, config.hStream = shape.dynamic_shared_bytes, stream
-        if shape.cluster != (1, 1, 1):
-            cluster = cu.CUlaunchAttribute()
-            cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            sides = cluster.value.clusterDim
-            sides.x, sides.y, sides.z = shape.cluster
-            config.attrs, config.numAttrs = [cluster], 1
-        return config
+        if function.attributes.cooperative:
+            self.require_resident(function, shape)
+        return _launch_config(shape, function.attributes, stream)
+
+    def max_resident_blocks(self, function: Any, shape: LaunchShape) -> int:
+        self._admit(function, shape)
+        if (cluster := math.prod(shape.cluster)) > 1:
+            config = _launch_config(shape._replace(grid=shape.cluster), LaunchAttributes(), 0)
+            return cluster * int(
+                self._call(cu.cuOccupancyMaxActiveClusters, function.handle, config)
+            )
+        block = function.handle, math.prod(shape.block), shape.dynamic_shared_bytes
+        per_sm = self._call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, *block)
+        return self.info.sm_count * int(per_sm)
 
     def _admit(self, function: _Function, shape: LaunchShape) -> None:
         """Refuses what cannot fit, and opts in to what the driver allows only on request."""
@@ -426,6 +432,28 @@ class CudaDevice(Device):
 
     def elapsed_ms(self, start: int, end: int) -> float:
         return float(self._call(cu.cuEventElapsedTime, start, end))
+
+
+def _launch_config(shape: LaunchShape, wanted: LaunchAttributes, stream: int) -> Any:
+    config, attributes = cu.CUlaunchConfig(), []
+
+    def add(name: str) -> Any:
+        attributes.append(attribute := cu.CUlaunchAttribute())
+        attribute.id = getattr(cu.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+        return attribute.value
+
+    config.gridDimX, config.gridDimY, config.gridDimZ = shape.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = shape.block
+    config.sharedMemBytes, config.hStream = shape.dynamic_shared_bytes, stream
+    if shape.cluster != (1, 1, 1):
+        sides = add("CLUSTER_DIMENSION").clusterDim
+        sides.x, sides.y, sides.z = shape.cluster
+    if wanted.cooperative:
+        add("COOPERATIVE").cooperative = 1
+    if wanted.dependent:
+        add("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
 
 
 def _refused(function: _Function, shape: LaunchShape) -> str:

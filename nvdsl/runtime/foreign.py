@@ -233,8 +233,8 @@ def _on_device(
 class PtxModule(Mapping[str, PtxKernel]):
     """The kernels of a piece of PTX, by name."""
 
-    def __init__(self, text: str) -> None:
-        self._image = Image(text)
+    def __init__(self, text: str, dependent_launch: bool = False) -> None:
+        self._image = Image(text, dependent_launch=dependent_launch)
         code = _COMMENT.sub(" ", text)
         self._target = _TARGET.search(code)
         # After the text before the first: each one's name, parameters, directives and body.
@@ -273,13 +273,14 @@ class _NoSuchKernel(ArgumentError, KeyError):
     """Also a KeyError, as `in` and `get` of a mapping expect."""
 
 
-def load_ptx(text: str) -> PtxModule:
+def load_ptx(text: str, *, dependent_launch: bool = False) -> PtxModule:
     """Loads another compiler's PTX. `load_ptx(text)[name][grid, block](*args)` launches it.
 
     A struct is given as a dict from byte offsets to fields; a later field overwrites an earlier.
+    With `dependent_launch`, a kernel that has `griddepcontrol.wait` may start early.
     """
     if not isinstance(text, str):
         raise ArgumentError(
             f"load_ptx got a {type(text).__name__}", "Pass the PTX itself, as in path.read_text()."
         )
-    return PtxModule(text.removeprefix("\ufeff"))
+    return PtxModule(text.removeprefix("\ufeff"), dependent_launch)

@@ -14,7 +14,7 @@ import numpy as np
 from nvdsl.device import Device, Image, LaunchShape, TensorMapFields
 from nvdsl.errors import DeviceError, KernelError, Place
 from nvdsl.sim.checks.stream_order import Task
-from nvdsl.sim.engine.launch import Launch
+from nvdsl.sim.engine.launch import Launch, resident_blocks
 from nvdsl.sim.engine.program import Kernel, Program
 from nvdsl.sim.engine.streams import Streams
 from nvdsl.sim.engine.trial import try_checked_build
@@ -25,6 +25,8 @@ from nvdsl.sim.profile import Counter, LaunchProfile
 
 #: What the host gets for device memory that nothing wrote: NaN in every float type.
 _POISON = 0xFF
+#: As cooperative groups lay it out: a size, and the barrier's counter.
+_GRID_WORKSPACE_BYTES = 8
 
 
 class Simulator(Device):
@@ -148,6 +150,8 @@ class Simulator(Device):
         with self._lock:
             report = self._report_once if self._on_fault else None
             launch = Launch(function, shape, parameters, next(self._launch_numbers), report)
+            if function.attributes.cooperative:
+                self.require_resident(function, shape)
             launch.before_start = try_checked_build
             if self._profiles is not None:
                 self._profiles.append(
@@ -155,7 +159,23 @@ class Simulator(Device):
                 )
                 launch.profile = Counter(self._profiles[-1])
             launch.task = self._streams.task(stream, f"`{function.name}`", function.features)
-            self._streams.submit(stream, launch)
+            with self._grid_workspace(launch):
+                self._streams.submit(stream, launch)
+
+    @contextmanager
+    def _grid_workspace(self, launch: Launch) -> Iterator[None]:
+        """Each cooperative launch has its own, so that two on different streams never meet."""
+        if launch.kernel.attributes.cooperative:
+            words = self._heap.allocate(_GRID_WORKSPACE_BYTES, "the grid barrier", written=True)
+            launch.grid_workspace = words.start
+        try:
+            yield
+        finally:
+            if launch.grid_workspace:
+                self.free(launch.grid_workspace)
+
+    def max_resident_blocks(self, function: Any, shape: LaunchShape) -> int:
+        return resident_blocks(function, shape)
 
     def _report_once(self, error: KernelError) -> None:
         if self._on_fault and (error.kind, error.place) not in self._reported:

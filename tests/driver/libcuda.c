@@ -156,17 +156,33 @@ HOT_ENTRY(cuLaunchKernel,
            unsigned shared, CUstream stream, void **parameters, void **extra),
           P(function), P(stream), P(parameters), P(extra), shared, gx, gy, gz, bx, by, bz)
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **parameters, void **extra) {
-  if (stand_in_idle) return CUDA_SUCCESS;
+/* The model takes a configuration as one row: shared bytes, the grid, the block, the cluster (0 if
+ * there is none), and whether the launch is cooperative and whether dependent. */
+static CUresult with_config(const char *name, const CUlaunchConfig *c, CUfunction function, void *first, void *second) {
   if (!c || (c->numAttrs && !c->attrs)) return CUDA_ERROR_INVALID_VALUE;
-  uint64_t args[14] = {P(function), P(c->hStream), P(parameters), P(extra), c->sharedMemBytes,
+  uint64_t args[16] = {P(function), P(c->hStream), P(first), P(second), c->sharedMemBytes,
                        c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY, c->blockDimZ};
   for (const CUlaunchAttribute *a = c->attrs; a < c->attrs + c->numAttrs; a++) {
-    if (a->id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) return CUDA_ERROR_NOT_SUPPORTED;
-    args[11] = a->value.clusterDim.x, args[12] = a->value.clusterDim.y, args[13] = a->value.clusterDim.z;
+    if (a->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+      args[11] = a->value.clusterDim.x, args[12] = a->value.clusterDim.y, args[13] = a->value.clusterDim.z;
+    else if (a->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) args[14] = a->value.cooperative;
+    else if (a->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+      args[15] = a->value.programmaticStreamSerializationAllowed;
+    else return CUDA_ERROR_NOT_SUPPORTED;
   }
-  return forward("cuLaunchKernelEx", args, c->numAttrs ? 14 : 11);
+  return forward(name, args, COUNT(args));
 }
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **parameters, void **extra) {
+  return stand_in_idle ? CUDA_SUCCESS : with_config("cuLaunchKernelEx", c, function, parameters, extra);
+}
+
+CUresult cuOccupancyMaxActiveClusters(int *out, CUfunction function, const CUlaunchConfig *c) {
+  return with_config("cuOccupancyMaxActiveClusters", c, function, out, NULL);
+}
+
+ENTRY(cuOccupancyMaxActiveBlocksPerMultiprocessor, (int *out, CUfunction function, int threads, size_t shared),
+      P(out), P(function), threads, shared)
 
 ENTRY(cuStreamCreate, (CUstream *out, unsigned flags), P(out), flags)
 ENTRY(cuStreamDestroy, (CUstream stream), P(stream))

@@ -21,9 +21,9 @@ from nvdsl.sim.engine.batch import Batch
 from nvdsl.sim.engine.program import Kernel
 from nvdsl.sim.engine.scheduler import Outcome, Scheduler
 from nvdsl.sim.engine.schedules import Schedule
-from nvdsl.sim.hardware import H100, MAX_BLOCKS_PER_SM, MAX_CLUSTER_SIZE
+from nvdsl.sim.hardware import H100, MAX_BLOCKS_PER_SM, MAX_CLUSTER_SIZE, SHARED_START
 from nvdsl.sim.memory.heap import Segment, host_bytes
-from nvdsl.sim.ptx.scalars import Array
+from nvdsl.sim.ptx.scalars import Array, round_up
 
 if TYPE_CHECKING:
     from nvdsl.sim.checks.stream_order import Task
@@ -61,6 +61,8 @@ class Launch:
         self.schedule = Schedule()
         #: Its place among the work of all streams.
         self.task: Task | None = None
+        #: For a cooperative launch, the address of the words that hold its grid barrier.
+        self.grid_workspace = 0
         self.threads = math.prod(shape.block)
         self.warps_per_block: int = -(-self.threads // 32)
         self.blocks = math.prod(shape.grid)
@@ -178,16 +180,11 @@ class Launch:
     def _admit(self) -> bool:
         """Starts more blocks, as far as an H100 would have room for them."""
         stride, shared = self.warps_per_block * 32, self.shared_bytes + 1024
-        per_sm = min(
-            MAX_BLOCKS_PER_SM, H100.max_threads_per_sm // stride, H100.shared_bytes_per_sm // shared
-        )
         busy = sum(np.count_nonzero(each.batch.running) for each in self._resident)
         stack = self.kernel.entry.stack_bytes * stride
         wanted = min(_BATCH_LANES // stride, _BATCH_BYTES // (shared + stack // 8))
-        size, wave = (
-            max(each // self.cluster_size, 1) * self.cluster_size
-            for each in (wanted, H100.sm_count * per_sm)
-        )
+        size = max(wanted // self.cluster_size, 1) * self.cluster_size
+        wave = resident_blocks(self.kernel, self.shape)
         if not self._unstarted and self._started < self.blocks:
             blocks = range(self._started, min(self._started + wave, self.blocks))
             self._unstarted = self.schedule.batches(blocks, size)
@@ -216,6 +213,19 @@ class Launch:
                 " the others wait for room on the GPU."
             )
         raise error
+
+
+def resident_blocks(kernel: Kernel, shape: LaunchShape) -> int:
+    """How many blocks fit on the GPU at once, in whole clusters."""
+    shape = _checked_shape(kernel, shape)
+    warps, cluster = -(-math.prod(shape.block) // 32), math.prod(shape.cluster)
+    shared = round_up(SHARED_START + kernel.static_shared_bytes + shape.dynamic_shared_bytes, 128)
+    per_sm = min(
+        MAX_BLOCKS_PER_SM,
+        H100.max_threads_per_sm // 32 // warps,
+        H100.shared_bytes_per_sm // shared,
+    )
+    return H100.sm_count * per_sm // cluster * cluster
 
 
 def _coordinates(numbers: Array, sizes: Dim3) -> list[Array]:

@@ -124,6 +124,7 @@ class Kernel:
         self.program = program
         self.function = function
         self.name = function.name
+        self.attributes = program.image.launch_attributes(self.name)
         self.regions: tuple[SharedRegion, ...] = tuple(
             program.image.shared_regions.get(self.name, ())
         )

@@ -61,8 +61,9 @@ _REGISTERS: dict[str, Reader] = {
         for axis, letter in enumerate("xyz")
         for name, reader in _axis_registers(axis).items()
     },
-    # The driver sets these only for a cooperative launch.
     **{f"%envreg{number}": _uniform(lambda g: 0) for number in range(32)},
+    "%envreg1": _uniform(lambda g: g.batch.launch.grid_workspace >> 32),
+    "%envreg2": _uniform(lambda g: g.batch.launch.grid_workspace & 0xFFFFFFFF),
     "%laneid": lambda g: g.ids & 31,
     "%warpid": lambda g: (g.ids >> 5) % g.batch.launch.warps_per_block,
     "%nwarpid": _uniform(lambda g: H100.max_threads_per_sm // 32),

@@ -50,6 +50,7 @@ def try_checked_build(launch: Launch) -> None:
     trial = Launch(
         _checked_kernels[kernel], launch.shape, ctypes.addressof(pointers), launch.number, None
     )
+    trial.grid_workspace = launch.grid_workspace
     printed: list[str] = []
     trial.heap, trial.print = _ScratchHeap(launch.heap), printed.append
     trial.checks_races, trial.step_limit = False, launch.step_limit * _STEP_ALLOWANCE

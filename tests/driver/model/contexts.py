@@ -10,6 +10,7 @@ from tests.driver.model.state import Context, Refusal, call, put, require
 
 #: By compute capability, the most shared memory that a block can opt in to.
 SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+SM_COUNT = 132
 MAX_BLOCK, MAX_GRID = (1024, 1024, 64), (2**31 - 1, 65535, 65535)
 
 
@@ -75,7 +76,7 @@ def cuDeviceGetAttribute(driver, out, key, index):
     attributes = {
         "COMPUTE_CAPABILITY_MAJOR": capability // 10,
         "COMPUTE_CAPABILITY_MINOR": capability % 10,
-        "MULTIPROCESSOR_COUNT": 132,
+        "MULTIPROCESSOR_COUNT": SM_COUNT,
         "L2_CACHE_SIZE": 50 * 2**20,
         "WARP_SIZE": 32,
         "MEMORY_POOLS_SUPPORTED": driver.settings.memory_pools,

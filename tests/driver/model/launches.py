@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import re
 from dataclasses import dataclass
 
 from cuda.bindings import driver as cu
@@ -10,7 +11,7 @@ import nvdsl as nv
 from nvdsl.device import Image, LaunchShape
 from tests.driver.model import memory, streams
 from tests.driver.model.binaries import Binary, Kernel
-from tests.driver.model.contexts import MAX_BLOCK, MAX_GRID, SHARED_KIB
+from tests.driver.model.contexts import MAX_BLOCK, MAX_GRID, SHARED_KIB, SM_COUNT
 from tests.driver.model.state import Context, Refusal, call, put, read, require
 
 DYNAMIC_SHARED, LARGE_CLUSTERS = (
@@ -76,6 +77,7 @@ def cuModuleGetFunction(driver, context, out, handle, name):
             "MAX_THREADS_PER_BLOCK": min(
                 threads, math.prod(kernel.directives.get("maxntid", [1024]))
             ),
+            "PTX_VERSION": int(re.search(r"\.target\s+sm_(\d+)", module.image.ptx)[1]),
             "NUM_REGS": kernel.registers,
             "SHARED_SIZE_BYTES": kernel.static_shared_bytes,
             DYNAMIC_SHARED: 48 * 1024 - kernel.static_shared_bytes,
@@ -116,10 +118,10 @@ def check_shape(function, grid, block, cluster, shared_bytes):
     fits = math.prod(block) <= attributes["MAX_THREADS_PER_BLOCK"]
     require(fits, "the block needs too many registers", "LAUNCH_OUT_OF_RESOURCES")
     require(shared_bytes <= attributes[DYNAMIC_SHARED], "that much shared memory needs the opt-in")
-    require(not cluster or function.context.capability >= 90, "no clusters", "NOT_SUPPORTED")
+    require(not any(cluster) or function.context.capability >= 90, "no clusters", "NOT_SUPPORTED")
 
     required = directives.get("reqnctapercluster")
-    cluster = cluster or required or (1, 1, 1)
+    cluster = cluster if any(cluster) else required or (1, 1, 1)
     for condition, rule in [
         (cluster == (required or cluster), "the kernel requires another cluster"),
         (all(c and g % c == 0 for g, c in zip(grid, cluster, strict=True)), "a cluster is cut"),
@@ -129,12 +131,40 @@ def check_shape(function, grid, block, cluster, shared_bytes):
     return cluster
 
 
+def blocks_per_sm(function, threads, shared_bytes):
+    kernel, warps = function.kernel, -(-threads // 32)
+    shared = kernel.static_shared_bytes + shared_bytes + 1024
+    by_registers = 4 * (16384 // (32 * -(-kernel.registers // 8) * 8)) // warps
+    by_shared = (SHARED_KIB[function.context.capability] + 1) * 1024 // shared
+    fits = shared_bytes <= function.attributes[DYNAMIC_SHARED]
+    return min(32, 64 // warps, by_registers, by_shared) * fits
+
+
+@call()
+def cuOccupancyMaxActiveBlocksPerMultiprocessor(driver, context, out, handle, *block):
+    put(out, blocks_per_sm(driver.find(Function, handle, context), *block), ctypes.c_int)
+
+
+@call()
+def cuOccupancyMaxActiveClusters(driver, context, handle, stream, out, _, shared_bytes, *sides):
+    function = driver.find(Function, handle, context)
+    grid, block, cluster = (tuple(sides[first : first + 3]) for first in (0, 3, 6))
+    cluster = check_shape(function, grid, block, cluster, shared_bytes)
+    blocks = SM_COUNT * blocks_per_sm(function, math.prod(block), shared_bytes)
+    put(out, blocks // math.prod(cluster), ctypes.c_int)
+
+
 @call()
 def cuLaunchKernelEx(driver, context, handle, stream, parameters, extra, shared_bytes, *sides):
     function = driver.find(Function, handle, context)
     stream = streams.find_stream(driver, context, stream)
     grid, block, cluster = (tuple(sides[first : first + 3]) for first in (0, 3, 6))
     cluster = check_shape(function, grid, block, cluster, shared_bytes)
+    cooperative, dependent = map(bool, sides[9:] or (0, 0))
+    fits = math.prod(grid) <= SM_COUNT * blocks_per_sm(function, math.prod(block), shared_bytes)
+    require(fits or not cooperative, "the grid is not resident", "COOPERATIVE_LAUNCH_TOO_LARGE")
+    require(context.capability >= 90 or not dependent, "no dependent launch", "NOT_SUPPORTED")
+    driver.launches.append((function.name, cooperative, dependent))
     sizes = function.kernel.parameter_sizes
     require(not extra, "the stand-in takes only a table of parameters", "NOT_SUPPORTED")
     require(parameters or not sizes, "the parameters are null")
@@ -149,6 +179,8 @@ def cuLaunchKernelEx(driver, context, handle, stream, parameters, extra, shared_
             raise nv.KernelError("out-of-bounds", "a parameter points into another GPU")
         table = (ctypes.c_char_p * len(values))(*values)
         loaded = driver.simulator.load(function.image, function.name)
+        if loaded.attributes.cooperative and not cooperative:
+            raise nv.KernelError("out-of-bounds", "only a cooperative launch has a grid barrier")
         shape = LaunchShape(grid, block, cluster, shared_bytes)
         driver.simulator.launch(loaded, shape, ctypes.addressof(table))
 

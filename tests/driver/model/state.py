@@ -100,6 +100,8 @@ class Driver:
             context.handle = self.new_handle(context)
         #: The name of each call so far; each rule that a caller broke; the simulator's reports.
         self.calls, self.broken_rules, self.faults = [], [], []
+        #: For each launch, its kernel's name and whether it was cooperative, and dependent.
+        self.launches = []
         #: The calls that were made to fail.
         self.failed = []
         self._lock = threading.RLock()
