@@ -23,6 +23,7 @@ from nvdsl.host_program.engine.program import refuse_undefined
 from nvdsl.host_program.lowering.checks import result_type
 from nvdsl.host_program.lowering.pipeline import host_part, launched_kernels, lower_host
 from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import linkage, llvm
 from nvdsl.ir.rewriting import children, symbol_name
 from nvdsl.runner.faults import refuse_host_access
 from nvdsl.runner.reading import Target
@@ -131,7 +132,7 @@ def _add_entries(host: Any, functions: Sequence[Signature]) -> None:
     """Hides the program's own symbols, and gives each function an entry of one C type."""
     for op in children(host, "llvm.func"):
         if op.regions[0].blocks:
-            op.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
+            op.attributes["linkage"] = linkage(llvm.Linkage.Internal)
     defined = {symbol_name(op): op for op in children(host, "llvm.func")}
     for number, signature in enumerate(functions):
         text = _entry(f"{c_text.ENTRY_PREFIX}{number}", defined[signature.symbol])

@@ -11,7 +11,8 @@ from typing import Any
 from nvdsl.host_program.lowering.builder import Builder
 from nvdsl.host_program.trace import RESULT_BYTES, Returned, SpanSpec, TracedProgram
 from nvdsl.ir.bindings import ir, passmanager
-from nvdsl.ir.rewriting import children, emit, module_of
+from nvdsl.ir.builder import at, create, emit
+from nvdsl.ir.rewriting import children, module_of
 from nvdsl.language.core import types
 from nvdsl.runtime import abi
 from nvdsl.runtime.spans import VECTOR_BYTES
@@ -50,13 +51,13 @@ class _Interface(Builder):
         traced = self._traced
         grid = [self._parameter(f"grid_{axis}", self.i64) for axis in "xyz" * traced.takes_grid]
         given = [self._receive(position) for position in range(len(traced.specs))]
-        with ir.InsertionPoint(self._body):
+        with at(ir.InsertionPoint(self._body)):
             offsets: dict[int, Any] = {}
             operands = [self._span(span, given, offsets) for span in traced.spans]
             for position, spec in enumerate(traced.specs):
                 operands += self._flatten(spec, given[position], offsets.get(position))
             results = self._call([*operands, *grid])
-            emit("func.return", None, *results)
+            create("func.return", results)
         inputs = [argument.type for argument in self._body.arguments]
         signature = ir.FunctionType.get(inputs, [result.type for result in results])
         attributes = {
@@ -113,26 +114,26 @@ class _Interface(Builder):
 
     def _span(self, span: SpanSpec, given: list[Any], offsets: dict[int, Any]) -> Any:
         """The bytes that a span's arrays cover. Notes where each of them starts in those."""
-        lows, sizes = zip(*(self.extent(given[at]) for at in span.members), strict=True)
+        lows, sizes = zip(*(self.extent(given[member]) for member in span.members), strict=True)
         start = self.fold("minui", *lows)
         end = self.fold(
             "maxui", *(self.fold("addi", *pair) for pair in zip(lows, sizes, strict=True))
         )
-        names = " and ".join(self._traced.names[at] for at in span.members)
+        names = " and ".join(self._traced.names[member] for member in span.members)
         if span.on_host and len(span.members) > 1:
             touch = self.compare(self.fold("subi", end, start), "<=", self.fold("addi", *sizes))
             self._assert(touch, f"this program was traced for {names} that overlap")
         if not span.is_moved:
             start = self.fold("andi", start, -VECTOR_BYTES)
-        for at in span.members:
-            offsets[at] = self.fold("subi", self.layout(given[at]).address, start)
-        if span.is_moved and _array_of(self._traced.specs[at]).aligned:
-            remainder = self.fold("andi", offsets[at], VECTOR_BYTES - 1)
+        for member in span.members:
+            offsets[member] = self.fold("subi", self.layout(given[member]).address, start)
+        if span.is_moved and _array_of(self._traced.specs[member]).aligned:
+            remainder = self.fold("andi", offsets[member], VECTOR_BYTES - 1)
             self._assert(self.compare(remainder, "==", 0), f"{names} cannot have these strides")
         return self.memref_at(self._bytes, start, [self.fold("subi", end, start)], [1])
 
     def _assert(self, condition: Any, message: str) -> None:
-        emit("cf.assert", None, condition, msg=ir.StringAttr.get(message))
+        create("cf.assert", [condition], msg=ir.StringAttr.get(message))
 
     def _flatten(self, spec: Spec, value: Any, offset: Any) -> list[Any]:
         if isinstance(spec, NumberSpec):
@@ -149,14 +150,14 @@ class _Interface(Builder):
             kind = ir.Type.parse(f"memref<{len(returned) * RESULT_BYTES}xi8>")
             sizes = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, 0])}
             alignment = ir.IntegerAttr.get(self.i64, RESULT_BYTES)
-            stored = emit("memref.alloca", kind, alignment=alignment, **sizes)
-            operands.append(emit("memref.cast", self._bytes, stored))
-        emit("func.call", None, *operands, callee=ir.FlatSymbolRefAttr.get(self._traced.entry))
+            stored = emit("memref.alloca", [], kind, alignment=alignment, **sizes)
+            operands.append(emit("memref.cast", [stored], self._bytes))
+        create("func.call", operands, callee=ir.FlatSymbolRefAttr.get(self._traced.entry))
         return [self._read(operands[-1], number) for number in returned]
 
     def _read(self, stored: Any, number: Returned) -> Any:
         kind = types.register_type(types.storage_dtype(number.dtype))
         place = emit(
-            "memref.view", ir.MemRefType.get([], kind), stored, self.as_index(number.offset)
+            "memref.view", [stored, self.as_index(number.offset)], ir.MemRefType.get([], kind)
         )
-        return emit("memref.load", kind, place)
+        return emit("memref.load", [place], kind)

@@ -1,15 +1,57 @@
-"""MLIR's op builders, bound to the current trace's insertion point and Python line."""
+"""The one way to build IR, for traces and for passes.
+
+In a trace, ops go to its insertion point and carry the user's line. A pass says where with `at`.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from nvdsl.ir import bindings
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.trace import current
+
+_in_pass = ContextVar("nvdsl_in_pass", default=False)
+
+
+@contextlib.contextmanager
+def at(insertion_point: Any, location: Any = None) -> Iterator[None]:
+    """Builds into existing IR, even if a trace is under way."""
+    token = _in_pass.set(True)
+    try:
+        with insertion_point, location or ir.Location.current:
+            yield
+    finally:
+        _in_pass.reset(token)
+
+
+def before(op: Any) -> contextlib.AbstractContextManager[None]:
+    return at(ir.InsertionPoint(op), op.location)
+
+
+def _place_next_op() -> tuple[Any, Any]:
+    """Its location and insertion point. None leaves each to MLIR's own `with` stack."""
+    if _in_pass.get():
+        return None, None
+    trace = current()
+    trace.count()
+    return trace.location(), trace.scope.insertion_point
+
+
+@contextlib.contextmanager
+def inside(block: Any) -> Iterator[None]:
+    """Builds the block of a region."""
+    if _in_pass.get():
+        with ir.InsertionPoint(block):
+            yield
+    else:
+        scope = current().enter(block)
+        yield
+        current().leave(scope)
 
 
 class _Dialect:
@@ -24,10 +66,8 @@ class _Dialect:
             return builder
 
         def build(*operands: Any, **attributes: Any) -> Any:
-            trace = current()
-            trace.count()
-            position = trace.scope.insertion_point
-            return builder(*operands, **attributes, loc=trace.location(), ip=position)
+            location, position = _place_next_op()
+            return builder(*operands, **attributes, loc=location, ip=position)
 
         setattr(self, name, build)
         return build
@@ -50,16 +90,15 @@ def create(
     **attributes: Any,
 ) -> Any:
     """Builds an operation by name, for those that come from tables."""
-    trace = current()
-    trace.count()
+    location, position = _place_next_op()
     return ir.Operation.create(
         name,
         list(results),
         list(operands),
         attributes,
         regions=regions,
-        loc=trace.location(),
-        ip=trace.scope.insertion_point,
+        loc=location,
+        ip=position,
     )
 
 
@@ -99,19 +138,35 @@ def poison(mlir_type: Any) -> Any:
     return emit("ub.poison", [], mlir_type)
 
 
+def cast(value: Any, result: Any) -> Any:
+    """Crosses between a type and what it is lowered to. The conversion to LLVM cancels the cast."""
+    if value.type == result:
+        return value
+    return emit("builtin.unrealized_conversion_cast", [value], result)
+
+
+def aggregate(mlir_type: Any, fields: Mapping[tuple[int, ...], Any]) -> Any:
+    """An LLVM struct or array, from the value at each position."""
+    whole = emit("llvm.mlir.poison", [], mlir_type)
+    for path, value in fields.items():
+        position = ir.DenseI64ArrayAttr.get(path)
+        whole = emit("llvm.insertvalue", [whole, value], mlir_type, position=position)
+    return whole
+
+
+def extract(whole: Any, result: Any, *path: int) -> Any:
+    return emit("llvm.extractvalue", [whole], result, position=ir.DenseI64ArrayAttr.get(path))
+
+
 def pack_struct(members: Sequence[Any]) -> Any:
-    packed = emit("llvm.mlir.poison", [], mlir_type := struct_type([m.type for m in members]))
-    for position, member in enumerate(members):
-        at = ir.DenseI64ArrayAttr.get([position])
-        packed = emit("llvm.insertvalue", [packed, member], mlir_type, position=at)
-    return packed
+    fields: dict[tuple[int, ...], Any] = {
+        (position,): member for position, member in enumerate(members)
+    }
+    return aggregate(struct_type([member.type for member in members]), fields)
 
 
 def unpack_struct(packed: Any, members: Sequence[Any]) -> list[Any]:
-    return [
-        emit("llvm.extractvalue", [packed], member, position=ir.DenseI64ArrayAttr.get([position]))
-        for position, member in enumerate(members)
-    ]
+    return [extract(packed, member, position) for position, member in enumerate(members)]
 
 
 def assembly(
@@ -146,35 +201,39 @@ def intrinsic(name: str, operands: Sequence[Any], result: Any = None) -> Any:
 @contextlib.contextmanager
 def only_if(condition: Any) -> Iterator[None]:
     """An `scf.if` on an MLIR i1, for library code that changes no variable inside."""
-    trace = current()
-    scope = trace.enter(create("scf.if", [condition], regions=2).regions[0].blocks.append())
-    yield
-    create("scf.yield", [])
-    trace.leave(scope)
+    with inside(create("scf.if", [condition], regions=2).regions[0].blocks.append()):
+        yield
+        create("scf.yield", [])
 
 
 def either(
     condition: Any, if_true: Callable[[], list[Any]], if_false: Callable[[], list[Any]], kinds: Any
 ) -> list[Any]:
     """An `scf.if` for library code, whose arms return MLIR values of the types `kinds`."""
-    trace, branch = current(), create("scf.if", [condition], kinds, regions=2)
+    branch = create("scf.if", [condition], kinds, regions=2)
     for region, arm in zip(branch.regions, (if_true, if_false), strict=True):
-        scope = trace.enter(region.blocks.append())
-        create("scf.yield", arm())
-        trace.leave(scope)
+        with inside(region.blocks.append()):
+            create("scf.yield", arm())
     return list(branch.results)
+
+
+@contextlib.contextmanager
+def for_range(start: Any, stop: Any, step: Any) -> Iterator[Any]:
+    """An `scf.for` that carries nothing. Gives its induction variable."""
+    body = create("scf.for", [start, stop, step], regions=1).regions[0].blocks.append(start.type)
+    with inside(body):
+        yield body.arguments[0]
+        create("scf.yield", [])
 
 
 def repeat(start: Sequence[Any], body: Callable[..., tuple[Any, list[Any]]]) -> list[Any]:
     """An `scf.while` for library code. `body` returns whether to go on, and the next values."""
-    trace, kinds = current(), [value.type for value in start]
+    kinds = [value.type for value in start]
     loop = create("scf.while", start, kinds, regions=2)
     forwards, back = (region.blocks.append(*kinds) for region in loop.regions)
-    scope = trace.enter(forwards)
-    again, following = body(*forwards.arguments)
-    create("scf.condition", [again, *following])
-    trace.leave(scope)
-    scope = trace.enter(back)
-    create("scf.yield", list(back.arguments))
-    trace.leave(scope)
+    with inside(forwards):
+        again, following = body(*forwards.arguments)
+        create("scf.condition", [again, *following])
+    with inside(back):
+        create("scf.yield", list(back.arguments))
     return list(loop.results)

@@ -89,13 +89,6 @@ def module_of(ops: Iterable[Any], location: Any) -> Any:
     return module
 
 
-def emit(name: str, result: Any = None, *operands: Any, **attributes: Any) -> Any:
-    """Builds an op at the current insertion point, and returns its result if it has one."""
-    results = [] if result is None else [result]
-    op = ir.Operation.create(name, results, list(operands), attributes)
-    return op.result if results else op
-
-
 def replace(op: Any, *values: Any) -> None:
     """Puts `values` in the place of the results of `op`, and erases it."""
     for result, value in zip(op.results, values, strict=True):

@@ -14,8 +14,9 @@ from typing import Any
 
 from nvdsl.compiler.pipeline import Step, run_passes
 from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import before, emit
 from nvdsl.ir.diagnostics import error_at
-from nvdsl.ir.rewriting import all_ops, emit, replace
+from nvdsl.ir.rewriting import all_ops, replace
 
 _REASON = re.compile(r"LLVM ERROR: (.*)|Assertion `(.*)' failed|(.*)\nUNREACHABLE executed")
 # Intrinsics need some operands to stay constants.
@@ -61,7 +62,7 @@ def _crash(module: Any, step: Step, removed: list[Any]) -> str | None:
         os.dup2(writing, 2)
         with contextlib.suppress(Exception):
             for op in removed:
-                with ir.InsertionPoint(op), op.location:
+                with before(op):
                     replace(op, *(_unknown(result.type, step) for result in op.results))
             run_passes(module, [step])
         os._exit(0)
@@ -75,8 +76,8 @@ def _crash(module: Any, step: Step, removed: list[Any]) -> str | None:
 
 def _unknown(kind: Any, step: Step) -> Any:
     if step.title != "gpu-module-to-binary":
-        return emit("builtin.unrealized_conversion_cast", kind)
+        return emit("builtin.unrealized_conversion_cast", [], kind)
     i64 = ir.IntegerType.get_signless(64)
-    address = emit("llvm.mlir.constant", i64, value=ir.IntegerAttr.get(i64, 4096))
-    pointer = emit("llvm.inttoptr", ir.Type.parse("!llvm.ptr"), address)
-    return emit("llvm.load", kind, pointer, volatile_=ir.UnitAttr.get())
+    address = emit("llvm.mlir.constant", [], i64, value=ir.IntegerAttr.get(i64, 4096))
+    pointer = emit("llvm.inttoptr", [address], ir.Type.parse("!llvm.ptr"))
+    return emit("llvm.load", [pointer], kind, volatile_=ir.UnitAttr.get())

@@ -17,7 +17,8 @@ from nvdsl.errors import ArgumentError
 from nvdsl.host_program.lowering.gpu_ops import BY_VALUE
 from nvdsl.host_program.lowering.pipeline import HOST_STEPS, lower_host
 from nvdsl.ir.bindings import ir, llvm
-from nvdsl.ir.rewriting import children, emit, find_ops, symbol_name
+from nvdsl.ir.builder import before, emit
+from nvdsl.ir.rewriting import children, find_ops, symbol_name
 from nvdsl.runner.faults import drop_broken_promises, launched_kernel
 from nvdsl.runner.reading import FILE_STEPS, Source, Target, read_program
 
@@ -78,9 +79,9 @@ def _match_launches(module: Any) -> None:
         kinds = kernel.attributes["function_type"].value.inputs
         for position, kind in enumerate(kinds, len(launch.operands) - len(kinds)):
             if (operand := launch.operands[position]).type != kind:
-                with ir.InsertionPoint(launch), launch.location:
+                with before(launch):
                     mark = {BY_VALUE: ir.UnitAttr.get()}
-                    cast = emit("builtin.unrealized_conversion_cast", kind, operand, **mark)
+                    cast = emit("builtin.unrealized_conversion_cast", [operand], kind, **mark)
                     launch.operands[position] = cast
 
 

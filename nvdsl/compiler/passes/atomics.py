@@ -6,7 +6,8 @@ from typing import Any
 
 from nvdsl.compiler.pipeline import Step
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.rewriting import emit, find_ops
+from nvdsl.ir.builder import at, before, emit
+from nvdsl.ir.rewriting import find_ops
 
 
 def _swap_floats_as_bits(module: Any) -> None:
@@ -15,15 +16,15 @@ def _swap_floats_as_bits(module: Any) -> None:
         if not isinstance(kind, ir.FloatType):
             continue
         bits = ir.IntegerType.get_signless(kind.width)
-        with ir.InsertionPoint(swap), swap.location:
+        with before(swap):
             for position in (1, 2):
-                swap.operands[position] = emit("llvm.bitcast", bits, swap.operands[position])
+                swap.operands[position] = emit("llvm.bitcast", [swap.operands[position]], bits)
         swap.result.set_type(ir.Type.parse(f"!llvm.struct<({bits}, i1)>"))
         for field in [use.owner.operation for use in swap.result.uses]:
             if field.result.type == kind:
                 field.result.set_type(bits)
-                with ir.InsertionPoint.after(field), swap.location:
-                    number = emit("llvm.bitcast", kind, field.result)
+                with at(ir.InsertionPoint.after(field), swap.location):
+                    number = emit("llvm.bitcast", [field.result], kind)
                 field.result.replace_all_uses_except(number, number.owner.operation)
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from nvdsl.device import TENSOR_MAP_BYTES
 from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import at, before, create, emit, linkage, llvm
 from nvdsl.ir.diagnostics import error_at
-from nvdsl.ir.rewriting import attribute, children, emit, find_ops, symbol_name
+from nvdsl.ir.rewriting import attribute, children, find_ops, symbol_name
 from nvdsl.runtime.abi import TENSOR_MAP_ALIGNMENT
 
 TENSOR_MAP_TYPE = "!nvgpu.tensormap.descriptor"
@@ -65,8 +66,8 @@ def prepare_parameters(module: Any) -> None:
 
 
 def _make_pointer(argument: Any, body: Any) -> None:
-    with ir.InsertionPoint.at_block_begin(body):
-        descriptor = emit("builtin.unrealized_conversion_cast", argument.type, argument)
+    with at(ir.InsertionPoint.at_block_begin(body)):
+        descriptor = emit("builtin.unrealized_conversion_cast", [argument], argument.type)
     argument.replace_all_uses_except(descriptor, descriptor.owner.operation)
     argument.set_type(ir.Type.parse("!llvm.ptr"))
 
@@ -94,9 +95,9 @@ def promote_printf_arguments(module: Any) -> None:
         for position, value in enumerate(list(op.operands)):
             kind = value.type
             if isinstance(kind, ir.IntegerType) and kind.is_signless and kind.width < 32:
-                with ir.InsertionPoint(op), op.location:
+                with before(op):
                     widen = "arith.extui" if kind.width == 1 else "arith.extsi"
-                    op.operands[position] = emit(widen, i32, value)
+                    op.operands[position] = emit(widen, [value], i32)
 
 
 def restore_parameters(module: Any) -> None:
@@ -128,16 +129,16 @@ def declare_shared_memory(module: Any) -> None:
             continue
         if not _PTX_NAME.fullmatch(symbol_name(array)):
             continue
-        array.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<external>")
+        array.attributes["linkage"] = linkage(llvm.Linkage.External)
         if str(array.attributes["global_type"].value).startswith("!llvm.array<0 x"):
             i64 = ir.IntegerType.get_signless(64)
             array.attributes["alignment"] = ir.IntegerAttr.get(i64, DYNAMIC_SHARED_ALIGNMENT)
             _drop_initializer(array)
         elif not array.regions[0].blocks:
             # With no initialiser an external array would be a declaration.
-            with ir.InsertionPoint(array.regions[0].blocks.append()):
-                undefined = emit("llvm.mlir.undef", array.attributes["global_type"].value)
-                emit("llvm.return", None, undefined)
+            with at(ir.InsertionPoint(array.regions[0].blocks.append())):
+                undefined = emit("llvm.mlir.undef", [], array.attributes["global_type"].value)
+                create("llvm.return", [undefined])
 
 
 def _drop_initializer(array: Any) -> None:

@@ -6,13 +6,13 @@ import re
 from typing import Any
 
 from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import aggregate, at, before, create, emit, extract
 from nvdsl.ir.diagnostics import error_at
 from nvdsl.ir.rewriting import (
     all_ops,
     attribute,
     children,
     defined_values,
-    emit,
     find_ops,
     inline,
     parse_at,
@@ -174,12 +174,12 @@ def _expand(op: Any, stride: int, span: int, members: str, finish: str) -> None:
             if isinstance(value.type, ir.F32Type):
                 value.set_type(op.result.type)
     for stand_in in find_ops(function, "arith.addf", "builtin.unrealized_conversion_cast"):
-        with ir.InsertionPoint(stand_in), op.location:
+        with at(ir.InsertionPoint(stand_in), op.location):
             if stand_in.name == "arith.addf":
                 value = _combine(op, *stand_in.operands)
             else:
                 name = ir.FlatSymbolRefAttr.get(_SLOTS)
-                value = emit("llvm.mlir.addressof", stand_in.result.type, global_name=name)
+                value = emit("llvm.mlir.addressof", [], stand_in.result.type, global_name=name)
             replace(stand_in, value)
     inline(function, op)
 
@@ -192,12 +192,12 @@ def _combine(op: Any, left: Any, right: Any) -> Any:
     element = kind.element_type if isinstance(kind, ir.VectorType) else kind
     if name in ("add", "mul", "and", "or", "xor"):
         name += "f" if isinstance(element, ir.FloatType) else "i"
-    return emit(f"arith.{name}", kind, left, right)
+    return emit(f"arith.{name}", [left, right], kind)
 
 
 def _apply_region(op: Any, *operands: Any) -> Any:
     copy = op.clone().operation
-    holder = ir.Operation.create("scf.execute_region", [op.result.type], regions=1)
+    holder = create("scf.execute_region", [], [op.result.type], regions=1)
     for block in list(copy.regions[0].blocks):
         block.append_to(holder.regions[0])
     copy.erase()
@@ -206,8 +206,8 @@ def _apply_region(op: Any, *operands: Any) -> Any:
         entry.arguments[0].replace_all_uses_with(operand)
         entry.erase_argument(0)
     for end in find_ops(holder, "gpu.yield"):
-        with ir.InsertionPoint(end):
-            emit("scf.yield", None, *end.operands)
+        with at(ir.InsertionPoint(end)):
+            create("scf.yield", [*end.operands])
         end.erase()
     return holder.result
 
@@ -216,7 +216,7 @@ def split_shuffles(module: Any) -> None:
     """`shfl.sync` moves 32 bits, and MLIR hands it values of any size, on which LLVM aborts."""
     for op in find_ops(module, "nvvm.shfl.sync"):
         if str(op.operands[1].type) not in ("i32", "f32"):
-            with ir.InsertionPoint(op), op.location:
+            with before(op):
                 replace(op, _shuffle_words(op))
 
 
@@ -228,29 +228,22 @@ def _shuffle_words(op: Any) -> Any:
     bits = kind.shape[0] * kind.element_type.width if is_vector else kind.width
     count = -(-bits // 32)
     exact, padded = map(ir.IntegerType.get_signless, (bits, 32 * count))
-    words = emit("llvm.bitcast", exact, value)
-    words = words if exact == padded else emit("llvm.zext", padded, words)
-    words = emit("llvm.bitcast", ir.VectorType.get([count], i32), words)
+    words = emit("llvm.bitcast", [value], exact)
+    words = words if exact == padded else emit("llvm.zext", [words], padded)
+    words = emit("llvm.bitcast", [words], ir.VectorType.get([count], i32))
     with_flag = "return_value_and_is_valid" in op.attributes
     moved_type = ir.Type.parse("!llvm.struct<(i32, i1)>") if with_flag else i32
     attributes = {name: op.attributes[name] for name in op.attributes}
     for number in range(count):
-        position = emit("llvm.mlir.constant", i32, value=ir.IntegerAttr.get(i32, number))
-        word = emit("llvm.extractelement", i32, words, position)
-        moved = emit(op.name, moved_type, mask, word, offset, clamp, **attributes)
-        word = emit("llvm.extractvalue", i32, moved, position=_at(0)) if with_flag else moved
-        words = emit("llvm.insertelement", words.type, words, word, position)
-    result = emit("llvm.bitcast", padded, words)
-    result = result if exact == padded else emit("llvm.trunc", exact, result)
-    result = emit("llvm.bitcast", kind, result)
+        position = emit("llvm.mlir.constant", [], i32, value=ir.IntegerAttr.get(i32, number))
+        word = emit("llvm.extractelement", [words, position], i32)
+        moved = emit(op.name, [mask, word, offset, clamp], moved_type, **attributes)
+        word = extract(moved, i32, 0) if with_flag else moved
+        words = emit("llvm.insertelement", [words, word, position], words.type)
+    result = emit("llvm.bitcast", [words], padded)
+    result = result if exact == padded else emit("llvm.trunc", [result], exact)
+    result = emit("llvm.bitcast", [result], kind)
     if not with_flag:
         return result
-    flag = emit("llvm.extractvalue", ir.IntegerType.get_signless(1), moved, position=_at(1))
-    pair = emit("llvm.mlir.poison", op.result.type)
-    for number, field in enumerate((result, flag)):
-        pair = emit("llvm.insertvalue", pair.type, pair, field, position=_at(number))
-    return pair
-
-
-def _at(position: int) -> Any:
-    return ir.DenseI64ArrayAttr.get([position])
+    flag = extract(moved, ir.IntegerType.get_signless(1), 1)
+    return aggregate(op.result.type, {(0,): result, (1,): flag})

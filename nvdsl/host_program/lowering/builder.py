@@ -1,4 +1,7 @@
-"""Builds the small pieces of IR that the host lowering is made of. Integers are all `index`."""
+"""What the host lowering is made of: calls of the runtime, stack slots and memrefs' addresses.
+
+Integers are all `index`.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,23 @@ from typing import Any, NamedTuple
 from nvdsl.host_program.lowering import interface
 from nvdsl.host_program.lowering.types import byte_size, llvm_type
 from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import (
+    aggregate,
+    arith,
+    at,
+    before,
+    cast,
+    create,
+    emit,
+    extract,
+    linkage,
+    llvm,
+    only_if,
+)
 from nvdsl.ir.diagnostics import place_of
-from nvdsl.ir.rewriting import emit
 from nvdsl.runtime import abi
 
-_COMPARISONS = {"==": 0, "!=": 1, "<": 2, "<=": 3, ">": 4, ">=": 5}
+_PREDICATES = {"==": "eq", "!=": "ne", "<": "slt", "<=": "sle", ">": "sgt", ">=": "sge"}
 
 
 class Layout(NamedTuple):
@@ -42,7 +57,7 @@ class Builder:
         while function.name not in ("func.func", "llvm.func", "builtin.module"):
             function = function.parent
         self._entry = function.regions[0].blocks[0]
-        with ir.InsertionPoint(op), op.location:
+        with before(op):
             yield
 
     def call(self, name: str, *arguments: Any) -> Any:
@@ -64,8 +79,8 @@ class Builder:
         ]
         if function.has_result:
             operands.append(self.slot(self.i64))
-        emit("func.call", i32, *operands, callee=ir.FlatSymbolRefAttr.get(interface.PREFIX + name))
-        return emit("llvm.load", self.i64, operands[-1]) if function.has_result else None
+        emit("func.call", operands, i32, callee=ir.FlatSymbolRefAttr.get(interface.PREFIX + name))
+        return emit("llvm.load", [operands[-1]], self.i64) if function.has_result else None
 
     def _declare(self, kind: str, name: str, **attributes: Any) -> None:
         attributes["sym_name"] = ir.StringAttr.get(name)
@@ -81,114 +96,83 @@ class Builder:
                 self._strings[text],
                 global_type=ir.TypeAttr.get(ir.Type.parse(f"!llvm.array<{len(data)} x i8>")),
                 constant=ir.UnitAttr.get(),
-                linkage=ir.Attribute.parse("#llvm.linkage<private>"),
+                linkage=linkage(llvm.Linkage.Private),
                 value=ir.StringAttr.get(data),
             )
         name = ir.FlatSymbolRefAttr.get(self._strings[text])
-        return emit("llvm.mlir.addressof", self.pointer, global_name=name)
+        return emit("llvm.mlir.addressof", [], self.pointer, global_name=name)
 
     def slot(self, kind: Any, alignment: int = 16) -> Any:
         """Stack space, taken at the function's entry so that a loop does not take it anew."""
-        with ir.InsertionPoint.at_block_begin(self._entry):
+        with at(ir.InsertionPoint.at_block_begin(self._entry)):
             aligned = ir.IntegerAttr.get(self.i64, alignment)
             element = ir.TypeAttr.get(kind)
             one = self.as_i64(1)
-            return emit("llvm.alloca", self.pointer, one, elem_type=element, alignment=aligned)
+            return emit("llvm.alloca", [one], self.pointer, elem_type=element, alignment=aligned)
 
     def spill(self, value: Any) -> Any:
         """The address of a copy of `value` on the stack."""
         slot = self.slot(value.type)
-        emit("llvm.store", None, value, slot)
+        create("llvm.store", [value, slot])
         return slot
 
     def array(self, values: Sequence[Any]) -> Any:
         """The address of an `int64_t` array on the stack."""
         kind = ir.Type.parse(f"!llvm.array<{len(values)} x i64>")
         fields = {(position,): self.as_i64(value) for position, value in enumerate(values)}
-        return self.spill(self.aggregate(kind, fields))
-
-    def aggregate(self, kind: Any, fields: dict[Any, Any]) -> Any:
-        whole = emit("llvm.mlir.poison", kind)
-        for path, value in fields.items():
-            position = ir.DenseI64ArrayAttr.get(path)
-            whole = emit("llvm.insertvalue", kind, whole, value, position=position)
-        return whole
+        return self.spill(aggregate(kind, fields))
 
     def memref_at(self, kind: Any, address: Any, sizes: list[Any], strides: list[Any]) -> Any:
         """No op of the `memref` dialect makes one from an address, so this fills its descriptor."""
-        pointer = emit("llvm.inttoptr", self.pointer, self.as_i64(address))
+        pointer = emit("llvm.inttoptr", [self.as_i64(address)], self.pointer)
         sizes, strides = [*map(self.as_i64, sizes)], [*map(self.as_i64, strides)]
         values = abi.memref_values(pointer, self.as_i64(0), sizes, strides)
         fields = dict(zip(abi.memref_struct(kind.rank)[1], values, strict=True))
-        return self.cast(self.aggregate(llvm_type(kind), fields), kind)
+        return cast(aggregate(llvm_type(kind), fields), kind)
 
     def unpacked(self, memref: Any) -> list[Any]:
         """The fields of a memref's descriptor."""
-        whole, rank = self.cast(memref, llvm_type(memref.type)), memref.type.rank
+        whole, rank = cast(memref, llvm_type(memref.type)), memref.type.rank
         return [
-            emit(
-                "llvm.extractvalue",
-                self.pointer if field.role == "address" else self.i64,
-                whole,
-                position=ir.DenseI64ArrayAttr.get(position),
-            )
+            extract(whole, self.pointer if field.role == "address" else self.i64, *position)
             for field, position in zip(abi.memref(rank), abi.memref_struct(rank)[1], strict=True)
         ]
 
-    def cast(self, value: Any, kind: Any) -> Any:
-        """Crosses between a type and its LLVM form. The conversion to LLVM cancels the cast."""
-        if value.type == kind:
-            return value
-        return emit("builtin.unrealized_conversion_cast", kind, value)
-
     def as_i64(self, value: Any) -> Any:
         if isinstance(value, int):
-            return emit("arith.constant", self.i64, value=ir.IntegerAttr.get(self.i64, value))
+            return arith.constant(self.i64, value)
         if value.type == self.i64:
             return value
         widen = {self.index: "arith.index_cast", self.pointer: "llvm.ptrtoint"}
-        return emit(widen.get(value.type, "arith.extsi"), self.i64, value)
+        return emit(widen.get(value.type, "arith.extsi"), [value], self.i64)
 
     def as_index(self, value: Any) -> Any:
         if isinstance(value, int):
-            return emit("arith.constant", self.index, value=ir.IntegerAttr.get(self.index, value))
+            return arith.constant(self.index, value)
         return value
 
     def fold(self, name: str, *values: Any) -> Any:
         """Applies a binary op of `arith` from left to right."""
         return functools.reduce(
-            lambda a, b: emit(f"arith.{name}", a.type, a, b), map(self.as_index, values)
+            lambda a, b: emit(f"arith.{name}", [a, b], a.type), map(self.as_index, values)
         )
 
     def compare(self, left: Any, relation: str, right: Any) -> Any:
-        predicate = ir.IntegerAttr.get(self.i64, _COMPARISONS[relation])
-        operands = map(self.as_index, (left, right))
-        return emit("arith.cmpi", ir.IntegerType.get_signless(1), *operands, predicate=predicate)
+        predicate = arith.CmpIPredicate[_PREDICATES[relation]]
+        return arith.cmpi(predicate, self.as_index(left), self.as_index(right))
 
     def require(self, condition: Any, message: str) -> None:
-        branch = ir.Operation.create("scf.if", [], [condition], regions=2)
-        with ir.InsertionPoint(branch.regions[0].blocks.append()):
-            emit("scf.yield")
-        with ir.InsertionPoint(branch.regions[1].blocks.append()):
+        true = arith.constant(condition.type, 1)
+        with only_if(arith.xori(condition, true)):
             self.call("fail", message)
-            emit("scf.yield")
-
-    @contextmanager
-    def loop(self, count: Any) -> Iterator[Any]:
-        bounds = [*map(self.as_index, (0, count, 1))]
-        loop = ir.Operation.create("scf.for", [], bounds, regions=1)
-        body = loop.regions[0].blocks.append(self.index)
-        with ir.InsertionPoint(body):
-            yield body.arguments[0]
-            emit("scf.yield")
 
     def metadata(self, memref: Any) -> tuple[Any, Any, list[Any], list[Any]]:
         """The base address, and in elements the offset, the sizes and the strides."""
         kind = memref.type
         results = [ir.MemRefType.get([], kind.element_type), *[self.index] * (1 + 2 * kind.rank)]
-        metadata = ir.Operation.create("memref.extract_strided_metadata", results, [memref])
+        metadata = create("memref.extract_strided_metadata", [memref], results)
         _, offset, *axes = metadata.results
-        base = emit("memref.extract_aligned_pointer_as_index", self.index, memref)
+        base = emit("memref.extract_aligned_pointer_as_index", [memref], self.index)
         return base, offset, axes[: kind.rank], axes[kind.rank :]
 
     def layout(self, memref: Any) -> Layout:

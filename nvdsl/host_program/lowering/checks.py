@@ -6,7 +6,8 @@ from typing import Any
 
 from nvdsl.host_program.lowering import interface
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.rewriting import attribute, children, emit, symbol_name
+from nvdsl.ir.builder import at, create, llvm
+from nvdsl.ir.rewriting import attribute, children, symbol_name
 
 # Output can fail too, and under the JIT it is where an interrupt arrives.
 _PRINTF = "printf"
@@ -19,7 +20,6 @@ llvm.func @check() {{
   llvm.return
 }}
 """
-_NOT_EQUAL = 1
 
 
 def check_statuses(module: Any) -> None:
@@ -55,9 +55,9 @@ def poll_in_loops(module: Any) -> None:
 def _check_function(function: Any, may_fail: set[str], ask_status: Any) -> None:
     blocks = list(function.regions[0].blocks)
     stop = function.regions[0].blocks.append()
-    with ir.InsertionPoint(stop):
+    with at(ir.InsertionPoint(stop)):
         results = [kind] if (kind := result_type(function)) else []
-        emit("llvm.return", None, *(emit("llvm.mlir.zero", kind) for kind in results))
+        create("llvm.return", [llvm.mlir_zero(kind) for kind in results])
     for block in blocks:
         # Backwards, so that each op moves to a new block only once.
         after: list[Any] = []
@@ -76,16 +76,11 @@ def _check_function(function: Any, may_fail: set[str], ask_status: Any) -> None:
 def _branch(block: Any, status: Any, ask_status: Any, stop: Any, rest: Any) -> list[Any]:
     """Ends `block` with the test, and returns the ops that were added, last first."""
     kept = len(block.operations)
-    with ir.InsertionPoint(block) as at:
+    with at(end := ir.InsertionPoint(block)):
         if status is None:
-            status = ask_status.clone(at).result
-        predicate = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), _NOT_EQUAL)
-        zero = emit("llvm.mlir.zero", status.type)
-        failed = emit(
-            "llvm.icmp", ir.IntegerType.get_signless(1), status, zero, predicate=predicate
-        )
-        segments = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 0, 0])}
-        ir.Operation.create("llvm.cond_br", [], [failed], segments, [stop, rest])
+            status = ask_status.clone(end).result
+        failed = llvm.icmp(llvm.ICmpPredicate.ne, status, llvm.mlir_zero(status.type))
+        llvm.cond_br(failed, [], [], stop, rest)
     return [op.operation for op in block.operations][kept:][::-1]
 
 

@@ -24,12 +24,12 @@ from nvdsl.host_program.lowering.types import (
     llvm_type,
 )
 from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import cast, create, emit, for_range
 from nvdsl.ir.diagnostics import error_at, place_of
 from nvdsl.ir.rewriting import (
     attribute,
     children,
     defining_op,
-    emit,
     find_ops,
     operand_groups,
     replace,
@@ -129,7 +129,7 @@ class _Lowering(Builder):
 
     def dealloc(self, op: Any) -> list[Any]:
         *dependencies, memref = op.operands
-        self.call("free", emit("memref.extract_aligned_pointer_as_index", self.index, memref))
+        self.call("free", emit("memref.extract_aligned_pointer_as_index", [memref], self.index))
         if not len(op.results) and not dependencies:
             return []
         with self._queued(dependencies, bool(len(op.results))) as stream:
@@ -147,7 +147,7 @@ class _Lowering(Builder):
         addresses = [layout.address for layout in layouts]
         with ExitStack() as loops:
             for axis in range(outer):
-                position = loops.enter_context(self.loop(sizes[axis]))
+                position = loops.enter_context(for_range(*map(self.as_index, (0, sizes[axis], 1))))
                 addresses = [
                     self.fold("addi", address, self.fold("muli", position, layout.strides[axis]))
                     for address, layout in zip(addresses, layouts, strict=True)
@@ -159,7 +159,7 @@ class _Lowering(Builder):
         for axis in range(source.type.rank):
             if source.type.is_dynamic_dim(axis) or destination.type.is_dynamic_dim(axis):
                 left, right = (
-                    emit("memref.dim", self.index, memref, self.as_index(axis))
+                    emit("memref.dim", [memref, self.as_index(axis)], self.index)
                     for memref in (destination, source)
                 )
                 same = self.compare(left, "==", right)
@@ -178,12 +178,12 @@ class _Lowering(Builder):
         if width > 8:
             raise error_at(op, f"gpu.memset fills with up to 8 bytes, and {value.type} has {width}")
         pattern = self.spill(self.as_i64(0))
-        emit("llvm.store", None, self.cast(value, llvm_type(value.type)), pattern)
+        create("llvm.store", [cast(value, llvm_type(value.type)), pattern])
         with (
             self._queued(dependencies, bool(len(op.results))) as stream,
             self._runs(destination) as ((address,), count),
         ):
-            self.call("fill", address, emit("llvm.load", self.i64, pattern), width, count, stream)
+            self.call("fill", address, emit("llvm.load", [pattern], self.i64), width, count, stream)
         return [stream] * len(op.results)
 
     def host_register(self, op: Any) -> list[Any]:
@@ -226,7 +226,7 @@ class _Lowering(Builder):
             )
         if isinstance(kind, ir.MemRefType):
             return self.unpacked(argument)
-        return [self.cast(argument, llvm_type(kind))]
+        return [cast(argument, llvm_type(kind))]
 
     def create_descriptor(self, op: Any) -> list[Any]:
         tensor, *box = op.operands
@@ -247,17 +247,17 @@ class _Lowering(Builder):
             self.array([*sizes[::-1], *strides[::-1], *box[::-1]]),
             *(values.index(modes[name]) for name, values in _DESCRIPTOR_MODES.items()),
         )
-        return [emit("llvm.load", value, out)]
+        return [emit("llvm.load", [out], value)]
 
     def _tensor_layout(self, tensor: Any, rank: int) -> Layout:
         ranked = _ranked_source(tensor)
         if ranked is None:
-            same = self.compare(emit("memref.rank", self.index, tensor), "==", rank)
+            same = self.compare(emit("memref.rank", [tensor], self.index), "==", rank)
             self.require(same, f"the box has {rank} axes, and the tensor has another number")
             any_size = ir.ShapedType.get_dynamic_size()
             layout = ir.StridedLayoutAttr.get(any_size, [any_size] * rank)
             kind = ir.MemRefType.get([any_size] * rank, tensor.type.element_type, layout)
-            ranked = emit("memref.cast", kind, tensor)
+            ranked = emit("memref.cast", [tensor], kind)
         if not rank or ranked.type.rank != rank:
             raise CompileError(f"the box has {rank} axes, and the tensor {ranked.type.rank}")
         return self.layout(ranked)
@@ -266,9 +266,9 @@ class _Lowering(Builder):
         """MLIR would call a library function for memrefs that are not contiguous."""
         source, destination = map(_known_rank, op.operands)
         with self._runs(destination, source) as (addresses, count):
-            pointers = [emit("llvm.inttoptr", self.pointer, self.as_i64(a)) for a in addresses]
+            pointers = [emit("llvm.inttoptr", [self.as_i64(a)], self.pointer) for a in addresses]
             nbytes = self.as_i64(self.fold("muli", count, byte_size(source.type.element_type)))
-            emit("llvm.intr.memmove", None, *pointers, nbytes, isVolatile=ir.BoolAttr.get(False))
+            create("llvm.intr.memmove", [*pointers, nbytes], isVolatile=ir.BoolAttr.get(False))
         return []
 
     def execute(self, op: Any) -> list[Any]:
