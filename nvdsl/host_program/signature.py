@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nvdsl.host_program.lowering.builder import Builder
+from nvdsl.host_program.lowering.host_code import HostCode
 from nvdsl.host_program.trace import RESULT_BYTES, Returned, SpanSpec, TracedProgram
 from nvdsl.ir.bindings import ir, passmanager
 from nvdsl.ir.builder import at, create, emit
@@ -36,7 +36,7 @@ def _array_of(spec: Spec) -> ArraySpec:
     return spec.array
 
 
-class _Interface(Builder):
+class _Interface(HostCode):
     def __init__(self, module: Any, traced: TracedProgram) -> None:
         super().__init__(module)
         self._traced = traced

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from nvdsl.errors import CompileError
-from nvdsl.host_program.lowering.builder import Builder, Layout
+from nvdsl.host_program.lowering.host_code import HostCode, Layout
 from nvdsl.host_program.lowering.types import (
     DESCRIPTOR_TYPE,
     NUMPY_TYPES,
@@ -64,7 +64,7 @@ def lower_gpu_ops(module: Any) -> None:
     module.operation.attributes[KERNELS] = ir.ArrayAttr.get(lowering.kernels)
 
 
-class _Lowering(Builder):
+class _Lowering(HostCode):
     """Each rule builds what replaces an op, and returns the values for its results."""
 
     def __init__(self, module: Any) -> None:

@@ -41,7 +41,7 @@ class Layout(NamedTuple):
     element_bytes: int
 
 
-class Builder:
+class HostCode:
     def __init__(self, module: Any) -> None:
         self._module = module
         self._declared: set[str] = set()
