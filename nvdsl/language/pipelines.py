@@ -1,4 +1,4 @@
-"""A ring of shared-memory slots between a producer and its consumers."""
+"""A ring of shared-memory slots between producers and consumers, as CUTLASS's pipelines are."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import only_if
+from nvdsl.ir.builder import nvvm, only_if
 from nvdsl.ir.trace import WARP, WARPGROUP, assigned_name, current
 from nvdsl.language.copy.tma import fence_async_proxy
 from nvdsl.language.core import types
@@ -16,11 +16,11 @@ from nvdsl.language.core.bounds import within
 from nvdsl.language.core.conversion import integer, static_integer
 from nvdsl.language.core.indices import lane_idx
 from nvdsl.language.core.pytrees import PytreeNode, sketch
-from nvdsl.language.core.values import raw
-from nvdsl.language.memory.allocation import Tile, local, shared_tiles
+from nvdsl.language.core.values import Scalar, raw
+from nvdsl.language.memory.allocation import Tile, shared_tiles, variable
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma import wgmma
-from nvdsl.language.target import device_target
+from nvdsl.language.target import device_target, target
 from nvdsl.language.threads.clusters import cluster_size
 from nvdsl.language.threads.mbarriers import MBarrier, MBarriers, initialize
 from nvdsl.language.threads.synchronization import sync_warp
@@ -28,35 +28,34 @@ from nvdsl.language.threads.synchronization import sync_warp
 _NO_SLOT = -1
 
 
-class _Cursor:
-    """A thread's place in the ring. It lives in registers, apart from any loop's variables."""
+class _PipelineState:
+    """A thread's stage and phase. They are mutable, so that they outlast any loop's variables."""
 
     def __init__(self, stages: int, phase: int) -> None:
         self._stages = stages
-        self._state = local(2, types.i32)
-        self._state[1] = phase
+        self._stage, self._phase = variable(0, types.i32), variable(phase, types.i32)
 
-    def advance(self) -> tuple[Any, Any]:
+    def advance(self) -> tuple[Scalar, Scalar]:
         """Returns the stage and the phase, and moves on by one slot."""
-        stage, phase = self._state
+        stage, phase = self._stage[()], self._phase[()]
         if self._stages == 2:
             # Double buffering needs no comparison.
-            self._state[0], self._state[1] = stage ^ 1, phase ^ stage
+            self._stage[()], self._phase[()] = stage ^ 1, phase ^ stage
         else:
             wraps = stage == self._stages - 1
-            self._state[0], self._state[1] = where(wraps, 0, stage + 1), phase ^ wraps
+            self._stage[()], self._phase[()] = where(wraps, 0, stage + 1), phase ^ wraps
         return within(stage, 0, self._stages - 1), phase
 
-    def skip(self, count: Any) -> None:
-        position = self._state[0] + integer(count, "the count", types.i32)
-        self._state[0] = position % self._stages
-        self._state[1] ^= position // self._stages & 1
+    def skip(self, count: int | Scalar) -> None:
+        position = self._stage[()] + integer(count, "the count", types.i32)
+        self._stage[()] = position % self._stages
+        self._phase[()] ^= position // self._stages & 1
 
 
 class Slot(PytreeNode):
     """One stage of a pipeline: its tiles, and the barrier at which they become full."""
 
-    def __init__(self, ring: Pipeline, stage: Any) -> None:
+    def __init__(self, ring: Pipeline, stage: Scalar) -> None:
         self._ring = ring
         self.stage = within(stage, 0, ring.stages - 1)
 
@@ -77,6 +76,21 @@ class Slot(PytreeNode):
     @property
     def full(self) -> MBarrier:
         return self._ring.full[self.stage]
+
+    def commit(self) -> None:
+        """Hands the slot on. Each of `producer_threads` calls it once it has started its copies.
+
+        In a ring that TMA alone fills, the bytes do that, and this does nothing.
+        """
+        if self._ring._tma_bytes is not None:
+            return
+        full = self.full
+        if target().has("tma"):
+            # A consumer may read the thread's ordinary stores with wgmma or TMA.
+            fence_async_proxy()
+        # Without `.noinc`, this holds the phase open until the thread's `cp.async`s are done.
+        nvvm.cp_async_mbarrier_arrive(full._pointer())
+        full.arrive()
 
     def release(self) -> None:
         """Hands the slot back. Every consumer warp calls it once it has done reading."""
@@ -102,20 +116,19 @@ class Pipeline:
         self.tiles = tuple(
             shared_tiles(f"{name}.tiles[{i}]", t, stages) for i, t in enumerate(tiles)
         )
-        self.full = MBarriers(f"{name}.full", stages, producer_threads or 1)
+        self.full = MBarriers(f"{name}.full", stages, producer_threads or 1, bool(producer_threads))
         self.empty = MBarriers(f"{name}.empty", stages, warps * blocks)
         self._tma_bytes = None if producer_threads else sum(tile.nbytes for tile in tiles)
         self._blocks = blocks
         # Every slot starts empty, so the producer's first round waits for the phase before 0.
-        self._filling, self._reading = _Cursor(stages, 1), _Cursor(stages, 0)
+        self._producer, self._consumer = _PipelineState(stages, 1), _PipelineState(stages, 0)
         #: The stage of the slot that wgmmas in flight may still be reading.
-        self._held = local((), types.i32)
-        self._held[()] = _NO_SLOT
+        self._held = variable(_NO_SLOT, types.i32)
         initialize(self.full, self.empty)
 
     def reserve(self) -> Slot:
         """Waits for the next slot to be empty. For TMA, its barrier then expects all its bytes."""
-        stage, phase = self._filling.advance()
+        stage, phase = self._producer.advance()
         self.empty[stage].wait(phase)
         if self._tma_bytes is not None:
             self.full[stage].arrive(expect_bytes=self._tma_bytes)
@@ -123,25 +136,23 @@ class Pipeline:
 
     def acquire(self) -> Slot:
         """Waits for the next slot to be full. It stays the consumer's until `slot.release()`."""
-        stage, phase = self._reading.advance()
+        stage, phase = self._consumer.advance()
         self.full[stage].wait(phase)
         return Slot(self, stage)
 
-    def skip(self, count: Any) -> None:
+    def skip(self, count: int | Scalar) -> None:
         """Passes over slots that other consumers take."""
-        self._reading.skip(count)
+        self._consumer.skip(count)
 
     @contextlib.contextmanager
     def produce(self) -> Iterator[tuple[Any, ...]]:
         """Gives an empty slot's tiles, and then the barrier to load them with."""
         slot = self.reserve()
         yield (*slot.tiles, slot.full)
-        if self._tma_bytes is None:
-            fence_async_proxy()
-            slot.full.arrive()
+        slot.commit()
 
     @contextlib.contextmanager
-    def consume(self) -> Iterator[tuple[Any, ...]]:
+    def consume(self) -> Iterator[tuple[Tensor, ...]]:
         """Gives a full slot's tiles, and releases the slot once nothing reads it any more.
 
         If wgmmas are reading it, that is at the end of the next `consume` or at `acc.wait()`.
@@ -181,10 +192,11 @@ def pipeline(
     """A ring of `stages` slots that each hold the given tiles. It synchronises the block.
 
     `consumers` warpgroups read each slot, or else `consumer_warps` warps. One thread fills it by
-    TMA, or else `producer_threads` threads with ordinary stores. With `multicast`, a slot is empty
-    only when it is so in every block of the cluster; end such a kernel with `nv.sync_cluster()`.
+    TMA, or else `producer_threads` threads with any mix of `cp.async`, TMA and ordinary stores.
+    With `multicast`, a slot is empty only when it is so in every block of the cluster; end such a
+    kernel with `nv.sync_cluster()`.
     """
-    threads = device_target("nv.pipeline", "mbarrier.try_wait").threads
+    threads = device_target("nv.pipeline", "mbarrier").threads
     for tile in tiles:
         if not isinstance(tile, Tile):
             raise CompileError(
@@ -195,7 +207,9 @@ def pipeline(
         consumer_warps = (
             static_integer(consumers, "consumers", 1, threads // WARPGROUP) * WARPGROUP // WARP
         )
-    if producer_threads is not None:
+    if producer_threads is None:
+        device_target("a pipeline without producer_threads, which TMA fills,", "tma")
+    else:
         static_integer(producer_threads, "producer_threads", 1, threads)
     return Pipeline(
         static_integer(stages, "stages", 1, 1024),

@@ -170,6 +170,7 @@ class TensorMap(MappedArray):
             if not isinstance(multicast, Value):
                 static_integer(multicast, "the multicast mask", 1, (1 << cluster_size()) - 1)
             mask = raw_integer(multicast, "the multicast mask", types.u16)
+        barrier._expect_load(self.tile.nbytes, mask is not None)
         group, index = barrier._group_and_index()
         for offset, where in self._copies(tile, coordinates):
             window, indices = self._window(tile, offset), list(map(raw_index, where))

@@ -9,15 +9,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from nvdsl.errors import MissingFeature
-from nvdsl.ir.bindings import ir
-from nvdsl.ir.trace import WARP, WARPGROUP, Scope, current
+from nvdsl.ir.trace import WARP, WARPGROUP, current
 from nvdsl.language.core.indices import thread_rank, threads_that_may_reach
 from nvdsl.language.fragments.fragment import FragmentLayout
 from nvdsl.language.memory.buffers import Storage
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.target import device_target
-from nvdsl.language.threads.mbarriers import MBarriers, initialize
+from nvdsl.language.threads.mbarriers import MBarriers, internal_barriers
 from nvdsl.language.threads.synchronization import sync_threads, sync_warp
 
 
@@ -56,18 +54,6 @@ def _sync(threads: int, phase: int) -> None:
 
 
 def _warpgroup_barriers() -> MBarriers:
-    """Not named barriers, since any of those may be in the kernel's own use."""
-    trace, target = current(), device_target("a fragment")
-    if not target.arch.has("mbarrier.try_wait"):
-        raise MissingFeature(
-            "a warpgroup's single row passes between its warps through memory, which in a block "
-            f"of over {WARPGROUP} threads needs sm_90, and the target is {target.arch}",
-            f'Use scope="warp", or launch blocks of {WARPGROUP} threads.',
-        )
-    with trace.prologue():
-        barriers = trace.warpgroup_barriers = MBarriers(
-            "rows", -(-target.threads // WARPGROUP), WARPGROUP
-        )
-    with trace.inside(Scope(trace, None, ir.InsertionPoint.after(trace._marker))):
-        initialize(barriers)
-    return barriers
+    trace, count = current(), -(-device_target("a fragment").threads // WARPGROUP)
+    trace.warpgroup_barriers = internal_barriers("rows", count, WARPGROUP)
+    return trace.warpgroup_barriers

@@ -11,10 +11,10 @@ from nvdsl.device import SharedRegion
 from nvdsl.errors import CompileError, Place
 from nvdsl.ir import bindings
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import create, gpu, memref
-from nvdsl.ir.trace import assigned_name, current, user_place
+from nvdsl.ir.builder import arith, create, gpu, memref
+from nvdsl.ir.trace import Scope, assigned_name, current, user_place
 from nvdsl.language.core import types, values
-from nvdsl.language.core.conversion import choice, raw_index, static_integer
+from nvdsl.language.core.conversion import choice, static_integer
 from nvdsl.language.core.types import DType
 from nvdsl.language.memory.buffers import Memory, Storage, workgroup_space
 from nvdsl.language.memory.tensors import Swizzle, Tensor
@@ -91,12 +91,14 @@ class SharedPlan:
             self._place(gap=0)
         byte = ir.IntegerType.get_signless(8)
         whole = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], byte, None, workgroup_space())
-        with current().prologue():
+        trace = current()
+        with trace.inside(Scope(trace, None, ir.InsertionPoint.at_block_begin(trace.entry))):
             window = gpu.dynamic_shared_memory(whole)
             for buffer, region in zip(self.buffers, self.regions, strict=True):
-                view = memref.view(buffer.mlir.type, window, raw_index(region.offset), [])
-                buffer.mlir.replace_all_uses_with(view)
-                buffer.mlir.owner.erase()
+                offset = arith.constant(ir.IndexType.get(), region.offset)
+                buffer.mlir.replace_all_uses_with(memref.view(buffer.mlir.type, window, offset, []))
+        for buffer in self.buffers:
+            buffer.mlir.owner.erase()
 
     def _place(self, gap: int) -> None:
         """An overrun shows only if it lands in a gap. One after a swizzled tile costs 1 KiB."""
@@ -198,8 +200,22 @@ def local(shape: Any, dtype: Any) -> Tensor:
 
     It lives in registers as long as every index is known at compile time, after unrolling.
     """
+    array = _allocate_local(_static_shape(shape), types.as_dtype(dtype))
+    zero, count = values.constant(0, types.u8), values.constant(array.nbytes, types.i64)
+    operands = [array._memory.pointer(0), values.raw(zero), values.raw(count)]
+    create("llvm.intr.memset", operands, isVolatile=ir.BoolAttr.get(False))
+    return array
+
+
+def variable(initial: int, dtype: DType) -> Tensor:
+    """One number of each thread's, which library code may change in any branch or loop."""
+    cell = _allocate_local((), dtype)
+    cell[()] = initial
+    return cell
+
+
+def _allocate_local(sides: tuple[int, ...], element: DType) -> Tensor:
     device_target("nv.local")
-    sides, element = _static_shape(shape), types.as_dtype(dtype)
     nbytes = math.prod(sides) * element.itemsize
     if nbytes > MAX_LOCAL_BYTES:
         raise CompileError(
@@ -212,7 +228,4 @@ def local(shape: Any, dtype: Any) -> Tensor:
     memory = Memory(mlir, "local", VECTOR_BYTES, Storage(assigned_name("")))
     for scope in current().scope.outwards():
         memory.storage.mark(scope)
-    zero, count = values.constant(0, types.u8), values.constant(nbytes, types.i64)
-    operands = [memory.pointer(0), values.raw(zero), values.raw(count)]
-    create("llvm.intr.memset", operands, isVolatile=ir.BoolAttr.get(False))
     return Tensor(memory, element, sides, row_major_strides(sides), whole=True)

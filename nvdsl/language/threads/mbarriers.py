@@ -1,19 +1,21 @@
 """mbarriers: counters in shared memory that threads and TMA arrive at.
 
 A barrier starts in phase 0. When its arrivals and its expected bytes have all come, that phase is
-complete and the next begins. `wait(phase)` looks only at the phase's parity.
+complete and the next begins. `wait(phase)` looks only at the phase's parity. See "mbarrier" in
+the PTX manual's "Parallel Synchronization and Communication Instructions".
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, Self
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import assembly, named_type, nvgpu, nvvm, only_if
-from nvdsl.ir.trace import assigned_name, current
+from nvdsl.ir.builder import assembly, named_type, nvgpu, nvvm, only_if, repeat
+from nvdsl.ir.trace import Scope, assigned_name, current
 from nvdsl.language.core import types
+from nvdsl.language.core.arithmetic import logical_not
 from nvdsl.language.core.conversion import (
     choice,
     convert,
@@ -24,11 +26,11 @@ from nvdsl.language.core.conversion import (
 )
 from nvdsl.language.core.indices import thread_rank, threads_that_may_reach
 from nvdsl.language.core.pytrees import PytreeNode
-from nvdsl.language.core.values import raw, wrap
+from nvdsl.language.core.values import Scalar, raw, wrap
 from nvdsl.language.memory.allocation import reserve_shared
 from nvdsl.language.memory.buffers import Memory, cast
 from nvdsl.language.memory.indexing import Axis, select
-from nvdsl.language.target import device_target
+from nvdsl.language.target import device_target, target
 from nvdsl.language.threads.clusters import cluster_size, remote_memory, sync_cluster
 from nvdsl.language.threads.synchronization import sync_threads
 
@@ -36,13 +38,15 @@ BARRIER_BYTES = 8
 MAX_COUNT = 2**20 - 1
 #: How long one attempt of a wait may leave the thread suspended, in nanoseconds.
 _SUSPEND_HINT = 10_000_000
+#: Marks on the barriers' storage, for who adds to the transaction count.
+_LOADS_ANNOUNCE, _KERNEL_ANNOUNCES = "loads announce bytes", "the kernel announces bytes"
 
 
 class MBarrier(PytreeNode):
     """One barrier, from `nv.mbarrier()` or out of `nv.mbarriers(n)`."""
 
-    def __init__(self, memory: Memory, index: Any) -> None:
-        self._memory, self._index = memory, index
+    def __init__(self, memory: Memory, index: int | Scalar, group: Any = None) -> None:
+        self._memory, self._index, self._group = memory, index, group
 
     def __repr__(self) -> str:
         return "an mbarrier"
@@ -56,125 +60,178 @@ class MBarrier(PytreeNode):
 
     def _group_and_index(self) -> tuple[Any, Any]:
         """The barrier as nvgpu's ops name it."""
-        barriers = self._memory.mlir
-        if not isinstance(barriers.type, ir.MemRefType):
-            barriers = self._memory.window(0, (1,), types.i64)
-        count = barriers.type.shape[0]
-        space = "#gpu.address_space<workgroup>"
-        group = named_type(f"!nvgpu.mbarrier.group<memorySpace = {space}, num_barriers = {count}>")
-        return cast(barriers, group), raw_index(self._index)
+        group = self._group or _as_group(self._memory.window(0, (1,), types.i64))
+        return group, raw_index(self._index)
 
-    def _address(self, block: Any = None) -> Any:
+    def _pointer(self, block: int | Scalar | None = None) -> Any:
+        memory = self._memory if block is None else remote_memory(self._memory, block)
+        return memory.pointer(self._index * BARRIER_BYTES)
+
+    def _address(self, block: int | Scalar | None = None) -> Any:
         memory = self._memory if block is None else remote_memory(self._memory, block)
         return raw(memory.shared_address(self._index * BARRIER_BYTES))
 
-    def arrive(self, *, expect_bytes: Any = None, block: Any = None) -> None:
+    def arrive(
+        self, *, expect_bytes: int | Scalar | None = None, block: int | Scalar | None = None
+    ) -> None:
         """Counts this thread's arrival, which publishes its earlier writes.
 
-        `expect_bytes` first adds to the bytes that TMA must deliver in this phase. `block` names
+        `expect_bytes` first adds to the bytes that must be delivered in this phase. `block` names
         the same barrier in another block of the cluster.
         """
-        count = None if expect_bytes is None else _byte_count(expect_bytes)
-        if block is not None:
-            self._arrive_at(block, count)
+        count = None if expect_bytes is None else self._announce(expect_bytes)
+        if block is None:
+            group, index = self._group_and_index()
+            if count is None:
+                nvgpu.mbarrier_arrive(group, index)
+            else:
+                nvgpu.mbarrier_arrive_expect_tx(group, raw_index(count), index)
             return
-        group, index = self._group_and_index()
+        pointer, scope = self._pointer(block), nvvm.MemScopeKind.CLUSTER
         if count is None:
-            nvgpu.mbarrier_arrive(group, index)
+            nvvm.mbarrier_arrive(None, pointer, scope=scope)
         else:
-            nvgpu.mbarrier_arrive_expect_tx(group, raw_index(count), index)
+            nvvm.mbarrier_arrive_expect_tx(None, pointer, raw_integer(count, ""), scope=scope)
 
-    def _arrive_at(self, block: Any, count: Any) -> None:
-        extra = [] if count is None else [raw_integer(count, "expect_bytes")]
-        name = f"mbarrier.arrive{'.expect_tx' * len(extra)}.release.cluster.shared::cluster.b64"
-        text = f"{name} _, [$0]{', $1' * len(extra)};"
-        assembly(text, "r" + ",r" * len(extra), [self._address(block), *extra], [])
-
-    def _release(self, chosen: Any, block: Any) -> None:
+    def _release(self, chosen: Scalar, block: Scalar | None) -> None:
         """The arrival of a reader. It publishes nothing, so it needs no costly cluster fence.
 
-        A branch in place of the guard can make ptxas keep a loop's ring out of uniform registers.
+        Inline PTX, since the ops take no guard, and a branch in its place can make ptxas keep a
+        main loop's stage and phase out of uniform registers.
         """
         space = "cta" if block is None else "cluster"
         text = f"@$1 mbarrier.arrive.shared::{space}.b64 _, [$0];"
         assembly(text, "r,b", [self._address(block), raw(chosen)], [])
 
-    def expect_bytes(self, count: Any) -> None:
-        """Adds to the bytes that TMA must deliver in this phase, without arriving."""
-        pointer = self._memory.pointer(self._index * BARRIER_BYTES)
-        nvvm.mbarrier_expect_tx(pointer, raw_integer(_byte_count(count), "the byte count"))
+    def expect_bytes(self, count: int | Scalar) -> None:
+        """Adds to the bytes that must be delivered in this phase, without arriving."""
+        nvvm.mbarrier_expect_tx(self._pointer(), raw_integer(self._announce(count), ""))
+
+    def _announce(self, count: int | Scalar) -> int | Scalar:
+        device_target("a barrier's byte count", "mbarrier.expect_tx")
+        self._memory.storage.mark(_KERNEL_ANNOUNCES)
+        if isinstance(count := integer(count, "the byte count"), int):
+            static_integer(count, "the byte count", 0, MAX_COUNT)
+        return count
+
+    def _expect_load(self, nbytes: int, is_multicast: bool) -> None:
+        """In a pipeline that threads fill, a TMA load announces its own bytes."""
+        storage = self._memory.storage
+        if not storage.is_marked(_LOADS_ANNOUNCE) or storage.is_marked(_KERNEL_ANNOUNCES):
+            return
+        if is_multicast:
+            raise CompileError(
+                "with multicast, this slot's bytes come from the loads of several blocks",
+                "Call full.expect_bytes(n) before the loads, with all that TMA brings this block.",
+            )
+        nvvm.mbarrier_expect_tx(self._pointer(), raw_integer(nbytes, ""))
 
     def arrive_after_copies(self) -> None:
         """Arrives once this thread's earlier `nv.copy_async` calls are done, without waiting."""
-        assembly("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", "r", [self._address()], [])
+        nvvm.cp_async_mbarrier_arrive(self._pointer(), noinc=True)
 
-    def wait(self, phase: Any, *, scope: str = "block") -> None:
+    def wait(self, phase: int | Scalar, *, scope: Literal["block", "cluster"] = "block") -> None:
         """Waits until `phase` is complete. Phase -1 is complete from the start.
 
         With `scope="cluster"`, writes that other blocks published by arriving become visible.
         """
-        parity = convert(integer(phase, "the phase") & 1, types.bool_)
-        if choice(scope, "scope", ("block", "cluster")) == "block":
+        if choice(scope, "scope", ("block", "cluster")) == "cluster":
+            device_target("scope='cluster'", "clusters")
+            operands = named_type("i1"), self._pointer(), _parity(phase)
+            _spin(lambda: nvvm.mbarrier_try_wait(*operands, scope=nvvm.MemScopeKind.CLUSTER))
+        elif target().has("mbarrier.try_wait"):
+            parity = convert(integer(phase, "the phase") & 1, types.bool_)
             group, index = self._group_and_index()
             nvgpu.mbarrier_try_wait_parity(group, raw(parity), raw_index(_SUSPEND_HINT), index)
-            return
-        attempt = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$0], $1;"
-        text = f"{{ .reg .pred done; again: {attempt} @!done bra again; }}"
-        assembly(text, "r,r", [self._address(), raw_integer(parity, "the phase")], [])
+        else:
+            _spin(lambda: raw(self.test(phase)))
 
-    def test(self, phase: Any) -> Any:
+    def test(self, phase: int | Scalar) -> Scalar:
         """Whether `phase` is complete, without waiting."""
-        operands = [self._address(), raw_integer(integer(phase, "the phase") & 1, "the phase")]
-        text = "mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;"
-        return wrap(assembly(text, "=b,r,r", operands, [named_type("i1")])[0], types.bool_)
+        is_done = nvvm.mbarrier_test_wait(named_type("i1"), self._pointer(), _parity(phase))
+        return wrap(is_done, types.bool_)
+
+    def _sync(self) -> None:
+        """Arrives and waits. The arrival's token names the phase, so nothing need count it."""
+        group, index = self._group_and_index()
+        token = nvgpu.mbarrier_arrive(group, index)
+        _spin(lambda: nvgpu.mbarrier_test_wait(group, token, index))
 
 
-def _byte_count(count: Any) -> Any:
-    count = integer(count, "the byte count")
-    return (
-        static_integer(count, "the byte count", 0, MAX_COUNT) if isinstance(count, int) else count
-    )
+def _parity(phase: int | Scalar) -> Any:
+    return raw_integer(integer(phase, "the phase") & 1, "the phase")
+
+
+def _spin(test: Callable[[], Any]) -> None:
+    repeat([], lambda: (raw(logical_not(wrap(test(), types.bool_))), []))
+
+
+def _as_group(barriers: Any) -> Any:
+    """`nvgpu.mbarrier.create` would put them in static shared memory, outside the plan."""
+    fields = f"memorySpace = {barriers.type.memory_space}, num_barriers = {barriers.type.shape[0]}"
+    return cast(barriers, named_type(f"!nvgpu.mbarrier.group<{fields}>"))
 
 
 class MBarriers:
     """Barriers side by side, which a run-time index can choose among."""
 
-    def __init__(self, name: str, count: int, arrivals: int) -> None:
-        device_target("an mbarrier", "mbarrier.try_wait")
+    def __init__(self, name: str, count: int, arrivals: int, loads_announce: bool = False) -> None:
+        device_target("an mbarrier", "mbarrier")
         self._count = static_integer(count, "the number of barriers", 1, 1024)
         self._arrivals = static_integer(arrivals, "arrivals", 1, MAX_COUNT)
         self._memory = reserve_shared(name, (self._count,), types.i64, BARRIER_BYTES)
+        if loads_announce:
+            self._memory.storage.mark(_LOADS_ANNOUNCE)
+        with current().prologue():
+            self._group = _as_group(self._memory.mlir)
 
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: Any) -> MBarrier:
+    def __getitem__(self, index: int | Scalar) -> MBarrier:
         if isinstance(index, slice):
             raise CompileError("barriers cannot be sliced", "Give the index of one barrier.")
         axis = Axis(self._count, self._count, 0, self._memory.storage.name)
-        return MBarrier(self._memory, select(index, axis).start)
+        return MBarrier(self._memory, select(index, axis).start, self._group)
 
     def __iter__(self) -> Iterator[MBarrier]:
         return (self[index] for index in range(self._count))
 
 
-def initialize(*sets: MBarriers) -> None:
-    """One thread sets the barriers up, and all the others wait for it."""
-    if not threads_that_may_reach(current().scope)[0].all():
-        raise CompileError(
-            "every thread of the block must make a barrier, and only some get here",
-            "Make it before the threads part ways.",
-        )
+def _initialize_in_block(*sets: MBarriers) -> None:
     with only_if(raw(thread_rank == 0)):
         for barriers in sets:
             for barrier in barriers:
                 group, index = barrier._group_and_index()
                 nvgpu.mbarrier_init(group, raw_index(barriers._arrivals), index)
-        nvvm.fence_mbarrier_init()
+        if target().has("clusters"):
+            nvvm.fence_mbarrier_init()
     sync_threads()
+
+
+def initialize(*sets: MBarriers) -> None:
+    """One thread sets the barriers up, and all the others of the cluster wait for it."""
+    if not threads_that_may_reach(current().scope)[0].all():
+        raise CompileError(
+            "every thread of the block must make a barrier, and only some get here",
+            "Make it before the threads part ways.",
+        )
+    _initialize_in_block(*sets)
     if cluster_size() > 1:
-        # The fence above is all that the other blocks need.
+        # `fence.mbarrier_init` is all that the other blocks need.
         sync_cluster(relaxed=True)
+
+
+def internal_barriers(name: str, count: int, arrivals: int) -> MBarriers:
+    """For nvdsl's own use in any branch: they are set up at the kernel's start.
+
+    Not named barriers, since any of those may be in the kernel's own use.
+    """
+    trace = current()
+    barriers = MBarriers(name, count, arrivals)
+    with trace.inside(Scope(trace, None, ir.InsertionPoint.after(trace._marker))):
+        _initialize_in_block(barriers)
+    return barriers
 
 
 def mbarriers(count: int, arrivals: int = 1) -> MBarriers:
