@@ -7,6 +7,8 @@ Features follow the PTX ISA's "Target ISA Notes", and limits the CUDA programmin
 from __future__ import annotations
 
 import difflib
+import functools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
@@ -35,6 +37,7 @@ Feature = Literal[
     "tensormap.replace",
     "clusterlaunchcontrol",
     "st.bulk",
+    "clusterlaunchcontrol.multicast",
     "fp4",
     "tcgen05",
     "mma.block_scale",
@@ -42,6 +45,14 @@ Feature = Literal[
 FEATURES: tuple[Feature, ...] = get_args(Feature)
 
 Capability = tuple[int, int]
+_NAME = re.compile(r"sm_(\d+)(\d)([af]?)")
+
+# The limits that every architecture shares.
+MAX_THREADS = 1024
+MAX_BLOCK = (1024, 1024, 64)
+MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_CLUSTER_BLOCKS = 16
+MAX_PARAMETER_BYTES = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,15 +92,6 @@ class Architecture:
             )
         return feature in self.features
 
-    def cubin_runs_on(self, device: Capability) -> bool:
-        """A cubin runs on later chips of its major version; one for `a` only on its own."""
-        own = self.compute_capability
-        return own == device or (self.suffix != "a" and own[0] == device[0] and own < device)
-
-    def ptx_runs_on(self, device: Capability) -> bool:
-        """Baseline PTX runs on every later chip, and `a` and `f` only where their cubins do."""
-        return self.cubin_runs_on(device) if self.suffix else self.compute_capability <= device
-
     def __str__(self) -> str:
         return self.name
 
@@ -114,7 +116,11 @@ def _sm(threads: int, blocks: int, shared_kib: int) -> dict[str, Any]:
 
 def _blackwell(baseline: Architecture, mma: Feature) -> Iterator[Architecture]:
     """A chip's three targets. No feature that is listed here sets `a` apart from `f`."""
-    specific = _after(baseline, "setmaxnreg", "tensormap.replace", "fp4", mma, suffix="a")
+    specific = _after(
+        *(baseline, "setmaxnreg", "tensormap.replace", "clusterlaunchcontrol.multicast"),
+        *("fp4", mma),
+        suffix="a",
+    )
     yield baseline
     yield replace(specific, suffix="f", ptx_version=max(baseline.ptx_version, (8, 8)))
     yield specific
@@ -176,9 +182,35 @@ def architecture(name: str) -> Architecture:
     return ARCHITECTURES[name]
 
 
-def best_for(device: Capability) -> Architecture | None:
-    """The target that gives the most of a device. None if the device is too old."""
-    return next((a for a in reversed(ARCHITECTURES.values()) if a.ptx_runs_on(device)), None)
+@functools.cache
+def native_target(device: Capability) -> str:
+    """The target that gives the most of a device. One that is too old gets its own name."""
+    usable = [name for name in ARCHITECTURES if ptx_runs_on(name, device)]
+    return usable[-1] if usable else "sm_{}{}".format(*device)
+
+
+def target_of_ptx(ptx: str) -> str | None:
+    """What the `.target` directive names. Another compiler's may be missing from the table."""
+    directive = re.search(rf"\.target\s+({_NAME.pattern})\b", ptx)
+    return directive[1] if directive else None
+
+
+def cubin_runs_on(target: str, device: Capability) -> bool:
+    """A cubin runs on later chips of its major version, but one for `a` on its own alone."""
+    own, suffix = _parse(target)
+    return own == device or (suffix != "a" and own[0] == device[0] and own < device)
+
+
+def ptx_runs_on(target: str, device: Capability) -> bool:
+    """Baseline PTX runs on every later chip, and `a` and `f` only where their cubins do."""
+    own, suffix = _parse(target)
+    return cubin_runs_on(target, device) if suffix else own <= device
+
+
+def _parse(target: str) -> tuple[Capability, str]:
+    if not (parts := _NAME.fullmatch(str(target))):
+        raise ArgumentError(f"{target!r} is not an architecture", "Write it as sm_80 or sm_90a.")
+    return (int(parts[1]), int(parts[2])), parts[3]
 
 
 def where_found(feature: Feature) -> str:

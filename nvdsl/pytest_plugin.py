@@ -6,7 +6,7 @@ from collections.abc import Generator
 
 import pytest
 
-from nvdsl.compiler.architecture import ptx_runs_on
+from nvdsl.arch import ptx_runs_on
 from nvdsl.config import DEVICE_CHOICES, DEVICE_VARIABLE
 from nvdsl.config import device as device_setting
 from nvdsl.device import DeviceInfo

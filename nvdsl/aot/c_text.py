@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nvdsl.arch import MAX_BLOCK, MAX_CLUSTER_BLOCKS, MAX_GRID
 from nvdsl.errors import CompileError
 from nvdsl.runner.signature import Parameter, Signature
 from nvdsl.runtime import abi
@@ -67,6 +68,7 @@ _SOURCE = """\
 #include "export.h"
 
 #define MAX_FIELDS {max_fields}
+#define LAUNCH_LIMITS {launch_limits}
 
 {fatbins}
 static const struct image {{ const char *fatbin, *made_for; }} images[] = {{{images}{{0}}}};
@@ -220,6 +222,7 @@ def source(
     numbers = range(image_count)
     return _SOURCE.format(
         name=library.name,
+        launch_limits=", ".join(map(str, (*MAX_GRID, *MAX_BLOCK, *[MAX_CLUSTER_BLOCKS] * 3))),
         max_fields=len(abi.memref(MAX_RANK)),
         fatbins="".join(map(_FATBIN.format, numbers)),
         images="".join(f'{{nvdsl_fatbin_{i}, "{library.made_for}"}}, ' for i in numbers),

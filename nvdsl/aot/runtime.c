@@ -188,7 +188,7 @@ static int require_resident(int64_t kernel, const CUlaunchConfig *c, int cluster
 /* `sides` holds the grid, the block and the cluster. */
 static int launch(int64_t kernel, const int64_t sides[9], int64_t shared_bytes, void **parameters,
                   CUstream stream) {
-  static const int64_t limits[9] = {INT32_MAX, 65535, 65535, 1024, 1024, 64, 16, 16, 16};
+  static const int64_t limits[9] = {LAUNCH_LIMITS};
   static const char *const parts[3] = {"grid", "block", "cluster"};
   for (int i = 0; i < 9; i++)
     if (sides[i] < (i >= 3) || sides[i] > limits[i])

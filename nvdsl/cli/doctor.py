@@ -57,11 +57,10 @@ def _driver() -> str:
 def _gpus() -> str:
     if config.device() == "sim":
         return "not looked for, as NVDSL_DEVICE is sim"
-    infos = [devices.gpu(index).info for index in range(devices.gpu_count())]
     lines = [
-        f"{info.index}: {info.name}, {devices.native_arch(info)}, {info.sm_count} SMs, "
-        f"{info.memory_bytes / 2**30:.0f} GiB"
-        for info in infos
+        f"{gpu.info.index}: {gpu.info.name}, {devices.target_of(gpu)}, {gpu.info.sm_count} SMs, "
+        f"{gpu.info.memory_bytes / 2**30:.0f} GiB"
+        for gpu in map(devices.gpu, range(devices.gpu_count()))
     ]
     return "\n".join(lines) or "none"
 

@@ -6,14 +6,15 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from nvdsl.arch import architecture
 from nvdsl.compiler import toolchain
-from nvdsl.compiler.architecture import capability
 from nvdsl.compiler.binary import Binary
 
 
 def ptx_arch(archs: list[str]) -> str:
     """The architecture whose PTX goes along: the newest that later GPUs can run, if any."""
-    return max(archs, key=lambda arch: (arch[-1].isdigit(), capability(arch)))
+    targets = map(architecture, archs)
+    return max(targets, key=lambda arch: (not arch.suffix, arch.compute_capability)).name
 
 
 def fatbin(binaries: Mapping[str, Binary]) -> bytes:
@@ -26,7 +27,10 @@ def fatbin(binaries: Mapping[str, Binary]) -> bytes:
         toolchain.output_of(
             toolchain.tool("fatbinary"),
             *("--64", "--compress=false", "--create=kernels.fatbin"),
-            *(f"--image3=kind={kind},sm={arch[3:]},file={arch}.{kind}" for kind, arch, _ in images),
+            *(
+                f"--image3=kind={kind},sm={arch.removeprefix('sm_')},file={arch}.{kind}"
+                for kind, arch, _ in images
+            ),
             folder=folder,
         )
         return Path(folder, "kernels.fatbin").read_bytes()

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 
 from nvdsl import compiler
+from nvdsl.arch import architecture
 from nvdsl.host_program.programs import Program
 from nvdsl.specialisation.builds import Build
 
@@ -68,7 +69,9 @@ class CompiledKernel:
         from nvdsl.reports import resources, stages
 
         used, threads = self.resources, self._build.traced.target.threads
-        facts = resources.describe(used, used.dynamic_shared_bytes, threads)
+        facts = resources.describe(
+            used, used.dynamic_shared_bytes, threads, architecture(self.arch)
+        )
         texts = {"MLIR": self.mlir, "PTX": self.ptx, "SASS": self.sass, "ptxas log": self.log}
         return stages.stages_html(f"{self.name} for {self.arch}", facts, texts)
 

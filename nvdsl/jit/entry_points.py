@@ -7,9 +7,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self, TypeVar
 
-from nvdsl import config
 from nvdsl.device import Device
-from nvdsl.errors import MissingFeature
 from nvdsl.frontend.functions import Traceable
 from nvdsl.runtime import devices
 from nvdsl.runtime.launch import common_device
@@ -75,12 +73,4 @@ class EntryPoint(Traceable):
 def on_some_device(arguments: Arguments, prepare: Callable[[str], T]) -> tuple[Device, T]:
     """Chooses the device, and compiles for it with `prepare(arch)`."""
     names = [arguments.names[position] for position in arguments.arrays]
-    fixed = common_device(list(arguments.arrays.values()), names)
-    device = fixed or devices.default_device()
-    try:
-        return device, prepare(devices.native_arch(device.info))
-    except MissingFeature as missing:
-        if fixed or device.info.kind == "sim" or config.device() != "auto":
-            raise
-        device = devices.simulator_instead(missing.cause)
-    return device, prepare(devices.native_arch(device.info))
+    return devices.choose(prepare, common_device(list(arguments.arrays.values()), names))

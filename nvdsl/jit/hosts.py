@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nvdsl import config
+from nvdsl.arch import DEFAULT
 from nvdsl.compiler import Options
 from nvdsl.errors import CompileError, Error
 from nvdsl.frontend.diagnosis import for_the_caller
@@ -34,7 +35,7 @@ class Host(EntryPoint):
         """The program, to be run on a stream."""
         return functools.partial(self._call, stream)
 
-    def compile(self, /, *args: Any, arch: str = "sm_90a", **kwargs: Any) -> CompiledProgram:
+    def compile(self, /, *args: Any, arch: str = DEFAULT.name, **kwargs: Any) -> CompiledProgram:
         """Compiles for arguments like these, with no device."""
         try:
             return CompiledProgram(self._program(self._bind(args, kwargs), Options(arch).arch))

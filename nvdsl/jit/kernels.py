@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, overload
 
 from nvdsl import config
-from nvdsl.arch import architecture
+from nvdsl.arch import DEFAULT, architecture
 from nvdsl.compiler import Options
 from nvdsl.device import Dim3, LaunchShape
 from nvdsl.errors import ArgumentError, CompileError, Error
@@ -109,7 +109,7 @@ class Kernel(EntryPoint):
         *args: Any,
         block: Any = 128,
         cluster: Any = None,
-        arch: str = "sm_90a",
+        arch: str = DEFAULT.name,
         **kwargs: Any,
     ) -> CompiledKernel:
         """Compiles for arguments like these, with no device."""

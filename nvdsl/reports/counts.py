@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from nvdsl.arch import DEFAULT
 from nvdsl.compiler import Binary, Options
 from nvdsl.compiler.ptxas import assemble
 from nvdsl.errors import Error, Place
@@ -162,9 +163,8 @@ class KernelReport:
     def _assembled(self) -> Binary | Error:
         """An image keeps no log, and foreign PTX has no cubin."""
         ptx = self._first.image.ptx
-        target = re.search(r"\.target\s+(sm_90a?)\b", ptx)
         try:
-            return assemble(ptx, Options(target[1] if target else "sm_90"))
+            return assemble(ptx, Options())
         except Error as error:
             return error
 
@@ -187,7 +187,7 @@ class KernelReport:
         shape, counts, intensity = self._first.shape, self.total, self.operations_per_byte
         if isinstance(self._binary, Binary):
             used, threads = self._binary.resources[self.name], math.prod(shape.block)
-            taken = resources.describe(used, shape.dynamic_shared_bytes, threads)
+            taken = resources.describe(used, shape.dynamic_shared_bytes, threads, DEFAULT)
         else:
             taken = [("Resources", f"unknown, as {self._binary.cause}")]
         per_byte = "" if intensity is None else f", or {intensity:.3g} for each byte moved"

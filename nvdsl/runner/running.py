@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvdsl import config
-from nvdsl.compiler import architecture
 from nvdsl.compiler.dump import dump
+from nvdsl.compiler.infer_arch import infer_arch
 from nvdsl.compiler.kernels import compile_gpu_module
 from nvdsl.compiler.options import Options
 from nvdsl.device import Device, Image
@@ -107,13 +107,11 @@ class Program:
         refuse_host_access(module)
         self._faults = drop_broken_promises(module)
         self._registers_memory = bool(find_ops(module, "gpu.host_register"))
-        self._device = _choose_device(source.name, Options(arch or architecture.infer(module)).arch)
-        arch = arch or devices.native_arch(self._device.info)
-        fits = architecture.cubin_runs_on(arch, self._device.info.compute_capability)
+        self._device, arch = _choose_device(source.name, module, arch)
         self._images = {}
         for unit in children(module, "gpu.module"):
             binary = compile_gpu_module(unit, Options(arch))
-            self._images[symbol_name(unit)] = Image(binary.ptx, binary.cubin if fits else None)
+            self._images[symbol_name(unit)] = Image(binary.ptx, binary.cubin)
             if config.dump_folder():
                 dump(symbol_name(unit), module.operation.get_asm(enable_debug_info=True), binary)
         self._host = HostProgram(module, self._signature.symbol)
@@ -150,22 +148,18 @@ class Program:
         return on_the_host if self._registers_memory else device.alloc_managed
 
 
-def _choose_device(name: str, arch: str) -> Device:
-    device = devices.default_device()
-    if architecture.ptx_runs_on(arch, device.info.compute_capability):
-        return device
-
-    def mismatch(what: str) -> str:
-        return f"{name} needs {arch}, and the {what} is {devices.native_arch(device.info)}"
-
-    if device.info.kind == "cuda":
-        if config.device() == "cuda":
-            remedy = "Choose another architecture, or set NVDSL_DEVICE=sim."
-            raise DeviceError(mismatch(device.info.name), remedy)
-        device = devices.simulator_instead(mismatch(device.info.name))
-    if not architecture.ptx_runs_on(arch, device.info.compute_capability):
-        raise DeviceError(mismatch("simulator"), "Run it on such a GPU; nvdsl compile needs none.")
-    return device
+def _choose_device(name: str, module: Any, arch: str | None) -> tuple[Device, str]:
+    """The device, and the target to compile for: `arch` if one is given, else the device's."""
+    needed = arch or infer_arch(module, devices.target_of(devices.default_device()))
+    device = devices.choose_for_target(name, Options(needed).arch)
+    if reason := devices.mismatch(name, needed, device):
+        raise DeviceError(
+            reason,
+            "Choose another architecture, or set NVDSL_DEVICE=sim."
+            if device.info.kind == "cuda"
+            else "Run it on such a GPU; nvdsl compile needs none.",
+        )
+    return device, arch or devices.target_of(device)
 
 
 def _simulator(on_fault: OnFault | None) -> Device:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from nvdsl.compiler import architecture, toolchain
+from nvdsl.compiler import toolchain
 from nvdsl.compiler.binary import Binary
 from nvdsl.compiler.fatbin import fatbin
+from nvdsl.compiler.infer_arch import infer_arch
 from nvdsl.compiler.kernels import KERNEL_STEPS, compile_gpu_module, lower_gpu_module
 from nvdsl.compiler.options import Options
 from nvdsl.compiler.serialize import serialize
@@ -43,7 +44,7 @@ def load(targets: Sequence[Target]) -> dict[str, Any]:
     for source, arch in targets:
         module = read_program(source)
         drop_broken_promises(module)
-        arch = Options(arch or architecture.infer(module)).arch
+        arch = Options(arch or infer_arch(module)).arch
         if arch in modules:
             raise ArgumentError(
                 f"two programs are for {arch}", "Give one program, once for each architecture."

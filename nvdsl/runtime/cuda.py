@@ -14,6 +14,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from nvdsl.arch import cubin_runs_on, ptx_runs_on, target_of_ptx
 from nvdsl.device import (
     Device,
     DeviceInfo,
@@ -231,10 +232,14 @@ class CudaDevice(Device):
     def _load_module(self, image: Image, name: str) -> Any:
         driver = check(cu.cuDriverGetVersion)
         made_for = dict(re.findall(r"^\s*\.(version|target)\s+([\w.]+)", image.ptx, re.MULTILINE))
+        target, own = target_of_ptx(image.ptx), self.info.compute_capability
+        # Only the driver's own compiler can serve a GPU of a later major version.
+        needs_jit = target and ptx_runs_on(target, own) and not cubin_runs_on(target, own)
+        cubin = None if needs_jit else image.cubin
         failure = (
-            f"the {'cubin' if image.cubin else 'PTX'} of {name}, made for {made_for.get('target')} "
+            f"the {'cubin' if cubin else 'PTX'} of {name}, made for {made_for.get('target')} "
             f"with PTX {made_for.get('version')}, cannot be loaded on the {self.info.name}, "
-            "which is sm_{}{} ".format(*self.info.compute_capability)
+            "which is sm_{}{} ".format(*own)
             + f"with a driver for CUDA {driver // 1000}.{driver % 1000 // 10}"
         )
         log = bytearray(4096)
@@ -242,7 +247,7 @@ class CudaDevice(Device):
             cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER: log,
             cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES: len(log),
         }
-        code = image.cubin or image.ptx.encode() + b"\0"
+        code = cubin or image.ptx.encode() + b"\0"
         try:
             return self._call(
                 cu.cuModuleLoadDataEx, code, 2, [*options], [*options.values()], failure=failure

@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+from collections.abc import Callable
+from typing import TypeVar
 
 from nvdsl import config
+from nvdsl.arch import OLDEST, native_target, ptx_runs_on
 from nvdsl.device import Device, DeviceInfo
-from nvdsl.errors import DeviceError
+from nvdsl.errors import DeviceError, MissingFeature
 
-OLDEST_GPU = (7, 5)
+T = TypeVar("T")
 
 _opening = threading.Lock()
 _opened: dict[int | None, Device] = {}
@@ -58,23 +61,57 @@ def default_device() -> Device:
             )
         return gpu(0)
     if not gpu_count():
-        return simulator_instead("no GPU was found")
-    if gpu(0).info.compute_capability < OLDEST_GPU:
-        return simulator_instead(f"the {gpu(0).info.name} is older than sm_75")
+        return _simulator_instead("no GPU was found")
+    if gpu(0).info.compute_capability < OLDEST.compute_capability:
+        return _simulator_instead(f"the {gpu(0).info.name} is older than {OLDEST}")
     return gpu(0)
 
 
+def choose(prepare: Callable[[str], T], fixed: Device | None = None) -> tuple[Device, T]:
+    """The device for a call, and what `prepare` compiles for that device's target.
+
+    `fixed` is the device that the arguments are on, if any.
+    """
+    device = fixed or default_device()
+    try:
+        return device, prepare(target_of(device))
+    except MissingFeature as missing:
+        if fixed or not _may_fall_back(device):
+            raise
+        reason = missing.cause
+    prepared = prepare(target_of(simulator()))
+    return _simulator_instead(reason), prepared
+
+
+def choose_for_target(name: str, target: str | None) -> Device:
+    """The device for code whose target is settled. It may still be one that cannot run it."""
+    device = default_device()
+    if target and (reason := mismatch(name, target, device)) and _may_fall_back(device):
+        return _simulator_instead(reason)
+    return device
+
+
+def mismatch(name: str, target: str, device: Device) -> str | None:
+    """Why a device cannot run the code `name`, if it cannot."""
+    if ptx_runs_on(target, device.info.compute_capability):
+        return None
+    which = "simulator" if device.info.kind == "sim" else device.info.name
+    return f"{name} needs {target}, and the {which} is {target_of(device)}"
+
+
+def _may_fall_back(device: Device) -> bool:
+    return device.info.kind == "cuda" and config.device() == "auto"
+
+
 @functools.cache
-def simulator_instead(reason: str) -> Device:
+def _simulator_instead(reason: str) -> Device:
     """The simulator, after saying once why it stands in."""
     print(f"nvdsl: {reason}, so running on the simulator", file=sys.stderr)
     return simulator()
 
 
-def native_arch(info: DeviceInfo) -> str:
-    major, minor = info.compute_capability
-    # wgmma and setmaxnreg exist only in the architecture-specific target.
-    return "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
+def target_of(device: Device) -> str:
+    return native_target(device.info.compute_capability)
 
 
 def describe(device: Device) -> str:

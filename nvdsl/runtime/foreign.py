@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from nvdsl import config
+from nvdsl.arch import target_of_ptx
 from nvdsl.device import Device, Image, LaunchShape
 from nvdsl.errors import ArgumentError, CompileError
 from nvdsl.runtime import abi, devices, launch, tensor_maps
@@ -26,7 +26,6 @@ _COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _ENTRY = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^)]*)\))?([^{;]*)\{")
 _PARAMETER = re.compile(r"\.(bf|[bsuf])(8|16|32|64|128)\b.*?([\w$%]+)\s*(?:\[\s*(\d+)\s*\])?\s*$")
 _CLUSTER = re.compile(r"\.reqnctapercluster\s+(\d+(?:\s*,\s*\d+)*)")
-_TARGET = re.compile(r"\.target\s+sm_(\d+)(\d)(a?)")
 _FLOATS = {
     ("f", 2): np.float16,
     ("bf", 2): ml_dtypes.bfloat16,
@@ -150,7 +149,9 @@ class PtxKernel:
                     # A struct's fields are not followed through the code.
                     if offset is not None or parameter.name in self._written_names:
                         written.append(view)
-        device = launch.common_device(views, names) or self._module._default_device()
+        device = launch.common_device(views, names) or devices.choose_for_target(
+            self.name, self._module._target
+        )
         if shape.dynamic_shared_bytes > (limit := device.info.max_shared_bytes_per_block):
             raise ArgumentError(
                 f"shared_bytes is {shape.dynamic_shared_bytes}, and the limit is {limit}",
@@ -236,7 +237,7 @@ class PtxModule(Mapping[str, PtxKernel]):
     def __init__(self, text: str, dependent_launch: bool = False) -> None:
         self._image = Image(text, dependent_launch=dependent_launch)
         code = _COMMENT.sub(" ", text)
-        self._target = _TARGET.search(code)
+        self._target = target_of_ptx(code)
         # After the text before the first: each one's name, parameters, directives and body.
         parts = [part or "" for part in _ENTRY.split(code)]
         self._kernels = {
@@ -245,15 +246,6 @@ class PtxModule(Mapping[str, PtxKernel]):
         if not self._kernels:
             # The simulator's parser can say on which line the text goes wrong.
             devices.simulator().load(self._image, "")
-
-    def _default_device(self) -> Device:
-        device = devices.default_device()
-        if self._target and device.info.kind == "cuda" and config.device() == "auto":
-            major, minor, exact = self._target.groups()
-            needed, present = (int(major), int(minor)), device.info.compute_capability
-            if needed != present if exact else needed > present:
-                return devices.simulator_instead(f"the {device.info.name} cannot run this PTX")
-        return device
 
     def __getitem__(self, name: str) -> PtxKernel:
         if name not in self._kernels:

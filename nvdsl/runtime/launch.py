@@ -9,16 +9,11 @@ import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from nvdsl.arch import MAX_BLOCK, MAX_CLUSTER_BLOCKS, MAX_GRID, MAX_THREADS
 from nvdsl.device import Device, Dim3, LaunchShape
 from nvdsl.errors import ArgumentError
 from nvdsl.runtime.devices import describe
 from nvdsl.runtime.views import ArrayView
-
-# These hold for every architecture that nvdsl targets.
-MAX_THREADS = 1024
-MAX_BLOCK = (1024, 1024, 64)
-MAX_GRID = (2**31 - 1, 65535, 65535)
-MAX_CLUSTER_BLOCKS = 16
 
 MAX_REMEMBERED = 4096
 

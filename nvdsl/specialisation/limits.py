@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from nvdsl.arch import ARCHITECTURES
+from nvdsl.arch import ARCHITECTURES, MAX_PARAMETER_BYTES
 from nvdsl.errors import ArgumentError, CompileError, MissingFeature
 from nvdsl.ir.target import Target
 from nvdsl.ir.trace import WARP
@@ -13,8 +13,6 @@ from nvdsl.language.target import device_target
 from nvdsl.runtime import abi
 from nvdsl.runtime.tensor_maps import TMA_ALIGNMENT
 from nvdsl.specialisation.specs import Spec
-
-MAX_PARAMETER_BYTES = 4096
 
 
 def check_target(target: Target) -> None:

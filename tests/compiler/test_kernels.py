@@ -8,7 +8,8 @@ from importlib import metadata
 import pytest
 
 import nvdsl as nv
-from nvdsl.compiler import Options, architecture, compile_gpu_module, toolchain
+from nvdsl.compiler import Options, compile_gpu_module, toolchain
+from nvdsl.compiler.infer_arch import infer_arch
 from nvdsl.ir.rewriting import children
 from nvdsl.runner.reading import Source, read_program
 from tests.compiler.mlir_text import launch, line_of, main
@@ -128,5 +129,20 @@ def test_options_reach_ptxas():
 )
 def test_the_architecture_is_inferred_from_the_ops(body, arch):
     text = main(launch(body))
-    assert architecture.infer(read_program(Source("k.mlir", text.encode()))) == arch
+    assert infer_arch(read_program(Source("k.mlir", text.encode()))) == arch
     assert f".target {arch}" in compiled(text, arch=arch).ptx
+
+
+@pytest.mark.parametrize(
+    ("instruction", "device", "arch"),
+    [
+        ("setmaxnreg.inc.sync.aligned.u32 64;", "sm_100a", "sm_100a"),
+        ("setmaxnreg.inc.sync.aligned.u32 64;", "sm_89", "sm_90a"),
+        ("wgmma.fence.sync.aligned;", "sm_100a", "sm_90a"),
+        ("tcgen05.mma.cta_group::1.kind::mxf4.block_scale", "sm_120a", "sm_100a"),
+        ("mma.sync.aligned.m16n8k64.row.col.kind::mxf4.block_scale", "sm_100a", "sm_120a"),
+    ],
+)
+def test_the_devices_architecture_is_taken_where_it_has_the_ops(instruction, device, arch):
+    text = main(launch(f'llvm.inline_asm has_side_effects "{instruction}", "" : () -> ()'))
+    assert infer_arch(read_program(Source("k.mlir", text.encode())), device) == arch

@@ -12,8 +12,8 @@ from multiprocessing.connection import Connection
 import pytest
 
 import nvdsl as nv
+from nvdsl.arch import architecture, native_target, ptx_runs_on
 from nvdsl.compiler import toolchain
-from nvdsl.compiler.architecture import capability, ptx_runs_on
 from nvdsl.runtime import cuda, devices
 
 PR_SET_PDEATHSIG = 1
@@ -51,7 +51,7 @@ def machine():
     }
     return {
         "gpu": info.name,
-        "arch": devices.native_arch(info),
+        "arch": native_target(info.compute_capability),
         "sm_count": info.sm_count,
         "memory_gib": round(info.memory_bytes / 2**30),
         "driver": cuda.driver_version(),
@@ -68,7 +68,7 @@ def refusal_in(error, arch):
         cause = error.cause.partition("\n")[0] if isinstance(error, nv.Error) else ""
         needed = NEEDED_ARCH.search(cause)
         if TOO_MUCH_SHARED.search(cause) or (
-            needed and not ptx_runs_on(needed[1], capability(arch))
+            needed and not ptx_runs_on(needed[1], architecture(arch).compute_capability)
         ):
             return cause
         error = error.__context__

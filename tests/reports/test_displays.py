@@ -8,6 +8,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 import nvdsl as nv
+from nvdsl.arch import architecture
 from nvdsl.reports.resources import occupancy
 
 TUTORIALS = Path(__file__).parents[2] / "tutorials"
@@ -69,7 +70,7 @@ def test_a_layout_that_does_not_exist_is_refused(draw):
     ],
 )
 def test_occupancy(threads, registers, shared, expected):
-    assert occupancy(threads, registers, shared) == expected
+    assert occupancy(threads, registers, shared, architecture("sm_90")) == expected
 
 
 def square(x):

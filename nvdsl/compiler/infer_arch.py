@@ -1,0 +1,58 @@
+"""Which architecture an MLIR program needs, by the features that its ops use."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from nvdsl.arch import ARCHITECTURES, Architecture, Feature, ptx_runs_on
+
+# A pattern matches the names of ops, and the inline PTX that they become.
+_USES: dict[Feature, str] = {
+    "cp.async": r"cp\.async|device_async",
+    "mbarrier": r"mbarrier",
+    "redux": r"redux",
+    "mma.sync": r"mma\.(?:sp\.)?sync|tf32|mma_matrix<\w+f64|wmma.*f64",
+    "bf16": r"bf16",
+    "fp8": r"e4m3|e5m2|f8E4M3|f8E5M2",
+    "clusters": r"cluster_(?:id|dim|block|size)|clusters in|[.%]n?cluster|mapa|fence\.mbarrier",
+    "tma": r"nvgpu\.tma|cp\.async\.bulk|tensormap|fence\.proxy",
+    "mbarrier.try_wait": r"try_wait",
+    "mbarrier.expect_tx": r"expect_tx|complete_tx",
+    "elect": r"elect\.sync",
+    "stmatrix": r"stmatrix",
+    "griddepcontrol": r"griddepcontrol",
+    "wgmma": r"wgmma|nvgpu\.warpgroup",
+    "setmaxnreg": r"setmaxreg|setmaxnreg",
+    "tensormap.replace": r"tensormap\.replace",
+    "clusterlaunchcontrol": r"clusterlaunchcontrol",
+    "clusterlaunchcontrol.multicast": r"clusterlaunchcontrol.*multicast",
+    "st.bulk": r"st\.bulk",
+    "fp4": r"nvvm\.convert\.\w*f[46]x",
+    "tcgen05": r"tcgen05",
+    "mma.block_scale": r"(?<!tcgen05\.)mma\.\S*block_scale",
+}
+_TARGET = re.compile(r'#nvvm\.target<[^>]*chip = "(\w+)"')
+# Symbols, and the strings that a program prints, say nothing about its needs.
+_WORDS = re.compile(r'@[\w.$]+|@"[^"]*"|(?:gpu\.printf|cf\.assert|vector\.print)[^\n]*')
+
+
+def infer_arch(module: Any, preferred: str | None = None) -> str:
+    """An architecture with all that the kernels use, and on which the targets they name run.
+
+    That is `preferred` if it serves, else the newest that the program names, else the oldest.
+    """
+    text = _WORDS.sub("", module.operation.get_asm(large_elements_limit=0))
+    used = [feature for feature, pattern in _USES.items() if re.search(pattern, text)]
+    chips = set(_TARGET.findall(text))
+    named = [name for name in reversed(ARCHITECTURES) if name in chips]
+
+    def merit(arch: Architecture) -> tuple[int, int]:
+        runs = sum(ptx_runs_on(name, arch.compute_capability) for name in named)
+        return sum(map(arch.has, used)), runs
+
+    first = [ARCHITECTURES[name] for name in (preferred, *named) if name in ARCHITECTURES]
+    # Some forms of an instruction exist on `a` alone, so `f` is taken only where it is named.
+    others = [arch for arch in ARCHITECTURES.values() if arch.suffix != "f"]
+    # Where none has everything, the compile says what the nearest one lacks.
+    return max([*first, *others], key=merit).name
