@@ -15,6 +15,7 @@ from nvdsl.errors import ArgumentError
 from nvdsl.ir.trace import tracing
 from nvdsl.language.copy.tma import TensorMap
 from nvdsl.language.core import types
+from nvdsl.language.core.pytrees import flatten_node, named_children
 from nvdsl.language.core.values import Scalar, describe, is_literal, is_number, multiple_of
 from nvdsl.language.memory.allocation import Tile
 from nvdsl.language.memory.tensors import Tensor, is_same
@@ -23,7 +24,7 @@ from nvdsl.runtime.spans import VECTOR_BYTES, Span, overlap_groups
 from nvdsl.runtime.tensor_maps import MappedArray
 from nvdsl.runtime.views import ArrayView
 from nvdsl.specialisation.annotations import COMPILE_TIME, field_meanings, meaning_of
-from nvdsl.specialisation.specs import ArraySpec, Constant, Group, MapSpec, NumberSpec, members_of
+from nvdsl.specialisation.specs import ArraySpec, Constant, Group, MapSpec, NumberSpec
 
 _PYTHON_NUMBERS = {
     bool: NumberSpec(types.bool_),
@@ -145,7 +146,7 @@ class Arguments:
             self._add(member, f"{name}.{key}" if meanings else f"{name}[{key}]", meanings.get(key))
             for key, member in members.items()
         )
-        return Group(kind, tuple(members), tuple(parts))
+        return Group(flatten_node(value)[0], tuple(parts))
 
     def _specs(self) -> Iterable[tuple[int, ArraySpec]]:
         positions, views = list(self.arrays), list(self.arrays.values())
@@ -181,11 +182,9 @@ class Arguments:
 
 
 def group_members(value: Any) -> dict[Any, Any] | None:
-    if isinstance(value, tuple):
-        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    if type(value) is dict:
-        return value
-    return members_of(value) if dataclasses.is_dataclass(value) else None
+    """The children of a pytree that a kernel takes as a group of arguments."""
+    is_group = isinstance(value, tuple) or type(value) is dict or dataclasses.is_dataclass(value)
+    return named_children(value) if is_group else None
 
 
 def view_spec(view: ArrayView, offset: int, overlaps: bool) -> ArraySpec:

@@ -12,7 +12,8 @@ import numpy as np
 from nvdsl.errors import ArgumentError
 from nvdsl.frontend.captured_state.walk import Argument
 from nvdsl.ir.bindings import ir
-from nvdsl.language.core import kinds, types
+from nvdsl.language.core import types
+from nvdsl.language.core.pytrees import Node, named_children
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.printing.printf import has_run_time_part
 from nvdsl.runtime import abi
@@ -147,19 +148,14 @@ def _key(value: Any, name: str) -> Any:
             "Pass the array as a plain argument, or its values as a tuple.",
         )
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return kind, _key(members_of(value), name)
+        return kind, _key(named_children(value), name)
     return _Identity(value)
-
-
-def members_of(instance: Any) -> dict[str, Any]:
-    return kinds.attributes_of(instance)
 
 
 class Group(NamedTuple):
     """A tuple, dict or dataclass of arguments. A member is None where it is a run-time one."""
 
-    kind: type
-    keys: tuple[Any, ...]
+    node: Node
     members: tuple[Any, ...]
 
 
@@ -174,15 +170,7 @@ def _rebuilt(part: Any, run_time: Iterator[Any]) -> Any:
     if isinstance(part, Constant):
         # What the trace does to a list must not change the key that it is kept under.
         return copy.copy(part.value) if type(part.value) in (list, dict, set) else part.value
-    members = rebuild(part.members, run_time)
-    if issubclass(part.kind, tuple):
-        return tuple.__new__(part.kind, members)
-    if part.kind is dict:
-        return dict(zip(part.keys, members, strict=True))
-    instance = object.__new__(part.kind)
-    for name, member in zip(part.keys, members, strict=True):
-        object.__setattr__(instance, name, member)
-    return instance
+    return part.node.unflatten(rebuild(part.members, run_time))
 
 
 def compile_time_objects(structure: Iterable[Any], is_member: bool = False) -> Iterator[Argument]:
@@ -191,5 +179,5 @@ def compile_time_objects(structure: Iterable[Any], is_member: bool = False) -> I
         if isinstance(part, Constant):
             yield Argument(part.value, None if is_member else position)
         elif part is not None:
-            yield Argument(part.kind, is_class=True)
+            yield Argument(part.node.kind, is_class=True)
             yield from compile_time_objects(part.members, is_member=True)

@@ -16,7 +16,7 @@ from nvdsl.errors import CompileError, Place
 from nvdsl.frontend.captured_state.holders import AttributesHolder, Contents, Holder, items_holder
 from nvdsl.ir.trace import user_place
 from nvdsl.language.core import kinds
-from nvdsl.language.core.pytrees import NodeDef, TreeDef
+from nvdsl.language.core.treedefs import NodeDef, TreeDef
 
 #: Orders the starts of calls and the merges.
 clock = itertools.count()
@@ -146,7 +146,7 @@ class Merge:
     ) -> Any:
         if not isinstance(treedef, NodeDef) or treedef.is_one_object:
             return treedef.unflatten(mlir)
-        made = treedef.build(
+        made = treedef.node.unflatten(
             [self._unflatten(member, mlir, originals) for member in treedef.members]
         )
         if treedef.is_mutable:

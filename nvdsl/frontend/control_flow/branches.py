@@ -15,7 +15,8 @@ from nvdsl.ir.builder import create, poison
 from nvdsl.ir.trace import Scope, current, user_place
 from nvdsl.language.core.bounds import note_choice
 from nvdsl.language.core.conversion import truth
-from nvdsl.language.core.pytrees import Mismatch, TreeDef, join, sketch, treedef_of
+from nvdsl.language.core.pytrees import sketch
+from nvdsl.language.core.treedefs import Mismatch, TreeDef, join, treedef_of
 from nvdsl.language.core.values import raw
 
 #: Tracing a run-time branch takes about as long as this many operations.

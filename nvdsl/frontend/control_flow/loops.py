@@ -25,8 +25,9 @@ from nvdsl.ir.trace import Scope, current
 from nvdsl.language.core import affine, types
 from nvdsl.language.core.arithmetic import logical_not, require, where
 from nvdsl.language.core.conversion import convert
-from nvdsl.language.core.pytrees import Mismatch, PytreeNode, TreeDef, join, treedef_of
+from nvdsl.language.core.pytrees import PytreeNode
 from nvdsl.language.core.ranges import MAX_UNROLL, Range, too_long
+from nvdsl.language.core.treedefs import Mismatch, TreeDef, join, treedef_of
 from nvdsl.language.core.values import expr_of, raw, wrap
 
 if TYPE_CHECKING:

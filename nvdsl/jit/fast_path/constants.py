@@ -10,8 +10,9 @@ import itertools
 from collections.abc import Hashable
 from typing import Any
 
+from nvdsl.language.core.pytrees import named_children
 from nvdsl.runtime.launch import keep
-from nvdsl.specialisation.specs import Constant, members_of
+from nvdsl.specialisation.specs import Constant
 
 _new_tokens = itertools.count(1)
 _tokens: dict[Hashable, int] = {}
@@ -28,7 +29,7 @@ def _is_frozen(value: Any) -> bool:
         return all(map(_is_frozen, value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         is_frozen = value.__dataclass_params__.frozen  # type: ignore[attr-defined]
-        return is_frozen and all(map(_is_frozen, members_of(value).values()))
+        return is_frozen and all(map(_is_frozen, named_children(value).values()))
     return not isinstance(value, list | dict | set | slice)
 
 

@@ -1,33 +1,18 @@
-"""How Python objects that hold run-time values cross the edge of a branch or loop.
+"""Taking a Python object apart into its children and building it again, as JAX's pytrees do.
 
-A treedef says which MLIR values stand for an object, and how to rebuild it from them. Two paths
-meet by joining their treedefs.
+Kernel arguments, and variables that cross a run-time branch or loop, both go through here.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import math
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nvdsl.errors import CompileError
-from nvdsl.ir.builder import assembly
-from nvdsl.language.core import affine, kinds, types, values
-from nvdsl.language.core.conversion import bitcast, for_variable, joined_dtype
+from nvdsl.language.core import kinds, values
 from nvdsl.language.core.types import DType
-from nvdsl.language.core.values import Value
-
-_MAX_DEPTH = 32
-_PAIR = values.VectorLayout(2)
-
-
-class Mismatch(Exception):
-    """Two paths hold things that no one run-time value can stand for."""
 
 
 class PytreeNode:
@@ -36,263 +21,65 @@ class PytreeNode:
     _is_mutable = False
 
     def _tree_flatten(self) -> tuple[Any, Sequence[Any]]:
-        """What is fixed at compile time, and the parts that may vary."""
+        """What is static, and the children, which may be run-time values."""
         raise NotImplementedError
 
     @classmethod
-    def _tree_unflatten(cls, fixed: Any, parts: Sequence[Any]) -> Self:
+    def _tree_unflatten(cls, static: Any, children: Sequence[Any], /) -> Self:
         raise NotImplementedError
 
 
-class TreeDef:
-    def mlir_types(self) -> list[Any]:
-        return []
-
-    def flatten(self, source: Any) -> list[Any]:
-        """The MLIR values for an object, given as the treedef that `treedef_of` made of it."""
-        return []
-
-    def unflatten(self, mlir: Iterator[Any]) -> Any:
-        raise NotImplementedError
-
-    def storages(self) -> list[Any]:
-        """The storage of each buffer that crosses."""
-        return []
-
-    def opened(self, in_node: bool = False) -> TreeDef:
-        """The treedef with which a loop starts, for a variable that its body assigns."""
-        return self
-
-    def detached(self, older: Container[int]) -> TreeDef:
-        """The treedef that takes an object out of a region. `older` has the ids from before it."""
-        return self
-
-    def join(self, other: Any) -> TreeDef:
-        """The treedef that serves both this and another of the same class."""
-        raise Mismatch
-
-
-@dataclass(frozen=True, eq=False)
-class Static(TreeDef):
-    """The same object on every path, so that nothing needs to cross."""
-
-    value: Any
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and same(self.value, other.value)
-
-    def unflatten(self, mlir: Iterator[Any]) -> Any:
-        return self.value
-
-    def general(self) -> TreeDef:
-        value = self.value
-        if hasattr(value, "_treedef"):
-            return value._treedef()  # type: ignore[no-any-return]
-        if values.is_literal(value):
-            dtype = types.literal_dtype(value)
-            if dtype.is_integer and not types.fits(value, dtype):
-                raise Mismatch
-            multiple = values.multiple_of(value) if dtype.is_integer else 1
-            return NumberDef(dtype, None, dtype.is_float, multiple)
-        if not values.is_number(value):
-            raise Mismatch
-        dtype = types.as_dtype(value.dtype)
-        layout, weak = (value._layout, value._weak) if isinstance(value, Value) else (None, False)
-        multiple = values.multiple_of(value) if dtype.is_integer and not layout else 1
-        return NumberDef(dtype, layout, weak, multiple)
-
-    def detached(self, older: Container[int]) -> TreeDef:
-        scope = getattr(self.value, "_scope", None)
-        can_cross = isinstance(self.value, Value) or hasattr(self.value, "_treedef")
-        return self.general() if can_cross and scope and scope.trace is None else self
-
-    def opened(self, in_node: bool = False) -> TreeDef:
-        # A view's offset rarely changes in a loop, and what is known of it allows wide accesses.
-        if in_node and isinstance(self.value, int):
-            return self
-        try:
-            treedef = self.general()
-        except Mismatch:
-            return self
-        if isinstance(treedef, NumberDef) and not in_node:
-            return dataclasses.replace(treedef, multiple=1)
-        return treedef
-
-
-@dataclass(frozen=True)
-class NumberDef(TreeDef):
-    dtype: DType
-    layout: Any
-    weak: bool
-    multiple: int
-
-    @property
-    def _pairs(self) -> int:
-        """LLVM splits a vector of halves into single ones unless its length is a power of two."""
-        length = self.layout.length if self.layout else 1
-        return (
-            length // 2 if self.dtype.bits == 16 and length % 2 == 0 and length & length - 1 else 0
-        )
-
-    def mlir_types(self) -> list[Any]:
-        word = values.mlir_type(types.u32, None)
-        return [word] * self._pairs or [values.mlir_type(self.dtype, self.layout)]
-
-    def flatten(self, source: Static) -> list[Any]:
-        value = values.broadcast(for_variable(source.value, self.dtype, self.weak), self.layout)
-        pairs = [values.permute(value, (2 * i, 2 * i + 1), _PAIR) for i in range(self._pairs)]
-        words = [values.raw(bitcast(pair, types.u32)) for pair in pairs]
-        # Words that LLVM can see into are split again, and packed only where they are used.
-        opaque = [assembly("", "=r,0", [word], [word.type], pure=True)[0] for word in words]
-        return opaque or [values.raw(value)]
-
-    def unflatten(self, mlir: Iterator[Any]) -> Any:
-        if self._pairs:
-            words = [values.wrap(next(mlir), types.u32) for _ in range(self._pairs)]
-            pairs = [bitcast(word, self.dtype) for word in words]
-            return values.from_elements([half for pair in pairs for half in pair], self.layout)
-        expr = affine.opaque(self.multiple)
-        return values.wrap(next(mlir), self.dtype, self.layout, weak=self.weak, expr=expr)
-
-    def join(self, other: NumberDef) -> TreeDef:
-        layout = self.layout or other.layout
-        try:
-            if self.layout and other.layout and self.layout != other.layout:
-                layout = self.layout.broadcast_with(other.layout)
-            dtype, weak = joined_dtype((self.dtype, self.weak), (other.dtype, other.weak))
-        except CompileError:
-            raise Mismatch from None
-        multiple = math.gcd(self.multiple, other.multiple) if dtype.is_integer else 1
-        return NumberDef(dtype, layout, weak, 1 if layout else multiple)
-
-
-@dataclass(frozen=True)
-class NodeDef(TreeDef):
-    """A tuple, list, dict, plain object or `PytreeNode` of other treedefs."""
+class Node(NamedTuple):
+    """One level of a pytree, without its children."""
 
     kind: type
-    fixed: Any
-    members: tuple[TreeDef, ...]
-    example: Any = dataclasses.field(compare=False)
-    #: Whether every path holds `example` itself, which then keeps its identity. If it is mutable,
-    #: its elements cross as slots of their own.
-    is_one_object: bool = True
+    #: A dict's keys, an instance's attribute names, or a `PytreeNode`'s static data.
+    static: Any
 
-    @property
-    def is_mutable(self) -> bool:
-        if issubclass(self.kind, PytreeNode):
-            return self.kind._is_mutable
-        is_frozen = getattr(getattr(self.kind, "__dataclass_params__", None), "frozen", False)
-        return kinds.compares_by_identity(self.example) or not (
-            is_frozen or issubclass(self.kind, tuple)
-        )
-
-    def _with(self, members: tuple[TreeDef, ...], is_one_object: bool = True) -> NodeDef:
-        kept = is_one_object and self.is_one_object and members == self.members
-        return NodeDef(self.kind, self.fixed, members, self.example, kept)
-
-    def mlir_types(self) -> list[Any]:
-        members = () if self.is_one_object else self.members
-        return [mlir_type for member in members for mlir_type in member.mlir_types()]
-
-    def storages(self) -> list[Any]:
-        members = () if self.is_one_object else self.members
-        return [storage for member in members for storage in member.storages()]
-
-    def flatten(self, source: NodeDef) -> list[Any]:
-        pairs = () if self.is_one_object else zip(self.members, source.members, strict=True)
-        return [mlir for member, part in pairs for mlir in member.flatten(part)]
-
-    def unflatten(self, mlir: Iterator[Any]) -> Any:
-        if self.is_one_object:
-            return self.example
-        return self.build([member.unflatten(mlir) for member in self.members])
-
-    def build(self, parts: list[Any]) -> Any:
-        if issubclass(self.kind, PytreeNode):
-            return self.kind._tree_unflatten(self.fixed, parts)
-        if issubclass(self.kind, tuple):
-            return tuple.__new__(self.kind, parts)
-        if self.kind is list:
-            return parts
-        if self.kind is dict:
-            return {key: part for (key, _), part in zip(self.fixed, parts, strict=True)}
-        # __init__ and __post_init__ have had their turn.
-        base: Any = SimpleNamespace if issubclass(self.kind, SimpleNamespace) else object
-        instance = base.__new__(self.kind)
-        for name, part in zip(self.fixed, parts, strict=True):
-            object.__setattr__(instance, name, part)
+    def unflatten(self, children: list[Any]) -> Any:
+        kind = self.kind
+        if issubclass(kind, PytreeNode):
+            return kind._tree_unflatten(self.static, children)
+        if issubclass(kind, tuple):
+            return tuple.__new__(kind, children)
+        if kind is list:
+            return children
+        if kind is dict:
+            return {key: child for (key, _), child in zip(self.static, children, strict=True)}
+        # __init__ and __post_init__ ran for the original, and must not run again.
+        base: Any = SimpleNamespace if issubclass(kind, SimpleNamespace) else object
+        instance = base.__new__(kind)
+        for name, child in zip(self.static, children, strict=True):
+            object.__setattr__(instance, name, child)
         return instance
 
-    def opened(self, in_node: bool = False) -> TreeDef:
-        if self.is_mutable:
-            return self
-        in_node = in_node or issubclass(self.kind, PytreeNode)
-        return self._with(tuple(member.opened(in_node) for member in self.members))
 
-    def detached(self, older: Container[int]) -> TreeDef:
-        if self.is_mutable and id(self.example) in older:
-            return self
-        return self._with(tuple(member.detached(older) for member in self.members))
-
-    def join(self, other: NodeDef) -> TreeDef:
-        is_same = self.example is other.example
-        if is_same and self.is_one_object and self.is_mutable:
-            return self
-        if (self.kind, self.fixed, len(self.members)) != (
-            other.kind,
-            other.fixed,
-            len(other.members),
-        ):
-            raise Mismatch
-        return self._with(tuple(map(join, self.members, other.members)), is_same)
+def is_node(value: Any) -> bool:
+    """Whether `flatten_node` sees all of an object's state. Any other object is a leaf."""
+    if isinstance(value, tuple):
+        return not getattr(value, "__dict__", ())
+    kind = type(value)
+    return kind in (list, dict) or isinstance(value, PytreeNode) or kinds.is_record(kind)
 
 
-def _taken_apart(value: Any) -> tuple[Any, Sequence[Any]] | None:
+def flatten_node(value: Any) -> tuple[Node, Sequence[Any]]:
+    kind = type(value)
     if isinstance(value, PytreeNode):
-        return value._tree_flatten()
-    if type(value) is list or (isinstance(value, tuple) and not getattr(value, "__dict__", ())):
-        return None, value
-    if type(value) is dict:
-        # 1 and True are equal keys, but not the same.
-        return tuple((key, type(key)) for key in value), list(value.values())
-    if kinds.is_record(type(value)):
-        attributes = kinds.attributes_of(value)
-        return tuple(attributes), list(attributes.values())
-    return None
+        static, children = value._tree_flatten()
+        return Node(kind, static), children
+    if kind is list or isinstance(value, tuple):
+        return Node(kind, None), value
+    named = named_children(value)
+    # 1 and True are equal keys, but not the same.
+    keys = tuple((key, type(key)) for key in named) if kind is dict else tuple(named)
+    return Node(kind, keys), list(named.values())
 
 
-def treedef_of(value: Any, depth: int = 0, seen: dict[int, TreeDef] | None = None) -> TreeDef:
-    parts = _taken_apart(value) if depth < _MAX_DEPTH else None
-    if parts is None:
-        return Static(value)
-    seen = {} if seen is None else seen
-    if id(value) not in seen:
-        # An object that holds itself does so as it is.
-        seen[id(value)] = Static(value)
-        members = tuple(treedef_of(part, depth + 1, seen) for part in parts[1])
-        seen[id(value)] = NodeDef(type(value), parts[0], members, value)
-    return seen[id(value)]
-
-
-def join(left: TreeDef, right: TreeDef) -> TreeDef:
-    if isinstance(left, Static) and left == right:
-        return left
-    a, b = (side.general() if isinstance(side, Static) else side for side in (left, right))
-    if isinstance(a, NumberDef) and isinstance(b, NumberDef):
-        a, b = _literal_beside(left, a, b), _literal_beside(right, b, a)
-    if type(a) is not type(b):
-        raise Mismatch
-    return a.join(b)
-
-
-def _literal_beside(original: TreeDef, own: NumberDef, other: NumberDef) -> NumberDef:
-    """A literal's default type gives way where it would refuse u64."""
-    if isinstance(original, Static) and values.is_literal(original.value):
-        is_count = own.dtype is types.i64 and original.value >= 0
-        if other.dtype is types.u64 and is_count:
-            return NumberDef(other.dtype, None, False, own.multiple)
-    return own
+def named_children(value: Any) -> dict[Any, Any]:
+    """Those of a tuple, a dict or an instance, by position, key or field."""
+    if isinstance(value, tuple):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    return value if type(value) is dict else kinds.attributes_of(value)
 
 
 def same(left: Any, right: Any) -> bool:

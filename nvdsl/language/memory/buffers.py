@@ -24,7 +24,7 @@ from nvdsl.ir.builder import (
 from nvdsl.ir.trace import current
 from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import bitcast, choice, convert, raw_index
-from nvdsl.language.core.pytrees import Mismatch, Static, TreeDef
+from nvdsl.language.core.treedefs import Mismatch, Static, TreeDef
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Value, VectorLayout, raw, wrap
 
