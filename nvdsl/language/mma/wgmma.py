@@ -1,35 +1,34 @@
-"""wgmma: a warpgroup's asynchronous matrix product, from shared memory or registers.
+"""wgmma: a warpgroup's asynchronous matrix product (PTX manual, "wgmma.mma_async").
 
-nvgpu's warpgroup ops fix the tile's layout and wait after every product, so descriptors are
-computed here, and the fence, commit and wait are placed here.
+It is traced as `nvvm` ops. `nvgpu.warpgroup.mma` handles one operand layout, and its wait after
+every product makes ptxas serialise them. An accumulator stays one vector: the pass in
+compiler/passes/register_vectors.py spreads it over registers.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import assembly, nvvm, pack_struct, poison, unpack_struct
+from nvdsl.ir.builder import assembly, cast, create, emit, nvvm, poison, struct_type
 from nvdsl.ir.trace import Scope, current
 from nvdsl.language.core import types, values
-from nvdsl.language.core.conversion import convert, static_integer
-from nvdsl.language.core.values import multiple_of, raw
+from nvdsl.language.core.conversion import static_integer
+from nvdsl.language.core.types import DType
+from nvdsl.language.core.values import raw, wrap
 from nvdsl.language.fragments.fragment import Fragment
-from nvdsl.language.memory.allocation import SWIZZLE_ROWS
-from nvdsl.language.memory.tensors import Tensor, is_same
+from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma import operands
-from nvdsl.language.mma.operands import INPUT_TYPES, STEP_BYTES, SUM_NAMES, numbered
+from nvdsl.language.mma.descriptors import SharedOperand
+from nvdsl.language.mma.operands import INPUT_TYPES, SUM_NAMES
 from nvdsl.language.target import device_target
 
-ROWS = 64
-MAX_COLUMNS = 256
+M = 64
+MAX_N = 256
 MAX_PENDING = 7
-
-_DESCRIPTOR_MODES = {128: 1, 64: 2, 32: 3, 16: 0}
-_ADDRESS_MASK = 0x3FFFF
 
 
 @dataclass
@@ -47,177 +46,142 @@ def history() -> History:
     return trace.wgmma_history
 
 
-class _SharedOperand:
-    """A tile as (M or N) by K, and the descriptors of its parts."""
-
-    def __init__(self, tile: Tensor, side: str) -> None:
-        swizzle, size = tile._swizzle, tile.dtype.itemsize
-        if tile._memory.space != "shared" or swizzle is None or swizzle.axis is None:
-            raise CompileError(
-                f"wgmma reads a swizzled tile in shared memory, and the {side} side is {tile!r}"
-                + (" with no swizzle" if tile._memory.space == "shared" else ""),
-                "Make it with nv.shared(shape, dtype, swizzle=128), or from a tensor map's .tile.",
-            )
-        self.transposed = swizzle.axis == 0
-        if self.transposed and size != 2:
-            raise CompileError(
-                f"wgmma reads {tile.dtype} only with the inner side contiguous, "
-                f"and the {side} side is stored the other way",
-                "Store it transposed, and multiply by its .T.",
-            )
-        width, extent = swizzle.span // size, tile.shape[swizzle.axis]
-        if self.transposed:
-            within = isinstance(swizzle.start, int) and swizzle.start % width + extent <= width
-            unit = 16 // size if within else width
-        else:
-            unit = min(width, STEP_BYTES // size)
-        if (
-            not is_same(tile.strides[1 - swizzle.axis], width)
-            or multiple_of(swizzle.start) % unit
-            or multiple_of(tile._offset) % (SWIZZLE_ROWS * swizzle.span)
-        ):
-            raise CompileError(
-                f"wgmma needs the {side} side to start on a multiple of {SWIZZLE_ROWS} stored rows "
-                f"and of {unit} stored columns, and to skip no rows",
-                "Slice it so; nv.assume_multiple states what the compiler cannot see.",
-            )
-        # The strides from one panel to the next, and from one group of eight rows to the next.
-        leading, stride = swizzle.panel_bytes, SWIZZLE_ROWS * swizzle.span
-        if self.transposed and swizzle.span == 16:
-            leading, stride = stride, leading
-        elif not self.transposed and swizzle.span > 16:
-            leading = 16
-        self._high = _DESCRIPTOR_MODES[swizzle.span] << 30 | stride >> 4
-        self._tile, self._leading = tile, leading >> 4 << 16
-        self._first = tile._logical_offset([0, 0])
-        # The buffer's own part is apart, so that a loop over stages has only an addition left.
-        base = (tile._memory.shared_address(0) & _ADDRESS_MASK) >> 4 | self._leading
-        self._low = base + convert(convert(self._first, types.i32) >> 4, types.u32)
-
-    def descriptor(self, row: int, k: int) -> Any:
-        # The address field cannot overflow, so a step is one 32-bit addition.
-        step = self._tile._logical_offset([row, k]) - self._first
-        expr = values.expr_of(step)
-        low = self._low + (convert(step >> 4, types.u32) if expr.terms else expr.constant >> 4)
-        return raw(convert(low, types.u64) | self._high << 32)
+def _registers(fragment: Fragment) -> Any:
+    """A fragment as a vector of 32-bit registers."""
+    if fragment.dtype.bits == 32:
+        return raw(fragment)
+    count = fragment._layout.length * fragment.dtype.bits // 32
+    return emit("llvm.bitcast", [raw(fragment)], types.register_type(types.u32, count))
 
 
-def _pin(registers: list[Any], letter: str) -> list[Any]:
-    """Ties registers to this point, so that no code that touches them moves across it."""
-    count = len(registers)
-    constraints = ",".join([f"={letter}"] * count + list(map(str, range(count))))
-    return assembly("", constraints, registers, [register.type for register in registers])
+def _from_registers(registers: Any, like: Fragment) -> Fragment:
+    kind = values.mlir_type(like.dtype, like._layout)
+    mlir = registers if registers.type == kind else emit("llvm.bitcast", [registers], kind)
+    fragment: Fragment = wrap(mlir, like.dtype, like._layout)
+    return fragment
+
+
+def _split(registers: Any, count: int) -> list[Any]:
+    if count == 1:
+        return [registers]
+    size = registers.type.shape[0] // count
+    part = ir.VectorType.get([size], registers.type.element_type)
+    masks = (ir.DenseI64ArrayAttr.get(range(i * size, (i + 1) * size)) for i in range(count))
+    return [emit("vector.shuffle", [registers, registers], part, mask=mask) for mask in masks]
+
+
+def _joined(parts: list[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    members = _members(parts[0])
+    scalars = [r for part in parts for r in create("vector.to_elements", [part], members).results]
+    return emit("vector.from_elements", scalars, ir.VectorType.get([len(scalars)], members[0]))
+
+
+def _members(registers: Any) -> list[Any]:
+    members: list[Any] = [registers.type.element_type] * registers.type.shape[0]
+    return members
+
+
+def _constraint(registers: Any) -> str:
+    return "f" if isinstance(registers.type.element_type, ir.F32Type) else "r"
+
+
+def _pin(registers: Any) -> Any:
+    """Keeps LLVM from moving code that touches these registers across a fence or a wait.
+
+    Those name no registers, and no op can tie any to them, so this is empty inline PTX.
+    """
+    return assembly("", f"={_constraint(registers)},0", [registers], [registers.type])[0]
 
 
 def pinned(total: Fragment) -> Fragment:
-    registers = _pin(operands.sum_registers(total), operands.sum_letter(total.dtype))
-    return operands.from_sum_registers(registers, total)
+    return _from_registers(_pin(_registers(total)), total)
 
 
-def multiply_add(total: Fragment, a: Tensor | Fragment, b: Tensor, overwrite: bool) -> Fragment:
-    """Issues and commits `total += a @ b`. With `overwrite`, the sum so far is taken as zero."""
+def multiply_add(total: Fragment, a: Tensor | Fragment, b: Tensor, is_zero: bool) -> Fragment:
+    """Issues `total += a @ b` as one commit group."""
     device_target("wgmma", "wgmma")
     step = operands.step_length(total.dtype, a, b, refused=(types.f64,))
-    rows, columns = total.shape
-    if columns > MAX_COLUMNS or (total.dtype is types.i32 and columns > 24 and columns % 16):
+    rows, n = total.shape
+    if n > MAX_N or (total.dtype is types.i32 and n > 24 and n % 16):
         raise CompileError(
-            f"wgmma has no shape with {columns} columns of {total.dtype}",
-            f"Use at most {MAX_COLUMNS}, and for integers 8, 16, 24 or a multiple of 16.",
+            f"wgmma has no shape with {n} columns of {total.dtype}",
+            f"Use at most {MAX_N}, and for integers 8, 16, 24 or a multiple of 16.",
         )
-    right = _SharedOperand(b.T, "right")
-    corners = [(band, k) for k in range(0, a.shape[1], step) for band in range(0, rows, ROWS)]
+    m_tiles, k_tiles = range(0, rows, M), range(0, a.shape[1], step)
+    right = SharedOperand(b.T, "right", step)
     if isinstance(a, Fragment):
-        scalars, transposed = values.elements(a), False
-        words = _pin([w for corner in corners for w in operands.words_of(a, scalars, *corner)], "r")
-        lefts = [words[4 * i : 4 * i + 4] for i in range(len(corners))]
+        scalars, a_is_k_major = values.elements(a), True
+        words = [w for m in m_tiles for k in k_tiles for w in operands.words_of(a, scalars, m, k)]
+        whole = emit("vector.from_elements", words, types.register_type(types.u32, len(words)))
+        lefts = _split(_pin(whole), len(m_tiles) * len(k_tiles))
     else:
-        left = _SharedOperand(a, "left")
-        lefts, transposed = [[left.descriptor(*corner)] for corner in corners], left.transposed
-    rights = {k: right.descriptor(0, k) for _, k in corners[:: rows // ROWS]}
-    registers = operands.sum_registers(total)
-    if overwrite:
-        registers = [poison(registers[0].type)] * len(registers)
-    else:
-        registers = _pin(registers, operands.sum_letter(total.dtype))
-    each = len(registers) * ROWS // rows
-    chain = _Chain if isinstance(a, Tensor) and total.dtype is not types.f16 else _AssemblyChain
-    kinds = SUM_NAMES[total.dtype], INPUT_TYPES[a.dtype][0], INPUT_TYPES[b.dtype][0]
-    shape, flips = (ROWS, columns, step), (transposed, right.transposed)
-    bands = [
-        chain(registers[at : at + each], shape, kinds, flips)
-        for at in range(0, len(registers), each)
-    ]
+        left = SharedOperand(a, "left", step)
+        lefts = [raw(left.descriptor(m, k)) for m in m_tiles for k in k_tiles]
+        a_is_k_major = left.k_major
+    rights = [raw(right.descriptor(0, k)) for k in k_tiles]
+    variant = _Variant((M, n, step), total.dtype, a.dtype, b.dtype, a_is_k_major, right.k_major)
+    # nvvm's op takes neither A in registers nor a sum of packed f16.
+    is_nvvm = isinstance(a, Tensor) and total.dtype is not types.f16
+    issue = variant.as_nvvm if is_nvvm else variant.as_inline_ptx
+    registers = _registers(total)
+    sums = _split(poison(registers.type) if is_zero else _pin(registers), len(m_tiles))
     nvvm.wgmma_fence_aligned()
-    for (band, k), operand in zip(corners, lefts, strict=True):
-        bands[band // ROWS].issue(operand, rights[k], keeps_sum=k > 0 or not overwrite)
+    for tile, first in enumerate(range(0, len(lefts), len(rights))):
+        sums[tile] = issue(sums[tile], lefts[first : first + len(rights)], rights, is_zero)
     nvvm.wgmma_commit_group_sync_aligned()
     history().events.append((current().scope, True))
-    return operands.from_sum_registers([r for band in bands for r in band.registers()], total)
+    return _from_registers(_joined(sums), total)
 
 
-class _Chain:
-    """The instructions that add to one band of 64 rows."""
+@dataclass(frozen=True)
+class _Variant:
+    """An instruction with its qualifiers. A method issues it along K, for one M tile."""
 
-    def __init__(
-        self,
-        registers: list[Any],
-        shape: tuple[int, int, int],
-        kinds: tuple[str, str, str],
-        flips: tuple[bool, bool],
-    ) -> None:
-        self._shape, self._kinds, self._flips = shape, kinds, flips
-        self._types = [register.type for register in registers]
-        self._sum = self._start(registers)
+    shape: tuple[int, int, int]
+    d: DType
+    a: DType
+    b: DType
+    a_is_k_major: bool
+    b_is_k_major: bool
 
-    def _start(self, registers: list[Any]) -> Any:
-        return pack_struct(registers)
+    @property
+    def _types(self) -> tuple[str, str, str]:
+        return SUM_NAMES[self.d], INPUT_TYPES[self.a][0], INPUT_TYPES[self.b][0]
 
-    def issue(self, left: list[Any], right: Any, keeps_sum: bool) -> None:
-        total, a, b = (nvvm.WGMMATypes[kind] for kind in self._kinds)
-        unscaled = nvvm.WGMMAScaleIn.one
-        self._sum = nvvm.wgmma_mma_async(
-            self._sum.type,
-            self._sum,
-            left[0],
-            right,
-            ir.Attribute.parse("#nvvm.shape<m = {}, n = {}, k = {}>".format(*self._shape)),
-            a,
-            b,
-            total,
-            nvvm.WGMMAScaleOut.one if keeps_sum else nvvm.WGMMAScaleOut.zero,
-            unscaled,
-            unscaled,
-            nvvm.MMALayout.col if self._flips[0] else nvvm.MMALayout.row,
-            nvvm.MMALayout.row if self._flips[1] else nvvm.MMALayout.col,
-        )
+    def as_nvvm(self, d: Any, lefts: Sequence[Any], rights: Sequence[Any], is_zero: bool) -> Any:
+        type_d, type_a, type_b = (nvvm.WGMMATypes[name] for name in self._types)
+        shape = ir.Attribute.parse("#nvvm.shape<m = {}, n = {}, k = {}>".format(*self.shape))
+        struct = cast(d, struct_type(_members(d)))
+        for step, (a, b) in enumerate(zip(lefts, rights, strict=True)):
+            struct = nvvm.wgmma_mma_async(
+                *(struct.type, struct, a, b, shape, type_a, type_b, type_d),
+                scale_d=nvvm.WGMMAScaleOut.one if step or not is_zero else nvvm.WGMMAScaleOut.zero,
+                scale_a=nvvm.WGMMAScaleIn.one,
+                scale_b=nvvm.WGMMAScaleIn.one,
+                layout_a=nvvm.MMALayout.row if self.a_is_k_major else nvvm.MMALayout.col,
+                layout_b=nvvm.MMALayout.col if self.b_is_k_major else nvvm.MMALayout.row,
+            )
+        return cast(struct, d.type)
 
-    def registers(self) -> list[Any]:
-        return unpack_struct(self._sum, self._types)
-
-
-class _AssemblyChain(_Chain):
-    """The same as inline PTX, since nvvm's op takes neither A in registers nor packed f16 sums."""
-
-    def _start(self, registers: list[Any]) -> Any:
-        return registers
-
-    def issue(self, left: list[Any], right: Any, keeps_sum: bool) -> None:
-        count, (total, a, _) = len(self._sum), self._kinds
-        in_registers = len(left) > 1
-        immediates = [int(keeps_sum)] + ([] if total == "s32" else [1, 1])
-        immediates += map(int, self._flips[in_registers:]) if a in ("f16", "bf16") else []
-        text = "wgmma.mma_async.sync.aligned.m{}n{}k{}.{}.{}.{} ".format(*self._shape, *self._kinds)
-        sources = numbered(2 * count, 4) if in_registers else f"${2 * count}"
-        text += ", ".join(
-            [numbered(0, count), sources, f"${2 * count + len(left)}", *map(str, immediates)]
-        )
-        constraints = ["=f" if total == "f32" else "=r"] * count + list(map(str, range(count)))
-        constraints += ["r"] * 4 if in_registers else ["l"]
-        inputs = [*self._sum, *left, right]
-        self._sum = assembly(text + ";", ",".join([*constraints, "l"]), inputs, self._types)
-
-    def registers(self) -> list[Any]:
-        return list(self._sum)
+    def as_inline_ptx(
+        self, d: Any, lefts: Sequence[Any], rights: Sequence[Any], is_zero: bool
+    ) -> Any:
+        a_in_registers = isinstance(lefts[0].type, ir.VectorType)
+        # After scale-d come the scales of float inputs, then the transposes of 16-bit tiles.
+        tail = "" if self.a.is_integer else ", 1, 1"
+        if self.a.bits == 16:
+            tail += "" if a_in_registers else f", {not self.a_is_k_major:d}"
+            tail += f", {not self.b_is_k_major:d}"
+        opcode = "wgmma.mma_async.sync.aligned.m{}n{}k{}.{}.{}.{}".format(*self.shape, *self._types)
+        lines = [
+            f"{opcode} $0, ${2 * step + 2}, ${2 * step + 3}, {step > 0 or not is_zero:d}{tail};"
+            for step in range(len(rights))
+        ]
+        constraints = f"={_constraint(d)},0" + (",r,l" if a_in_registers else ",l,l") * len(rights)
+        sources = [source for pair in zip(lefts, rights, strict=True) for source in pair]
+        return assembly("\n\t".join(lines), constraints, [d, *sources], [d.type])[0]
 
 
 def wait_products(pending: int = 0) -> None:

@@ -1,0 +1,100 @@
+"""Matrix descriptors, by which wgmma finds an operand in shared memory.
+
+See the PTX manual's "Matrix Descriptor Format" and "Strides".
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeVar
+
+from nvdsl.errors import CompileError
+from nvdsl.language.core import types
+from nvdsl.language.core.conversion import convert
+from nvdsl.language.core.values import Scalar, expr_of, multiple_of
+from nvdsl.language.memory.allocation import SWIZZLE_ROWS as ATOM_ROWS
+from nvdsl.language.memory.tensors import Tensor, is_same
+
+Integer = TypeVar("Integer", int, Scalar)
+
+
+class Field(NamedTuple):
+    first_bit: int
+    bits: int
+    #: How many low bits of the value are left out: 4 for bytes, which count in units of 16.
+    dropped: int = 0
+
+    def encode(self, value: Integer) -> Integer:
+        kept: Integer = (value & (1 << self.bits + self.dropped) - 1) >> self.dropped
+        return kept << self.first_bit if self.first_bit else kept
+
+
+START_ADDRESS = Field(0, 14, 4)
+#: The leading dimension byte offset and the stride dimension byte offset.
+LBO, SBO = Field(16, 14, 4), Field(32, 14, 4)
+SWIZZLE_MODE = Field(62, 2)
+#: By swizzle width. A width of 16 bytes is the manual's "no swizzle".
+SWIZZLE_MODES = {16: 0, 128: 1, 64: 2, 32: 3}
+
+
+class SharedOperand:
+    """A tile of (M or N) by K, and the descriptor of each instruction's part of it."""
+
+    def __init__(self, tile: Tensor, side: str, k: int) -> None:
+        """`side` is "left" or "right", and `k` is one instruction's K."""
+        layout = tile._swizzle
+        if tile._memory.space != "shared" or layout is None or layout.axis is None:
+            raise CompileError(
+                f"wgmma reads a swizzled tile in shared memory, and the {side} operand is {tile!r}"
+                + (" with no swizzle" if tile._memory.space == "shared" else ""),
+                "Make it with nv.shared(shape, dtype, swizzle=128), or from a tensor map's .tile.",
+            )
+        self.k_major = layout.axis == 1
+        if not self.k_major and tile.dtype.bits != 16:
+            raise CompileError(
+                f"wgmma reads {tile.dtype} only K-major, and in the {side} operand the elements "
+                "along K are not contiguous",
+                "Store it transposed, and multiply by its .T.",
+            )
+        width, start = layout.span, layout.start
+        columns = width // tile.dtype.itemsize
+        if self.k_major:
+            unit = min(columns, k)
+        else:
+            in_one_atom = isinstance(start, int) and start % columns + tile.shape[0] <= columns
+            unit = 16 // tile.dtype.itemsize if in_one_atom else columns
+        if (
+            not is_same(tile.strides[1 - layout.axis], columns)
+            or multiple_of(start) % unit
+            or multiple_of(tile._offset) % (ATOM_ROWS * width)
+        ):
+            raise CompileError(
+                f"wgmma needs the {side} operand to start on a multiple of {ATOM_ROWS} stored rows "
+                f"and of {unit} stored columns, and to skip no rows",
+                "Slice it so; nv.assume_multiple states what the compiler cannot see.",
+            )
+        lbo, sbo = _strides(self.k_major, width, layout.panel_bytes)
+        self._high = SWIZZLE_MODE.encode(SWIZZLE_MODES[width]) | SBO.encode(sbo)
+        # The buffer's own part is apart, so that a loop over stages has only an addition left.
+        buffer = START_ADDRESS.encode(tile._memory.shared_address(0)) | LBO.encode(lbo)
+        self._low = buffer + _in_address_units(tile._logical_offset([0, 0]))
+        self._tile = tile._with(offset=0)
+
+    def descriptor(self, mn: int, k: int) -> Scalar:
+        step = self._tile._logical_offset([mn, k]) - self._tile._logical_offset([0, 0])
+        # The address cannot overflow its field, so a step is one 32-bit addition.
+        return convert(self._low + _in_address_units(step), types.u64) | self._high
+
+
+def _strides(k_major: bool, swizzle_width: int, atom_stride: int) -> tuple[int, int]:
+    """The LBO and the SBO, from the bytes between atoms that lie side by side."""
+    next_rows = ATOM_ROWS * swizzle_width
+    if swizzle_width == 16:
+        return (atom_stride, next_rows) if k_major else (next_rows, atom_stride)
+    # One instruction's K lies within a K-major atom, so that has no use for its LBO.
+    return 16 if k_major else atom_stride, next_rows
+
+
+def _in_address_units(offset: int | Scalar) -> int | Scalar:
+    if not (expr := expr_of(offset)).terms:
+        return expr.constant >> START_ADDRESS.dropped
+    return convert(convert(offset, types.i32) >> START_ADDRESS.dropped, types.u32)
