@@ -16,8 +16,8 @@ from nvdsl.errors import (
 )
 from nvdsl.frontend.functions import func
 from nvdsl.host_program.memory import empty, zeros
-from nvdsl.interop import dynamo as _dynamo
 from nvdsl.interop.torch_ops import torch_op
+from nvdsl.jit import dynamo as _dynamo
 from nvdsl.jit.compiled import CompiledKernel, CompiledProgram, Resources
 from nvdsl.jit.hosts import Host, host
 from nvdsl.jit.kernels import Kernel, kernel
@@ -30,6 +30,7 @@ from nvdsl.language.core.arithmetic import (
     fmin,
     maximum,
     minimum,
+    saturate,
     where,
 )
 from nvdsl.language.core.arithmetic import make_vector as vector
@@ -42,7 +43,7 @@ from nvdsl.language.core.bits import (
     reverse_bits,
     trailing_zeros,
 )
-from nvdsl.language.core.conversion import bitcast, saturate
+from nvdsl.language.core.conversion import bitcast
 from nvdsl.language.core.indices import (
     block_dim,
     block_idx,

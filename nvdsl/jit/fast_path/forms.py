@@ -20,8 +20,8 @@ from nvdsl import config
 from nvdsl.errors import Error
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.frontend.functions import Func
-from nvdsl.interop.dynamo import hidden_from_dynamo
 from nvdsl.ir import trace
+from nvdsl.jit.dynamo import hidden_from_dynamo
 from nvdsl.jit.fast_path.constants import constant_token
 from nvdsl.language.core.types import as_dtype
 from nvdsl.language.core.values import is_number

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 from nvdsl.errors import Error
-from nvdsl.interop.dynamo import hidden_from_dynamo
 from nvdsl.ir.trace import tracing
+from nvdsl.jit.dynamo import hidden_from_dynamo
 from nvdsl.jit.fast_path.forms import Chain, Form, Unusual, indented
 from nvdsl.jit.fast_path.plans import Plan, Recorder
 from nvdsl.runtime import torch_tensors

@@ -31,7 +31,6 @@ _FP8_FORMATS: dict[DType, tuple[str, float, int]] = {
     types.f8e4m3: ("e4m3x2", float(np.nextafter(np.float32(464), np.float32(465))), 0x7F),
     types.f8e5m2: ("e5m2x2", 61440.0, 0x7C),
 }
-_EXACT_IN_F64 = 2**53
 
 
 def typed(value: Any) -> Any:
@@ -78,7 +77,7 @@ def convert(value: Any, dtype: DType) -> Any:
     if source in types.FP8:
         return convert(_from_fp8(value), dtype)
     if dtype in types.FP8:
-        return _to_fp8(convert(value, f32), dtype, saturate=False)
+        return to_fp8(convert(value, f32), dtype, saturate=False)
     result = mlir_type(dtype, layout)
     if dtype is bool_:
         operands = [raw(value), raw(values.broadcast(constant(0, source), layout))]
@@ -160,9 +159,7 @@ def _from_fp8(value: Value) -> Any:
     return _from_pairs(words, f16, value._layout)
 
 
-def _to_fp8(value: Value, dtype: DType, saturate: bool) -> Any:
-    from nvdsl.language.core.arithmetic import where
-
+def to_fp8(value: Value, dtype: DType, saturate: bool) -> Any:
     device_target(f"converting to {dtype}", "fp8")
     name, overflow, overflowed_bits = _FP8_FORMATS[dtype]
     # The first source goes in the high half.
@@ -173,26 +170,9 @@ def _to_fp8(value: Value, dtype: DType, saturate: bool) -> Any:
     ]
     bits = _from_pairs(words, types.u8, value._layout)
     if not saturate:
-        bits = where(abs(value) >= overflow, bits & 0x80 | overflowed_bits, bits)
+        sides = abs(value) >= overflow, bits & 0x80 | overflowed_bits, bits
+        return wrap(arith.select(*map(raw, sides)), dtype, value._layout)
     return wrap(raw(bits), dtype, value._layout)
-
-
-def saturate(value: Any, dtype: Any) -> Any:
-    """Converts, giving the type's nearest finite value to one that lies outside its range."""
-    from nvdsl.language.core.arithmetic import maximum, minimum
-
-    dtype = types.as_dtype(dtype)
-    value = sized(value, f32 if dtype.is_float and dtype is not f64 else f64)
-    if dtype in types.FP8:
-        return _to_fp8(convert(value, f32), dtype, saturate=True)
-    if dtype.is_float:
-        largest = float(types.limits(dtype).max)
-        wide = convert(value, f64 if f64 in (dtype, value.dtype) else f32)
-        return convert(minimum(maximum(wide, -largest), largest), dtype)
-    if value.dtype.is_integer and dtype.is_integer:
-        source, target = types.limits(value.dtype), types.limits(dtype)
-        value = minimum(maximum(value, max(source.min, target.min)), min(source.max, target.max))
-    return convert(value, dtype)
 
 
 def bitcast(value: Any, dtype: Any) -> Any:
@@ -260,21 +240,6 @@ def joined_dtype(*sides: tuple[DType, bool]) -> tuple[DType, bool]:
     if len(known) < len(sides) and not any(dtype.is_float for dtype in known):
         return f64, True
     return functools.reduce(types.promote, [f32 if weak else d for d, weak in sides]), False
-
-
-def for_variable(value: Any, dtype: DType, weak: bool) -> Any:
-    """Converts a value that Python would keep as it is, because another path holds a float."""
-    from nvdsl.language.core.arithmetic import require
-
-    result = convert(value, dtype)
-    if weak and isinstance(value, Value) and value.dtype in (i64, types.u64):
-        least = -_EXACT_IN_F64 if value.dtype.is_signed else 0
-        require(
-            (value >= least) & (value <= _EXACT_IN_F64),
-            "an integer past 2**53 shares a variable with a float, and would be rounded; "
-            "start the variable from an integer, or convert with float(...)",
-        )
-    return result
 
 
 def unify(operands: Sequence[Any], dtype: DType) -> list[Any]:

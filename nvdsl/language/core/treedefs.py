@@ -15,7 +15,8 @@ from typing import Any
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import assembly
 from nvdsl.language.core import affine, kinds, types, values
-from nvdsl.language.core.conversion import bitcast, for_variable, joined_dtype
+from nvdsl.language.core.arithmetic import for_variable
+from nvdsl.language.core.conversion import bitcast, joined_dtype
 from nvdsl.language.core.pytrees import Node, PytreeNode, flatten_node, is_node, same
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Value

@@ -59,7 +59,7 @@ def check_in_scope(scope: Scope) -> Trace:
 
 def _binary(operation: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: Value, other: Any) -> Any:
-        from nvdsl.language.core.arithmetic import binary
+        from nvdsl.language.core.operators import binary
 
         if not is_number(other):
             return NotImplemented
@@ -80,7 +80,7 @@ def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 def _unary(operation: Callable[[Any], Any]) -> Callable[..., Any]:
     def method(self: Value) -> Any:
-        from nvdsl.language.core.arithmetic import unary
+        from nvdsl.language.core.operators import unary
 
         return unary(operation, self)
 
