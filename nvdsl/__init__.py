@@ -149,6 +149,7 @@ from nvdsl.language.mma.wgmma import wait_products
 from nvdsl.language.pipelines import Pipeline, Slot, pipeline
 from nvdsl.language.target import target
 from nvdsl.language.threads.clusters import cluster_arrive, cluster_wait, remote, sync_cluster
+from nvdsl.language.threads.grids import grid_dependency_wait, launch_dependents, sync_grid
 from nvdsl.language.threads.mbarriers import MBarrier, MBarriers, mbarrier, mbarriers
 from nvdsl.language.threads.reductions import block_reduce, block_scan, warp_reduce, warp_scan
 from nvdsl.language.threads.registers import set_registers
@@ -314,6 +315,7 @@ __all__ = [
     "fragment",
     "func",
     "funnel_shift",
+    "grid_dependency_wait",
     "grid_dim",
     "host",
     "hypot",
@@ -326,6 +328,7 @@ __all__ = [
     "isnan",
     "kernel",
     "lane_idx",
+    "launch_dependents",
     "leading_zeros",
     "load_fragment",
     "load_ptx",
@@ -365,6 +368,7 @@ __all__ = [
     "sleep",
     "sqrt",
     "sync_cluster",
+    "sync_grid",
     "sync_threads",
     "sync_threads_count",
     "sync_warp",

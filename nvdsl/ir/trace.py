@@ -115,6 +115,8 @@ class Trace:
     warpgroup_barriers: MBarriers | None = None
     #: One storage for all the arguments that may alias.
     aliased_arguments: Storage | None = None
+    #: Where it waits for the previous kernel, which it may overlap if there is any such place.
+    dependency_waits: list[Scope] = field(default_factory=list)
 
     # Host programs.
     #: What the kernels that it launches are compiled for.

@@ -121,6 +121,29 @@ class Kernel(EntryPoint):
             raise for_the_caller(error) from error.__cause__
         return CompiledKernel(build, functools.partial(_program, build, arguments, 0))
 
+    def max_resident_blocks(
+        self, /, *args: Any, block: Any, cluster: Any = None, shared_bytes: int = 0, **kwargs: Any
+    ) -> int:
+        """How many blocks the device holds at once, for arguments like these.
+
+        It is the largest grid that may call `nv.sync_grid()`.
+        """
+        try:
+            if tracing():
+                raise CompileError(
+                    "a kernel or host program is compiled with no device to ask",
+                    "Call max_resident_blocks outside, and pass the number as an argument.",
+                )
+            shape = launch.geometry_of(cluster or 1, block, cluster, shared_bytes).shape
+            arguments = self._bind(args, kwargs)
+            prepare = functools.partial(self._build, arguments, shape.block, shape.cluster)
+            device, build = on_some_device(arguments, prepare)
+            dynamic = max(shared_bytes, build.traced.dynamic_shared_bytes)
+            shape = shape._replace(dynamic_shared_bytes=dynamic)
+            return device.max_resident_blocks(build.function_on(device), shape)
+        except Error as error:
+            raise for_the_caller(error) from error.__cause__
+
     def _build(self, arguments: Arguments, block: Dim3, cluster: Dim3, arch: str) -> Build:
         checks = config.check_bounds() if self._check_bounds is None else self._check_bounds
 

@@ -158,7 +158,7 @@ class Simulator(Device):
                     LaunchProfile(function.name, launch.shape, function.program.image)
                 )
                 launch.profile = Counter(self._profiles[-1])
-            launch.task = self._streams.task(stream, f"`{function.name}`", function.features)
+            launch.task = self._streams.task(stream, f"`{function.name}`", function)
             with self._grid_workspace(launch):
                 self._streams.submit(stream, launch)
 

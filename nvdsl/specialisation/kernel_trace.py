@@ -32,6 +32,7 @@ from nvdsl.language.memory.allocation import shared_plan
 from nvdsl.language.memory.buffers import Memory, Storage
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.target import device_target
+from nvdsl.language.threads.grids import wait_before_exit
 from nvdsl.runtime import abi
 from nvdsl.specialisation import limits
 from nvdsl.specialisation.arguments import Arguments, Parameters
@@ -87,11 +88,14 @@ def trace_kernel(
             received = list(map(_receive, arguments.names, arguments.specs, storages))
             given = rebuild(arguments.structure, iter(received))
             _refuse_result(parameters.call(kernel._traceable(), given))
+            wait_before_exit()
             create("gpu.return", [])
             checks, inputs = trace.checks, _integer_inputs(arguments.specs, received)
         specs = tuple(map(_narrowed, arguments.specs, received))
         set_signature(function)
-        _promise_read_only(function, specs, received, storages)
+        # The previous kernel may still be writing what a dependent one only reads.
+        if not trace.dependency_waits:
+            _promise_read_only(function, specs, received, storages)
         for key, value in (_launch_attributes(target) | trace.attributes).items():
             function.attributes[key] = value
         checked = None

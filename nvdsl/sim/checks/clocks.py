@@ -81,6 +81,7 @@ class Clocks:
         #: For each block, the last epoch before a barrier of all its threads; and the least.
         self.barriers = np.zeros(batch.blocks, int)
         self.settled = 0
+        self._prerequisites: Array | None = None
 
     def empty(self, count: int) -> Clock:
         timeline = self.timeline
@@ -147,6 +148,20 @@ class Clocks:
         if first := self.timeline.first_agent.get("wgmma"):
             at = warps, OVER, self.rank[warps], first + self.own[warps]
             self.rows[at] = np.maximum(self.rows[at], ticks)
+
+    def wait_for_prerequisites(self, ids: Array) -> None:
+        """`griddepcontrol.wait`. Barriers then pass it on to threads that have not waited."""
+        if self._prerequisites is None:
+            timeline = self.timeline
+            epoch = np.array([[timeline.prerequisites_done]])
+            entry = epoch & timeline.author_mask, timeline.tick_of(epoch)
+            self._prerequisites = self.with_entries(self.empty(1).nodes, *entry)
+        self.learn_nodes(ids, self._prerequisites.repeat(len(ids), axis=1))
+
+    def may_overlap_prerequisites(self, ids: Array) -> Array:
+        """Which lanes do not yet follow any thread's `griddepcontrol.wait`."""
+        epochs = np.full(len(ids), self.timeline.prerequisites_done)
+        return ~self.graph.covers(self.nodes[self.timeline.visible, ids], epochs)
 
     def _add_own(self, rows: Array, index: Array, warps: Array) -> None:
         """Enters all that the lanes of these warps have done, or waited for."""

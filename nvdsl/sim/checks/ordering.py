@@ -82,6 +82,8 @@ class Timeline:
         self.strength_shift = self.block_shift + blocks.bit_length()
         self.tick_shift = self.strength_shift + 4
         self.author_mask = (1 << self.strength_shift) - 1
+        #: An epoch that no access has. It stands for the end of the kernels that this one overlaps.
+        self.prerequisites_done = 2 << self.tick_shift | int(self.author(0, self.start_agent, 1))
 
         #: The plane of threads' writes that are visible. Arrivals that are relaxed, or too narrow
         #: in scope, pass on the first plane alone: CUTLASS frees a stage with one.

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -70,7 +71,9 @@ class Touch:
             cause = f"race: `{self.batch.site.opcode}` {cause}"
             return self.batch.error("race", cause, remedy, self.ids[position], buffer)
 
-        if race := task.race(allocation, kind, lambda: self.units * self.nbytes, self.nbytes):
+        starts = partial(np.multiply, self.units, self.nbytes)
+        before_wait = partial(self.clocks.may_overlap_prerequisites, self.ids)
+        if race := task.race(allocation, kind, starts, self.nbytes, before_wait):
             self.batch.fault(task.explain(allocation, kind, race, make))
         if clash := task.read_only_clash(allocation, kind, self.units, self.nbytes):
             self._report_read_only(*clash)

@@ -1,7 +1,8 @@
 """Races between the kernels and copies of different streams (PTX manual, section 8.9.4).
 
 Each stream has a vector clock, which events pass on. Each allocation keeps the bytes that tasks
-have touched, until the host has waited for those tasks.
+have touched, until the host has waited for those tasks. A dependent launch also races with the
+kernels before it on its own stream, its prerequisites, until its `griddepcontrol.wait`.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from itertools import count
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -19,12 +20,17 @@ from nvdsl.sim.memory.heap import Allocation
 from nvdsl.sim.ptx.scalars import Array
 from nvdsl.sim.ptx.sites import Site
 
+if TYPE_CHECKING:
+    from nvdsl.sim.engine.program import Kernel
+
 #: For each stream, the number of the last task that is known to be complete.
 StreamClock = dict[int, int]
 #: Takes a cause, a remedy, the position of the access and the buffer's name.
 MakeError = Callable[[str, str, int, str], KernelError]
 
 _REMEDY = "Make one stream wait for an event of the other, or put both on one stream."
+_WAIT_FIRST = "Move the access after `nv.grid_dependency_wait()`, which is `griddepcontrol.wait`."
+_ORDINARY_LOAD = "Use an ordinary load: one with `.nc` may be moved above the wait."
 
 
 class Kind(NamedTuple):
@@ -107,14 +113,23 @@ class Footprint:
 class Task:
     """A launch, a copy or a fill."""
 
-    def __init__(self, order: StreamOrder, stream: int, name: str, features: set[str]) -> None:
-        self.order, self.stream, self.name = order, stream, name
+    def __init__(self, order: StreamOrder, stream: int, name: str, kernel: Kernel | None) -> None:
+        self.order, self.stream, self.name, self.kernel = order, stream, name, kernel
+        features = kernel.features if kernel else set()
+        #: Whether any thread has waited, and whether one let the next kernel start before it did.
+        self.has_waited = self.launches_dependents_early = False
         self.number = order.latest[stream] = next(order.numbers)
         self.clock = order.clocks[stream] = order.clock(stream) | {stream: self.number}
         self.releases, self.acquires = (
             bool(features & {f"{use} gpu", f"{use} sys"}) for use in ("release", "acquire")
         )
         self.footprints: dict[tuple[Allocation, Kind], Footprint] = {}
+
+    @property
+    def overlaps_from(self) -> int:
+        """While it runs, the number of the oldest kernel on its stream that may too; else 0."""
+        is_dependent = self.kernel and self.kernel.attributes.dependent
+        return self.order.overlappable.get(self.stream, 0) if is_dependent else 0
 
     def footprint(self, allocation: Allocation, kind: Kind) -> Footprint:
         if (found := self.footprints.get((allocation, kind))) is None:
@@ -133,6 +148,9 @@ class Task:
                 own.pop(key, None)
                 own[key] = footprint
         self.footprints = {}
+        passes_on = self.launches_dependents_early or not self.has_waited
+        oldest = self.overlaps_from if passes_on and self.overlaps_from else self.number
+        self.order.overlappable[self.stream] = oldest if self.kernel else 0
 
     def read_only_clash(
         self, allocation: Allocation, kind: Kind, units: Array, nbytes: int
@@ -147,23 +165,35 @@ class Task:
     def _rivals(self, allocation: Allocation) -> list[Footprint]:
         found = []
         for stream, footprints in self.order.footprints.get(allocation, {}).items():
-            if stream != self.stream:
-                acquired = self.order.acquired.get(self.stream, {})
-                known = max(self.clock.get(stream, 0), acquired.get(stream, 0))
-                for footprint in reversed(footprints.values()):
-                    if footprint.number <= known:
-                        break
+            known = self.clock.get(stream, 0)
+            if stream == self.stream and self.overlaps_from:
+                known = self.overlaps_from - 1
+            known = max(known, self.order.acquired.get(self.stream, {}).get(stream, 0))
+            for footprint in reversed(footprints.values()):
+                if footprint.number <= known:
+                    break
+                if footprint.number != self.number:
                     found.append(footprint)
         return found
 
     def race(
-        self, allocation: Allocation, kind: Kind, starts: Callable[[], Array], nbytes: int
+        self,
+        allocation: Allocation,
+        kind: Kind,
+        starts: Callable[[], Array],
+        nbytes: int,
+        before_wait: Callable[[], Array] | None = None,
     ) -> tuple[Footprint, int, int] | None:
-        """Another stream's footprint that an access races with, which access, and which byte."""
+        """Another task's footprint that an access races with, which access, and which byte."""
         for rival in self._rivals(allocation):
             if not (kind.writes or rival.kind.writes):
                 continue
-            if (found := rival.overlaps(starts(), nbytes)).max() < 0:
+            early: Array | bool = True
+            if rival.stream == self.stream and before_wait and not kind.read_only:
+                early = before_wait()
+            if not np.any(early):
+                continue
+            if (found := np.where(early, rival.overlaps(starts(), nbytes), -1)).max() < 0:
                 continue
             if not (kind.is_atomic and rival.kind.is_atomic):
                 return rival, (first := int((found >= 0).argmax())), int(found[first])
@@ -181,10 +211,17 @@ class Task:
         cause = (
             f"{'writes' if kind.writes else 'reads'} byte"
             f" {offset - allocation.start + allocation.origin} of `{allocation.name}`, which is"
-            f" {done} by {rival.name} on {_name(rival.stream)}, and no event orders that with"
-            f" {_name(self.stream)}"
+            f" {done} by {rival.name}"
         )
-        error = make(cause, _REMEDY, position, allocation.name)
+        if rival.stream == self.stream:
+            cause += ", which may still be running, since this is a dependent launch"
+            remedy = _ORDINARY_LOAD if kind.read_only else _WAIT_FIRST
+        else:
+            cause += (
+                f" on {_name(rival.stream)}, and no event orders that with {_name(self.stream)}"
+            )
+            remedy = _REMEDY
+        error = make(cause, remedy, position, allocation.name)
         error.related += rival.places(offset)
         return error
 
@@ -219,6 +256,8 @@ class StreamOrder:
         #: What each stream has waited for when work is queued, and acquired when it has run.
         self.clocks: dict[int, StreamClock] = {}
         self.acquired: dict[int, StreamClock] = {}
+        #: By stream, the oldest kernel that a dependent launch would overlap; 0 after a copy.
+        self.overlappable: StreamClock = {}
         #: By allocation and stream, oldest first.
         self.footprints: weakref.WeakKeyDictionary[Allocation, dict[int, dict[object, Footprint]]]
         self.footprints = weakref.WeakKeyDictionary()
@@ -241,6 +280,7 @@ class StreamOrder:
             if not by_stream:
                 del self.footprints[allocation]
         self.latest = {stream: n for stream, n in self.latest.items() if n > clock.get(stream, 0)}
+        self.overlappable = {k: n for k, n in self.overlappable.items() if k in self.latest}
         for table in self.clocks, self.acquired:
             for stream in [stream for stream in table if not self.clock(stream)]:
                 del table[stream]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -11,6 +11,7 @@ from nvdsl import config
 from nvdsl.errors import DeviceError
 from nvdsl.sim.checks.stream_order import StreamClock, StreamOrder, Task
 from nvdsl.sim.engine.launch import Launch
+from nvdsl.sim.engine.program import Kernel
 from nvdsl.sim.engine.scheduler import Outcome
 
 
@@ -76,10 +77,10 @@ class Streams:
         self.run_until(lambda: marker.reached)
         self.order.retire(marker.clock)
 
-    def task(self, stream: int, name: str, features: Iterable[str] = ()) -> Task | None:
+    def task(self, stream: int, name: str, kernel: Kernel | None = None) -> Task | None:
         """For the work that is queued next, if races are checked."""
         stream = self._checked(stream)
-        return Task(self.order, stream, name, set(features)) if config.sim_checks() else None
+        return Task(self.order, stream, name, kernel) if config.sim_checks() else None
 
     def _checked(self, stream: int) -> int:
         if stream not in self._live and stream not in _DEFAULT_HANDLES:

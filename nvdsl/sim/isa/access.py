@@ -75,9 +75,10 @@ def note_poll(ins: Instruction) -> Callable[[Group], None]:
 
     def explain(g: Group) -> KernelError:
         cause = f"deadlock: `{ins.site.opcode}` spins on a value that no thread will change"
-        return g.batch.error(
-            "deadlock", cause, "Check the thread that should set it.", g.ids[0], site=ins.site
-        )
+        remedy = "Check the thread that should set it."
+        if g.batch.launch.grid_workspace:
+            remedy += " At a grid barrier, every block must arrive, and equally often."
+        return g.batch.error("deadlock", cause, remedy, g.ids[0], site=ins.site)
 
     def note(g: Group) -> None:
         g.polls(explain)

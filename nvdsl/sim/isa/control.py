@@ -53,10 +53,27 @@ def _trap(ins: Instruction) -> None:
     ins.do(run)
 
 
-@instruction("nanosleep", "pmevent", "griddepcontrol")
+@instruction("griddepcontrol")
+def _grid_dependency(ins: Instruction) -> None:
+    """A stream's kernels run one after another here. Only the race checker lets them overlap."""
+    waits = ins.choice("wait", "launch_dependents") == "wait"
+
+    def run(g: Group) -> None:
+        if not ((task := g.batch.launch.task) and task.overlaps_from):
+            return
+        if waits:
+            task.has_waited = True
+            g.batch.clocks.wait_for_prerequisites(g.ids)
+        elif g.batch.clocks.may_overlap_prerequisites(g.ids).any():
+            task.launches_dependents_early = True
+
+    ins.do(run)
+
+
+@instruction("nanosleep", "pmevent")
 def _no_effect(ins: Instruction) -> None:
-    """There is no time to pass, and a stream's launches never overlap."""
-    ins.ignore("u32", "mask", "launch_dependents", "wait")
+    """There is no time to pass."""
+    ins.ignore("u32", "mask")
     ins.do(lambda g: None)
 
 
