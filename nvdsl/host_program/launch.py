@@ -12,7 +12,7 @@ from nvdsl.host_program.memory import Buffer, queue, segments
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import emit, integer_attribute, memref, named_type, only_if
 from nvdsl.ir.trace import current
-from nvdsl.language.copy.tma import descriptor_type
+from nvdsl.language.copy.descriptors import descriptor_type
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import logical_not, require, where
 from nvdsl.language.core.conversion import convert, raw_index, raw_integer

@@ -22,7 +22,8 @@ from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import create, emit, integer_attribute, named_type
 from nvdsl.ir.target import Target
 from nvdsl.ir.trace import current
-from nvdsl.language.copy.tma import TensorMap, descriptor_type
+from nvdsl.language.copy.descriptors import Descriptor, descriptor_type
+from nvdsl.language.copy.tma import TensorMap
 from nvdsl.language.core import types
 from nvdsl.language.core.bounds import MAX_SIZE, within
 from nvdsl.language.core.conversion import convert, from_index, raw_index
@@ -106,6 +107,8 @@ def trace_kernel(
         tuple(position for position, storage in enumerate(storages) if storage.is_marked(use))
         for use in ("written", "stored by TMA")
     )
+    # The kernel itself checks the maps that it makes of arrays.
+    stored_by_tma = tuple(at for at in stored_by_tma if isinstance(specs[at], MapSpec))
     return TracedKernel(
         *(name, place, target, module, specs, written, stored_by_tma),
         *(plan.dynamic_bytes, plan.regions, tracer.guards(), checked),
@@ -131,7 +134,7 @@ def _receive(name: str, spec: Spec, storage: Storage) -> Any:
         (descriptor,), sizes = own["descriptor"], own["map_size"]
         with current().prologue():
             shape = [within(_not_negative(convert(s, types.i64)), 0, 2**31 - 1) for s in sizes]
-        return TensorMap._parameter(spec.layout, shape, descriptor, storage)
+        return TensorMap._in_kernel(spec.layout, Descriptor(descriptor, storage), shape)
     array = add_parameter(spec.memref_type(), name)
     shape = [
         Deferred(functools.partial(_size, array, axis), bounds=(0, MAX_SIZE))

@@ -9,7 +9,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.frontend.builtins import comparisons, reductions
+from nvdsl.frontend.builtins import comparisons, reductions, subscripts
 from nvdsl.frontend.builtins.overloads import SUBSTITUTES
 from nvdsl.frontend.builtins.stand_ins import Catchable
 from nvdsl.frontend.captured_state.holders import UNSET, CellHolder
@@ -169,6 +169,7 @@ class Frame(Checks):
     # Expressions
 
     truth = staticmethod(truth)
+    indexable = staticmethod(subscripts.indexable)
     negate = staticmethod(logical_not)
 
     def choose(self, subject: Any, used: Iterable[str]) -> bool:

@@ -232,6 +232,13 @@ class _Rewriter(ast.NodeTransformer):
         node.func = placed([_frame("callee", node.func)], node)[0]
         return node
 
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        is_one_index = not isinstance(node.slice, ast.Constant | ast.Slice | ast.Tuple)
+        self.generic_visit(node)
+        if is_one_index and isinstance(node.ctx, ast.Load):
+            node.value = placed([_frame("indexable", node.value)], node)[0]
+        return node
+
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
         return _frame("join_text", *(self.visit(part) for part in node.values))
 

@@ -2,24 +2,37 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, Self, get_args
 
-from nvdsl.errors import CompileError
-from nvdsl.ir.builder import nvgpu, nvvm, pointer_type
-from nvdsl.ir.trace import current, tracing
+from nvdsl.errors import ArgumentError, CompileError
+from nvdsl.ir.builder import assembly, emit, named_type, nvgpu, nvvm, pointer_type
+from nvdsl.ir.trace import tracing
+from nvdsl.language.copy.descriptors import Descriptor, write_descriptor
 from nvdsl.language.core import types
-from nvdsl.language.core.conversion import choice, integer, raw_index, raw_integer, static_integer
-from nvdsl.language.core.pytrees import sketch
+from nvdsl.language.core.arithmetic import where
+from nvdsl.language.core.bounds import within
+from nvdsl.language.core.checks import check
+from nvdsl.language.core.conversion import (
+    choice,
+    convert,
+    integer,
+    raw_index,
+    raw_integer,
+    static_integer,
+)
+from nvdsl.language.core.pytrees import PytreeNode
 from nvdsl.language.core.types import DType
-from nvdsl.language.core.values import Value, check_in_scope, multiple_of
+from nvdsl.language.core.values import Scalar, multiple_of
 from nvdsl.language.memory.allocation import TMA_TILE_ALIGNMENT, Tile
-from nvdsl.language.memory.buffers import Storage, cast
+from nvdsl.language.memory.buffers import ADDRESS_SPACES
 from nvdsl.language.memory.tensors import Tensor, is_same, require_tensor
 from nvdsl.language.target import device_target
 from nvdsl.language.threads.clusters import cluster_size
-from nvdsl.language.threads.mbarriers import MBarrier
-from nvdsl.runtime.tensor_maps import TMA_ALIGNMENT, BoxLayout, MappedArray, box_layout
+from nvdsl.language.threads.mbarriers import MBarrier, require_barrier
+from nvdsl.runtime.tensor_maps import MAX_SIDE, TMA_ALIGNMENT, BoxLayout, MappedArray, box_layout
 from nvdsl.runtime.views import row_major_strides
 
 _INTEGERS = (types.i32, types.u32, types.i64, types.u64)
@@ -32,48 +45,77 @@ _REDUCTIONS: dict[str, tuple[DType, ...]] = {
 }
 
 
-def descriptor_type(layout: BoxLayout) -> str:
-    element = types.register_type(types.storage_dtype(types.as_dtype(layout.dtype)))
-    tile = f"memref<{'x'.join(map(str, layout.copy_box))}x{element}, #gpu.address_space<workgroup>>"
-    swizzle = f"swizzle_{layout.swizzle}b" if (layout.swizzle or 0) > 16 else "none"
-    options = f"swizzle = {swizzle}, l2promo = l2promo_128b, oob = zero, interleave = none"
-    return f"!nvgpu.tensormap.descriptor<tensor = {tile}, {options}>"
+Eviction = Literal["evict_first", "evict_normal", "evict_last", "evict_unchanged"]
+Reduction = Literal["add", "min", "max", "and", "or", "xor"]
+Coordinates = int | Scalar | Sequence[int | Scalar]
 
 
-class TensorMap(MappedArray):
-    """An array, and the box of it that TMA moves at a time. Make it on the host, and pass it.
+class TensorMap(MappedArray, PytreeNode):
+    """An array, and the box of it that TMA moves at a time.
 
-    Boxes and coordinates are in NumPy's axis order. Loads fill with zeros what lies outside the
-    array, and stores leave it out.
+    Make it on the host, and pass it. In a kernel, a whole warp may make one in a `workspace` of 128
+    bytes of global memory. Boxes and coordinates are in NumPy's axis order. Loads fill with zeros
+    what lies outside the array, and stores leave it out.
     """
 
-    def __init__(self, array: Any, box: int | tuple[int, ...], swizzle: int | None = 128) -> None:
+    #: None outside a kernel.
+    _descriptor: Descriptor | None = None
+    #: Whether a kernel made it of an empty array. None for a parameter, which the host checks.
+    _is_empty: Scalar | None = None
+
+    def __init__(
+        self,
+        array: Any,
+        box: int | tuple[int, ...],
+        swizzle: int | None = 128,
+        *,
+        workspace: Tensor | None = None,
+    ) -> None:
         trace = tracing()
+        if workspace is not None and not (trace and trace.target):
+            raise ArgumentError("only a kernel makes a map in a workspace", "Leave it out.")
         if trace is None:
             super().__init__(array, box, swizzle)
-        elif trace.target is None:
-            self._source = require_tensor(array, "a tensor map's array")
-            self.shape = array.shape
-            self._layout = box_layout(array.dtype._numpy, array.ndim, box, swizzle)
-        else:
-            raise CompileError("a tensor map cannot be made in a kernel", "Pass it as an argument.")
+            return
+        self.shape = require_tensor(array, "a tensor map's array").shape
+        self._layout = box_layout(array.dtype._numpy, array.ndim, box, swizzle)
+        if trace.target is None:
+            self._source = array
+            return
+        is_empty = functools.reduce(operator.or_, (size == 0 for size in self.shape))
+        self._is_empty = convert(is_empty, types.bool_)
+        self._descriptor = write_descriptor(array, self._layout, workspace, self._is_empty)
 
     @classmethod
-    def _parameter(
-        cls, layout: BoxLayout, shape: Sequence[Any], mlir: Any, storage: Storage
-    ) -> TensorMap:
-        """The map as a kernel receives it."""
+    def _in_kernel(
+        cls,
+        layout: BoxLayout,
+        descriptor: Descriptor,
+        shape: Sequence[int | Scalar],
+        is_empty: Scalar | None = None,
+    ) -> Self:
         self = cls.__new__(cls)
-        self._layout, self.shape = layout, tuple(shape)
-        self._mlir, self._storage, self._scope = mlir, storage, current().body
+        self._layout, self._descriptor, self.shape = layout, descriptor, tuple(shape)
+        self._is_empty = is_empty
         return self
 
-    _mlir: Any
-    _storage: Storage
-    _scope: Any
+    def __repr__(self) -> str:
+        return f"a tensor map of {self.dtype} with box {self.box} and swizzle {self.swizzle}"
+
+    def _tree_flatten(self) -> tuple[Any, Sequence[Any]]:
+        if self._descriptor is None:
+            return self, ()
+        is_empty = False if self._is_empty is None else self._is_empty
+        return self._layout, (self._descriptor, self.shape, is_empty)
+
+    @classmethod
+    def _tree_unflatten(cls, static: Any, children: Sequence[Any]) -> Self:
+        descriptor, shape, is_empty = children
+        sizes = [within(size, 0, MAX_SIDE) for size in shape]
+        return cls._in_kernel(static, descriptor, sizes, None if is_empty is False else is_empty)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         return types.as_dtype(self._layout.dtype)
 
     @property
@@ -81,19 +123,16 @@ class TensorMap(MappedArray):
         """What a box is in shared memory, for `nv.shared` and `nv.pipeline`."""
         return Tile(self.box, self.dtype, self.swizzle)
 
-    def _descriptor(self) -> Any:
+    def _on_device(self) -> Descriptor:
         device_target("TMA", "tma")
-        if not hasattr(self, "_mlir"):
+        if self._descriptor is None:
             raise CompileError(
                 "this tensor map was not passed to the kernel", "Make it an argument."
             )
-        check_in_scope(self._scope)
-        return self._mlir
+        return self._descriptor
 
-    def _copies(self, tile: Any, coordinates: Any) -> Iterator[tuple[Any, list[Any]]]:
-        """For each instruction, the byte offset in the tile's memory, and the coordinates."""
-        tile = require_tensor(tile, "the tile")._tile()
-        self._check_tile(tile)
+    def _boxes(self, coordinates: Coordinates) -> Iterator[tuple[int, list[int | Scalar]]]:
+        """For each instruction, its first column in the box, and its coordinates."""
         given = coordinates if isinstance(coordinates, tuple | list) else (coordinates,)
         if len(given) != len(self.box):
             raise CompileError(
@@ -107,12 +146,19 @@ class TensorMap(MappedArray):
                 f"the last coordinate is {inner}, and it must fall on {TMA_ALIGNMENT} bytes",
                 f"Use a multiple of {unit}.",
             )
+        if self._is_empty is not None:
+            # An empty array's descriptor claims one element, which this passes by.
+            inner = where(self._is_empty, unit, inner)
         for column in range(0, self.box[-1], self._layout.copy_box[-1]):
             # The hardware takes the innermost coordinate first.
-            yield (
-                tile._logical_offset([0] * (tile.ndim - 1) + [column]),
-                [inner + column, *outer[::-1]],
-            )
+            yield column, [inner + column, *outer[::-1]]
+
+    def _copies(self, tile: Tensor, coordinates: Coordinates) -> Iterator[tuple[Any, list[Any]]]:
+        """For each instruction, the byte offset in the tile's memory, and the coordinates."""
+        tile = require_tensor(tile, "the tile")._tile()
+        self._check_tile(tile)
+        for column, at in self._boxes(coordinates):
+            yield tile._logical_offset([0] * (tile.ndim - 1) + [column]), at
 
     def _check_tile(self, tile: Tensor) -> None:
         """Axes of one element may be left out, of the box or of the tile."""
@@ -153,36 +199,54 @@ class TensorMap(MappedArray):
         return tile._memory.window(offset, self._layout.copy_box, types.storage_dtype(self.dtype))
 
     def load(
-        self, tile: Tensor, coordinates: Any, barrier: MBarrier, *, multicast: Any = None
+        self,
+        tile: Tensor,
+        coordinates: Coordinates,
+        barrier: MBarrier,
+        *,
+        multicast: int | Scalar | None = None,
+        cache: Eviction | None = None,
     ) -> None:
         """Starts copying the box at `coordinates` into `tile`. Its bytes count at `barrier`.
 
         `multicast` is a mask of ranks in the cluster: each of those blocks gets the box, and the
-        bytes at its own barrier.
+        bytes at its own barrier. `cache` is the eviction priority of the box's lines in L2.
         """
-        descriptor = self._descriptor()
-        if not isinstance(barrier, MBarrier):
-            raise CompileError(
-                f"the barrier is {sketch(barrier)}", "Pass one mbarrier, as in full[stage]."
-            )
+        descriptor, policy = self._on_device(), _cache_policy(cache)
+        require_barrier(barrier)
         mask = None
         if multicast is not None:
-            if not isinstance(multicast, Value):
+            if not isinstance(multicast, Scalar):
                 static_integer(multicast, "the multicast mask", 1, (1 << cluster_size()) - 1)
             mask = raw_integer(multicast, "the multicast mask", types.u16)
         barrier._expect_load(self.tile.nbytes, mask is not None)
-        group, index = barrier._group_and_index()
-        for offset, where in self._copies(tile, coordinates):
-            window, indices = self._window(tile, offset), list(map(raw_index, where))
-            nvgpu.tma_async_load(window, group, descriptor, indices, index, multicast_mask=mask)
+        for offset, at in self._copies(tile, coordinates):
+            if policy is None:
+                group, index = barrier._group_and_index()
+                operands = self._window(tile, offset), group, descriptor.mlir, _indices(at), index
+                nvgpu.tma_async_load(*operands, multicast_mask=mask)
+            else:
+                in_cluster = pointer_type(ADDRESS_SPACES["remote"])
+                target = emit("llvm.addrspacecast", [tile._memory.pointer(offset)], in_cluster)
+                nvvm.cp_async_bulk_tensor_shared_cluster_global(
+                    *(target, descriptor.pointer(), _words(at), barrier._pointer(), []),
+                    multicast_mask=mask,
+                    l2_cache_hint=policy,
+                )
 
-    def store(self, tile: Tensor, coordinates: Any, *, reduce: str | None = None) -> None:
+    def store(
+        self,
+        tile: Tensor,
+        coordinates: Coordinates,
+        *,
+        reduce: Reduction | None = None,
+        cache: Eviction | None = None,
+    ) -> None:
         """Starts copying `tile` to the box at `coordinates`, as one group for `nv.wait_stores`.
 
-        With `reduce` ("add", "min", "max", "and", "or" or "xor"), it is combined atomically with
-        what is there.
+        With `reduce`, it is combined atomically with what is there.
         """
-        descriptor = self._descriptor()
+        descriptor, policy = self._on_device(), _cache_policy(cache)
         if reduce is not None and self.dtype not in (
             allowed := choice(reduce, "reduce", _REDUCTIONS)
         ):
@@ -190,25 +254,59 @@ class TensorMap(MappedArray):
                 f"TMA cannot {reduce} elements of {self.dtype}",
                 f"It can for {', '.join(map(str, allowed))}.",
             )
-        self._storage.mark("written")
-        self._storage.mark("stored by TMA")
-        for offset, where in self._copies(tile, coordinates):
+        descriptor.storage.mark("written")
+        descriptor.storage.mark("stored by TMA")
+        if self._is_empty is not None:
+            row_bytes = self.shape[-1] * self.dtype.itemsize
+            check(
+                self._is_empty | (row_bytes % TMA_ALIGNMENT == 0),
+                f"a TMA store writes on past a row that is no multiple of {TMA_ALIGNMENT} bytes: "
+                "this one has {}",
+                "Map whole multiples of that, or use ordinary stores.",
+                row_bytes,
+            )
+        for offset, at in self._copies(tile, coordinates):
+            if reduce is None and policy is None:
+                nvgpu.tma_async_store(self._window(tile, offset), descriptor.mlir, _indices(at))
+                continue
+            ends = descriptor.pointer(), tile._memory.pointer(offset)
             if reduce is None:
-                nvgpu.tma_async_store(
-                    self._window(tile, offset), descriptor, list(map(raw_index, where))
-                )
+                nvvm.cp_async_bulk_tensor_global_shared_cta(*ends, _words(at), l2_cache_hint=policy)
             else:
-                nvvm.cp_async_bulk_tensor_reduce(
-                    cast(descriptor, pointer_type()),
-                    tile._memory.pointer(offset),
-                    nvvm.TMAReduxKind[reduce.upper()],
-                    [raw_integer(coordinate, "a coordinate") for coordinate in where],
-                )
+                kind = nvvm.TMAReduxKind[reduce.upper()]
+                nvvm.cp_async_bulk_tensor_reduce(*ends, kind, _words(at), l2_cache_hint=policy)
         nvvm.cp_async_bulk_commit_group()
 
-    def prefetch(self) -> None:
-        """Fetches the map itself into the cache, ahead of its first copy."""
-        nvgpu.tma_prefetch_descriptor(self._descriptor())
+    def prefetch(
+        self, coordinates: Coordinates | None = None, *, cache: Eviction | None = None
+    ) -> None:
+        """Starts fetching the box at `coordinates` into L2, or with none, the descriptor itself."""
+        descriptor, policy = self._on_device(), _cache_policy(cache)
+        if coordinates is not None:
+            for _, at in self._boxes(coordinates):
+                pointer = descriptor.pointer()
+                nvvm.cp_async_bulk_tensor_prefetch(pointer, _words(at), [], l2_cache_hint=policy)
+        elif policy is None:
+            nvgpu.tma_prefetch_descriptor(descriptor.mlir)
+        else:
+            raise CompileError("a descriptor's prefetch takes no hint", "Give a box's coordinates.")
+
+
+def _indices(coordinates: Sequence[int | Scalar]) -> list[Any]:
+    """As nvgpu's ops take them. Those have no cache hints or reductions, which need nvvm's."""
+    return list(map(raw_index, coordinates))
+
+
+def _words(coordinates: Sequence[int | Scalar]) -> list[Any]:
+    return [raw_integer(coordinate, "a coordinate") for coordinate in coordinates]
+
+
+def _cache_policy(cache: Eviction | None) -> Any:
+    """Inline PTX, since neither nvvm nor LLVM has `createpolicy`."""
+    if cache is None:
+        return None
+    text = f"createpolicy.fractional.L2::{choice(cache, 'cache', get_args(Eviction))}.b64 $0, 1.0;"
+    return assembly(text, "=l", [], [named_type("i64")], pure=True)[0]
 
 
 def wait_stores(pending: int = 0, *, reads_only: bool = False) -> None:
@@ -222,7 +320,7 @@ def wait_stores(pending: int = 0, *, reads_only: bool = False) -> None:
     )
 
 
-def fence_async_proxy(space: str = "shared") -> None:
+def fence_async_proxy(space: Literal["shared", "global"] = "shared") -> None:
     """Lets TMA and wgmma follow this thread's writes to "shared" or "global" memory.
 
     A barrier comes after it.

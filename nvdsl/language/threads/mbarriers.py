@@ -25,7 +25,7 @@ from nvdsl.language.core.conversion import (
     static_integer,
 )
 from nvdsl.language.core.indices import thread_rank, threads_that_may_reach
-from nvdsl.language.core.pytrees import PytreeNode
+from nvdsl.language.core.pytrees import PytreeNode, sketch
 from nvdsl.language.core.values import Scalar, raw, wrap
 from nvdsl.language.memory.allocation import reserve_shared
 from nvdsl.language.memory.buffers import Memory, cast
@@ -156,6 +156,13 @@ class MBarrier(PytreeNode):
         group, index = self._group_and_index()
         token = nvgpu.mbarrier_arrive(group, index)
         _spin(lambda: nvgpu.mbarrier_test_wait(group, token, index))
+
+
+def require_barrier(barrier: object) -> None:
+    if not isinstance(barrier, MBarrier):
+        raise CompileError(
+            f"the barrier is {sketch(barrier)}", "Pass one mbarrier, as in full[stage]."
+        )
 
 
 def _parity(phase: int | Scalar) -> Any:
