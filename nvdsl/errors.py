@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import re
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
@@ -99,3 +100,9 @@ class KernelError(Error):
 
 class PerformanceWarning(UserWarning):
     """The kernel is right, but ptxas could not compile it the way it was written."""
+
+
+def with_article(noun: str) -> str:
+    """For the name of a type, as in "an int", "an ndarray" and "a uint8"."""
+    sounds_like_a_vowel = re.match(r"[aeio]|u(?!int|func|se|ni)|nd|f\d", noun, re.IGNORECASE)
+    return f"an {noun}" if sounds_like_a_vowel else f"a {noun}"

@@ -145,8 +145,8 @@ def cast(value: Any, result: Any) -> Any:
     return emit("builtin.unrealized_conversion_cast", [value], result)
 
 
-def aggregate(mlir_type: Any, fields: Mapping[tuple[int, ...], Any]) -> Any:
-    """An LLVM struct or array, from the value at each position."""
+def aggregate(mlir_type: Any, fields: Mapping[Any, Any]) -> Any:
+    """An LLVM struct or array, from the value at each position, which is a tuple."""
     whole = emit("llvm.mlir.poison", [], mlir_type)
     for path, value in fields.items():
         position = ir.DenseI64ArrayAttr.get(path)
@@ -159,9 +159,7 @@ def extract(whole: Any, result: Any, *path: int) -> Any:
 
 
 def pack_struct(members: Sequence[Any]) -> Any:
-    fields: dict[tuple[int, ...], Any] = {
-        (position,): member for position, member in enumerate(members)
-    }
+    fields = {(position,): member for position, member in enumerate(members)}
     return aggregate(struct_type([member.type for member in members]), fields)
 
 

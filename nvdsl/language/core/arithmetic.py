@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
@@ -24,8 +25,9 @@ from nvdsl.language.core.conversion import (
     typed,
     unify,
 )
+from nvdsl.language.core.signatures import I, Integer, Number, V
 from nvdsl.language.core.types import DType, bool_, f32, f64, i64
-from nvdsl.language.core.values import Value, VectorLayout, expr_of, is_literal, raw, wrap
+from nvdsl.language.core.values import Value, Vector, VectorLayout, expr_of, is_literal, raw, wrap
 
 _EXACT_IN_F64 = 2**53
 
@@ -74,10 +76,10 @@ def logical_not(value: Any) -> Any:
     return not holds if isinstance(holds, bool) else holds ^ True
 
 
-def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+def where(condition: V | Number, if_true: V | Number, if_false: V | Number) -> V:
     """Chooses element by element. Unlike `a if c else b`, it computes both sides."""
     if not any(isinstance(operand, Value) for operand in (condition, if_true, if_false)):
-        return if_true if condition else if_false
+        return cast(V, if_true if condition else if_false)
     dtype, weak = common_dtype((if_true, if_false))
     layout = values.common_layout((condition, if_true, if_false))
     if weak:
@@ -121,12 +123,12 @@ def _extreme(side: str, float_suffix: str, left: Any, right: Any) -> Any:
     return result
 
 
-def minimum(a: Any, b: Any) -> Any:
+def minimum(a: V | Number, b: V | Number) -> V:
     """The smaller number; NaN if either is NaN."""
     return _extreme("min", "imumf", a, b)
 
 
-def maximum(a: Any, b: Any) -> Any:
+def maximum(a: V | Number, b: V | Number) -> V:
     """The larger number; NaN if either is NaN."""
     return _extreme("max", "imumf", a, b)
 
@@ -167,12 +169,12 @@ AS_IN_PYTHON: dict[Any, Operation] = {
 }
 
 
-def fmin(a: Any, b: Any) -> Any:
+def fmin(a: V | Number, b: V | Number) -> V:
     """The smaller number, passing over a NaN."""
     return _extreme("min", "numf", a, b)
 
 
-def fmax(a: Any, b: Any) -> Any:
+def fmax(a: V | Number, b: V | Number) -> V:
     """The larger number, passing over a NaN."""
     return _extreme("max", "numf", a, b)
 
@@ -190,40 +192,40 @@ def for_variable(value: Any, dtype: DType, weak: bool) -> Any:
     return result
 
 
-def saturate(value: Any, dtype: Any) -> Any:
+def saturate(value: V | Number, dtype: DTypeLike) -> V:
     """Converts, giving the type's nearest finite value to one that lies outside its range."""
-    dtype = types.as_dtype(dtype)
-    value = sized(value, f32 if dtype.is_float and dtype is not f64 else f64)
-    if dtype in types.FP8:
-        return to_fp8(convert(value, f32), dtype, saturate=True)
-    if dtype.is_float:
-        largest = float(types.limits(dtype).max)
-        wide = convert(value, f64 if f64 in (dtype, value.dtype) else f32)
-        return convert(minimum(maximum(wide, -largest), largest), dtype)
-    if value.dtype.is_integer and dtype.is_integer:
-        source, target = types.limits(value.dtype), types.limits(dtype)
-        value = minimum(maximum(value, max(source.min, target.min)), min(source.max, target.max))
-    return convert(value, dtype)
+    target = types.as_dtype(dtype)
+    value = sized(value, f32 if target.is_float and target is not f64 else f64)
+    if target in types.FP8:
+        return to_fp8(convert(value, f32), target, saturate=True)
+    if target.is_float:
+        largest = float(types.limits(target).max)
+        wide = convert(value, f64 if f64 in (target, value.dtype) else f32)
+        return convert(minimum(maximum(wide, -largest), largest), target)
+    if value.dtype.is_integer and target.is_integer:
+        source, fitting = types.limits(value.dtype), types.limits(target)
+        value = minimum(maximum(value, max(source.min, fitting.min)), min(source.max, fitting.max))
+    return convert(value, target)
 
 
-def ceil_div(a: Any, b: Any) -> Any:
+def ceil_div(a: I | Integer, b: I | Integer) -> I:
     """`a / b` rounded up, for a positive `b`. It works on the host too."""
-    return a // b + (a % b != 0)
+    return a // b + (a % b != 0)  # type: ignore[operator, return-value]
 
 
-def assume_multiple(value: Any, multiple: int) -> Any:
+def assume_multiple(value: I, multiple: int) -> I:
     """Promises that an integer is a multiple of a power of two, which allows wider accesses."""
     if not isinstance(value, Value):
         if value % multiple:
             raise CompileError(f"{value} is not a multiple of {multiple}", "Correct the promise.")
         return value
     cause = f"the value is not a multiple of {multiple}"
-    check(value % multiple == 0, cause, "Correct the promise.")
+    check(operator.mod(value, multiple) == 0, cause, "Correct the promise.")
     expr = affine.with_multiple(expr_of(value), values.multiple_of(multiple))
     return wrap(raw(value), value.dtype, value._layout, expr=expr)
 
 
-def make_vector(items: Iterable[Any], dtype: Any = None) -> Any:
+def make_vector(items: Iterable[Number], dtype: DTypeLike | None = None) -> Vector:
     """A vector of the given numbers."""
     scalars = list(items)
     if not scalars or values.common_layout(scalars):

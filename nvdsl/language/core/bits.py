@@ -9,8 +9,9 @@ from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import create, intrinsic
 from nvdsl.language.core.arithmetic import apply
 from nvdsl.language.core.conversion import common_dtype, raw_integer, unify
+from nvdsl.language.core.signatures import Integer, V
 from nvdsl.language.core.types import register_type, u32
-from nvdsl.language.core.values import raw, wrap
+from nvdsl.language.core.values import Scalar, raw, wrap
 from nvdsl.language.target import device_target
 
 
@@ -23,43 +24,43 @@ def _integers(name: str, *operands: Any) -> list[Any]:
     return unify(operands, dtype)
 
 
-def popcount(x: Any) -> Any:
+def popcount(x: V | Integer) -> V:
     """How many bits are set."""
     return apply("llvm.intr.ctpop", *_integers("popcount", x))
 
 
-def leading_zeros(x: Any) -> Any:
+def leading_zeros(x: V | Integer) -> V:
     """How many zeros stand above the highest set bit; the type's width for 0."""
     return apply(
         "llvm.intr.ctlz", *_integers("leading_zeros", x), is_zero_poison=ir.BoolAttr.get(False)
     )
 
 
-def trailing_zeros(x: Any) -> Any:
+def trailing_zeros(x: V | Integer) -> V:
     """How many zeros stand below the lowest set bit; the type's width for 0."""
     return apply(
         "llvm.intr.cttz", *_integers("trailing_zeros", x), is_zero_poison=ir.BoolAttr.get(False)
     )
 
 
-def reverse_bits(x: Any) -> Any:
+def reverse_bits(x: V | Integer) -> V:
     return apply("llvm.intr.bitreverse", *_integers("reverse_bits", x))
 
 
-def funnel_shift(high: Any, low: Any, count: Any) -> Any:
+def funnel_shift(high: V | Integer, low: V | Integer, count: V | Integer) -> V:
     """The upper half of `high:low` shifted left. With `high` as `low`, a rotation."""
-    high, low = _integers("funnel_shift", high, low)
-    return apply("llvm.intr.fshl", *unify([high, low, count], high.dtype))
+    halves = _integers("funnel_shift", high, low)
+    return apply("llvm.intr.fshl", *unify([*halves, count], halves[0].dtype))
 
 
-def multiply_high(a: Any, b: Any) -> Any:
+def multiply_high(a: V | Integer, b: V | Integer) -> V:
     """The upper half of the double-width product."""
-    a, b = _integers("multiply_high", a, b)
-    name = "arith.mulsi_extended" if a.dtype.is_signed else "arith.mului_extended"
-    return wrap(create(name, [raw(a), raw(b)], [raw(a).type] * 2).results[1], a.dtype, a._layout)
+    x, y = _integers("multiply_high", a, b)
+    name = "arith.mulsi_extended" if x.dtype.is_signed else "arith.mului_extended"
+    return wrap(create(name, [raw(x), raw(y)], [raw(x).type] * 2).results[1], x.dtype, x._layout)
 
 
-def permute_bytes(low: Any, high: Any, selector: Any) -> Any:
+def permute_bytes(low: Integer, high: Integer, selector: Integer) -> Scalar:
     """A u32 of four of the eight bytes of `high:low`, one for each nibble of `selector`."""
     device_target("nv.permute_bytes")
     operands = [raw_integer(x, "an operand", u32) for x in (low, high, selector)]

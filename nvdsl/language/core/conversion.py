@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
@@ -175,23 +176,23 @@ def to_fp8(value: Value, dtype: DType, saturate: bool) -> Any:
     return wrap(raw(bits), dtype, value._layout)
 
 
-def bitcast(value: Any, dtype: Any) -> Any:
+def bitcast(value: Any, dtype: DTypeLike) -> Any:
     """The same bits as another type. A vector may change its length: 2 of f16 make one u32."""
-    dtype = types.as_dtype(dtype)
-    value = sized(value, f64 if dtype.bits == 64 else f32)
+    target = types.as_dtype(dtype)
+    value = sized(value, f64 if target.bits == 64 else f32)
     layout = value._layout
     bits = value.dtype.bits * (layout.length if layout else 1)
-    if dtype.bits != value.dtype.bits:
+    if target.bits != value.dtype.bits:
         is_fragment = layout is not None and not isinstance(layout, VectorLayout)
-        if bits % dtype.bits or is_fragment or bool_ in (dtype, value.dtype):
+        if bits % target.bits or is_fragment or bool_ in (target, value.dtype):
             raise CompileError(
-                f"{values.describe(value)} has {bits} bits, which cannot be read as {dtype}",
+                f"{values.describe(value)} has {bits} bits, which cannot be read as {target}",
                 "Use a type of the same size.",
             )
-        layout = VectorLayout(bits // dtype.bits) if bits > dtype.bits else None
-    mlir, result = raw(value), mlir_type(dtype, layout)
+        layout = VectorLayout(bits // target.bits) if bits > target.bits else None
+    mlir, result = raw(value), mlir_type(target, layout)
     return wrap(
-        mlir if mlir.type == result else emit("llvm.bitcast", [mlir], result), dtype, layout
+        mlir if mlir.type == result else emit("llvm.bitcast", [mlir], result), target, layout
     )
 
 

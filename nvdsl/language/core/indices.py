@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,8 @@ from nvdsl.language.core.conversion import convert, from_index
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Scalar, constant, expr_of, raw, wrap
 from nvdsl.language.target import device_target
+
+T = TypeVar("T")
 
 FULL_MASK = 0xFFFFFFFF
 _MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -62,29 +64,29 @@ class _Builtin(Deferred):
         return current().body
 
 
-class Index3:
+class Index3(Generic[T]):
     """A position or a size, with `.x`, `.y` and `.z`."""
 
-    def __init__(self, along: Callable[[int], Any]) -> None:
+    def __init__(self, along: Callable[[int], T]) -> None:
         self._along = along
 
     @property
-    def x(self) -> Any:
+    def x(self) -> T:
         return self._along(0)
 
     @property
-    def y(self) -> Any:
+    def y(self) -> T:
         return self._along(1)
 
     @property
-    def z(self) -> Any:
+    def z(self) -> T:
         return self._along(2)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[T]:
         return map(self._along, range(3))
 
 
-def _special_registers(name: str, builder: str, needs: Feature | None = None) -> Index3:
+def _special_registers(name: str, builder: str, needs: Feature | None = None) -> Index3[Scalar]:
     def read(axis: str) -> Any:
         return from_index(getattr(gpu, builder)(gpu.Dimension[axis]))
 
@@ -98,8 +100,8 @@ block_idx = _special_registers("block_idx", "block_id")
 grid_dim = _special_registers("grid_dim", "grid_dim")
 cluster_idx = _special_registers("cluster_idx", "cluster_id", "clusters")
 block_idx_in_cluster = _special_registers("block_idx_in_cluster", "cluster_block_id", "clusters")
-block_dim = Index3(lambda axis: device_target("nv.block_dim").block[axis])
-cluster_dim = Index3(lambda axis: device_target("nv.cluster_dim").cluster[axis])
+block_dim: Index3[int] = Index3(lambda axis: device_target("nv.block_dim").block[axis])
+cluster_dim: Index3[int] = Index3(lambda axis: device_target("nv.cluster_dim").cluster[axis])
 
 
 def _thread_rank() -> Any:
@@ -124,11 +126,15 @@ def _cluster_rank() -> Any:
     )
 
 
-thread_rank: Any = _Builtin("thread_rank", _thread_rank)
-lane_idx: Any = _Builtin("lane_idx", lambda: thread_rank % WARP)
-warp_idx: Any = _Builtin("warp_idx", functools.partial(_uniform_group, WARP))
-warpgroup_idx: Any = _Builtin("warpgroup_idx", functools.partial(_uniform_group, WARPGROUP))
-cluster_rank: Any = _Builtin("cluster_rank", _cluster_rank, "clusters")
+thread_rank: Scalar = _Builtin("thread_rank", _thread_rank)
+lane_idx: Scalar = _Builtin("lane_idx", lambda: thread_rank % WARP)
+warp_idx: Scalar = _Builtin("warp_idx", functools.partial(_uniform_group, WARP))
+warpgroup_idx: Scalar = _Builtin("warpgroup_idx", functools.partial(_uniform_group, WARPGROUP))
+cluster_rank: Scalar = _Builtin("cluster_rank", _cluster_rank, "clusters")
+
+
+def _unknown(index: Scalar) -> affine.Unknown:
+    return cast(Deferred, index)._unknown
 
 
 def index_bounds(target: Target, grid: Dim3 | None = None) -> dict[affine.Unknown, tuple[int, int]]:
@@ -146,8 +152,8 @@ def index_bounds(target: Target, grid: Dim3 | None = None) -> dict[affine.Unknow
         (cluster_rank, math.prod(target.cluster)),
     ]
     sides = zip(grid_dim, grid or (1, 1, 1), most, strict=True)
-    return {index._unknown: (0, count - 1) for index, count in counts} | {
-        side._unknown: (low, high) for side, low, high in sides
+    return {_unknown(index): (0, count - 1) for index, count in counts} | {
+        _unknown(side): (low, high) for side, low, high in sides
     }
 
 
@@ -156,13 +162,13 @@ def threads_that_may_reach(scope: Scope) -> tuple[NDArray[np.bool_], bool]:
     width, height, depth = block_dim
     rank = np.arange(width * height * depth)
     known = {
-        thread_idx.x._unknown: rank % width,
-        thread_idx.y._unknown: rank // width % height,
-        thread_idx.z._unknown: rank // (width * height),
-        thread_rank._unknown: rank,
-        lane_idx._unknown: rank % WARP,
-        warp_idx._unknown: rank // WARP,
-        warpgroup_idx._unknown: rank // WARPGROUP,
+        _unknown(thread_idx.x): rank % width,
+        _unknown(thread_idx.y): rank // width % height,
+        _unknown(thread_idx.z): rank // (width * height),
+        _unknown(thread_rank): rank,
+        _unknown(lane_idx): rank % WARP,
+        _unknown(warp_idx): rank // WARP,
+        _unknown(warpgroup_idx): rank // WARPGROUP,
     }
     reaching, decided = np.ones(rank.size, np.bool_), True
     for enclosing in scope.outwards():

@@ -216,7 +216,7 @@ def wrapped_by(value: Any) -> Iterable[Any] | None:
     """What an object that has no state of its own refers to. None if it is no such thing."""
     kind = type(value)
     if kind is tuple or kind is frozenset:
-        return value  # type: ignore[no-any-return]
+        return value
     if kind is types.FunctionType:
         return None if is_users_function(value) else _called_by(value)
     if kind is types.MethodType:

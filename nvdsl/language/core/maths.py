@@ -6,6 +6,7 @@ and a shorter one f32. A 16-bit or 8-bit float is computed in f32 and rounded ba
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from nvdsl.ir.builder import assembly, named_type
 from nvdsl.language.core import types, values
 from nvdsl.language.core.arithmetic import apply, in_python_floats, maximum, where
 from nvdsl.language.core.conversion import bitcast, common_dtype, convert, typed, unify
+from nvdsl.language.core.signatures import Binary, Number, Ternary, Unary, V
 from nvdsl.language.core.types import f32
 from nvdsl.language.core.values import raw, wrap
 from nvdsl.language.target import device_target
@@ -40,8 +42,12 @@ def _in_wide_floats(name: str, arity: int, doc: str, compute: Function) -> Funct
     return function
 
 
-def _precise(name: str, doc: str, arity: int = 1, op: str = "") -> Function:
-    return _in_wide_floats(name, arity, doc, lambda *xs: apply(op or f"math.{name}", *xs))
+def _precise(name: str, doc: str, op: str = "") -> Unary:
+    return _in_wide_floats(name, 1, doc, functools.partial(apply, op or f"math.{name}"))
+
+
+def _of_several(name: str, arity: int, op: str, doc: str) -> Function:
+    return _in_wide_floats(name, arity, doc, functools.partial(apply, op))
 
 
 sqrt = _precise("sqrt", "The square root, correctly rounded.")
@@ -59,7 +65,9 @@ tan = _precise("tan", "The tangent of radians.")
 asin = _precise("asin", "The inverse sine.")
 acos = _precise("acos", "The inverse cosine.")
 atan = _precise("atan", "The inverse tangent.")
-atan2 = _precise("atan2", "The angle of the point (x, y), given as `atan2(y, x)`.", 2)
+atan2: Binary = _of_several(
+    "atan2", 2, "math.atan2", "The angle of the point (x, y), given as `atan2(y, x)`."
+)
 sinh = _precise("sinh", "The hyperbolic sine.")
 cosh = _precise("cosh", "The hyperbolic cosine.")
 tanh = _precise("tanh", "The hyperbolic tangent.")
@@ -68,9 +76,13 @@ acosh = _precise("acosh", "The inverse hyperbolic cosine.")
 atanh = _precise("atanh", "The inverse hyperbolic tangent.")
 erf = _precise("erf", "The error function.")
 erfc = _precise("erfc", "`1 - erf(x)`, accurate for large x.")
-copysign = _precise("copysign", "The first number's size with the second's sign.", 2)
-fmod = _precise("fmod", "The remainder with the dividend's sign, as in C.", 2, "arith.remf")
-fma = _precise("fma", "`a * b + c`, rounded once.", 3)
+copysign: Binary = _of_several(
+    "copysign", 2, "math.copysign", "The first number's size with the second's sign."
+)
+fmod: Binary = _of_several(
+    "fmod", 2, "arith.remf", "The remainder with the dividend's sign, as in C."
+)
+fma: Ternary = _of_several("fma", 3, "math.fma", "`a * b + c`, rounded once.")
 
 
 def _log2(x: Any) -> Any:
@@ -89,11 +101,13 @@ def _hypot(x: Any, y: Any) -> Any:
     return where(isinf(x) | isinf(y), math.inf, sqrt(fma(a, a, b * b)) / scale)
 
 
-log2 = _in_wide_floats("log2", 1, "The logarithm to base 2.", _log2)
-hypot = _in_wide_floats("hypot", 2, "`sqrt(x * x + y * y)`, without overflow on the way.", _hypot)
+log2: Unary = _in_wide_floats("log2", 1, "The logarithm to base 2.", _log2)
+hypot: Binary = _in_wide_floats(
+    "hypot", 2, "`sqrt(x * x + y * y)`, without overflow on the way.", _hypot
+)
 
 
-def _rounding(name: str, op: str, doc: str) -> Function:
+def _rounding(name: str, op: str, doc: str) -> Unary:
     on_floats = _precise(name, doc, op=op)
 
     def function(x: Any) -> Any:
@@ -115,27 +129,27 @@ def _as_float(x: Any) -> Any:
     return x if x.dtype.is_float and x.dtype.bits > 8 else convert(x, f32)
 
 
-def isnan(x: Any) -> Any:
-    x = _as_float(x)
-    return x != x
+def isnan(x: V | Number) -> V:
+    real = _as_float(x)
+    return real != real
 
 
-def isinf(x: Any) -> Any:
+def isinf(x: V | Number) -> V:
     return abs(_as_float(x)) == math.inf
 
 
-def isfinite(x: Any) -> Any:
+def isfinite(x: V | Number) -> V:
     return abs(_as_float(x)) < math.inf
 
 
-def signbit(x: Any) -> Any:
-    x = _as_float(x)
-    return bitcast(x, types.UNSIGNED[x.dtype.bits]) >> x.dtype.bits - 1 != 0
+def signbit(x: V | Number) -> V:
+    real = _as_float(x)
+    return bitcast(real, types.UNSIGNED[real.dtype.bits]) >> real.dtype.bits - 1 != 0
 
 
 def _approximate(
     name: str, doc: str, instruction: str, before: float = 1, after: float = 1
-) -> Function:
+) -> Unary:
     def scalar(x: Any) -> Any:
         text = f"{instruction}.f32 $0, $1;"
         return wrap(assembly(text, "=f,f", [raw(x)], [named_type("f32")], pure=True)[0], f32)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, overload
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from nvdsl.language.core.arithmetic import ceil_div, maximum, where
 from nvdsl.language.core.conversion import integer, static_integer
 from nvdsl.language.core.values import Value
 from nvdsl.language.memory.tensors import Tensor
+
+T = TypeVar("T")
 
 MAX_UNROLL = 10_000
 
@@ -103,6 +105,10 @@ def of_run_time_length(iterable: Any) -> Range | None:
     return None if has_length else as_run_time_range(iterable)
 
 
+@overload
+def unroll(iterable: Iterable[T], factor: int | None = None) -> Iterable[T]: ...
+@overload
+def unroll(iterable: T) -> T: ...
 def unroll(iterable: Any, factor: int | None = None) -> Any:
     """Marks a loop to be unrolled: `for i in nv.unroll(range(4))` makes `i` a Python int.
 

@@ -72,7 +72,7 @@ class Static(TreeDef):
     def general(self) -> TreeDef:
         value = self.value
         if hasattr(value, "_treedef"):
-            return value._treedef()  # type: ignore[no-any-return]
+            return value._treedef()
         if values.is_literal(value):
             dtype = types.literal_dtype(value)
             if dtype.is_integer and not types.fits(value, dtype):

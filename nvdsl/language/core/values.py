@@ -6,11 +6,11 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, overload
 
 import numpy as np
 
-from nvdsl.errors import CompileError
+from nvdsl.errors import CompileError, with_article
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import create, emit, vector
 from nvdsl.ir.trace import Scope, Trace, current
@@ -18,6 +18,18 @@ from nvdsl.language.core import affine, types
 from nvdsl.language.core.in_place import note_update
 from nvdsl.language.core.kinds import is_library
 from nvdsl.language.core.types import DType
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from nvdsl.language.core.signatures import BinaryMethod, Number, UnaryMethod, V
+
+    class _AsNumber(int, float, metaclass=DType):  # type: ignore[misc]
+        """Lets a scalar pass for a number, and its class for a dtype: see `types.py`."""
+
+        def __new__(cls, value: V | Number, /) -> V: ...  # type: ignore[misc]
+else:
+    _AsNumber = object
 
 PythonNumber = bool | int | float
 
@@ -57,7 +69,7 @@ def check_in_scope(scope: Scope) -> Trace:
     )
 
 
-def _binary(operation: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
+def _binary(operation: Callable[[Any, Any], Any], reflected: bool = False) -> BinaryMethod:
     def method(self: Value, other: Any) -> Any:
         from nvdsl.language.core.operators import binary
 
@@ -68,7 +80,7 @@ def _binary(operation: Callable[[Any, Any], Any], reflected: bool = False) -> Ca
     return method
 
 
-def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+def _in_place(operation: Callable[[Any, Any], Any]) -> BinaryMethod:
     def method(self: Value, other: Any) -> Any:
         result = operation(self, other)
         if self._layout and isinstance(result, Value) and result is not self:
@@ -78,7 +90,7 @@ def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return method
 
 
-def _unary(operation: Callable[[Any], Any]) -> Callable[..., Any]:
+def _unary(operation: Callable[[Any], Any]) -> UnaryMethod:
     def method(self: Value) -> Any:
         from nvdsl.language.core.operators import unary
 
@@ -126,18 +138,17 @@ class Value:
     __ixor__, __ipow__ = _in_place(operator.xor), _in_place(operator.pow)
     __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
     __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
-    __eq__: Callable[..., Any] = _binary(operator.eq)
-    __ne__: Callable[..., Any] = _binary(operator.ne)
+    __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)  # type: ignore[assignment]
     __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
     __abs__, __invert__ = _unary(operator.abs), _unary(operator.invert)
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: Self | Number) -> tuple[Self, Self]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+    def __rdivmod__(self, other: Number) -> tuple[Self, Self]:
         return other // self, other % self
 
-    def astype(self, dtype: Any) -> Any:
+    def astype(self, dtype: DTypeLike) -> Self:
         """The value converted to another type; the same as `dtype(value)`."""
         return types.as_dtype(dtype)(self)
 
@@ -187,14 +198,14 @@ class Value:
     def __repr__(self) -> str:
         return f"<run-time {describe(self)}>"
 
-    def __copy__(self) -> Value:
+    def __copy__(self) -> Self:
         return self
 
-    def __deepcopy__(self, memo: Any) -> Value:
+    def __deepcopy__(self, memo: Any) -> Self:
         return self
 
 
-class Scalar(Value):
+class Scalar(Value, _AsNumber):  # type: ignore[misc]
     """One number in each thread."""
 
     @property  # type: ignore[misc]
@@ -238,10 +249,14 @@ class Vector(Value):
     def __len__(self) -> int:
         return int(self._layout.length)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Scalar]:
         return iter(elements(self))
 
-    def __getitem__(self, index: int | slice) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> Scalar: ...
+    @overload
+    def __getitem__(self, index: slice) -> Vector: ...
+    def __getitem__(self, index: int | slice) -> Scalar | Vector:
         positions = range(len(self))[index]
         if isinstance(positions, int):
             element = wrap(vector.extract(raw(self), [], [positions]), self.dtype, weak=self._weak)
@@ -259,17 +274,17 @@ class Vector(Value):
             "Build a new one with nv.vector([...]), or use an array from nv.local(...).",
         )
 
-    def sum(self) -> Any:
+    def sum(self) -> Scalar:
         from nvdsl.language.core.conversion import for_sum
 
         return reduce_pairwise(operator.add, elements(for_sum(self)))
 
-    def min(self) -> Any:
+    def min(self) -> Scalar:
         from nvdsl.language.core.arithmetic import minimum
 
         return reduce_pairwise(minimum, elements(self))
 
-    def max(self) -> Any:
+    def max(self) -> Scalar:
         from nvdsl.language.core.arithmetic import maximum
 
         return reduce_pairwise(maximum, elements(self))
@@ -304,7 +319,7 @@ def describe(value: Any) -> str:
     if isinstance(value, Value):
         kind = "float" if value._weak else str(value.dtype)
         return f"{value._layout} of {kind}" if value._layout else kind
-    return "None" if value is None else f"a {type(value).__name__}"
+    return "None" if value is None else with_article(type(value).__name__)
 
 
 def wrap(
@@ -349,7 +364,7 @@ def constant(number: PythonNumber, dtype: DType) -> Scalar:
     """A literal as a value of `dtype`."""
     if dtype in types.FP8:
         bits = int(np.array(number, dtype._numpy).view(np.uint8))
-        return wrap(raw(constant(bits, types.u8)), dtype)  # type: ignore[no-any-return]
+        return wrap(raw(constant(bits, types.u8)), dtype)
     if dtype.is_integer and not types.fits(int(number), dtype):
         raise CompileError(
             f"{number} does not fit {dtype}", "Convert the other operand to a wider type first."

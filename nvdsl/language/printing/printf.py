@@ -101,7 +101,7 @@ def formatted(value: Any, spec: str | None = None, conversion: Any = None) -> Te
         )
     spec = None if conversion else spec
     if is_text:
-        return value  # type: ignore[no-any-return]
+        return value
     if isinstance(value, values.Scalar):
         parse_spec(spec or "", value.dtype)
         return Text((_Field(value, spec),))

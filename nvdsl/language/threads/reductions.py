@@ -18,6 +18,7 @@ from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import AS_IN_PYTHON, maximum, minimum, where
 from nvdsl.language.core.conversion import choice, convert, for_sum, raw_integer, typed
 from nvdsl.language.core.indices import FULL_MASK, lane_idx, thread_rank
+from nvdsl.language.core.signatures import Number, Tree
 from nvdsl.language.core.values import Scalar, VectorLayout, raw, wrap
 from nvdsl.language.memory.allocation import reserve_shared
 from nvdsl.language.memory.tensors import Tensor
@@ -108,7 +109,7 @@ def _redux(value: Any, op: str) -> Any:
     return wrap(nvvm.redux_sync(raw(value).type, raw(value), kind, mask), value.dtype)
 
 
-def warp_reduce(value: Any, op: str | Combine = "sum", *, width: int = WARP) -> Any:
+def warp_reduce(value: Tree | Number, op: str | Combine = "sum", *, width: int = WARP) -> Tree:
     """Combines the values of each group of `width` lanes. Every lane gets its group's result."""
     combine, live = combiner(op), _live_lanes()
     if not isinstance(live, int):
@@ -127,8 +128,12 @@ def warp_reduce(value: Any, op: str | Combine = "sum", *, width: int = WARP) -> 
 
 
 def warp_scan(
-    value: Any, op: str | Combine = "sum", *, initial: Any = None, width: int = WARP
-) -> Any:
+    value: Tree | Number,
+    op: str | Combine = "sum",
+    *,
+    initial: Tree | Number | None = None,
+    width: int = WARP,
+) -> Tree:
     """Combines the values of the lanes up to this one.
 
     With `initial` the scan is exclusive: it starts from that, and leaves out this lane's own.
@@ -185,7 +190,7 @@ def _warp_prefixes(total: Any, op: str | Combine, writer: Any, warp: Any) -> Any
     return prefix
 
 
-def block_reduce(value: Any, op: str | Combine = "sum") -> Any:
+def block_reduce(value: Tree | Number, op: str | Combine = "sum") -> Tree:
     """Combines the values of all the block's threads. Every thread must call it, and gets it."""
     total, threads = warp_reduce(value, op), device_target("nv.block_reduce").threads
     if threads <= WARP:
@@ -193,7 +198,9 @@ def block_reduce(value: Any, op: str | Combine = "sum") -> Any:
     return _warp_prefixes(total, op, lane_idx == 0, (threads - 1) // WARP)
 
 
-def block_scan(value: Any, op: str | Combine = "sum", *, initial: Any = None) -> Any:
+def block_scan(
+    value: Tree | Number, op: str | Combine = "sum", *, initial: Tree | Number | None = None
+) -> Tree:
     """Combines the values of the block's threads up to this one; exclusive if given `initial`."""
     if device_target("nv.block_scan").threads <= WARP:
         return warp_scan(value, op, initial=initial)

@@ -17,7 +17,8 @@ from nvdsl.language.core.conversion import (
     truth,
 )
 from nvdsl.language.core.indices import FULL_MASK
-from nvdsl.language.core.values import wrap
+from nvdsl.language.core.signatures import Number
+from nvdsl.language.core.values import Scalar, wrap
 from nvdsl.language.target import device_target
 
 SCOPES = {"block": "cta", "cluster": "cluster", "device": "gpu", "system": "sys"}
@@ -35,7 +36,7 @@ def sync_threads() -> None:
     gpu.barrier()
 
 
-def sync_threads_count(predicate: Any) -> Any:
+def sync_threads_count(predicate: Number) -> Scalar:
     """`sync_threads()` that also returns in how many threads the predicate is true."""
     device_target("nv.sync_threads_count")
     count = nvvm.barrier(

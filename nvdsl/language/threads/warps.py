@@ -19,8 +19,9 @@ from nvdsl.language.core.conversion import (
     typed,
 )
 from nvdsl.language.core.indices import FULL_MASK, lane_idx
+from nvdsl.language.core.signatures import Integer, Number, Tree
 from nvdsl.language.core.types import bool_, u32
-from nvdsl.language.core.values import VectorLayout, raw, wrap
+from nvdsl.language.core.values import Scalar, VectorLayout, raw, wrap
 from nvdsl.language.target import device_target
 
 
@@ -68,22 +69,30 @@ def _shuffle(kind: str, value: Any, operand: Any, width: int, mask: Any) -> Any:
     return map_numbers(lambda number: by_words(exchange, number), value)
 
 
-def shuffle(value: Any, lane: Any, *, width: int = WARP, mask: Any = FULL_MASK) -> Any:
+def shuffle(
+    value: Tree | Number, lane: Integer, *, width: int = WARP, mask: Integer = FULL_MASK
+) -> Tree:
     """The value that `lane` holds, counting within each group of `width` lanes."""
     return _shuffle("idx", value, lane, width, mask)
 
 
-def shuffle_up(value: Any, delta: Any, *, width: int = WARP, mask: Any = FULL_MASK) -> Any:
+def shuffle_up(
+    value: Tree | Number, delta: Integer, *, width: int = WARP, mask: Integer = FULL_MASK
+) -> Tree:
     """The value of the lane `delta` below; a lane with none keeps its own."""
     return _shuffle("up", value, delta, width, mask)
 
 
-def shuffle_down(value: Any, delta: Any, *, width: int = WARP, mask: Any = FULL_MASK) -> Any:
+def shuffle_down(
+    value: Tree | Number, delta: Integer, *, width: int = WARP, mask: Integer = FULL_MASK
+) -> Tree:
     """The value of the lane `delta` above; a lane with none keeps its own."""
     return _shuffle("down", value, delta, width, mask)
 
 
-def shuffle_xor(value: Any, bits: Any, *, width: int = WARP, mask: Any = FULL_MASK) -> Any:
+def shuffle_xor(
+    value: Tree | Number, bits: Integer, *, width: int = WARP, mask: Integer = FULL_MASK
+) -> Tree:
     """The value of lane `lane_idx ^ bits`."""
     return _shuffle("bfly", value, bits, width, mask)
 
@@ -96,20 +105,20 @@ def _vote(kind: str, predicate: Any, mask: Any) -> Any:
     return wrap(nvvm.vote_sync(result, *operands, nvvm.VoteSyncKind[kind]), dtype)
 
 
-def ballot(predicate: Any, *, mask: Any = FULL_MASK) -> Any:
+def ballot(predicate: Number, *, mask: Integer = FULL_MASK) -> Scalar:
     """A u32 with a bit set for each lane whose predicate is true."""
     return _vote("ballot", predicate, mask)
 
 
-def warp_any(predicate: Any, *, mask: Any = FULL_MASK) -> Any:
+def warp_any(predicate: Number, *, mask: Integer = FULL_MASK) -> Scalar:
     return _vote("any", predicate, mask)
 
 
-def warp_all(predicate: Any, *, mask: Any = FULL_MASK) -> Any:
+def warp_all(predicate: Number, *, mask: Integer = FULL_MASK) -> Scalar:
     return _vote("all", predicate, mask)
 
 
-def match_any(value: Any, *, mask: Any = FULL_MASK) -> Any:
+def match_any(value: Number, *, mask: Integer = FULL_MASK) -> Scalar:
     """A u32 with a bit set for each lane that holds the same bits as this one."""
     device_target("nv.match_any")
     value = typed(value)
@@ -121,7 +130,7 @@ def match_any(value: Any, *, mask: Any = FULL_MASK) -> Any:
     )
 
 
-def elect_one() -> Any:
+def elect_one() -> Scalar:
     """True in one lane of the warp, and always the same one. The whole warp must call it."""
     if not device_target("nv.elect_one").arch.has("elect"):
         return lane_idx == 0
