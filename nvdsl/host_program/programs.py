@@ -17,6 +17,7 @@ from nvdsl.language.core import types
 from nvdsl.language.threads.warps import map_numbers
 from nvdsl.runtime import abi
 from nvdsl.runtime.ordering import in_order
+from nvdsl.runtime.staging import staged
 from nvdsl.runtime.tensor_maps import check_map_address
 from nvdsl.specialisation.arguments import Arguments
 from nvdsl.specialisation.specs import MapSpec, NumberSpec
@@ -52,14 +53,24 @@ class Program:
         self, device: Device, arguments: Arguments, stream: Any, grid: Sequence[int] = ()
     ) -> Any:
         arguments.require_writable(self.traced.written)
-        with in_order(stream, device, *arguments.views(self.traced.written)) as handle:
-            return self._run(device, arguments, handle, grid)
+        with (
+            in_order(stream, device, *arguments.views(self.traced.written)) as handle,
+            staged(arguments.spans, arguments.names, self.traced.written) as starts,
+        ):
+            return self._run(device, arguments, starts, handle, grid)
 
-    def _run(self, device: Device, arguments: Arguments, stream: int, grid: Sequence[int]) -> Any:
+    def _run(
+        self,
+        device: Device,
+        arguments: Arguments,
+        starts: Sequence[int],
+        stream: int,
+        grid: Sequence[int],
+    ) -> Any:
         traced, spans = self.traced, arguments.spans
         flat: list[Any] = []
-        for span in spans:
-            flat += _bytes_at(span.open(traced.written), span.nbytes)
+        for span, start in zip(spans, starts, strict=True):
+            flat += _bytes_at(start, span.nbytes)
         flat += [*_run_time_values(arguments), *grid]
         results = np.zeros(len(traced.returned) * RESULT_BYTES, np.uint8)
         flat += _bytes_at(results.ctypes.data, results.size) if results.size else []
@@ -67,10 +78,8 @@ class Program:
             (module, build.traced.name): build.function_on(device)
             for build, module in traced.kernels.items()
         }
-        names = [", ".join(arguments.names[at] for at in span.members) for span in spans]
+        names = [span.name(arguments.names) for span in spans]
         self._compiled.run(device, functions, flat, stream=stream, names=names)
-        for span in spans:
-            span.finish(traced.written)
 
         def read(part: Any) -> Any:
             if not isinstance(part, list):

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from nvdsl.errors import ArgumentError
 from nvdsl.runner.signature import Parameter, Signature
 from nvdsl.runtime import abi
+from nvdsl.runtime.staging import copy_in_layout
 
 
 def describe(parameter: Parameter) -> str:
@@ -122,14 +121,7 @@ def _place(
         free = math.ceil(extent / row) * row if strides else extent
         strides.insert(0, free if stride is None else stride)
         extent = max(extent, abs(strides[0]) * size)
-    steps = [stride * max(size - 1, 0) for size, stride in zip(array.shape, strides, strict=True)]
     offset = parameter.offset or 0
-    first = max(offset, -sum(step for step in steps if step < 0))
-    nbytes = (first + sum(step for step in steps if step > 0) + 1) * width
-    address = allocate(nbytes, parameter.name)
-    memory = np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), f"u{width}")
-    byte_strides = [stride * width for stride in strides]
-    placed = as_strided(memory[first:], array.shape, byte_strides).view(array.dtype)
-    placed[...] = array
-    base = address + (first - offset) * width
-    return placed, abi.memref_values(base, offset, array.shape, strides)
+    copy = copy_in_layout(array, strides, offset, lambda nbytes: allocate(nbytes, parameter.name))
+    base = copy.address - offset * width
+    return copy.as_numpy(), abi.memref_values(base, offset, array.shape, strides)

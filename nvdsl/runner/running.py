@@ -28,6 +28,7 @@ from nvdsl.runner.isolation import Job, OnFault, isolated
 from nvdsl.runner.reading import Source, read_program
 from nvdsl.runner.signature import find_entry, signature_of
 from nvdsl.runtime import devices
+from nvdsl.runtime.staging import Result, write_back
 
 _ALIGNMENT = 256
 
@@ -67,11 +68,7 @@ def run_mlir(
                 "Pass arrays that are apart, or the very same array.",
             )
     outcome = run_source(Source.read(path), args, entry, arch, None if strict else _warn)
-    for position, (name, _) in outcome.changed.items():
-        if not args[position].flags.writeable:
-            raise ArgumentError(f"the program writes {name}, which is read-only", "Pass a copy.")
-    for position, (_, values) in outcome.changed.items():
-        args[position][...] = values
+    write_back(Result(name, args[at], values) for at, (name, values) in outcome.changed.items())
     return outcome.results[0] if len(outcome.results) == 1 else outcome.results or None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -14,12 +14,10 @@ import numpy as np
 from nvdsl.arch import target_of_ptx
 from nvdsl.device import Device, Image, LaunchShape
 from nvdsl.errors import ArgumentError, CompileError
-from nvdsl.runtime import abi, devices, launch, tensor_maps
+from nvdsl.runtime import abi, devices, launch, staging, tensor_maps
 from nvdsl.runtime.arrays import allocate, view_of
 from nvdsl.runtime.ordering import in_order
 from nvdsl.runtime.ptx_writes import written_names
-from nvdsl.runtime.spans import spans_of
-from nvdsl.runtime.streams import release_quietly
 from nvdsl.runtime.views import ArrayView
 
 _COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
@@ -162,7 +160,7 @@ class PtxKernel:
         function = device.load(self._module._image, self.name)
         with (
             in_order(stream, device, views, written) as handle,
-            _on_device(device, views, names, handle) as addresses,
+            staging.on_device(device, views, names, handle) as addresses,
         ):
             maps = []
             for (values, offset, parameter), view, address in zip(
@@ -190,45 +188,6 @@ def _uploaded(tensor_map: bytes, device: Device, stream: int) -> ArrayView:
         for at, word in enumerate(words):
             device.fill(view.address + at * word.nbytes, word.tobytes(), 1, stream)
     return view
-
-
-@contextlib.contextmanager
-def _on_device(
-    device: Device, views: Sequence[ArrayView], names: Sequence[str], stream: int
-) -> Iterator[list[int]]:
-    """Gives each array's device address. PTX does not say what it writes, so all come back."""
-    addresses = [view.address for view in views]
-    spans = [span for span in spans_of(views) if span.on_host]
-    results = []
-    with contextlib.ExitStack() as allocations:
-        for span in spans:
-            name = ", ".join(names[index] for index in span.members)
-            start = device.alloc(max(span.nbytes, 1), name, stream)
-            free = functools.partial(device.free, stream=stream)
-            allocations.callback(release_quietly, free, start)
-            if span.nbytes:
-                device.copy(start, span.open(written=()), span.nbytes, stream)
-                results.append((span, start))
-            for index in span.members:
-                addresses[index] = start + span.offset_of(index)
-        yield addresses
-        if spans:
-            device.synchronize(stream)
-        copies = [np.empty(span.nbytes, np.uint8) for span, _ in results]
-        for (span, start), copy in zip(results, copies, strict=True):
-            device.copy(copy.ctypes.data, start, span.nbytes, stream)
-            device.synchronize(stream)
-    updates = [
-        (names[index], view, view.as_numpy(copy.ctypes.data + span.offset_of(index)))
-        for (span, _), copy in zip(results, copies, strict=True)
-        for index, view in span.members.items()
-    ]
-    for name, view, result in updates:
-        if not view.writable and result.tobytes() != view.as_numpy().tobytes():
-            raise ArgumentError(f"{name} is read-only, but the kernel wrote it", "Pass a copy.")
-    for _, view, result in updates:
-        if view.writable:
-            view.as_numpy()[...] = result
 
 
 class PtxModule(Mapping[str, PtxKernel]):

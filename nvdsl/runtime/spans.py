@@ -1,15 +1,8 @@
-"""The byte ranges that a call's arrays cover.
-
-A host array travels as the whole range from its first byte to its last, and the kernel gets a
-view on top. Arrays that overlap share one range, and so still overlap on the device.
-"""
+"""The byte ranges that a call's arrays cover. Arrays that overlap share one."""
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Container, Sequence
-
-import numpy as np
+from collections.abc import Sequence
 
 from nvdsl.runtime.views import ArrayView
 
@@ -43,36 +36,19 @@ class Span:
         self.members = members
         views = list(members.values())
         self.on_host = views[0].device is None
-        self._low = min(view.low for view in views)
-        self._start = self._low
+        self.low = min(view.low for view in views)
+        self.start = self.low
         if len(views) > 1 or not self.on_host:
             # Arrays of different types must each keep their alignment.
-            self._start -= self._low % VECTOR_BYTES
-        self.nbytes = max(view.high for view in views) - self._start
-        self._staged: np.ndarray | None = None
+            self.start -= self.low % VECTOR_BYTES
+        self.nbytes = max(view.high for view in views) - self.start
 
     def offset_of(self, index: int) -> int:
-        return self.members[index].address - self._start
+        return self.members[index].address - self.start
 
-    def open(self, written: Container[int]) -> int:
-        """The address that the host program copies from and back to."""
-        views = list(self.members.values())
-        alone = len(views) == 1 and (views[0].is_dense or next(iter(self.members)) not in written)
-        if alone or not self.on_host:
-            return self._start
-        # The range holds bytes that belong to no written array, and those must not be stored to.
-        self._staged = np.zeros(self.nbytes, np.uint8)
-        padding = self._low - self._start
-        ctypes.memmove(self._staged.ctypes.data + padding, self._low, self.nbytes - padding)
-        return int(self._staged.ctypes.data)
-
-    def finish(self, written: Container[int]) -> None:
-        """Completes the copy back, after the host program has succeeded."""
-        if self._staged is not None:
-            for index, view in self.members.items():
-                if index in written:
-                    result = view.as_numpy(self._staged.ctypes.data + self.offset_of(index))
-                    view.as_numpy()[...] = result
+    def name(self, names: Sequence[str]) -> str:
+        """What reports call its copy on the device."""
+        return ", ".join(names[at] for at in self.members)
 
 
 def spans_of(views: Sequence[ArrayView]) -> list[Span]:

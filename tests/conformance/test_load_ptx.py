@@ -81,6 +81,16 @@ def test_a_launch_that_fails_changes_no_array():
     assert fault.value.kind == "out-of-bounds" and not y.any()
 
 
+def test_only_a_read_only_array_that_changed_is_refused():
+    x, y = np.arange(4, dtype=np.int32), np.zeros(8, np.int32)
+    x.flags.writeable = False
+    increment[1, 4](x, y[::2])
+    assert_array_equal(y, [1, 0, 3, 0, 0, 0, 0, 0])
+    with pytest.raises(nv.ArgumentError, match="y is read-only"):
+        increment[1, 4](y, x)
+    assert_array_equal(x, np.arange(4))
+
+
 def test_mistakes_in_the_call_are_explained():
     module = nv.load_ptx(INCREMENT)
     assert list(module) == ["increment", "reserve"] and "absent" not in module
