@@ -22,6 +22,7 @@ from nvdsl.jit.compiled import CompiledKernel, CompiledProgram, Resources
 from nvdsl.jit.hosts import Host, host
 from nvdsl.jit.kernels import Kernel, kernel
 from nvdsl.language.copy.cp_async import commit_copies, copy_async, wait_copies
+from nvdsl.language.copy.tiles import copy, fill
 from nvdsl.language.copy.tma import TensorMap, fence_async_proxy, wait_stores
 from nvdsl.language.core.arithmetic import (
     assume_multiple,
@@ -127,8 +128,15 @@ from nvdsl.language.core.types import (
     u64,
 )
 from nvdsl.language.core.values import Scalar, Vector
-from nvdsl.language.fragments.access import load_fragment
-from nvdsl.language.fragments.fragment import Fragment, fragment
+from nvdsl.language.fragments.creation import (
+    concatenate,
+    fragment,
+    from_registers,
+    load_fragment,
+    stack,
+)
+from nvdsl.language.fragments.fragment import Fragment
+from nvdsl.language.fragments.gather import gather, scatter
 from nvdsl.language.inline_ptx import ptx
 from nvdsl.language.memory.allocation import Tile, local, shared
 from nvdsl.language.memory.atomics import (
@@ -274,6 +282,8 @@ __all__ = [
     "cluster_rank",
     "cluster_wait",
     "commit_copies",
+    "concatenate",
+    "copy",
     "copy_async",
     "copysign",
     "cos",
@@ -307,14 +317,17 @@ __all__ = [
     "fast_tanh",
     "fence",
     "fence_async_proxy",
+    "fill",
     "floor",
     "fma",
     "fmax",
     "fmin",
     "fmod",
     "fragment",
+    "from_registers",
     "func",
     "funnel_shift",
+    "gather",
     "grid_dependency_wait",
     "grid_dim",
     "host",
@@ -356,6 +369,7 @@ __all__ = [
     "run_mlir",
     "same_kind",
     "saturate",
+    "scatter",
     "set_registers",
     "shared",
     "shuffle",
@@ -367,6 +381,7 @@ __all__ = [
     "sinh",
     "sleep",
     "sqrt",
+    "stack",
     "sync_cluster",
     "sync_grid",
     "sync_threads",

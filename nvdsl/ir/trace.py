@@ -30,10 +30,9 @@ if TYPE_CHECKING:
     from nvdsl.language.core.range_analysis import Bounds
     from nvdsl.language.core.types import DType
     from nvdsl.language.core.values import Scalar
+    from nvdsl.language.fragments.state import FragmentState
     from nvdsl.language.memory.allocation import SharedPlan
-    from nvdsl.language.memory.buffers import Storage
     from nvdsl.language.mma.wgmma import History
-    from nvdsl.language.threads.mbarriers import MBarriers
     from nvdsl.language.threads.registers import RegisterBudget
     from nvdsl.specialisation.builds import Build
 
@@ -112,11 +111,9 @@ class Trace:
     shared_plan: SharedPlan | None = None
     register_budget: RegisterBudget | None = None
     wgmma_history: History | None = None
-    warpgroup_barriers: MBarriers | None = None
-    #: One storage for all the arguments that may alias.
-    aliased_arguments: Storage | None = None
     #: Where it waits for the previous kernel, which it may overlap if there is any such place.
     dependency_waits: list[Scope] = field(default_factory=list)
+    fragments: FragmentState | None = None
 
     # Host programs.
     #: What the kernels that it launches are compiled for.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nvdsl.layout.digits import Digit, Table, apply, digits_of, tabulate
+from nvdsl.layout.digits import Table, apply, digits_of
 from nvdsl.layout.registers import LANES, RegisterLayout, flatten
 
 #: A shuffle reads one register, so where lanes want different ones it takes a shuffle for each,
@@ -26,6 +26,13 @@ class Move(NamedTuple):
     lane: ByThread | None
 
 
+def plan_permutation(source: RegisterLayout, wanted: Table) -> list[int] | None:
+    """The registers that hold `wanted`, if every thread holds them, and in the same ones."""
+    offsets = wanted - source.coordinates[:, :1]
+    registers = source.registers_at(offsets[0])
+    return registers if -1 not in registers and (offsets == offsets[0]).all() else None
+
+
 def plan_moves(source: RegisterLayout, wanted: Table) -> list[Move] | None:
     """`wanted` has coordinates in the source, by thread and register. None if warps exchange."""
     held, elements = flatten(source.coordinates, source.shape), flatten(wanted, source.shape)
@@ -33,13 +40,9 @@ def plan_moves(source: RegisterLayout, wanted: Table) -> list[Move] | None:
     register_of, lane_of = np.empty((2, math.prod(source.shape)), np.int64)
     register_of[held], lane_of[held] = np.arange(source.length), threads % LANES
     # Of the lanes that hold copies, each thread asks the one that shares its own bits.
-    weights = np.cumprod([1, *(digit.size for digit in source.lane)])
-    copies = tuple(
-        Digit(n, (w * (not any(s)),)) for (n, s), w in zip(source.lane, weights, strict=False)
-    )
-    own_bits = tabulate(copies, 1)[:, 0]
-    registers, lanes = register_of[elements], lane_of[elements]
-    lanes = lanes - own_bits[lanes] + own_bits[threads % LANES]
+    distinct = sum(source.lane_bits())
+    registers, lanes = register_of[elements], lane_of[elements] & distinct
+    lanes |= threads % LANES & ~distinct
     if (held[threads // LANES * LANES + lanes, registers] != elements).any():
         return None
     is_own = (lanes == threads % LANES).all(0)

@@ -109,6 +109,21 @@ class RegisterLayout:
         parts = apply(self.lane, lane, self.rank), apply(self.warp, warp, self.rank)
         return tuple(a + b for a, b in zip(*parts, strict=True))
 
+    def registers_at(self, offsets: Table) -> list[int]:
+        """The register at each offset from a thread's first element, or -1 where it has none."""
+        return [self._register_at.get(tuple(offset), -1) for offset in offsets.tolist()]
+
+    @functools.cached_property
+    def _register_at(self) -> dict[tuple[int, ...], int]:
+        return {tuple(offset): number for number, offset in enumerate(self.offsets.tolist())}
+
+    def lane_bits(self, axis: int | None = None) -> list[int]:
+        """The bits of the lane's number that move along an axis, or along any."""
+        bits = [1 << bit for bit in range(LANES.bit_length() - 1)]
+        steps = [apply(self.lane, bit, self.rank) for bit in bits]
+        moves = [any(step) if axis is None else step[axis] for step in steps]
+        return list(itertools.compress(bits, moves))
+
     def is_valid(self) -> bool:
         digits = self.register + self.lane + self.warp
         if any(np.count_nonzero(step) > 1 for _, step in digits):
@@ -119,7 +134,8 @@ class RegisterLayout:
                 return False
         return size_of(self.lane) == LANES and all(any(step) for _, step in self.register)
 
-    def _with(self, shape: Sequence[int], *levels: Sequence[Digit]) -> Self:
+    def with_digits(self, shape: Sequence[int], *levels: Sequence[Digit]) -> Self:
+        """`levels` are the digits of the register, the lane and the warp."""
         register, lane, warp = map(tuple, levels)
         register = tuple(digit for digit in register if any(digit.step))
         return dataclasses.replace(
@@ -133,7 +149,7 @@ class RegisterLayout:
             return tuple(new if axis is None else vector[axis] for axis in axes)
 
         levels = self.register, self.lane, self.warp
-        return self._with(
+        return self.with_digits(
             pick(self.shape, 1), *([Digit(n, pick(step, 0)) for n, step in ds] for ds in levels)
         )
 
@@ -166,7 +182,7 @@ class RegisterLayout:
             covered *= size
         levels[0].append([along(axis, self.rank, side // covered, covered)])
         shape = (*self.shape[:axis], side, *self.shape[axis + 1 :])
-        return self._with(shape, *([d for place in ds for d in place] for ds in levels))
+        return self.with_digits(shape, *([d for place in ds for d in place] for ds in levels))
 
     def reduced_to(self, shape: Sequence[int]) -> Self:
         """For a shape that broadcasts to this one's, so that doing so moves nothing."""
@@ -183,7 +199,7 @@ class RegisterLayout:
             if (found := digits_of(np.stack(np.unravel_index(flat, shape), -1))) is None:
                 return None
             levels.append(found)
-        layout = self._with(shape, *levels)
+        layout = self.with_digits(shape, *levels)
         return layout if layout.is_valid() else None
 
     def outer(self, other: Self) -> Self | None:
@@ -197,7 +213,7 @@ class RegisterLayout:
         column, row = sorted((self, other), key=lambda layout: layout.shape[-1])
         register = itertools.chain(*itertools.zip_longest(row.register, column.register))
         shape = np.maximum(self.shape, other.shape).tolist()
-        layout = self._with(shape, list(filter(None, register)), lane, warp)
+        layout = self.with_digits(shape, list(filter(None, register)), lane, warp)
         return layout if layout.is_valid() else None
 
     def vectorized(self, axis: int, most: int) -> tuple[int, Self]:
@@ -216,7 +232,7 @@ class RegisterLayout:
             taken = math.gcd(size, max(width // step[axis], 1)) if step[axis] else 1
             kept.append(Digit(size // taken, tuple(taken * s for s in step)))
         register = along(axis, self.rank, width), *kept
-        layout = self._with(self.shape, register, self.lane, self.warp)
+        layout = self.with_digits(self.shape, register, self.lane, self.warp)
         return (width, layout) if layout.is_valid() else (1, self)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nvdsl.errors import ArgumentError
 from nvdsl.ir.trace import WARP
-from nvdsl.language.fragments.fragment import SCOPE_THREADS, FragmentLayout
+from nvdsl.language.fragments.layouts import SCOPE_THREADS, FragmentLayout
 from nvdsl.language.memory.tensors import swizzled
 from nvdsl.reports.markup import html, svg, tag
 from nvdsl.runtime.spans import VECTOR_BYTES
@@ -81,11 +81,12 @@ def draw_fragment(shape: tuple[int, int] = (64, 16), scope: str = "warpgroup") -
             f"the shape is {shape!r}",
             f"Give a multiple of {band} rows and of 8 columns, each at most {_MOST_SIDE}.",
         )
-    layout = FragmentLayout(scope, rows, columns)
-    held: dict[tuple[int, int], tuple[int, int]] = {}
-    for thread in range(SCOPE_THREADS[scope]):
-        top, left = layout.origin_of(thread, thread % WARP)
-        held |= {(top + i, left + j): (thread, own) for (i, j), own in layout.offsets.items()}
+    layout = FragmentLayout.accumulator(rows, columns, SCOPE_THREADS[scope] // WARP)
+    held = {
+        tuple(place): (thread, register)
+        for thread, places in enumerate(layout.coordinates.tolist())
+        for register, place in enumerate(places)
+    }
     lines = [[held[row, column] for column in range(columns)] for row in range(rows)]
     return Picture(
         f"The thread:register of each element of {layout}",

@@ -25,18 +25,11 @@ def staged(f):
 
 
 CASES = {
-    "transpose": (lambda f: f.T, "read tile.T", lambda f: whole(staged(f).T), X.T),
-    "columns": (
-        lambda f: f.sum(axis=0),
-        "rows of its transpose",
-        lambda f: whole(staged(f).T).sum(),
-        X.sum(0)[:, None],
-    ),
-    "step": (
-        lambda f: f[:, ::2],
-        "index the tile",
-        lambda f: whole(staged(f)[:, ::2], 8),
-        X[:, ::2],
+    "run-time index": (
+        lambda f: f[nv.block_idx.x + 3],
+        "index that",
+        lambda f: nv.load_fragment(staged(f), (nv.block_idx.x + 3, 0), (1, 16), scope="warp"),
+        X[3:4],
     ),
     "any": (
         lambda f: any(f == 0),

@@ -28,6 +28,8 @@ from nvdsl.language.core.arithmetic import logical_not, require
 from nvdsl.language.core.conversion import convert, truth
 from nvdsl.language.core.ranges import as_run_time_range
 from nvdsl.language.core.values import raw
+from nvdsl.language.fragments.assignment import Variable
+from nvdsl.language.fragments.fragment import Fragment
 from nvdsl.language.printing import printf
 
 _CONVERSIONS: dict[int, Callable[[Any], str]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
@@ -118,6 +120,12 @@ class Frame(Checks):
     def branch(self, site: int, condition: Any) -> Branch:
         region = self._sites[site]
         return Branch(condition, region, lambda: self.snapshot(region.used))
+
+    def assigned_to(self, name: str, target: Any) -> Any:
+        """For `name[...] = value`. A fragment is a value, so its variable gets a new one."""
+        if type(target) is Fragment and self.get(name) is target:
+            return Variable(target, lambda new: self.set(name, new))
+        return target
 
     def catchable(self, flag: str) -> Catchable:
         before = self.get(flag)

@@ -237,6 +237,8 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if is_one_index and isinstance(node.ctx, ast.Load):
             node.value = placed([_frame("indexable", node.value)], node)[0]
+        elif isinstance(node.ctx, ast.Store) and isinstance(node.value, ast.Name):
+            node.value = placed([_frame("assigned_to", node.value.id, node.value)], node)[0]
         return node
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:

@@ -196,6 +196,12 @@ def bitcast(value: Any, dtype: DTypeLike) -> Any:
     )
 
 
+def unhoisted(word: Value) -> Any:
+    """The same 32 bits, but LLVM cannot move what is computed from them out of a loop."""
+    # No dialect has an optimisation barrier, and empty inline PTX is one.
+    return wrap(assembly("", "=r,0", [raw(word)], [raw(word).type])[0], word.dtype)
+
+
 def for_store(value: Any, dtype: DType) -> Any:
     """Converts a value that is stored. Losing a float's fraction must be written out."""
     require_number(value)

@@ -124,7 +124,13 @@ class NumberDef(TreeDef):
         return [word] * self._pairs or [values.mlir_type(self.dtype, self.layout)]
 
     def flatten(self, source: Static) -> list[Any]:
-        value = values.broadcast(for_variable(source.value, self.dtype, self.weak), self.layout)
+        if not isinstance(source.value, Value):
+            return self._flatten(source.value)
+        with source.value._entering_merge():
+            return self._flatten(source.value)
+
+    def _flatten(self, number: Any) -> list[Any]:
+        value = values.broadcast(for_variable(number, self.dtype, self.weak), self.layout)
         pairs = [values.permute(value, (2 * i, 2 * i + 1), _PAIR) for i in range(self._pairs)]
         words = [values.raw(bitcast(pair, types.u32)) for pair in pairs]
         # Words that LLVM can see into are split again, and packed only where they are used.
@@ -135,9 +141,12 @@ class NumberDef(TreeDef):
         if self._pairs:
             words = [values.wrap(next(mlir), types.u32) for _ in range(self._pairs)]
             pairs = [bitcast(word, self.dtype) for word in words]
-            return values.from_elements([half for pair in pairs for half in pair], self.layout)
-        expr = affine.opaque(self.multiple)
-        return values.wrap(next(mlir), self.dtype, self.layout, weak=self.weak, expr=expr)
+            value = values.from_elements([half for pair in pairs for half in pair], self.layout)
+        else:
+            expr = affine.opaque(self.multiple)
+            value = values.wrap(next(mlir), self.dtype, self.layout, weak=self.weak, expr=expr)
+        value._note_merged()
+        return value
 
     def join(self, other: NumberDef) -> TreeDef:
         layout = self.layout or other.layout

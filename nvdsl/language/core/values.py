@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -45,9 +46,6 @@ class Layout(Protocol):
     def value_class(self) -> type[Value]: ...
 
     def broadcast_with(self, other: Layout) -> Layout: ...
-
-    def positions_in(self, source: Any) -> Sequence[int]:
-        """For each register, the register of a narrower layout that broadcasts to it."""
 
 
 def check_in_scope(scope: Scope) -> Trace:
@@ -204,6 +202,20 @@ class Value:
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 
+    # Only a fragment has several layouts, and can be assigned to.
+
+    def _broadcast_to(self, layout: Any) -> Any:
+        return self._layout.broadcast_with(layout)
+
+    def _before_use(self) -> None:
+        pass
+
+    def _entering_merge(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def _note_merged(self) -> None:
+        pass
+
 
 class Scalar(Value, _AsNumber):  # type: ignore[misc]
     """One number in each thread."""
@@ -228,12 +240,11 @@ class VectorLayout:
         return Vector
 
     def broadcast_with(self, other: Layout) -> Layout:
+        if other == self:
+            return self
         raise CompileError(
             f"{self} and {other} cannot be combined element by element", "Give both one length."
         )
-
-    def positions_in(self, source: Any) -> Sequence[int]:
-        return range(self.length)
 
     def __str__(self) -> str:
         return f"a vector of {self.length}"
@@ -340,6 +351,7 @@ def raw(value: Value) -> Any:
     """The MLIR value, after checking that it can be seen from here."""
     trace = check_in_scope(value._scope)
     if value._layout:
+        value._before_use()
         value._used_at = trace.operations
     return value._mlir
 
@@ -385,6 +397,13 @@ def constant(number: PythonNumber, dtype: DType) -> Scalar:
     return trace.hoisted(trace.constants, (dtype, repr(number)), make)
 
 
+def constants(numbers: Sequence[int], dtype: DType, layout: Any) -> Any:
+    """Integers for each of a thread's registers."""
+    kind = mlir_type(dtype, layout)
+    table = ir.DenseElementsAttr.get(np.array(numbers, dtype._numpy), type=kind)
+    return wrap(emit("arith.constant", [], kind, value=table), dtype, layout)
+
+
 def elements(value: Value) -> list[Any]:
     """The scalars that one thread holds."""
     if value._layout is None:
@@ -410,20 +429,26 @@ def permute(value: Value, positions: Sequence[int], layout: Any) -> Any:
     return result
 
 
+def merge(old: Value, new: Value, is_new: Sequence[bool]) -> Any:
+    """Each register from one of two values that are alike."""
+    positions = [i + len(is_new) * taken for i, taken in enumerate(is_new)]
+    return wrap(vector.shuffle(raw(old), raw(new), positions), old.dtype, old._layout)
+
+
 def broadcast(value: Value, layout: Any) -> Any:
     if value._layout == layout:
         return value
     if value._layout is None:
         mlir = emit("vector.broadcast", [raw(value)], mlir_type(value.dtype, layout))
         return wrap(mlir, value.dtype, layout, weak=value._weak)
-    return permute(value, layout.positions_in(value._layout), layout)
+    return value._broadcast_to(layout)
 
 
 def common_layout(operands: Sequence[Any]) -> Any:
     layout = None
     for operand in operands:
         other = operand._layout if isinstance(operand, Value) else None
-        if other is not None and other != layout:
+        if other is not None and other is not layout:
             layout = other if layout is None else layout.broadcast_with(other)
     return layout
 

@@ -1,7 +1,8 @@
-"""Barriers between the threads that hold one element of a fragment with a side of 1.
+"""Barriers among a fragment's threads.
 
-All of them load the element and one stores it, so a load and a store of one tensor would race.
-Whichever is traced later gets a barrier on each side, which also orders them round a loop.
+A kernel cannot tell which thread holds an element, so where two accesses to one tensor may give an
+element to different threads, the later gets a barrier on each side. That also orders them round a
+loop.
 """
 
 from __future__ import annotations
@@ -9,30 +10,58 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from nvdsl.errors import CompileError
 from nvdsl.ir.trace import WARP, WARPGROUP, current
 from nvdsl.language.core.indices import thread_rank, threads_that_may_reach
-from nvdsl.language.fragments.fragment import FragmentLayout
-from nvdsl.language.memory.buffers import Storage
+from nvdsl.language.fragments.layouts import FragmentLayout
+from nvdsl.language.fragments.state import fragment_state
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.target import device_target
-from nvdsl.language.threads.mbarriers import MBarriers, internal_barriers
+from nvdsl.language.threads.mbarriers import internal_barriers
 from nvdsl.language.threads.synchronization import sync_threads, sync_warp
 
 
 @contextlib.contextmanager
 def ordered(layout: FragmentLayout, tensor: Tensor, is_store: bool) -> Iterator[None]:
-    storage, kind = tensor._memory.storage, (layout.scope, layout.rows == 1, layout.columns == 1)
+    """Orders an access with the others that this kernel's fragments make to the same memory."""
+    state, storage = fragment_state(), tensor._memory.storage
     if storage.is_marked("overlapping"):
-        storage = current().aliased_arguments = current().aliased_arguments or Storage()
-    storage.mark((kind, is_store))
-    threads = WARPGROUP if layout.scope == "warpgroup" and layout.rows == 1 else WARP
-    may_race = 1 in (layout.rows, layout.columns) and storage.is_marked((kind, not is_store))
-    if may_race and _all_get_here(threads):
-        _sync(threads, phase=0)
+        storage = state.overlapping_arguments
+    earlier = [access for access in state.accesses if storage.is_marked(access)]
+    storage.mark((layout, is_store))
+    state.accesses.add((layout, is_store))
+    threads = max((_rivals((layout, is_store), access) for access in earlier), default=0)
+    with fenced(threads) if threads and _all_get_here(threads) else contextlib.nullcontext():
         yield
-        _sync(threads, phase=1)
-    else:
-        yield
+
+
+def _rivals(new: tuple[FragmentLayout, bool], old: tuple[FragmentLayout, bool]) -> int:
+    """How many threads must meet between two accesses, each a layout and whether it stores."""
+    (layout, is_store), (other, was_store) = new, old
+    if not (is_store or was_store) or layout.threads != other.threads:
+        return 0
+    if layout != other:
+        # Tensor cores fix these layouts, and their kernels place their own barriers.
+        return 0 if layout.is_accumulator and other.is_accumulator else layout.threads
+    if is_store == was_store or not layout.is_replicated:
+        return 0
+    return WARP if all(any(digit.step) for digit in layout.warp) else layout.threads
+
+
+@contextlib.contextmanager
+def fenced(threads: int) -> Iterator[None]:
+    """A barrier before and a barrier after, for each group of so many threads."""
+    _sync(threads)
+    yield
+    _sync(threads)
+
+
+def require_all(threads: int, what: str) -> None:
+    if not _all_get_here(threads):
+        raise CompileError(
+            f"{what} takes all of its {threads} threads, and only some of them get here",
+            "Move it out of the branch on the thread's index, or give it a narrower scope.",
+        )
 
 
 def _all_get_here(threads: int) -> bool:
@@ -42,18 +71,14 @@ def _all_get_here(threads: int) -> bool:
     return bool((groups.all(1) == groups.any(1)).all())
 
 
-def _sync(threads: int, phase: int) -> None:
+def _sync(threads: int) -> None:
+    state, block = fragment_state(), device_target("a fragment").threads
     if threads == WARP:
         sync_warp()
-    elif threads == device_target("a fragment").threads:
+    elif threads == block:
         sync_threads()
     else:
-        barrier = (current().warpgroup_barriers or _warpgroup_barriers())[thread_rank // threads]
-        barrier.arrive()
-        barrier.wait(phase)
-
-
-def _warpgroup_barriers() -> MBarriers:
-    trace, count = current(), -(-device_target("a fragment").threads // WARPGROUP)
-    trace.warpgroup_barriers = internal_barriers("rows", count, WARPGROUP)
-    return trace.warpgroup_barriers
+        if state.warpgroup_barriers is None:
+            count = -(-block // WARPGROUP)
+            state.warpgroup_barriers = internal_barriers("warpgroups", count, WARPGROUP)
+        state.warpgroup_barriers[thread_rank // threads]._sync()

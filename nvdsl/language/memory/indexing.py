@@ -45,14 +45,14 @@ class Selection(NamedTuple):
     check: Emitted | None = None
 
 
-def expand(subscript: Any, rank: int) -> list[Any]:
+def expand(subscript: Any, rank: int, what: str = "tensor") -> list[Any]:
     """One entry for each axis, with a None wherever a new axis goes."""
     parts = list(subscript) if isinstance(subscript, tuple) else [subscript]
     given = sum(part is not None and part is not ... for part in parts)
     ellipses = [position for position, part in enumerate(parts) if part is ...]
     if given > rank or len(ellipses) > 1:
         raise CompileError(
-            f"the tensor has {rank} {'axis' if rank == 1 else 'axes'}, and got {given} indices",
+            f"the {what} has {rank} {'axis' if rank == 1 else 'axes'}, and got {given} indices",
             "Give one index for each axis.",
         )
     at = ellipses[0] if ellipses else len(parts)

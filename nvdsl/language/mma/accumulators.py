@@ -12,9 +12,11 @@ from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import convert, sized, static_integer
 from nvdsl.language.core.effects import impure_ops
 from nvdsl.language.core.pytrees import PytreeNode, sketch
-from nvdsl.language.fragments.fragment import Fragment, FragmentLayout, fragment_layout
+from nvdsl.language.fragments.fragment import Fragment
+from nvdsl.language.fragments.layouts import FragmentLayout, default_layout
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma import mma_sync, wgmma
+from nvdsl.language.mma.operands import in_accumulator_layout
 from nvdsl.language.target import device_target
 
 #: The starts of the ops and the PTX that a product is made of. None of them changes a tile.
@@ -45,6 +47,7 @@ class Product:
                 f"this multiplies {m}x{k} by {b_rows}x{n}",
                 "Make the inner sides agree; .T transposes.",
             )
+        a = in_accumulator_layout(a) if isinstance(a, Fragment) else a
         self.a, self.b, self.shape = a, b, (m, n)
         self._scope, self._place = current().scope, user_place()
         before = self._scope.insertion_point.block.operations
@@ -173,16 +176,16 @@ def accumulator(shape: Any, dtype: Any = types.f32, *, scope: str = "warpgroup")
     A "warpgroup" uses Hopper's wgmma, and a "warp" uses mma.sync on sm_80 and later.
     """
     is_zero = not isinstance(shape, Fragment)
-    layout = fragment_layout(shape, scope) if is_zero else shape._layout
+    layout = default_layout(shape, scope, 1) if is_zero else shape._layout
     if layout.scope == "warp":
         device_target("mma.sync", "mma.sync")
     else:
         device_target("wgmma (a warpgroup's accumulator)", "wgmma")
-    if 1 in (layout.rows, layout.columns):
+    if 1 in layout.shape:
         raise CompileError(f"an accumulator cannot be {layout}", "Give it whole rows and columns.")
     start = (
         values.broadcast(values.constant(0, types.as_dtype(dtype)), layout)
         if is_zero
         else sized(shape)
     )
-    return Accumulator(start, is_zero)
+    return Accumulator(in_accumulator_layout(start), is_zero)

@@ -8,34 +8,25 @@ from nvdsl.ir.builder import assembly
 from nvdsl.language.core import types, values
 from nvdsl.language.core.indices import lane_idx
 from nvdsl.language.core.values import raw
-from nvdsl.language.fragments.access import has_aligned_rows, load_matrices
-from nvdsl.language.fragments.fragment import Fragment, packed_words
+from nvdsl.language.fragments.access import read
+from nvdsl.language.fragments.fragment import Fragment
+from nvdsl.language.fragments.layouts import FragmentLayout
+from nvdsl.language.fragments.runs import Window
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma import operands
-from nvdsl.language.mma.operands import INPUT_TYPES, STEP_BYTES, numbered
+from nvdsl.language.mma.operands import INPUT_TYPES, STEP_BYTES, numbered, packed_words
+from nvdsl.layout.digits import Digit
 
 
 def _read_words(matrix: Tensor, corners: list[tuple[int, int]]) -> list[Any]:
     """For each corner, a register of 8 rows by 16 bytes: row q, bytes 4p to 4p+3 in lane 4q+p."""
-    count, size = len(corners), matrix.dtype.itemsize
-    transposed = size == 2 and has_aligned_rows(matrix.T)
-    if has_aligned_rows(matrix) or transposed:
-        # The corners step first along one axis and then along the other, so bits select them.
-        part, within = lane_idx // 8 % count, lane_idx % 8
-        row, column = (
-            first
-            + sum(
-                (part >> bit & 1) * (corners[1 << bit][axis] - first) for bit in range(count // 2)
-            )
-            for axis, first in enumerate(corners[0])
-        )
-        start = matrix.at(row, column + within) if transposed else matrix.at(row + within, column)
-        return load_matrices(start, count, transposed)
-    width, words = 4 // size, []
-    for row, column in corners:
-        first = column + lane_idx % 4 * width
-        words += packed_words(list(matrix[row + lane_idx // 4, first : first + width].load()))
-    return words
+    each, first = 4 // matrix.dtype.itemsize, corners[0]
+    steps = [Digit(2, (r - first[0], c - first[1])) for r, c in corners[1:3]]
+    shape = corners[-1][0] - first[0] + 8, corners[-1][1] - first[1] + 4 * each
+    lane = Digit(4, (0, each)), Digit(8, (1, 0))
+    layout = FragmentLayout(shape, (Digit(each, (0, 1)), *steps), lane)
+    zeros = values.broadcast(values.constant(0, matrix.dtype), layout)
+    return packed_words(values.elements(read(Window(matrix, first, shape), zeros, clips=False)))
 
 
 def _instruction(
@@ -102,7 +93,7 @@ def _multiply_add_f64(total: Fragment, a: Tensor | Fragment, b: Tensor) -> Fragm
                 operands.gathered(a, scalars, m, k) if isinstance(a, Fragment) else a[m + q, k + p]
             )
             for group, element in enumerate(right):
-                at = total._layout.offsets[m, 8 * group]
+                at = total._layout._register_at[m, 8 * group]
                 pair = sums[at : at + 2]
                 sums[at : at + 2] = _instruction(
                     "m8n8k4", "f64.f64.f64.f64", [raw(left)], [raw(element)], pair, "dd"

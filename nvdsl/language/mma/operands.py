@@ -7,6 +7,7 @@ to be exchanged among the four lanes of a row.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from nvdsl.errors import CompileError
@@ -16,8 +17,10 @@ from nvdsl.language.core.bits import permute_bytes
 from nvdsl.language.core.conversion import bitcast
 from nvdsl.language.core.indices import lane_idx
 from nvdsl.language.core.types import DType
-from nvdsl.language.core.values import raw, wrap
-from nvdsl.language.fragments.fragment import Fragment, packed_words
+from nvdsl.language.core.values import Value, raw, wrap
+from nvdsl.language.fragments.conversion import convert_layout
+from nvdsl.language.fragments.fragment import Fragment
+from nvdsl.language.fragments.layouts import FragmentLayout, fits_accumulator
 from nvdsl.language.threads.warps import shuffle
 
 STEP_BYTES = 32
@@ -66,7 +69,7 @@ def step_length(total: DType, a: Any, b: Any, refused: tuple[DType, ...]) -> int
 
 def gathered(a: Fragment, scalars: list[Any], row: int, first: int) -> Any:
     """Column `first + lane % 4` of one of this thread's rows."""
-    source, offsets = first % 8 // 2 + lane_idx % 4 // 2, a._layout.offsets
+    source, offsets = first % 8 // 2 + lane_idx % 4 // 2, a._layout._register_at
     even, odd = (
         shuffle(scalars[offsets[row, first // 8 * 8 + e]], source, width=4) for e in (0, 1)
     )
@@ -75,7 +78,7 @@ def gathered(a: Fragment, scalars: list[Any], row: int, first: int) -> Any:
 
 def words_of(a: Fragment, scalars: list[Any], band: int, first: int) -> list[Any]:
     """The four i32 registers for the rows from `band` and the 32 bytes from column `first`."""
-    half, offsets = STEP_BYTES // 2 // a.dtype.itemsize, a._layout.offsets
+    half, offsets = STEP_BYTES // 2 // a.dtype.itemsize, a._layout._register_at
     corners = [(band + down, first + across) for across in (0, half) for down in (0, 8)]
     if a.dtype.bits == 16:
         return packed_words(
@@ -114,3 +117,27 @@ def sum_letter(dtype: DType) -> str:
 def numbered(first: int, count: int) -> str:
     """A vector of inline-assembly operands."""
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def packed_words(scalars: Sequence[Value]) -> list[Any]:
+    """Narrow scalars as MLIR i32s, the first of each word in its low bits."""
+    count = 4 // scalars[0].dtype.itemsize
+    groups = (scalars[first : first + count] for first in range(0, len(scalars), count))
+    return [raw(_word(group)) for group in groups]
+
+
+def _word(scalars: Sequence[Value]) -> Any:
+    layout = values.VectorLayout(len(scalars)) if len(scalars) > 1 else None
+    return bitcast(values.from_elements(scalars, layout), types.u32)
+
+
+def in_accumulator_layout(f: Fragment) -> Fragment:
+    layout = f._layout
+    if layout.scope == "block" or 1 in f.shape or not fits_accumulator(f.shape, layout.threads):
+        raise CompileError(
+            f"tensor cores cannot take {layout}",
+            f"Make the rows a multiple of {layout.threads // 2}, and the columns a multiple of 8, "
+            "in the scope of a warp or a warpgroup.",
+        )
+    converted: Fragment = convert_layout(f, FragmentLayout.accumulator(*f.shape, layout.warps))
+    return converted

@@ -1,0 +1,111 @@
+"""ldmatrix and stmatrix, for the layouts that are made of their 8-row matrices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import named_type, nvvm, struct_type, unpack_struct
+from nvdsl.language.copy.instructions import CopyInstruction, candidates
+from nvdsl.language.core import types, values
+from nvdsl.language.core.bounds import within
+from nvdsl.language.core.conversion import bitcast, convert, unhoisted
+from nvdsl.language.core.indices import lane_idx, thread_rank
+from nvdsl.language.core.values import Value, VectorLayout, multiple_of, raw, wrap
+from nvdsl.language.fragments.layouts import FragmentLayout
+from nvdsl.language.fragments.runs import Window, contiguous_axis, for_each_run, registers
+from nvdsl.layout.digits import Digits, apply, size_of, split
+from nvdsl.runtime.spans import VECTOR_BYTES
+
+
+@dataclass(frozen=True)
+class MatrixCopy:
+    instruction: CopyInstruction
+    window: Window
+    #: The tensor's contiguous axis.
+    axis: int
+    #: With its registers in the order that the instructions take them.
+    layout: FragmentLayout
+    #: Where the matrices of one instruction lie.
+    matrices: Digits
+    #: Where those of each instruction start.
+    starts: Digits
+
+    @property
+    def _length(self) -> int:
+        """How many of a thread's elements one instruction moves."""
+        return size_of(self.matrices) * 4 // self.window.tensor.dtype.itemsize
+
+    def _row(self, first: Any, lane: Any) -> list[Any]:
+        """Lane 8i + r gives the address of row r of matrix i."""
+        parts = (
+            self.window.origin,
+            apply(self.layout.warp, thread_rank // 32, 2),
+            apply(self.matrices, lane // 8, 2),
+            (lane % 8, 0) if self.axis else (0, lane % 8),
+            apply(self.starts, first // self._length, 2),
+        )
+        return [sum(steps) for steps in zip(*parts, strict=True)]
+
+    def load(self) -> Any:
+        tensor, count = self.window.tensor, size_of(self.matrices)
+        members = [named_type("i32")] * count
+
+        def load(first: Any) -> Any:
+            row = tensor._memory.pointer(tensor._byte_offset(self._row(first, lane_idx)))
+            result = struct_type(members) if count > 1 else members[0]
+            loaded = nvvm.ldmatrix(result, row, count, *self._attributes())
+            words = [
+                wrap(w, types.u32)
+                for w in (unpack_struct(loaded, members) if count > 1 else [loaded])
+            ]
+            return values.elements(
+                bitcast(values.from_elements(words, VectorLayout(count)), tensor.dtype)
+            )
+
+        zeros = values.broadcast(values.constant(0, tensor.dtype), self.layout)
+        return for_each_run(self.layout.length, self._length, load, zeros)
+
+    def store(self, value: Value) -> None:
+        tensor = self.window.tensor
+        tensor._memory.storage.mark("written")
+        # Hoisted out of a loop, the addresses would hold registers that a kernel's sums need.
+        lane = within(convert(unhoisted(convert(lane_idx, types.u32)) % 32, types.i64), 0, 31)
+
+        def store(first: Any) -> None:
+            words = values.elements(bitcast(registers(value, first, self._length), types.u32))
+            row = tensor._memory.pointer(tensor._byte_offset(self._row(first, lane)))
+            nvvm.stmatrix(row, list(map(raw, words)), *self._attributes())
+
+        for_each_run(self.layout.length, self._length, store)
+
+    def _attributes(self) -> tuple[Any, Any, Any]:
+        return (
+            nvvm.MMALayout.col if self.instruction.transposes else nvvm.MMALayout.row,
+            ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>"),
+            nvvm.LdStMatrixEltType.B16,
+        )
+
+
+def select(window: Window, layout: FragmentLayout, is_store: bool) -> MatrixCopy | None:
+    """The first instruction whose matrix divides the layout, if the tile's rows are aligned."""
+    tensor, size = window.tensor, window.tensor.dtype.itemsize
+    axis, vector = contiguous_axis(tensor, is_certain=True)
+    is_aligned = vector * size == VECTOR_BYTES and multiple_of(window.origin[axis]) % vector == 0
+    if (
+        layout.rank != 2
+        or tensor.dtype is types.bool_
+        or not is_aligned
+        or (is_store and layout.is_replicated)
+    ):
+        return None
+    homes = tensor._memory.space, "registers"
+    for row in candidates(*(homes[::-1] if is_store else homes), tensor.dtype):
+        matrix = row.layout(tensor.dtype).transposed((1 - axis, axis))
+        width, ordered = layout.vectorized(axis ^ row.transposes, 4 // size)
+        if matrix.lane == layout.lane and width * size == 4:
+            _, words = split(ordered.register, width) or ((), ())
+            matrices, starts = next(parts for n in row.widths if (parts := split(words, n // 4)))
+            return MatrixCopy(row, window, axis, ordered, matrices, starts)
+    return None

@@ -1,0 +1,201 @@
+"""`nv.copy` and `nv.fill`: the threads of a scope move a tile together."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from nvdsl.errors import CompileError
+from nvdsl.language.copy.cp_async import commit_copies, copy_async, wait_copies
+from nvdsl.language.copy.instructions import candidates
+from nvdsl.language.core import values
+from nvdsl.language.core.conversion import for_store
+from nvdsl.language.core.indices import thread_rank
+from nvdsl.language.core.values import Value, VectorLayout
+from nvdsl.language.fragments import tiles
+from nvdsl.language.fragments.barriers import fenced, require_all
+from nvdsl.language.fragments.fragment import Fragment
+from nvdsl.language.fragments.layouts import ThreadScope, scope_threads
+from nvdsl.language.fragments.runs import (
+    Window,
+    all_of,
+    contiguous_axis,
+    for_each_run,
+    row_at,
+    when,
+)
+from nvdsl.language.memory.tensors import Tensor, require_tensor
+from nvdsl.layout.digits import along, apply, size_of, split
+
+#: A thread with more runs than this keeps its loop.
+_MOST_UNROLLED = 32
+
+
+def copy(
+    destination: Tensor,
+    source: Tensor | Fragment,
+    *,
+    scope: ThreadScope = "block",
+    fill: Any = 0,
+    wait: bool = True,
+) -> None:
+    """Copies a tile, with the widest accesses that are aligned. All the scope's threads call it.
+
+    Where a slice runs past its array's edge, the source gives `fill` and the destination takes
+    nothing. There is a barrier before and after. With `wait=False` there is neither, and copies
+    may be in flight as after `nv.copy_async`. A fragment is copied in its own scope.
+    """
+    destination = require_tensor(destination, "the destination")
+    if isinstance(source, Fragment):
+        with _waiting(source._layout.threads, wait):
+            tiles.assign(source, destination)
+        return
+    source = require_tensor(source, "the source")
+    threads, shape = scope_threads(scope, "nv.copy"), _tile_shape(destination, source)
+    reads, writes = (Window(t, (0,) * len(shape), shape) for t in (source, destination))
+    gap = _number(fill, source)
+    # Global memory needs coalesced accesses more than shared memory does.
+    axis, vector = contiguous_axis(source if source._memory.space == "global" else destination)
+    with _waiting(threads, wait):
+        if _is_zero(fill) and (width := _async_width(source, writes, shape)):
+            _copy_async(reads, destination, _Runs(shape, threads, width, axis))
+            if wait:
+                commit_copies()
+                wait_copies()
+            return
+        runs = _Runs(shape, threads, vector, axis)
+
+        def read(offset: Sequence[Any], is_inside: bool) -> Any:
+            gaps = values.broadcast(gap, VectorLayout(runs.width))
+            run = reads.run(offset, axis, runs.width, is_inside)
+            return run.visit(lambda row, _: row.load(), gaps)
+
+        _write_all(writes, runs, read, all_of([reads.is_inside, writes.is_inside]))
+
+
+def fill(
+    destination: Tensor, value: Any, *, scope: ThreadScope = "block", wait: bool = True
+) -> None:
+    """Writes one number all over a tile. The scope, the edges and the barriers are `nv.copy`'s."""
+    destination = require_tensor(destination, "the destination")
+    threads, shape = scope_threads(scope, "nv.fill"), _tile_shape(destination, destination)
+    writes, number = Window(destination, (0,) * len(shape), shape), _number(value, destination)
+    axis, vector = contiguous_axis(destination)
+    runs = _Runs(shape, threads, vector, axis)
+    with _waiting(threads, wait):
+        numbers = values.broadcast(number, VectorLayout(runs.width))
+        _write_all(writes, runs, lambda *_: numbers, writes.is_inside)
+
+
+@contextlib.contextmanager
+def _waiting(threads: int, wait: bool) -> Iterator[None]:
+    if isinstance(wait, Value):
+        raise CompileError("wait must be known at compile time", "Pass True or False.")
+    require_all(threads, "a copy or a fill")
+    with fenced(threads) if wait else contextlib.nullcontext():
+        yield
+
+
+def _number(value: Any, tensor: Tensor) -> Value:
+    number: Value = for_store(value, tensor.dtype)
+    if number._layout is not None:
+        raise CompileError(f"the fill is {values.describe(value)}", "Give one number.")
+    return number
+
+
+def _is_zero(fill: Any) -> bool:
+    """-0.0 has other bits than those that cp.async fills in."""
+    return values.is_literal(fill) and repr(fill) in ("0", "0.0", "False")
+
+
+def _tile_shape(destination: Tensor, source: Tensor) -> list[int]:
+    views = destination, source
+    sides = [
+        max(a or 0, b or 0) for a, b in zip(destination._extents, source._extents, strict=False)
+    ]
+    if destination.ndim != source.ndim or not sides or 0 in sides:
+        raise CompileError(
+            f"this moves {source!r}" + f" to {destination!r}" * (source is not destination),
+            "A tile needs lengths that are known at compile time, as in x[m : m + 64, n : n + 32], "
+            "and both sides need the same number of axes.",
+        )
+    if any(view._memory.space == "local" for view in views):
+        raise CompileError(
+            "the threads share a copy out, and each has an nv.local array of its own",
+            "Assign a row at a time, or use a fragment.",
+        )
+    for view in views:
+        for axis, side in enumerate(sides):
+            tiles.require_room(view, axis, side)
+    return sides
+
+
+class _Runs:
+    """A tile, cut into runs along an axis and dealt out to the threads in turn."""
+
+    def __init__(self, shape: Sequence[int], threads: int, vector: int, axis: int) -> None:
+        self.axis, self.width, self._threads = axis, math.gcd(vector, shape[axis]), threads
+        others = [each for each in range(len(shape))[::-1] if each != axis]
+        self._digits = (
+            along(axis, len(shape), shape[axis] // self.width, self.width),
+            *(along(each, len(shape), shape[each]) for each in others),
+        )
+
+    def for_each(self, body: Callable[[Sequence[Any]], Any]) -> None:
+        """Calls `body` with the offset of each of this thread's runs."""
+        count, threads, rank = size_of(self._digits), self._threads, len(self._digits)
+
+        def turn(first: Any) -> None:
+            own = thread_rank % threads
+            if parts := split(self._digits, threads):
+                # Kept apart, the turn's share is a constant in each address.
+                offsets = apply(parts[0], own, rank), apply(parts[1], first // threads, rank)
+                body([a + b for a, b in zip(*offsets, strict=True)])
+            else:
+                index = first + own
+                when(
+                    index < count,
+                    lambda: body(apply(self._digits, index, rank)),
+                    lambda: None,
+                    None,
+                )
+
+        turns = -(-count // threads)
+        for_each_run(turns * threads, threads, turn, unroll=turns <= _MOST_UNROLLED)
+
+
+def _write_all(
+    writes: Window, runs: _Runs, read: Callable[[Sequence[Any], bool], Any], is_inside: Any
+) -> None:
+    def write(is_inside: bool, offset: Sequence[Any]) -> None:
+        vector = read(offset, is_inside)
+        run = writes.run(offset, runs.axis, runs.width, is_inside)
+        run.visit(lambda row, i: row.store(vector[i : i + len(row)]))
+
+    whole, ragged = (functools.partial(write, case) for case in (True, False))
+    when(is_inside, lambda: runs.for_each(whole), lambda: runs.for_each(ragged), None)
+
+
+def _async_width(source: Tensor, writes: Window, shape: Sequence[int]) -> int:
+    """How many elements one cp.async can move; 0 if it cannot serve."""
+    destination, size = writes.tensor, source.dtype.itemsize
+    (axis, read), (other, written) = (contiguous_axis(t, True) for t in (source, destination))
+    if axis != other or source.dtype is not destination.dtype or writes.is_inside is not True:
+        return 0
+    rows = candidates(source._memory.space, destination._memory.space, source.dtype)
+    width = math.gcd(read, written, shape[axis])
+    return width if any(width * size in row.widths for row in rows) else 0
+
+
+def _copy_async(reads: Window, destination: Tensor, runs: _Runs) -> None:
+    """The instruction itself fills in zeros for what it is told not to read."""
+    axis, width = runs.axis, runs.width
+
+    def start(offset: Sequence[Any]) -> None:
+        rows = (row_at(tensor, offset, axis, width) for tensor in (destination, reads.tensor))
+        copy_async(*rows, count=reads.count(offset, axis))
+
+    runs.for_each(start)

@@ -1,0 +1,110 @@
+"""Slice assignment, which gives a variable a new fragment where NumPy changes the array.
+
+The two differ only under another name for the same elements: an alias, a view, or what a run-time
+branch or loop has merged. So each such name is refused from then on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nvdsl.errors import CompileError, Place
+from nvdsl.ir.trace import Scope, current, user_place
+from nvdsl.language.core.conversion import convert, for_store
+from nvdsl.language.core.values import Value
+from nvdsl.language.fragments import slicing
+from nvdsl.language.fragments.state import fragment_state
+
+
+class _Write(NamedTuple):
+    scope: Scope
+    place: Place
+
+
+@dataclass(eq=False)
+class Identity:
+    """What a fragment would share with others, were it a NumPy array."""
+
+    #: A stand-in for its memory. A view's is NumPy's own view of its base's.
+    elements: NDArray[np.bool_]
+    #: Its base and all the views of that.
+    family: list[Identity] = field(default_factory=list)
+    #: The assignments that it has missed.
+    missed: list[_Write] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.family.append(self)
+
+    def view(self, take: Callable[[Any], Any]) -> Identity:
+        return Identity(take(self.elements), self.family)
+
+    @contextlib.contextmanager
+    def crossing(self) -> Iterator[None]:
+        """What enters a merge may be starting a loop that is being traced again."""
+        missed, here = self.missed, list(current().scope.outwards())
+        self.missed = [write for write in missed if write.scope in here]
+        yield
+        self.missed = missed
+
+    def require_current(self) -> None:
+        for write in self.missed:
+            if not _are_exclusive(write.scope, current().scope):
+                error = CompileError(
+                    "this uses a fragment that may share elements with one that was assigned to, "
+                    "and only that variable got the new elements",
+                    "Take f.copy() before the assignment. A helper must return what it changes.",
+                )
+                error.related.append(("the assignment is here", write.place))
+                raise error
+
+
+def _are_exclusive(first: Scope, second: Scope) -> bool:
+    """Whether they lie in the two arms of one branch."""
+    arms, others = (
+        {(s.parent, id(s.condition[0]), s.condition[1]) for s in scope.outwards() if s.condition}
+        for scope in (first, second)
+    )
+    return any((parent, test, not holds) in others for parent, test, holds in arms)
+
+
+class Variable:
+    """Stands for a fragment in `name[...] = value`."""
+
+    def __init__(self, fragment: Any, rebind: Callable[[Any], None]) -> None:
+        self._fragment, self._rebind = fragment, rebind
+
+    def __getitem__(self, subscript: Any) -> Any:
+        return self._fragment[subscript]
+
+    def __setitem__(self, subscript: Any, part: Any) -> None:
+        old, state = self._fragment, fragment_state()
+        whole: Value = convert(old, old.dtype)
+        new = slicing.with_part(whole, subscript, for_store(part, old.dtype))
+        own, write = old._identity, _Write(current().scope, user_place())
+        changed = own.elements[with_ellipsis(subscript)]
+        stale = [other for other in own.family if np.shares_memory(other.elements, changed)]
+        # Which of those that went into a merge came out of it is known only at run time.
+        for mine, theirs in (state.merged, state.crossed), (state.crossed, state.merged):
+            sizes = {each.elements.shape for each in own.family if each in mine}
+            stale += [
+                o
+                for each in theirs
+                if each.elements.shape in sizes and each not in own.family
+                for o in each.family
+            ]
+        for other in stale:
+            other.missed.append(write)
+        new._identity = own.view(lambda elements: elements)
+        self._rebind(new)
+
+
+def with_ellipsis(subscript: Any) -> tuple[Any, ...]:
+    """So that NumPy gives a view even of one element."""
+    parts = subscript if isinstance(subscript, tuple) else (subscript,)
+    return parts if any(part is ... for part in parts) else (*parts, ...)

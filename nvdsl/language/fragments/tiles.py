@@ -1,0 +1,117 @@
+"""A fragment as a tile of a tensor: the user's arguments, checked, for `access.py`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nvdsl.errors import CompileError
+from nvdsl.language.core import types, values
+from nvdsl.language.core.checks import OUT_OF_BOUNDS, check
+from nvdsl.language.core.conversion import convert, for_store, integer, typed
+from nvdsl.language.core.types import DType
+from nvdsl.language.core.values import Value
+from nvdsl.language.fragments import access
+from nvdsl.language.fragments.barriers import ordered
+from nvdsl.language.fragments.layouts import FragmentLayout
+from nvdsl.language.fragments.runs import Window
+from nvdsl.language.fragments.slicing import relabelled
+from nvdsl.language.memory.tensors import Tensor, require_tensor
+
+
+def fitted(value: Any, dtype: DType, layout: FragmentLayout) -> Any:
+    """A number or a fragment, as stored in `dtype` and broadcast to `layout`."""
+    stored = for_store(value, dtype)
+    if stored._layout is not None and layout.broadcast_with(stored._layout).shape != layout.shape:
+        raise CompileError(
+            f"{stored._layout} does not broadcast to {layout}", "Give both one shape."
+        )
+    return values.broadcast(stored, layout)
+
+
+def as_mask(mask: Any, layout: FragmentLayout) -> Any:
+    if not values.is_number(mask) or typed(mask).dtype is not types.bool_:
+        raise CompileError(f"the mask is {values.describe(mask)}", "Give bools, as from i < n.")
+    return fitted(convert(mask, types.bool_), types.bool_, layout)
+
+
+def window_for(
+    layout: FragmentLayout, tensor: Tensor, origin: Any, has_mask: bool
+) -> tuple[Window, bool]:
+    """Also says whether to clip. In shared memory, an overhang with no mask is a mistake."""
+    given = (0,) * tensor.ndim if origin is None else origin
+    given = given if isinstance(given, tuple | list) else (given,)
+    if not tensor.ndim == len(given) == layout.rank:
+        raise CompileError(
+            f"{layout} needs a tensor and an origin of {layout.rank} "
+            f"{'axis' if layout.rank == 1 else 'axes'}, and got {tensor!r} and {len(given)}",
+            "Index the other axes away, or add one with x[None, :] or x[:, None].",
+        )
+    start = [integer(position, "the origin") for position in given]
+    window = Window(tensor, start, layout.shape)
+    if tensor._memory.space == "global" or has_mask:
+        return window, True
+    misfit = f"{layout} does not fit in {tensor!r}"
+    if window.is_inside is False:
+        raise CompileError(f"{misfit} there", "Move or slice it.")
+    places = ", ".join(["{}"] * len(start[-2:]))
+    check(
+        window.is_inside,
+        f"{OUT_OF_BOUNDS}, since {misfit}: its origin is ({'..., ' * (len(start) > 2)}{places})",
+        "Move or slice it. A fragment is clipped only in global memory.",
+        *start[-2:],
+        buffer=tensor._axis(0).name or None,
+    )
+    return window, False
+
+
+def load(tensor: Tensor, origin: Any, layout: FragmentLayout, mask: Any, fill: Any) -> Any:
+    window, clips = window_for(layout, tensor, origin, mask is not None)
+    gaps = fitted(fill, tensor.dtype, layout)
+    mask = None if mask is None else as_mask(mask, layout)
+    with ordered(layout, tensor, is_store=False):
+        return access.read(window, gaps, mask, clips)
+
+
+def store(fragment: Value, tensor: Any, origin: Any, mask: Any) -> None:
+    tensor = require_tensor(tensor, "a fragment's place")
+    value = for_store(fragment, tensor.dtype)
+    mask = None if mask is None else as_mask(mask, value._layout)
+    layout = _with_rank(value._layout, tensor.ndim)
+    window, clips = window_for(layout, tensor, origin, mask is not None)
+    with ordered(layout, tensor, is_store=True):
+        mask = None if mask is None else relabelled(mask, layout)
+        access.write(window, relabelled(value, layout), mask, clips)
+
+
+def _with_rank(layout: FragmentLayout, rank: int) -> FragmentLayout:
+    """Sides of 1 are added in front or dropped, so that a matrix's sums can go in a vector."""
+    if layout.rank <= rank:
+        return layout.expanded(rank)
+    spare = np.flatnonzero(np.array(layout.shape) == 1)[: layout.rank - max(rank, 1)]
+    return layout.transposed([axis for axis in range(layout.rank) if axis not in spare])
+
+
+def assign(fragment: Value, view: Tensor) -> None:
+    """`view[...] = fragment`, which broadcasts. A slice that its axis has clamped takes less."""
+    layout = _with_rank(fragment._layout, view.ndim)
+    value, target = relabelled(fragment, layout), layout
+    for axis, (side, extent) in enumerate(zip(layout.shape, view._extents, strict=False)):
+        if side == 1 and extent:
+            target = target.resized(axis, extent)
+        require_room(view, axis, target.shape[axis])
+    store(values.broadcast(value, target), view, None, None)
+
+
+def require_room(view: Tensor, axis: int, side: int) -> None:
+    """A view that is moved whole has the tile's length, or less if it is clamped."""
+    length, extent = view.shape[axis], view._extents[axis]
+    # An argument's side of 1 is known at compile time, and clamps a slice then.
+    is_clamped = view._memory.space == "global" and extent is not None and extent <= 1
+    cause = f"axis {axis} of {view!r} does not have the tile's {side} elements"
+    remedy = f"Slice it as in x[i : i + {side}]."
+    if extent is not None and extent != side and not is_clamped:
+        raise CompileError(cause, remedy)
+    if extent is None:
+        check(length <= side, f"{cause}: it has {{}}", remedy, length)
