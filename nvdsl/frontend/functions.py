@@ -60,7 +60,7 @@ class Traceable:
         self._rewritten: Any = None
 
     def _traceable(self) -> Callable[..., Any]:
-        entered = current().surroundings.entered
+        entered = current().python_state.entered
         if self not in entered:
             self._refuse_captured_arrays()
             entered.add(self)

@@ -12,8 +12,8 @@ from nvdsl.errors import CompileError, Place
 from nvdsl.frontend import unchecked_code
 from nvdsl.frontend.captured_state.guards import Guards
 from nvdsl.frontend.captured_state.holders import ArrayHolder
-from nvdsl.frontend.captured_state.walk import Captured
-from nvdsl.frontend.control_flow.state import Surroundings
+from nvdsl.frontend.captured_state.walk import CapturedState
+from nvdsl.frontend.control_flow.snapshots import PythonState
 from nvdsl.frontend.diagnosis import explained
 from nvdsl.ir.bindings import ir, new_context
 from nvdsl.ir.target import Target
@@ -66,15 +66,15 @@ class Tracer:
     def __init__(self, place: Place, roots: Iterable[Any]) -> None:
         self._place = place
         function, *arguments = list(roots) or [None]
-        self._captured = Captured(function, arguments)
+        self._captured = CapturedState(function, arguments)
 
     @contextlib.contextmanager
     def tracing(self, target: Target | None, symbols: Any, entry: Any) -> Iterator[Trace]:
         captured = self._captured
-        known = Surroundings(captured)
+        known = PythonState(captured)
         trace = Trace(target, symbols, entry, known)
         with explained(self._place, trace, known.reasons), trace.active():
-            with captured.arrays.watched(), unchecked_code.watched(captured.inquiring):
+            with captured.arrays.watched(), unchecked_code.watched(captured.type_testing_code):
                 yield trace
                 trace.require_innermost(trace.body)
                 known.check()

@@ -16,7 +16,7 @@ from typing import Any
 from nvdsl.errors import CompileError, Place
 from nvdsl.frontend.captured_state.holders import UNSET
 from nvdsl.frontend.captured_state.uses import Use, uses_in
-from nvdsl.frontend.control_flow.reach import Reach
+from nvdsl.frontend.control_flow.object_graph import ObjectGraph
 from nvdsl.language.core.values import Value
 from nvdsl.language.printing.printf import has_run_time_part
 
@@ -36,8 +36,8 @@ def watched(codes: set[CodeType]) -> Iterator[None]:
 
 def _on_event(frame: FrameType, event: str, argument: Any) -> Any:
     code, line = frame.f_code, frame.f_lineno
-    questions = uses_in(code).questions.get(line, ()) if event == "line" else ()
-    if any(_may_be_run_time(use, frame.f_locals) for use in questions):
+    type_tests = uses_in(code).type_tests.get(line, ()) if event == "line" else ()
+    if any(_may_be_run_time(use, frame.f_locals) for use in type_tests):
         raise CompileError(
             f"`{code.co_qualname}` asks which Python object a run-time value is",
             "Put @nv.func on it, or write isinstance() or == in place of type() or `is`.",
@@ -49,9 +49,9 @@ def _on_event(frame: FrameType, event: str, argument: Any) -> Any:
 def _may_be_run_time(operand: Use | None, variables: dict[str, Any]) -> bool:
     if operand and (value := _stored_at(operand, variables)) is not UNSET:
         return isinstance(value, Value)
-    reach = Reach(variables.items(), (), into_iterators=True)
-    held = (part for holder in reach.holders for part in holder.parts())
-    return has_run_time_part([*reach.objects.values(), *held])
+    graph = ObjectGraph(variables.items(), (), into_iterators=True)
+    held = (part for holder in graph.holders for part in holder.parts())
+    return has_run_time_part([*graph.objects.values(), *held])
 
 
 def _stored_at(use: Use, variables: dict[str, Any]) -> Any:

@@ -21,9 +21,9 @@ from nvdsl.ir.bindings import ir
 from nvdsl.ir.target import Target
 
 if TYPE_CHECKING:
-    from nvdsl.frontend.control_flow.state import Surroundings
+    from nvdsl.frontend.control_flow.snapshots import PythonState
     from nvdsl.host_program.memory import Queue
-    from nvdsl.language.core.affine import AffineExpr, Unknown
+    from nvdsl.language.core.affine import AffineExpr, Symbol
     from nvdsl.language.core.bounds import Region
     from nvdsl.language.core.checks import Check
     from nvdsl.language.core.in_place import Update
@@ -87,7 +87,7 @@ class Trace:
     symbols: Any
     entry: Any
     #: The front end's view of the Python objects that the function can reach.
-    surroundings: Surroundings
+    python_state: PythonState
     operations: int = 0
     #: Run when the function's body is done, for choices that depend on all of it.
     finishers: list[Callable[[], None]] = field(default_factory=list)
@@ -98,7 +98,7 @@ class Trace:
     constants: dict[tuple[DType, str], Scalar] = field(default_factory=dict)
     index_constants: dict[int, Any] = field(default_factory=dict)
     constant_data: dict[bytes, Any] = field(default_factory=dict)
-    deferred: dict[Unknown, Any] = field(default_factory=dict)
+    deferred: dict[Symbol, Any] = field(default_factory=dict)
 
     # Range analysis, and the checks that it could not remove.
     expressions: dict[Hashable, AffineExpr] = field(default_factory=dict)

@@ -12,7 +12,7 @@ from nvdsl.errors import CompileError
 from nvdsl.frontend.builtins import reductions
 from nvdsl.frontend.captured_state.implicit_calls import is_generated
 from nvdsl.frontend.control_flow.aliases import identity_is_unknown
-from nvdsl.frontend.control_flow.state import State, surroundings
+from nvdsl.frontend.control_flow.snapshots import Snapshot, python_state
 from nvdsl.ir.trace import current, tracing
 from nvdsl.language.core import arithmetic, ranges
 from nvdsl.language.core.values import Value, is_number
@@ -44,7 +44,7 @@ def _as_compared(method: str, left: Any, right: Any) -> tuple[Any, Any]:
 def equal(left: Any, right: Any) -> Any:
     left, right = _as_compared("__eq__", left, right)
     if _are_run_time_sequences(left, right):
-        return len(left) == len(right) and reductions.quantify(map(equal, left, right), False)
+        return len(left) == len(right) and reductions.any_or_all(map(equal, left, right), False)
     return left == right
 
 
@@ -82,7 +82,7 @@ def _contains(item: Any, items: Any) -> Any:
         )
         return between & ((item - start) % step == 0)
     if printf.has_run_time_part([item, items]) or isinstance(items, Value | Tensor):
-        return reductions.quantify((equal(item, candidate) for candidate in items), True)
+        return reductions.any_or_all((equal(item, candidate) for candidate in items), True)
     return item in items
 
 
@@ -105,7 +105,7 @@ def is_(left: Any, right: Any) -> bool:
     ):
         raise CompileError("`is` cannot compare run-time numbers", "Use ==.")
     if tracing():
-        surroundings().aliases.require_known(left, right)
+        python_state().aliases.require_known(left, right)
         if left is not right and _may_be_one_argument(left, right):
             raise CompileError(
                 "`is` cannot tell whether arrays that overlap were passed as one object",
@@ -133,8 +133,8 @@ _BY_NODE: dict[str, Function] = {
 }
 
 
-def compare(name: str, left: Any, right: Any, snapshot: Callable[[], State]) -> Any:
-    for alias in surroundings().aliases.by_identity():
+def compare(name: str, left: Any, right: Any, snapshot: Callable[[], Snapshot]) -> Any:
+    for alias in python_state().aliases.by_identity():
         if name[:2] != "Is" and (alias.holder.owner is left or alias.holder.owner is right):
             raise identity_is_unknown(alias.holder.owner)
     if name in ("In", "NotIn") and isinstance(right, Iterator):

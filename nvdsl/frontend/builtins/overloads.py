@@ -23,12 +23,12 @@ from nvdsl.language.printing import printf
 Function = Callable[..., Any]
 
 
-def _on_values(original: Function, substitute: Function) -> Function:
+def _on_values(original: Function, overload: Function) -> Function:
     """With only compile-time arguments, Python's own function gives the answer."""
 
     def dispatch(*arguments: Any, **options: Any) -> Any:
         if any(isinstance(argument, Value) for argument in arguments):
-            return substitute(*arguments, **options)
+            return overload(*arguments, **options)
         return original(*arguments, **options)
 
     return dispatch
@@ -182,6 +182,6 @@ _ALWAYS: dict[Any, Function] = {
 }
 
 #: By the original's identity, since not everything that can be called can be hashed.
-SUBSTITUTES = {id(original): substitute for original, substitute in _ALWAYS.items()} | {
-    id(original): _on_values(original, substitute) for original, substitute in _FOR_VALUES.items()
+OVERLOADS = {id(original): overload for original, overload in _ALWAYS.items()} | {
+    id(original): _on_values(original, overload) for original, overload in _FOR_VALUES.items()
 }

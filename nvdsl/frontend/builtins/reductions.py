@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from nvdsl.frontend.control_flow.branches import Branch
-from nvdsl.frontend.control_flow.generators import refuse_clean_up
-from nvdsl.frontend.control_flow.state import State
+from nvdsl.frontend.control_flow.generators import refuse_pending_cleanup
+from nvdsl.frontend.control_flow.snapshots import Snapshot
 from nvdsl.language.core import arithmetic, ranges
 from nvdsl.language.core.conversion import for_sum, truth
 from nvdsl.language.core.values import is_number
@@ -29,13 +29,13 @@ def is_reduction(function: Any) -> bool:
     return any(function is known for known in BY_NAME.values())
 
 
-def _folds() -> Any:
+def _loops() -> Any:
     # The helpers need the rewriter, which needs this module.
     return importlib.import_module("nvdsl.frontend.builtins.reduction_loops")
 
 
 def reduce(
-    snapshot: Callable[[], State], function: Function, *arguments: Any, **options: Any
+    snapshot: Callable[[], Snapshot], function: Function, *arguments: Any, **options: Any
 ) -> Any:
     if function in (min, max) and len(arguments) > 1:
         arguments = (arguments,)
@@ -46,7 +46,7 @@ def reduce(
     if len(arguments) == 1 and function in (any, all) and not options:
         if isinstance(arguments[0], Iterator):
             return short_circuit(arguments[0], function is any, snapshot)
-        return quantify(arguments[0], function is any)
+        return any_or_all(arguments[0], function is any)
     if arguments and function is sum:
         starts = {name: for_sum(start) for name, start in options.items()}
         return function(map(for_sum, arguments[0]), *map(for_sum, arguments[1:]), **starts)
@@ -81,10 +81,10 @@ def _in_a_loop(
     function: Function, loop: ranges.Range, term: Function, *rest: Any, **options: Any
 ) -> Any:
     if function is sum:
-        return _folds().total(loop, term, *rest, **options)
+        return _loops().total(loop, term, *rest, **options)
     if function in (any, all):
-        return _folds().search(loop, term, function is any, *rest, **options)
-    return _folds().extreme(loop, term, function, *rest, **options)
+        return _loops().search(loop, term, function is any, *rest, **options)
+    return _loops().extreme(loop, term, function, *rest, **options)
 
 
 def contains(loop: ranges.Range, matches: Function) -> Any:
@@ -100,11 +100,11 @@ def _extreme(function: Function, items: list[Any], key: Any = None, **options: A
     ranks = [rank for rank, _ in keyed]
     if not (printf.has_run_time_part(ranks) or any(map(dataclasses.is_dataclass, ranks))):
         return function(keyed, key=operator.itemgetter(0))[1]
-    better = functools.partial(_folds().better, is_max=function is max)
+    better = functools.partial(_loops().better, is_max=function is max)
     return functools.reduce(better, keyed)[1]
 
 
-def quantify(items: Iterable[Any], deciding: bool) -> Any:
+def any_or_all(items: Iterable[Any], deciding: bool) -> Any:
     """`any` or `all` of elements that cost nothing to look at."""
     result: Any = not deciding
     for item in items:
@@ -115,7 +115,7 @@ def quantify(items: Iterable[Any], deciding: bool) -> Any:
     return result
 
 
-def short_circuit(items: Iterator[Any], deciding: bool, snapshot: Callable[[], State]) -> Any:
+def short_circuit(items: Iterator[Any], deciding: bool, snapshot: Callable[[], Snapshot]) -> Any:
     """Each element is computed under a branch on the one before, as in `a or b or c`."""
     result: Any = not deciding
     branches = []
@@ -125,7 +125,7 @@ def short_circuit(items: Iterator[Any], deciding: bool, snapshot: Callable[[], S
             result = deciding
             break
         if not isinstance(holds, bool):
-            refuse_clean_up(items)
+            refuse_pending_cleanup(items)
             branch = Branch(holds if deciding else arithmetic.logical_not(holds), None, snapshot)
             branch.then()
             branch.results.append(deciding)

@@ -12,7 +12,7 @@ import numpy as np
 
 from nvdsl.errors import CompileError, Error
 from nvdsl.frontend.control_flow.aliases import identity_is_unknown
-from nvdsl.frontend.control_flow.state import surroundings
+from nvdsl.frontend.control_flow.snapshots import python_state
 from nvdsl.frontend.diagnosis import translated
 from nvdsl.ir.trace import current, tracing
 from nvdsl.language.core.ranges import Range
@@ -54,7 +54,7 @@ def _hasattr(value: Any, name: str, /) -> bool:
 
 
 def _id(value: Any, /) -> int:
-    if id(value) in surroundings().aliases.copies:
+    if id(value) in python_state().aliases.copies:
         raise identity_is_unknown(value)
     return id(value)
 
@@ -72,7 +72,7 @@ def _of_an_object(function: Any) -> Any:
 
 
 def _get_logger(name: str | None = None) -> logging.Logger:
-    surroundings().captured.watch(logger := logging.getLogger(name))
+    python_state().captured.watch(logger := logging.getLogger(name))
     return logger
 
 
@@ -101,7 +101,7 @@ class Catchable:
     ) -> None:
         if raised is None or isinstance(raised, Error) or not tracing():
             return
-        reasons = surroundings().reasons
+        reasons = python_state().reasons
         if self._has_jumped():
             raise CompileError(
                 f"{raised!r} is raised on the way out of a `return`, `break` or `continue`",

@@ -29,11 +29,11 @@ def follow(walk: Worklist, function: FunctionType, blame: Blame) -> None:
     at = functools.partial(walk.blame_for, function, blame=blame)
     spaces.field(function, "__code__", function.__name__)
     _use_defaults(walk, function, blame)
-    walk.senses_absence |= uses.senses_absence
+    walk.handles_missing |= uses.handles_missing
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     if at(0) and package_of(function) != "nvdsl" and not any(name[0] == "@" for name in cells):
-        walk.functions[id(function)] = uses.inspects
-        walk.inquiring |= uses.inquiring
+        walk.functions[id(function)] = uses.introspects
+        walk.type_testing_code |= uses.type_testing_code
     walk.mention(uses.stored, None)
     for attribute, line in uses.attributes.items():
         walk.mention([attribute], at(line))

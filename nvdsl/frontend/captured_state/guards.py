@@ -12,7 +12,7 @@ from nvdsl.frontend.captured_state.holders import (
     FieldsHolder,
     NamesHolder,
 )
-from nvdsl.frontend.captured_state.walk import Captured
+from nvdsl.frontend.captured_state.walk import CapturedState
 
 _CHECK = """
 def hold():
@@ -26,20 +26,20 @@ def hold():
 
 
 class Guards:
-    def __init__(self, captured: Captured) -> None:
+    def __init__(self, captured: CapturedState) -> None:
         self._contents = [(holder, holder.read()) for holder in captured.guarded()]
         #: Every launch calls this.
         self.hold: Callable[[], bool] = self._hold_at_first
 
     def _hold_at_first(self) -> bool:
-        self.hold = self._written_out()
+        self.hold = self._compile()
         return self.hold()
 
     def _compare(self) -> bool:
         """The whole answer: a name may be bound to a new object that is just like the old one."""
         return all(holder.holds(contents) for holder, contents in self._contents)
 
-    def _written_out(self) -> Callable[[], bool]:
+    def _compile(self) -> Callable[[], bool]:
         """One expression that says whether all is the very same, at a third of a loop's cost."""
         objects: dict[str, Any] = {}
 

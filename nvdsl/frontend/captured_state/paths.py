@@ -67,8 +67,8 @@ def library_attribute(
                 walk.namespaces.table(vars(module), label).watch(name)
             else:
                 _watch_path(walk, module, path, label)
-        is_own_affair = not (isinstance(value, ModuleType) or id(value) in REFUSED)
-        walk.use(value, path[1:], f"{label}.{name}", None if is_own_affair else blame)
+        is_internal = not (isinstance(value, ModuleType) or id(value) in REFUSED)
+        walk.use(value, path[1:], f"{label}.{name}", None if is_internal else blame)
 
 
 def _item(walk: Worklist, value: Any, key: Any, label: str) -> tuple[Any] | None:

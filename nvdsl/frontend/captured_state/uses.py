@@ -20,8 +20,8 @@ _ATTRIBUTE_STORES = ("STORE_ATTR", "DELETE_ATTR")
 _GLOBAL_USES = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _BY_NAME = ("getattr", "hasattr")
-_INSPECTING = {"isinstance", "type", "id", "is_", "is_not", "isscalar", "getLogger"}
-_SENSING = {*_BY_NAME, "vars", "dir", "__dict__", "suppress", "__exit__", "__getattr__"}
+_INTROSPECTING = {"isinstance", "type", "id", "is_", "is_not", "isscalar", "getLogger"}
+_HANDLING_MISSING = {*_BY_NAME, "vars", "dir", "__dict__", "suppress", "__exit__", "__getattr__"}
 
 
 class Use(NamedTuple):
@@ -44,13 +44,13 @@ class Uses:
     #: A module, with a dot for each level of a relative import; then a name that is taken from it.
     imports: list[Use] = field(default_factory=list)
     #: Whether the code can tell that an attribute is missing, and go on.
-    senses_absence: bool = False
+    handles_missing: bool = False
     #: Whether it asks what an object is, which a stand-in would answer wrongly.
-    inspects: bool = False
+    introspects: bool = False
     #: By line, the operands of its own `type(x)` and `x is True`. None is one that is computed.
-    questions: dict[int, list[Use | None]] = field(default_factory=dict)
-    #: The code that has such questions.
-    inquiring: set[CodeType] = field(default_factory=set)
+    type_tests: dict[int, list[Use | None]] = field(default_factory=dict)
+    #: The code that has such type_tests.
+    type_testing_code: set[CodeType] = field(default_factory=set)
 
     def add_local(self, use: Use) -> None:
         self.locals.append(use)
@@ -115,7 +115,7 @@ def _named_attribute(steps: list[_Step], at: int) -> str:
     return name if type(name) is str and _is_constant_argument(steps, at) else ANY
 
 
-def _questions(steps: list[_Step]) -> dict[int, list[Use | None]]:
+def _type_tests(steps: list[_Step]) -> dict[int, list[Use | None]]:
     found: dict[int, list[Use | None]] = {}
     #: By where it ends, each path from a local variable, and where it starts.
     operands = {}
@@ -140,8 +140,8 @@ def _questions(steps: list[_Step]) -> dict[int, list[Use | None]]:
 def uses_in(code: CodeType) -> Uses:
     """Those of the functions that it defines are included."""
     uses, steps, at = Uses(), _steps(code), 0
-    uses.questions = _questions(steps)
-    uses.inquiring = {code} if uses.questions else set()
+    uses.type_tests = _type_tests(steps)
+    uses.type_testing_code = {code} if uses.type_tests else set()
     closed = {*code.co_cellvars, *code.co_freevars}
 
     def list_for(step: _Step) -> Any:
@@ -181,17 +181,19 @@ def uses_in(code: CodeType) -> Uses:
             uses.imports += [Use(module, path, step.line) for path in paths]
         elif step.op == "MATCH_CLASS":
             uses.attributes |= dict.fromkeys((*steps[at - 2].value, "__match_args__"), step.line)
-            uses.senses_absence = True
+            uses.handles_missing = True
         elif step.op == "PUSH_EXC_INFO" and steps[at].op != "WITH_EXCEPT_START":
-            uses.senses_absence = True
+            uses.handles_missing = True
         elif step.op == "CONTAINS_OP" or (step.op == "COMPARE_OP" and step.value in ("==", "!=")):
             if steps[at - 2].op not in _CONSTANT_LOADS or steps[at - 1].joins:
                 uses.attributes[COMPARED] = step.line
         elif step.op == "IS_OP":
-            uses.inspects |= steps[at - 2][:2] != ("LOAD_CONST", None)
-        uses.inspects |= step.op.startswith("MATCH")
-    uses.senses_absence |= code.co_name in _SENSING or not _SENSING.isdisjoint(code.co_names)
-    uses.inspects |= uses.senses_absence or not _INSPECTING.isdisjoint(code.co_names)
+            uses.introspects |= steps[at - 2][:2] != ("LOAD_CONST", None)
+        uses.introspects |= step.op.startswith("MATCH")
+    uses.handles_missing |= code.co_name in _HANDLING_MISSING or not _HANDLING_MISSING.isdisjoint(
+        code.co_names
+    )
+    uses.introspects |= uses.handles_missing or not _INTROSPECTING.isdisjoint(code.co_names)
     for inner in (uses_in(c) for c in code.co_consts if isinstance(c, CodeType)):
         for use in inner.cells:
             (uses.cells.append if use.variable in code.co_freevars else uses.add_local)(use)
@@ -199,9 +201,9 @@ def uses_in(code: CodeType) -> Uses:
         uses.imports += inner.imports
         uses.stored |= inner.stored
         uses.attributes |= inner.attributes
-        uses.senses_absence |= inner.senses_absence
-        uses.inspects |= inner.inspects
-        uses.inquiring |= inner.inquiring
+        uses.handles_missing |= inner.handles_missing
+        uses.introspects |= inner.introspects
+        uses.type_testing_code |= inner.type_testing_code
     for listed in uses.globals, uses.cells, uses.locals:
         listed[:] = {use[:2]: use for use in reversed(listed)}.values()
     return uses

@@ -37,7 +37,7 @@ class Argument(NamedTuple):
     is_class: bool = False
 
 
-class Captured(Worklist):
+class CapturedState(Worklist):
     def __init__(
         self, function: Any = None, arguments: Iterable[Argument] = (), read: Iterable[Any] = ()
     ) -> None:
@@ -45,38 +45,40 @@ class Captured(Worklist):
         #: What each holder held when it was found.
         self.holders: dict[Holder, Contents] = {}
         #: What only running the code has shown: a method of this class, and its arguments.
-        self._learnt: list[tuple[Any, ...]] = []
+        self._discovered: list[tuple[Any, ...]] = []
         self._arguments = list(arguments)
         if function is not None:
             self._start(function, self._arguments)
             self._walk()
 
     @property
-    def inspects(self) -> bool:
+    def introspects(self) -> bool:
         """Whether code that is not rewritten asks what an object is."""
         undecorated = self.functions.keys() - self.decorated
         return bool(self.models) or any(map(self.functions.get, undecorated))
 
     def guarded(self) -> list[Holder]:
         """A launch need not look at random numbers, nor for attributes that nothing could miss."""
-        ignored = (GeneratorHolder,) if self.senses_absence else (GeneratorHolder, AttributesHolder)
+        ignored = (
+            (GeneratorHolder,) if self.handles_missing else (GeneratorHolder, AttributesHolder)
+        )
         return [holder for holder in self.holders if not isinstance(holder, ignored)]
 
-    def again(self) -> Captured:
+    def again(self) -> CapturedState:
         """The same walk over what is there now."""
-        captured = Captured(self.entry, self._arguments, self.arrays.read)
-        for step, *arguments in self._learnt:
+        captured = CapturedState(self.entry, self._arguments, self.arrays.read)
+        for step, *arguments in self._discovered:
             step(captured, *arguments)
         return captured
 
     def watch(self, logger: logging.Logger) -> None:
         """For one that the code asks for by name."""
-        self._learnt.append((Captured.watch, logger))
+        self._discovered.append((CapturedState.watch, logger))
         self.use(logger, (), logger.name, None)
         self._walk()
 
     def call(self, model: Any, place: Place) -> None:
-        self._learnt.append((Captured.call, model, place))
+        self._discovered.append((CapturedState.call, model, place))
         label = self.models.get(id(model), "")
         # PyTorch's own code may call any layer inside.
         for name, part in model.named_modules() if is_torch_module(type(model)) else [("", model)]:

@@ -55,12 +55,12 @@ class Worklist:
         self.objects: dict[int, Any] = {}
         #: The names that Python fills in at first use: cached properties.
         self.cached_names: set[str] = set()
-        self.senses_absence = False
+        self.handles_missing = False
         self.arrays = CapturedArrays(read)
         #: The user's own functions, by id, and whether each introspects objects.
         self.functions: dict[int, bool] = {}
         #: Of those functions' code, what asks for a type or tests `is True`.
-        self.inquiring: set[CodeType] = set()
+        self.type_testing_code: set[CodeType] = set()
         #: The labels of models, by id. What calling one runs is followed only if it is called.
         self.models: dict[int, str] = {}
         #: The ids of the functions under one of nvdsl's decorators.

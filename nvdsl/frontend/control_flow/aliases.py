@@ -85,10 +85,10 @@ class Aliases:
             return
         alias = self.table.get(id(left))
         # Of an immutable copy, such as a view, the originals are not recorded.
-        is_untold = any(
+        is_unrecorded = any(
             id(x) in self.copies and not self.copies[id(x)].is_mutable for x in (left, right)
         )
-        if is_untold or (alias and id(right) in alias.others):
+        if is_unrecorded or (alias and id(right) in alias.others):
             raise identity_is_unknown(left)
 
     def _refusal(self, alias: Alias, cause: str, remedy: str) -> CompileError:
@@ -144,10 +144,10 @@ class Merge:
     def _unflatten(
         self, treedef: TreeDef, mlir: Iterator[Any], originals: Iterator[list[Any]]
     ) -> Any:
-        if not isinstance(treedef, NodeDef) or treedef.is_one_object:
+        if not isinstance(treedef, NodeDef) or treedef.keeps_identity:
             return treedef.unflatten(mlir)
         made = treedef.node.unflatten(
-            [self._unflatten(member, mlir, originals) for member in treedef.members]
+            [self._unflatten(child, mlir, originals) for child in treedef.children]
         )
         if treedef.is_mutable:
             made = self._made.setdefault(tuple(map(id, next(originals))), made)
@@ -205,11 +205,11 @@ def _others(table: Table, value: Any) -> frozenset[int]:
 
 
 def _copies(treedef: TreeDef, sources: list[TreeDef | None]) -> Iterator[list[Any]]:
-    if not isinstance(treedef, NodeDef) or treedef.is_one_object:
+    if not isinstance(treedef, NodeDef) or treedef.keeps_identity:
         return
-    count = len(treedef.members)
-    groups = [s if isinstance(s, NodeDef) and len(s.members) == count else None for s in sources]
-    for position, member in enumerate(treedef.members):
-        yield from _copies(member, [group and group.members[position] for group in groups])
+    count = len(treedef.children)
+    groups = [s if isinstance(s, NodeDef) and len(s.children) == count else None for s in sources]
+    for position, child in enumerate(treedef.children):
+        yield from _copies(child, [group and group.children[position] for group in groups])
     if treedef.is_mutable:
         yield [group and group.example for group in groups]

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from nvdsl.errors import CompileError
 from nvdsl.frontend.captured_state.holders import UNSET, AttributesHolder, CellHolder
 from nvdsl.frontend.control_flow.aliases import Merge, Path, Table
-from nvdsl.frontend.control_flow.state import Slot, State, surroundings
+from nvdsl.frontend.control_flow.snapshots import Slot, Snapshot, python_state
 from nvdsl.frontend.rewrite.liveness import Site
 from nvdsl.frontend.rewrite.syntax import RESULT, RETURNED, is_flag
 from nvdsl.ir.builder import create, poison
 from nvdsl.ir.trace import Scope, current, user_place
-from nvdsl.language.core.bounds import note_choice
+from nvdsl.language.core.bounds import record_select
 from nvdsl.language.core.conversion import truth
 from nvdsl.language.core.pytrees import sketch
 from nvdsl.language.core.treedefs import Mismatch, TreeDef, join, treedef_of
@@ -37,7 +37,7 @@ def leave_unset(slot: Slot, cause: str, remedy: str) -> None:
         part = "the attribute" if isinstance(slot.holder, AttributesHolder) else "an element of"
         raise CompileError(f"{part} `{slot.name}` {cause}", remedy)
     slot.set(UNSET)
-    surroundings().reasons[slot.name] = cause, remedy, user_place()
+    python_state().reasons[slot.name] = cause, remedy, user_place()
 
 
 def leave_mismatched(slot: Slot, first: Any, second: Any) -> None:
@@ -51,7 +51,7 @@ def leave_mismatched(slot: Slot, first: Any, second: Any) -> None:
 class Branch:
     """Driven as `if b.then(): ...`, `if b.otherwise(): ...`, `b.end()`."""
 
-    def __init__(self, subject: Any, site: Site | None, snapshot: Callable[[], State]) -> None:
+    def __init__(self, subject: Any, site: Site | None, snapshot: Callable[[], Snapshot]) -> None:
         self.subject = subject
         self._condition = truth(subject)
         self._is_static = isinstance(self._condition, bool)
@@ -64,7 +64,7 @@ class Branch:
         if self._is_static:
             return bool(self._condition)
         current().count(_BRANCH_COST)
-        self._state = self._snapshot()
+        self._before = self._snapshot()
         self._operation = create("scf.if", [raw(self._condition)], regions=2)
         return self._begin_arm()
 
@@ -81,13 +81,13 @@ class Branch:
 
     def _end_arm(self) -> None:
         current().leave(self._scope)
-        variables = self._state.variables
+        variables = self._before.variables
         has_returned, has_skipped = (
             flag in variables and variables[flag].get() is True
             for flag in (RETURNED, self._site and self._site.skip_flag)
         )
-        changes, aliases = self._state.changes(), surroundings().aliases.table
-        self._state.undo()
+        changes, aliases = self._before.changes(), python_state().aliases.table
+        self._before.undo()
         self._arms.append(
             _Arm(self._scope, changes, aliases, has_returned, has_returned or has_skipped)
         )
@@ -109,10 +109,10 @@ class Branch:
         paths = [self._path(position, held) for position in (0, 1)]
         joined = {slot: self._join(slot, held[slot], paths) for slot in held}
         treedefs = {slot: treedef for slot, treedef in joined.items() if treedef}
-        merge = Merge(surroundings().aliases, treedefs, paths)
+        merge = Merge(python_state().aliases, treedefs, paths)
         merged = merge.unflatten(iter(self._yield(treedefs, paths)))
         for key, value in merged.items():
-            note_choice(value, self._condition, *held[key])
+            record_select(value, self._condition, *held[key])
             if key is not None:
                 key.set(value)
         for slot in dead:
@@ -133,7 +133,7 @@ class Branch:
             and not (slot and arm.has_returned and self._dies_with_return(slot))
         }
         if in_place:
-            self._state.undo()
+            self._before.undo()
         return Path(treedefs, arm.aliases)
 
     def _join(self, slot: Slot | None, held: list[Any], paths: list[Path]) -> TreeDef | None:
@@ -151,7 +151,7 @@ class Branch:
                 return None
         present = [treedef for path in paths if (treedef := path.treedefs.get(slot))]
         if len(present) < 2:
-            return present[0].detached(self._state) if present else None
+            return present[0].live_out(self._before) if present else None
         try:
             return join(*present)
         except Mismatch:

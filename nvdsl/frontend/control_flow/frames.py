@@ -10,14 +10,14 @@ from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.frontend.builtins import comparisons, reductions, subscripts
-from nvdsl.frontend.builtins.overloads import SUBSTITUTES
+from nvdsl.frontend.builtins.overloads import OVERLOADS
 from nvdsl.frontend.builtins.stand_ins import Catchable
 from nvdsl.frontend.captured_state.holders import UNSET, CellHolder
 from nvdsl.frontend.control_flow import loops
 from nvdsl.frontend.control_flow.aliases import clock
 from nvdsl.frontend.control_flow.branches import Branch
-from nvdsl.frontend.control_flow.reach import Reach
-from nvdsl.frontend.control_flow.state import Slot, State, surroundings
+from nvdsl.frontend.control_flow.object_graph import ObjectGraph
+from nvdsl.frontend.control_flow.snapshots import Slot, Snapshot, python_state
 from nvdsl.frontend.rewrite.liveness import Site
 from nvdsl.frontend.rewrite.plain_functions import Checks
 from nvdsl.frontend.rewrite.syntax import FRAME
@@ -40,12 +40,14 @@ def _variables(code: CodeType) -> tuple[str, ...]:
 
 
 class Frame(Checks):
-    """`probe` is a closure over every variable of the function, and `own` names its locals."""
+    """`closure` is a closure over every variable of the function, and `own` names its locals."""
 
-    def __init__(self, sites: Sequence[Site], probe: FunctionType, own: tuple[str, ...]) -> None:
+    def __init__(self, sites: Sequence[Site], closure: FunctionType, own: tuple[str, ...]) -> None:
         self._sites, self._own = sites, own
-        self._cells = dict(zip(probe.__code__.co_freevars, probe.__closure__ or (), strict=True))
-        self._known, self._since = surroundings(), next(clock)
+        self._cells = dict(
+            zip(closure.__code__.co_freevars, closure.__closure__ or (), strict=True)
+        )
+        self._python, self._since = python_state(), next(clock)
         self._statement: Site | None = None
         self._choices: list[Branch] = []
         self._unset_at_jumps: dict[str, set[str]] = {}
@@ -61,25 +63,25 @@ class Frame(Checks):
     def set(self, name: str, value: Any) -> None:
         self._slot(name).set(value)
 
-    def snapshot(self, used: Iterable[str]) -> State:
-        return State(self._cells, self._own, used, {})
+    def snapshot(self, used: Iterable[str]) -> Snapshot:
+        return Snapshot(self._cells, self._own, used, {})
 
-    def _snapshot_in_expression(self, used: Iterable[str] | None = None) -> State:
+    def _snapshot_in_expression(self, used: Iterable[str] | None = None) -> Snapshot:
         """A lambda or a comprehension has variables of its own."""
         running = next(f for f in current().frames() if FRAME in _variables(f.f_code))
         others = {n: v for n, v in running.f_locals.items() if n[0] not in "@."}
         if FRAME not in running.f_code.co_freevars:
             others = {n: v for n, v in others.items() if n not in self._cells}
             used = self._statement.used if used is None and self._statement else used
-        return State(self._cells, self._own, used or (), others)
+        return Snapshot(self._cells, self._own, used or (), others)
 
     # Aliases
 
     def at(self, site: int) -> None:
         """Called as each statement starts."""
         self._statement = self._sites[site]
-        if self._known.aliases.table:
-            self._known.aliases.check()
+        if self._python.aliases.table:
+            self._python.aliases.check()
             self._forget_dead_aliases()
 
     def _live(self, is_in_statement: bool) -> list[tuple[str, Any]]:
@@ -90,7 +92,7 @@ class Frame(Checks):
         return [*cells, ("", self.iterators)]
 
     def _forget_dead_aliases(self) -> None:
-        aliases, captured = self._known.aliases, self._known.captured.objects
+        aliases, captured = self._python.aliases, self._python.captured.objects
         roots = own = self._live(is_in_statement=False)
         for running in current().frames():
             code = running.f_code
@@ -99,18 +101,18 @@ class Frame(Checks):
                 roots = roots if frame is self else roots + frame._live(is_in_statement=True)
             elif not is_own_file(code.co_filename):
                 roots = roots + list(running.f_locals.items())
-        reach = Reach(roots, captured, into_iterators=True)
+        graph = ObjectGraph(roots, captured, into_iterators=True)
         # A caller's unfinished expression may hold what was merged before this call began.
         aliases.keep(
             lambda key: bool(
-                key in reach.objects
+                key in graph.objects
                 or key in captured
                 or aliases.table[key].since < self._since
-                or reach.untracked
+                or graph.untracked
             )
         )
         if suspects := aliases.by_identity():
-            visible = Reach(own, captured).objects.keys() | captured.keys()
+            visible = ObjectGraph(own, captured).objects.keys() | captured.keys()
             for alias in suspects:
                 if id(alias.holder.owner) in visible and alias.others & visible:
                     raise aliases.refuse_both_names(alias)
@@ -143,7 +145,7 @@ class Frame(Checks):
     def while_loop(self, site: int, is_unrolled: bool) -> Iterator[Any]:
         if is_unrolled:
             return loops.unrolled(self, self._sites[site], itertools.repeat(None))
-        return loops.OpenLoop(self, self._sites[site]).rounds()
+        return loops.WhileLoop(self, self._sites[site]).trace_body()
 
     def watch_jumps(self, loop: str) -> Any:
         """Returns a set that gathers the variables which a jump in this loop leaves unset."""
@@ -212,7 +214,7 @@ class Frame(Checks):
     def callee(self, function: Any) -> Any:
         if reductions.is_reduction(function):
             return functools.partial(reductions.reduce, self._snapshot_in_expression, function)
-        return SUBSTITUTES.get(id(function)) or super().callee(function)
+        return OVERLOADS.get(id(function)) or super().callee(function)
 
     def reduce_generated(self, function: Any, /, *arguments: Any, **options: Any) -> Any:
         return reductions.reduce_generated(self.callee(function), function, *arguments, **options)

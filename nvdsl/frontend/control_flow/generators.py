@@ -8,14 +8,14 @@ from types import GeneratorType
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.frontend.control_flow.reach import Reach
-from nvdsl.frontend.control_flow.state import surroundings
+from nvdsl.frontend.control_flow.object_graph import ObjectGraph
+from nvdsl.frontend.control_flow.snapshots import python_state
 
 
-def refuse_clean_up(items: Iterator[Any]) -> None:
+def refuse_pending_cleanup(items: Iterator[Any]) -> None:
     """Call it where a run-time value decides whether the next item is taken."""
-    reach = Reach([("", items)], surroundings().captured.objects, into_iterators=True)
-    for part in reach.objects.values():
+    graph = ObjectGraph([("", items)], python_state().captured.objects, into_iterators=True)
+    for part in graph.objects.values():
         if isinstance(part, GeneratorType) and _waits_under_a_handler(part):
             part.close()  # Or its clean-up would run after the trace.
             raise CompileError(

@@ -15,8 +15,8 @@ from nvdsl.errors import CompileError
 from nvdsl.frontend.captured_state.holders import UNSET
 from nvdsl.frontend.control_flow.aliases import Merge, Path
 from nvdsl.frontend.control_flow.branches import Branch, leave_mismatched, leave_unset
-from nvdsl.frontend.control_flow.generators import refuse_clean_up
-from nvdsl.frontend.control_flow.state import Slot, surroundings
+from nvdsl.frontend.control_flow.generators import refuse_pending_cleanup
+from nvdsl.frontend.control_flow.snapshots import Slot, python_state
 from nvdsl.frontend.rewrite.liveness import Site
 from nvdsl.frontend.rewrite.syntax import RESULT, is_flag
 from nvdsl.ir.bindings import ir
@@ -65,7 +65,7 @@ def unrolled(frame: Frame, site: Site, items: Any) -> Iterator[Any]:
         if frame.get(stop) is True:
             break
         if frame.get(stop) is not False:
-            refuse_clean_up(remaining)
+            refuse_pending_cleanup(remaining)
     for guard in reversed(guards):
         guard.end()
     frame.iterators.pop()
@@ -76,22 +76,22 @@ def over_range(frame: Frame, site: Site, loop: Range) -> Iterator[Any]:
     start, stop, step = loop.start, loop.stop, loop.step
     require(step != 0, "range() got a step of 0")
 
-    def goes_on(counter: Any) -> Any:
+    def in_range(counter: Any) -> Any:
         return where(step > 0, counter < stop, counter > stop)
 
-    runs = goes_on(start)
+    runs = in_range(start)
     if runs is False:
         return
-    exports = runs is True and any(
+    needs_live_outs = runs is True and any(
         site.needs(name) and frame.get(name) is UNSET for name in site.assigned if not is_flag(name)
     )
-    if isinstance(step, int) and 0 < step < 2**31 and not (site.flags.can_stop or exports):
-        yield from _CountedLoop(frame, site, loop).rounds()
+    if isinstance(step, int) and 0 < step < 2**31 and not (site.flags.can_stop or needs_live_outs):
+        yield from _ForLoop(frame, site, loop).trace_body()
         return
     # This loop tests at its end, so that after it, Python's variables are those of the last round.
     guard = Branch(runs, site, functools.partial(frame.snapshot, site.used))
     guard.then()
-    yield from OpenLoop(frame, site, loop, goes_on).rounds()
+    yield from WhileLoop(frame, site, loop, in_range).trace_body()
     guard.otherwise()
     guard.end()
 
@@ -100,17 +100,17 @@ class _Loop:
     def __init__(self, frame: Frame, site: Site, loop: Range | None) -> None:
         assert site.flags is not None
         self._frame, self._site, self._range, self._flags = frame, site, loop, site.flags
-        self._state = frame.snapshot(site.used)
+        self._before = frame.snapshot(site.used)
         self._carried: dict[Slot, TreeDef] = {}
         self._mismatched: dict[Slot, tuple[Any, Any]] = {}
         for name in sorted(site.assigned):
-            slot = self._state.variables.get(name)
+            slot = self._before.variables.get(name)
             if slot and self._must_carry(slot) and (value := slot.get()) is not UNSET:
-                self._carried[slot] = treedef_of(value).opened()
+                self._carried[slot] = treedef_of(value).loop_carried()
                 # To expect that `acc += a @ b` changes the sum saves a trace of the main loop.
                 if isinstance(value, PytreeNode) and value._is_mutable:
-                    total = self._state.attributes_of(value)[0]
-                    self._carried[total] = treedef_of(total.get()).opened()
+                    total = self._before.attributes_of(value)[0]
+                    self._carried[total] = treedef_of(total.get()).loop_carried()
 
     def _must_carry(self, slot: Slot) -> bool:
         name = slot.variable
@@ -124,17 +124,17 @@ class _Loop:
         raise NotImplementedError
 
     def _close(
-        self, scope: Scope, counter: Any, carried: list[Any], exported: list[Any]
+        self, scope: Scope, counter: Any, carried: list[Any], live_out: list[Any]
     ) -> list[Any]:
-        """Ends the body, and returns what `carried` and `exported` are after the loop."""
+        """Ends the body, and returns what `carried` and `live_out` are after the loop."""
         raise NotImplementedError
 
     _operation: Any
-    _can_export = False
+    _has_live_outs = False
     _counter_type: types.DType = types.i64
 
-    def rounds(self) -> Iterator[Any]:
-        trace, aliases = current(), surroundings().aliases
+    def trace_body(self) -> Iterator[Any]:
+        trace, aliases = current(), python_state().aliases
         # How each trace of the body has ended. Any of these may lead to a round.
         ends: list[Path] = []
         for _ in range(_MAX_TRACES):
@@ -146,19 +146,19 @@ class _Loop:
             scope, arguments = trace.enter(body), iter(body.arguments)
             counter = self._counter(next(arguments)) if self._range is not None else None
             merge = self._merge(self._carried, start, ends)
-            entered, pattern = merge.unflatten(arguments), merge.pattern(self._state)
+            entered, pattern = merge.unflatten(arguments), merge.pattern(self._before)
             self._assign(entered, merge)
             unset_at_jumps = self._frame.watch_jumps(self._flags.stop)
             yield self._range.item(counter) if self._range is not None else None
             trace.leave(scope)
             self._stopped = self._frame.get(self._flags.stop)
-            final = before | self._state.changes()
+            final = before | self._before.changes()
             treedefs = {slot: treedef_of(value) for slot, value in final.items()}
             ends.append(Path(treedefs, aliases.table))
-            self._state.undo()
+            self._before.undo()
             if (
-                self._settle(final, treedefs)
-                and self._merge(self._carried, start, ends).pattern(self._state) == pattern
+                self._widen(final, treedefs)
+                and self._merge(self._carried, start, ends).pattern(self._before) == pattern
             ):
                 break
             self._operation.erase()
@@ -167,13 +167,13 @@ class _Loop:
                 "the types in this loop do not settle", "Convert its variables explicitly."
             )
         _refuse_stale_locals(self._carried, scope)
-        exported = self._exports(final, treedefs, unset_at_jumps)
+        live_out = self._live_outs(final, treedefs, unset_at_jumps)
         with trace.inside(scope):
             flattened = [
                 [m for s, treedef in group.items() for m in treedef.flatten(treedefs[s])]
-                for group in (self._carried, exported)
+                for group in (self._carried, live_out)
             ]
-        merge = self._merge(self._carried | exported, start, ends)
+        merge = self._merge(self._carried | live_out, start, ends)
         after = merge.unflatten(iter(self._close(scope, counter, *flattened)))
         # A variable that only a compile-time branch would have assigned stays what it was.
         kept = {s: before[s] for s in entered if final[s] is entered[s]}
@@ -184,7 +184,7 @@ class _Loop:
         self, treedefs: dict[Slot, TreeDef], start: dict[Slot, TreeDef], ends: list[Path]
     ) -> Merge:
         paths = [Path({**start, **end.treedefs}, end.table) for end in ends]
-        return Merge(surroundings().aliases, treedefs, [Path(start, self._state.aliases), *paths])
+        return Merge(python_state().aliases, treedefs, [Path(start, self._before.aliases), *paths])
 
     def _counter(self, mlir: Any) -> Any:
         assert self._range is not None
@@ -202,7 +202,7 @@ class _Loop:
             slot.set(UNSET) if is_explained else leave_mismatched(slot, *pair)
         merge.finish()
 
-    def _settle(self, final: dict[Slot, Any], treedefs: dict[Slot, TreeDef]) -> bool:
+    def _widen(self, final: dict[Slot, Any], treedefs: dict[Slot, TreeDef]) -> bool:
         """Widens what is carried to hold what the body left. Returns whether nothing had to."""
         settled = True
         for slot, value in final.items():
@@ -221,29 +221,29 @@ class _Loop:
                 settled = False
         return settled
 
-    def _exports(
+    def _live_outs(
         self, final: dict[Slot, Any], treedefs: dict[Slot, TreeDef], unset_at_jumps: set[str]
     ) -> dict[Slot, TreeDef]:
         """What the body sets that was not carried into it, and that the code after it needs."""
-        exported = {}
+        live_out = {}
         for slot, value in final.items():
             name = slot.variable
             if slot in self._carried or slot in self._mismatched or value is UNSET:
                 continue
             if name and (name == self._flags.skip or not self._site.needs(name)):
                 continue
-            if name and self._can_export and (name not in unset_at_jumps or name == RESULT):
-                exported[slot] = treedefs[slot].detached(self._state)
+            if name and self._has_live_outs and (name not in unset_at_jumps or name == RESULT):
+                live_out[slot] = treedefs[slot].live_out(self._before)
             elif slot.get() is UNSET:
                 leave_unset(
                     slot,
                     "is set only inside a run-time loop, which may end before it sets it",
                     "Give it a value before the loop.",
                 )
-        return exported
+        return live_out
 
 
-class _CountedLoop(_Loop):
+class _ForLoop(_Loop):
     def _open(self, initial: list[Any]) -> Any:
         loop = self._range
         assert loop is not None
@@ -257,27 +257,27 @@ class _CountedLoop(_Loop):
         return self._operation.regions[0].blocks.append(bounds[0].type, *results)
 
     def _close(
-        self, scope: Scope, counter: Any, carried: list[Any], exported: list[Any]
+        self, scope: Scope, counter: Any, carried: list[Any], live_out: list[Any]
     ) -> list[Any]:
         with current().inside(scope):
             create("scf.yield", carried)
         return list(self._operation.results)
 
 
-class OpenLoop(_Loop):
+class WhileLoop(_Loop):
     """Runs its body at least once, and then until the stop flag is set or the range is done."""
 
-    _can_export = True
+    _has_live_outs = True
 
     def __init__(
         self,
         frame: Frame,
         site: Site,
         loop: Range | None = None,
-        goes_on: Callable[[Any], Any] | None = None,
+        in_range: Callable[[Any], Any] | None = None,
     ) -> None:
         super().__init__(frame, site, loop)
-        self._goes_on = goes_on
+        self._in_range = in_range
 
     def _open(self, initial: list[Any]) -> Any:
         self._initial = (
@@ -289,7 +289,7 @@ class OpenLoop(_Loop):
         return self._operation.regions[0].blocks.append(*(value.type for value in self._initial))
 
     def _close(
-        self, scope: Scope, counter: Any, carried: list[Any], exported: list[Any]
+        self, scope: Scope, counter: Any, carried: list[Any], live_out: list[Any]
     ) -> list[Any]:
         trace = current()
         with trace.inside(scope):
@@ -297,15 +297,15 @@ class OpenLoop(_Loop):
             if self._range is None:
                 # MLIR would delete a loop that writes nothing, even one that never ends.
                 intrinsic("llvm.sideeffect", [])
-            if self._range is not None and self._goes_on:
+            if self._range is not None and self._in_range:
                 following = counter + self._range.step
-                again = again & self._goes_on(following)
+                again = again & self._in_range(following)
                 if not isinstance(self._range.step, int) or abs(self._range.step) >= 2**31:
                     # A counter that wraps would otherwise look as if it were still in range.
                     again &= (following > counter) == (self._range.step > 0)
                 carried = [raw(following), *carried]
-            create("scf.condition", [raw(convert(again, types.bool_)), *carried, *exported])
-        results = [value.type for value in carried + exported]
+            create("scf.condition", [raw(convert(again, types.bool_)), *carried, *live_out])
+        results = [value.type for value in carried + live_out]
         # An operation's results are fixed when it is made, and only now are they known.
         operation = create(
             "scf.while", self._initial, results, regions=2, **_annotation(self._range)

@@ -18,9 +18,9 @@ from nvdsl.frontend.rewrite.syntax import (
     RETURNED,
     assign,
     load,
+    located,
     method_call,
     own_nodes,
-    placed,
 )
 
 
@@ -50,8 +50,8 @@ def lower_jumps(body: list[ast.stmt], filename: str) -> list[ast.stmt]:
             )
     if not any(isinstance(node, ast.Return) for node in own_nodes(body)):
         return _Lowering().block(body)
-    lowered = _Lowering().block([*body, *placed([ast.Return(None)], body[-1])])
-    return placed([assign(RETURNED, False), *lowered, ast.Return(load(RESULT))], body[-1])
+    lowered = _Lowering().block([*body, *located([ast.Return(None)], body[-1])])
+    return located([assign(RETURNED, False), *lowered, ast.Return(load(RESULT))], body[-1])
 
 
 def _breaks(statements: list[ast.stmt], kinds: tuple[type, ...] = (ast.Break,)) -> bool:
@@ -104,14 +104,14 @@ class _Lowering:
                 and _is_true(statement.test)
                 and not _breaks(statement.body)
             )
-            lowered += placed(self._statement(statement), statement)
+            lowered += located(self._statement(statement), statement)
             rest = statements[position + 1 :]
             if may_jump and never_ends:
-                return lowered + placed(self._leave_function(), statement)
+                return lowered + located(self._leave_function(), statement)
             if isinstance(statement, ast.Return | ast.Break | ast.Continue):
                 break
             if may_jump and rest:
-                return lowered + placed([self._unless(self._skip, rest)], rest[0])
+                return lowered + located([self._unless(self._skip, rest)], rest[0])
         return lowered
 
     def _unless(self, flag: str, statements: list[ast.stmt]) -> ast.stmt:
@@ -152,7 +152,7 @@ class _Lowering:
                 [self._unless(self._skip, statement.orelse)],
             )
             blocks.pop(1)
-            placed(statement.orelse, statement)
+            located(statement.orelse, statement)
         else:
             blocks = blocks_of(statement)
         for block in blocks:
@@ -177,8 +177,8 @@ class _Lowering:
             noted: ast.stmt = assign(broke, True) if statement.orelse else ast.Pass()
             last = ast.If(load(flags.stop), [assign(flags.stop, True), noted], [ending])
             last.skip_flag = flags.stop  # type: ignore[attr-defined]
-            round_name, is_unrolled = ast.Name("@round", ast.Store()), _is_unrolled(test)
-            loop = Loop(round_name, ast.Constant(is_unrolled), [*body, last], [])
+            target, is_unrolled = ast.Name("@iteration", ast.Store()), _is_unrolled(test)
+            loop = Loop(target, ast.Constant(is_unrolled), [*body, last], [])
             lowered += [assign(broke, False), self._marked(ast.If(test, [loop], []))]
         loop.flags, loop.is_while = flags, isinstance(statement, ast.While)
         if statement.orelse:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from nvdsl.frontend.rewrite.syntax import FRAME, assign, assigned_names, load, method_call, placed
+from nvdsl.frontend.rewrite.syntax import FRAME, assign, assigned_names, load, located, method_call
 
 _SUBJECT, _HOLDS, _BOUND = "@subject", "@holds", "@bound"
 
@@ -47,5 +47,5 @@ class LowerMatches(ast.NodeTransformer):
                 chain = [*bindings, ast.If(guarded, case.body, chain)]
             else:
                 chain = [ast.If(load(_HOLDS), [*map(_binding, names), *case.body], chain)]
-            chain = placed([ast.Assign([outcome], test), *chain], case.pattern)
-        return placed([assign(_SUBJECT, node.subject), *chain], node)
+            chain = located([ast.Assign([outcome], test), *chain], case.pattern)
+        return located([assign(_SUBJECT, node.subject), *chain], node)

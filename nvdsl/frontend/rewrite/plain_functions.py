@@ -15,20 +15,20 @@ import numpy as np
 
 from nvdsl.errors import CompileError
 from nvdsl.frontend.builtins import comparisons
-from nvdsl.frontend.builtins.overloads import SUBSTITUTES
+from nvdsl.frontend.builtins.overloads import OVERLOADS
 from nvdsl.frontend.builtins.stand_ins import CHECKED, Catchable
 from nvdsl.frontend.control_flow.patterns import Matcher
-from nvdsl.frontend.control_flow.state import surroundings
+from nvdsl.frontend.control_flow.snapshots import python_state
 from nvdsl.frontend.rewrite.recompile import recompiled, with_code
 from nvdsl.frontend.rewrite.source import Source
-from nvdsl.frontend.rewrite.syntax import FRAME, method_call, placed
+from nvdsl.frontend.rewrite.syntax import FRAME, located, method_call
 from nvdsl.ir.trace import tracing, user_place
 from nvdsl.runtime.launch import keep
 
-INSPECTIONS = CHECKED | {
-    id(isinstance): SUBSTITUTES[id(isinstance)],
-    id(type): SUBSTITUTES[id(type)],
-    id(np.isscalar): SUBSTITUTES[id(np.isscalar)],
+INTROSPECTION = CHECKED | {
+    id(isinstance): OVERLOADS[id(isinstance)],
+    id(type): OVERLOADS[id(type)],
+    id(np.isscalar): OVERLOADS[id(np.isscalar)],
     id(operator.is_): comparisons.is_,
     id(operator.is_not): comparisons.is_not,
 }
@@ -55,14 +55,14 @@ class Checks:
     @staticmethod
     def stored() -> None:
         if tracing():
-            surroundings().aliases.check()
+            python_state().aliases.check()
 
     def callee(self, function: Any) -> Any:
         if not tracing():
             return function
         if function is map or function is functools.reduce:
             return lambda first, *rest, **options: function(self.callee(first), *rest, **options)
-        known = surroundings()
+        known = python_state()
         known.aliases.check()
         if isinstance(function, MethodType):
             return MethodType(Checks.callee(self, function.__func__), function.__self__)
@@ -70,7 +70,7 @@ class Checks:
             return functools.partial(_call, function)
         if id(function) in known.captured.models:
             known.captured.call(function, user_place())
-        return INSPECTIONS.get(id(function), function)
+        return INTROSPECTION.get(id(function), function)
 
     #: A generator inside a kernel calls this of the kernel's frame.
     plain_callee = callee
@@ -78,8 +78,8 @@ class Checks:
 
 def _call(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     """Most traces have nothing to check, and are spared the rewrite."""
-    known = surroundings()
-    needs_checks = known.captured.inspects or known.aliases.table
+    known = python_state()
+    needs_checks = known.captured.introspects or known.aliases.table
     return (_with_checks(function) if needs_checks else function)(*args, **kwargs)
 
 
@@ -98,14 +98,14 @@ def _with_checks(function: FunctionType) -> FunctionType:
 
 def catchable(node: Any) -> ast.stmt:
     item = ast.withitem(method_call(FRAME, "catchable", getattr(node, "skip_flag", "")))
-    node.body = placed([ast.With([item], node.body)], node)
+    node.body = located([ast.With([item], node.body)], node)
     return node  # type: ignore[no-any-return]
 
 
 class AddChecks(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
-        node.func = placed([method_call(FRAME, "plain_callee", node.func)], node)[0]
+        node.func = located([method_call(FRAME, "plain_callee", node.func)], node)[0]
         return node
 
     def visit_Compare(self, node: ast.Compare) -> Any:
@@ -114,10 +114,10 @@ class AddChecks(ast.NodeTransformer):
             return node
         test = method_call(FRAME, "identical", node.left, node.comparators[0])
         is_plain = isinstance(node.ops[0], ast.Is)
-        return placed([test if is_plain else ast.UnaryOp(ast.Not(), test)], node)[0]
+        return located([test if is_plain else ast.UnaryOp(ast.Not(), test)], node)[0]
 
     def visit_Assign(self, node: ast.stmt) -> list[ast.AST]:
-        return [self.generic_visit(node), *placed([ast.Expr(method_call(FRAME, "stored"))], node)]
+        return [self.generic_visit(node), *located([ast.Expr(method_call(FRAME, "stored"))], node)]
 
     visit_AugAssign = visit_AnnAssign = visit_Delete = visit_Assign
 

@@ -11,7 +11,7 @@ from typing import Any
 from nvdsl.frontend.rewrite import syntax
 from nvdsl.frontend.rewrite.matches import LowerMatches
 from nvdsl.frontend.rewrite.source import Source
-from nvdsl.frontend.rewrite.syntax import placed
+from nvdsl.frontend.rewrite.syntax import located
 
 _RENAMED = "@function"
 
@@ -30,7 +30,7 @@ def recompiled(
     )  # type: ignore[call-overload, unused-ignore]
     if class_name and class_name not in original.co_freevars:
         outer.body.insert(0, ast.Global([class_name]))
-    module = ast.fix_missing_locations(ast.Module(placed([outer], node), []))
+    module = ast.fix_missing_locations(ast.Module(located([outer], node), []))
     code = compile(module, original.co_filename, "exec", dont_inherit=True)
     while code.co_name != _RENAMED:
         code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
@@ -51,7 +51,7 @@ def _bare_definition(node: ast.FunctionDef | ast.Lambda) -> ast.FunctionDef:
     """A copy without the parts that Python has already evaluated."""
     # Pickling copies a tree in a fraction of deepcopy's time.
     node = LowerMatches().visit(pickle.loads(pickle.dumps(node)))
-    body = placed([ast.Return(node.body)], node) if isinstance(node, ast.Lambda) else node.body
+    body = located([ast.Return(node.body)], node) if isinstance(node, ast.Lambda) else node.body
     node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
     for argument in ast.iter_child_nodes(node.args):
         argument.annotation = None  # type: ignore[attr-defined]

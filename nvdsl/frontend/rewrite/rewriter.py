@@ -20,7 +20,7 @@ from nvdsl.frontend.rewrite.liveness import Liveness, Site
 from nvdsl.frontend.rewrite.plain_functions import AddChecks, catchable
 from nvdsl.frontend.rewrite.recompile import recompiled, with_code
 from nvdsl.frontend.rewrite.source import Source
-from nvdsl.frontend.rewrite.syntax import FRAME, load, method_call, placed
+from nvdsl.frontend.rewrite.syntax import FRAME, load, located, method_call
 
 _NEW_FRAME = "@new_frame"
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -47,7 +47,7 @@ def _frame(method: str, *arguments: Any) -> ast.Call:
     return method_call(FRAME, method, *arguments)
 
 
-def _generator_taken_apart(call: ast.Call) -> list[ast.expr] | None:
+def _reduction_arguments(call: ast.Call) -> list[ast.expr] | None:
     """For `sum(term for item in items)` and its like: the arguments of `reduce_generated`."""
     name = call.func.id if isinstance(call.func, ast.Name) else None
     generator = call.args[0] if call.args and name in reductions.BY_NAME else None
@@ -59,10 +59,10 @@ def _generator_taken_apart(call: ast.Call) -> list[ast.expr] | None:
     if has_walrus or (clause.ifs and name not in reductions.NEUTRAL):
         return None
     for condition in reversed(clause.ifs):
-        term = placed([ast.IfExp(condition, term, load("@neutral"))], condition)[0]
+        term = located([ast.IfExp(condition, term, load("@neutral"))], condition)[0]
     terms = ast.GeneratorExp(term, [ast.comprehension(clause.target, load("@items"), [], 0)])
     generate = ast.Lambda(syntax.parameters(["@items", "@neutral"]), terms)
-    return [call.func, clause.iter, *placed([generate], generator), *call.args[1:]]
+    return [call.func, clause.iter, *located([generate], generator), *call.args[1:]]
 
 
 def _is_bookkeeping(statement: ast.stmt) -> bool:
@@ -89,14 +89,14 @@ class _Rewriter(ast.NodeTransformer):
         own = {*syntax.parameter_names(node), *syntax.assigned_names(body)} - outer
         # Naming a variable in a closure makes it a cell, which the frame can read and write.
         named = sorted((own | outer | syntax.read_names(body)) - {FRAME, "super", "__class__"})
-        probe = syntax.thunk(ast.Tuple([load(name) for name in named], ast.Load()))
+        closure = syntax.thunk(ast.Tuple([load(name) for name in named], ast.Load()))
         start = syntax.assign(
             FRAME,
             ast.Call(
-                load(_NEW_FRAME), [probe, ast.Tuple(list(map(ast.Constant, own)), ast.Load())], []
+                load(_NEW_FRAME), [closure, ast.Tuple(list(map(ast.Constant, own)), ast.Load())], []
             ),
         )
-        node.body = [*copy.deepcopy(declarations), *placed([start], node), *self._block(body)]
+        node.body = [*copy.deepcopy(declarations), *located([start], node), *self._block(body)]
         return node
 
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
@@ -104,7 +104,7 @@ class _Rewriter(ast.NodeTransformer):
         for statement in statements:
             if not _is_bookkeeping(statement):
                 site = self._site(self._statements[statement])
-                block += placed([ast.Expr(_frame("at", site))], statement)
+                block += located([ast.Expr(_frame("at", site))], statement)
             result = self.visit(statement)
             block += result if isinstance(result, list) else [result]
         return block
@@ -116,13 +116,13 @@ class _Rewriter(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         result = super().visit(node)
         if result is not node:
-            placed(result if isinstance(result, list) else [result], node)
+            located(result if isinstance(result, list) else [result], node)
         return result
 
     # Statements
 
     def visit_Global(self, node: ast.AST) -> ast.stmt:
-        # Declarations were moved to the top, ahead of the frame's probe.
+        # Declarations were moved to the top, ahead of the frame's closure.
         return ast.Pass()
 
     visit_Nonlocal = visit_Global
@@ -154,12 +154,12 @@ class _Rewriter(ast.NodeTransformer):
         ]
 
     def visit_Loop(self, node: Loop) -> ast.stmt:
-        rounds = _frame(
+        iterations = _frame(
             "while_loop" if node.is_while else "for_loop",
             self._site(self._regions[node]),
             self.visit(node.iter),
         )
-        return ast.For(self.visit(node.target), rounds, self._block(node.body), [])
+        return ast.For(self.visit(node.target), iterations, self._block(node.body), [])
 
     def visit_With(self, node: ast.With | ast.Try | ast.TryStar) -> ast.stmt:
         blocks = [(block, block[:]) for block in blocks_of(node)]
@@ -183,8 +183,8 @@ class _Rewriter(ast.NodeTransformer):
         """An expression of which only the truth matters, so that `a and b` needs no common type."""
         if isinstance(node, ast.BoolOp):
             chain = self._short_circuit(node.op, [self._truth(value) for value in node.values])
-            return placed([chain], node)[0]  # type: ignore[no-any-return]
-        return placed([_frame("truth", self.visit(node))], node)[0]  # type: ignore[no-any-return]
+            return located([chain], node)[0]  # type: ignore[no-any-return]
+        return located([_frame("truth", self.visit(node))], node)[0]  # type: ignore[no-any-return]
 
     def _choice(self, test: ast.expr, if_true: ast.expr, if_false: ast.expr) -> ast.expr:
         used = tuple(sorted(syntax.read_paths([if_true, if_false])))
@@ -224,21 +224,21 @@ class _Rewriter(ast.NodeTransformer):
         return self._short_circuit(ast.And(), list(links))
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if arguments := _generator_taken_apart(node):
+        if arguments := _reduction_arguments(node):
             return self.generic_visit(
                 ast.Call(_frame("reduce_generated").func, arguments, node.keywords)
             )
         self.generic_visit(node)
-        node.func = placed([_frame("callee", node.func)], node)[0]
+        node.func = located([_frame("callee", node.func)], node)[0]
         return node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         is_one_index = not isinstance(node.slice, ast.Constant | ast.Slice | ast.Tuple)
         self.generic_visit(node)
         if is_one_index and isinstance(node.ctx, ast.Load):
-            node.value = placed([_frame("indexable", node.value)], node)[0]
+            node.value = located([_frame("indexable", node.value)], node)[0]
         elif isinstance(node.ctx, ast.Store) and isinstance(node.value, ast.Name):
-            node.value = placed([_frame("assigned_to", node.value.id, node.value)], node)[0]
+            node.value = located([_frame("assigned_to", node.value.id, node.value)], node)[0]
         return node
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:

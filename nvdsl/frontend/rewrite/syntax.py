@@ -45,7 +45,7 @@ def parameters(names: Iterable[str]) -> ast.arguments:
     return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
 
 
-def placed(nodes: list[Any], original: ast.AST) -> list[Any]:
+def located(nodes: list[Any], original: ast.AST) -> list[Any]:
     """Gives new nodes the first line of the one that they replace, for tracebacks and for MLIR."""
     pending = list(nodes)
     while pending:

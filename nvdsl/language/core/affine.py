@@ -1,4 +1,4 @@
-"""What the trace knows about an integer: a sum of multiples of unknowns, plus a constant.
+"""What the trace knows about an integer: a sum of multiples of symbols, plus a constant.
 
 That is enough to see that `a : a + 4` has length 4, that an address falls on 16 bytes, and
 which threads take a branch.
@@ -18,7 +18,7 @@ _MAX_TERMS = 12
 MAX_MULTIPLE = 1 << 20
 
 
-class Unknown:
+class Symbol:
     """A run-time integer. `operation(*operands)` is its value, if the trace saw it computed.
 
     An operation that is a name, such as "select", has a meaning only to the range analysis.
@@ -44,24 +44,24 @@ class Unknown:
 
 
 class AffineExpr(NamedTuple):
-    terms: frozenset[tuple[Unknown, int]]
+    terms: frozenset[tuple[Symbol, int]]
     constant: int
 
     @property
     def multiple(self) -> int:
         """A power of two that divides the value."""
-        parts = (unknown.multiple * factor for unknown, factor in self.terms)
+        parts = (symbol.multiple * factor for symbol, factor in self.terms)
         return math.gcd(MAX_MULTIPLE, self.constant, *parts)
 
-    def evaluate(self, known: Mapping[Unknown, Any]) -> Any:
-        """The value, given some unknowns'; None if those do not decide it."""
+    def evaluate(self, known: Mapping[Symbol, Any]) -> Any:
+        """The value, given some symbols'; None if those do not decide it."""
         total = self.constant
-        for unknown, factor in self.terms:
-            value = known.get(unknown)
-            if value is None and callable(unknown.operation):
-                operands = [operand.evaluate(known) for operand in unknown.operands]
+        for symbol, factor in self.terms:
+            value = known.get(symbol)
+            if value is None and callable(symbol.operation):
+                operands = [operand.evaluate(known) for operand in symbol.operands]
                 if all(operand is not None for operand in operands):
-                    value = unknown.operation(*operands)
+                    value = symbol.operation(*operands)
             if value is None:
                 return None
             total = total + factor * value
@@ -72,18 +72,18 @@ def exactly(value: int) -> AffineExpr:
     return AffineExpr(frozenset(), int(value))
 
 
-def of(unknown: Unknown) -> AffineExpr:
-    return AffineExpr(frozenset([(unknown, 1)]), 0)
+def of(symbol: Symbol) -> AffineExpr:
+    return AffineExpr(frozenset([(symbol, 1)]), 0)
 
 
 def opaque(multiple: int = 1) -> AffineExpr:
-    return of(Unknown(multiple))
+    return of(Symbol(multiple))
 
 
 def add(left: AffineExpr, right: AffineExpr) -> AffineExpr:
     terms = dict(left.terms)
-    for unknown, factor in right.terms:
-        terms[unknown] = terms.get(unknown, 0) + factor
+    for symbol, factor in right.terms:
+        terms[symbol] = terms.get(symbol, 0) + factor
     total = AffineExpr(frozenset(t for t in terms.items() if t[1]), left.constant + right.constant)
     return total if len(terms) <= _MAX_TERMS else opaque(total.multiple)
 
@@ -101,10 +101,10 @@ def subtract(left: AffineExpr, right: AffineExpr) -> AffineExpr:
 def applied(
     operation: Callable[..., Any] | str, tag: Hashable, multiple: int, *operands: AffineExpr
 ) -> AffineExpr:
-    """The same operation on the same operands gives the same unknown."""
+    """The same operation on the same operands gives the same symbol."""
     known, key = current().expressions, (operation, tag, operands)
     if key not in known:
-        known[key] = of(Unknown(multiple, operation, operands, tag))
+        known[key] = of(Symbol(multiple, operation, operands, tag))
     return known[key]
 
 
@@ -119,12 +119,12 @@ def extreme(side: str, left: AffineExpr, right: AffineExpr) -> AffineExpr:
 
 
 def with_multiple(expr: AffineExpr, multiple: int) -> AffineExpr:
-    return of(Unknown(max(multiple, expr.multiple), "same", (expr,)))
+    return of(Symbol(max(multiple, expr.multiple), "same", (expr,)))
 
 
 def counter(start: AffineExpr, stop: AffineExpr, step: AffineExpr) -> AffineExpr:
     """The variable of a loop over a range, inside the loop."""
-    return of(Unknown(min(start.multiple, step.multiple), "counter", (start, stop, step)))
+    return of(Symbol(min(start.multiple, step.multiple), "counter", (start, stop, step)))
 
 
 def binary(

@@ -7,9 +7,9 @@ from typing import Any
 
 from nvdsl.ir.trace import Scope, current
 from nvdsl.language.core import affine, types
-from nvdsl.language.core.affine import AffineExpr, Unknown, exactly
+from nvdsl.language.core.affine import AffineExpr, Symbol, exactly
 from nvdsl.language.core.indices import index_bounds
-from nvdsl.language.core.range_analysis import Bounds, alone, minus
+from nvdsl.language.core.range_analysis import Bounds, as_symbol, minus
 from nvdsl.language.core.values import Scalar, expr_of, is_literal, raw, wrap
 
 #: No axis is longer, so sums of a few sizes do not wrap.
@@ -75,10 +75,10 @@ def counts_from_start(index: Any, size: Any) -> bool:
         exact = bounds.exact(expr, index.dtype)
         if bounds.least(exact) >= 0 or bounds.least(minus(exact, _exact(bounds, size))) >= -1:
             return True
-        unknown = alone(expr)
-        if unknown is None or unknown.operation != "min" or not depth:
+        symbol = as_symbol(expr)
+        if symbol is None or symbol.operation != "min" or not depth:
             return False
-        return all(holds(operand, depth - 1) for operand in unknown.operands)
+        return all(holds(operand, depth - 1) for operand in symbol.operands)
 
     return holds(expr_of(index), 3)
 
@@ -87,11 +87,11 @@ def within(value: Any, least: int, most: int) -> Any:
     """An integer that the library knows to lie in an interval."""
     if not isinstance(value, Scalar):
         return value
-    unknown = Unknown(expr_of(value).multiple, bounds=(least, most))
-    return wrap(raw(value), value.dtype, expr=affine.of(unknown))
+    symbol = Symbol(expr_of(value).multiple, bounds=(least, most))
+    return wrap(raw(value), value.dtype, expr=affine.of(symbol))
 
 
-def note_choice(result: Any, condition: Any, if_true: Any, if_false: Any) -> None:
+def record_select(result: Any, condition: Any, if_true: Any, if_false: Any) -> None:
     """Records that `result`, which comes out of a branch, is what one of its arms left."""
     arms = if_true, if_false
     if not isinstance(result, Scalar) or result.dtype.is_float or any(result is a for a in arms):

@@ -40,13 +40,13 @@ class Deferred(Scalar):
     ) -> None:
         self.dtype = dtype
         self._make = make
-        self._unknown = affine.Unknown(multiple, bounds=bounds)
-        self._expr = affine.of(self._unknown)
+        self._symbol = affine.Symbol(multiple, bounds=bounds)
+        self._expr = affine.of(self._symbol)
         self._scope = current().body
 
     @property
     def _mlir(self) -> Any:
-        return current().hoisted(current().deferred, self._unknown, lambda: raw(self._make()))
+        return current().hoisted(current().deferred, self._symbol, lambda: raw(self._make()))
 
 
 class _Builtin(Deferred):
@@ -55,8 +55,8 @@ class _Builtin(Deferred):
     def __init__(self, name: str, make: Callable[[], Any], needs: Feature | None = None) -> None:
         self.dtype = types.i64
         self._name, self._make, self._needs = name, make, needs
-        self._unknown = affine.Unknown()
-        self._expr = affine.of(self._unknown)
+        self._symbol = affine.Symbol()
+        self._expr = affine.of(self._symbol)
 
     @property
     def _scope(self) -> Scope:  # type: ignore[override]
@@ -133,11 +133,11 @@ warpgroup_idx: Scalar = _Builtin("warpgroup_idx", functools.partial(_uniform_gro
 cluster_rank: Scalar = _Builtin("cluster_rank", _cluster_rank, "clusters")
 
 
-def _unknown(index: Scalar) -> affine.Unknown:
-    return cast(Deferred, index)._unknown
+def _symbol(index: Scalar) -> affine.Symbol:
+    return cast(Deferred, index)._symbol
 
 
-def index_bounds(target: Target, grid: Dim3 | None = None) -> dict[affine.Unknown, tuple[int, int]]:
+def index_bounds(target: Target, grid: Dim3 | None = None) -> dict[affine.Symbol, tuple[int, int]]:
     """The least and greatest value of each of these indices, on one grid or on any."""
     threads, most = target.threads, grid or _MAX_GRID
     counts = [
@@ -152,8 +152,8 @@ def index_bounds(target: Target, grid: Dim3 | None = None) -> dict[affine.Unknow
         (cluster_rank, math.prod(target.cluster)),
     ]
     sides = zip(grid_dim, grid or (1, 1, 1), most, strict=True)
-    return {_unknown(index): (0, count - 1) for index, count in counts} | {
-        _unknown(side): (low, high) for side, low, high in sides
+    return {_symbol(index): (0, count - 1) for index, count in counts} | {
+        _symbol(side): (low, high) for side, low, high in sides
     }
 
 
@@ -162,13 +162,13 @@ def threads_that_may_reach(scope: Scope) -> tuple[NDArray[np.bool_], bool]:
     width, height, depth = block_dim
     rank = np.arange(width * height * depth)
     known = {
-        _unknown(thread_idx.x): rank % width,
-        _unknown(thread_idx.y): rank // width % height,
-        _unknown(thread_idx.z): rank // (width * height),
-        _unknown(thread_rank): rank,
-        _unknown(lane_idx): rank % WARP,
-        _unknown(warp_idx): rank // WARP,
-        _unknown(warpgroup_idx): rank // WARPGROUP,
+        _symbol(thread_idx.x): rank % width,
+        _symbol(thread_idx.y): rank // width % height,
+        _symbol(thread_idx.z): rank // (width * height),
+        _symbol(thread_rank): rank,
+        _symbol(lane_idx): rank % WARP,
+        _symbol(warp_idx): rank // WARP,
+        _symbol(warpgroup_idx): rank // WARPGROUP,
     }
     reaching, decided = np.ones(rank.size, np.bool_), True
     for enclosing in scope.outwards():

@@ -1,6 +1,6 @@
 """Range analysis: the least and greatest value of an integer, under the branches that lead to it.
 
-Each unknown has an interval, and each condition adds an inequality among unknowns. Sized integers
+Each symbol has an interval, and each condition adds an inequality among symbols. Sized integers
 wrap, so a sum is taken at its word only where it is shown to fit its type.
 """
 
@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nvdsl.language.core import affine
-from nvdsl.language.core.affine import AffineExpr, Unknown, exactly
+from nvdsl.language.core.affine import AffineExpr, Symbol, exactly
 from nvdsl.language.core.types import DType, bool_, i64, integer_range
 
 Interval = tuple[int, int]
@@ -35,17 +35,17 @@ _OPPOSITES = {
 _ONE = exactly(1)
 
 
-def alone(expr: AffineExpr) -> Unknown | None:
-    """The unknown that an expression consists of."""
+def as_symbol(expr: AffineExpr) -> Symbol | None:
+    """The symbol that an expression consists of."""
     if len(expr.terms) != 1 or expr.constant:
         return None
-    ((unknown, factor),) = expr.terms
-    return unknown if factor == 1 else None
+    ((symbol, factor),) = expr.terms
+    return symbol if factor == 1 else None
 
 
-def _grain(expr: AffineExpr) -> int:
+def _stride(expr: AffineExpr) -> int:
     """What divides an expression without its constant."""
-    return math.gcd(*(factor * unknown.multiple for unknown, factor in expr.terms))
+    return math.gcd(*(factor * symbol.multiple for symbol, factor in expr.terms))
 
 
 def _corners(operation: Callable[[int, int], int], left: Interval, right: Interval) -> Interval:
@@ -59,16 +59,16 @@ class Bounds:
     `given` has the intervals of its inputs. A bound may draw on `chain` facts, one after another.
     """
 
-    def __init__(self, given: Mapping[Unknown, Interval], chain: int = 1) -> None:
+    def __init__(self, given: Mapping[Symbol, Interval], chain: int = 1) -> None:
         self._given, self._chain = given, chain
         #: For the result of a select: its condition, and its value if that is true and if false.
-        self._choices: dict[Unknown, tuple[AffineExpr, AffineExpr, AffineExpr]] = {}
-        #: Unknowns and wrapped sums, as the sums that they equal with no wrapping.
+        self._choices: dict[Symbol, tuple[AffineExpr, AffineExpr, AffineExpr]] = {}
+        #: Symbols and wrapped sums, as the sums that they equal with no wrapping.
         self._exact: dict[Any, AffineExpr] = {}
-        self._intervals: dict[Unknown, Interval] = {}
+        self._intervals: dict[Symbol, Interval] = {}
         #: Sums that are not negative.
         self._facts: list[AffineExpr] = []
-        self._assumed: set[tuple[Unknown, bool]] = set()
+        self._assumed: set[tuple[Symbol, bool]] = set()
         self._depth = 0
 
     def given(self, condition: AffineExpr, holds: bool) -> Bounds:
@@ -80,40 +80,40 @@ class Bounds:
         return arm
 
     def truth(self, condition: AffineExpr) -> bool | None:
-        low, high = self._plain(self.exact(condition, bool_))
+        low, high = self._without_facts(self.exact(condition, bool_))
         return None if low < high else bool(low)
 
     def exact(self, expr: AffineExpr, dtype: DType) -> AffineExpr:
         """The value of an expression of `dtype`, as a sum that does not wrap."""
         total = exactly(expr.constant)
-        for unknown, factor in expr.terms:
-            total = _sum(total, self._unknown(unknown, dtype), factor)
+        for symbol, factor in expr.terms:
+            total = _sum(total, self._symbol(symbol, dtype), factor)
         return self._wrapped(total, dtype)
 
     def least(self, exact: AffineExpr, used: int = 0) -> int:
-        least, factors = self._plain(exact)[0], dict(exact.terms)
+        least, factors = self._without_facts(exact)[0], dict(exact.terms)
         for fact in self._facts[-_MAX_FACTS:] if factors and used < self._chain else ():
-            for unknown, factor in fact.terms:
-                # Taking away so many of a sum that is not negative cancels this unknown.
-                if unknown in factors and (times := factors[unknown] // factor) > 0:
+            for symbol, factor in fact.terms:
+                # Taking away so many of a sum that is not negative cancels this symbol.
+                if symbol in factors and (times := factors[symbol] // factor) > 0:
                     least = max(least, self.least(_sum(exact, fact, -times), used + 1))
         return least
 
     def interval(self, exact: AffineExpr) -> Interval:
         return self.least(exact), -self.least(affine.scale(exact, -1))
 
-    def _plain(self, exact: AffineExpr) -> Interval:
+    def _without_facts(self, exact: AffineExpr) -> Interval:
         """The interval without the help of facts."""
         low = high = exact.constant
-        for unknown, factor in exact.terms:
-            ends = self._intervals[unknown]
+        for symbol, factor in exact.terms:
+            ends = self._intervals[symbol]
             low += factor * ends[factor < 0]
             high += factor * ends[factor > 0]
         return low, high
 
     def _wrapped(self, total: AffineExpr, dtype: DType) -> AffineExpr:
         least, most = integer_range(dtype)
-        for interval in self._plain, self.interval:
+        for interval in self._without_facts, self.interval:
             low, high = interval(total)
             if least <= low and high <= most:
                 return total
@@ -125,34 +125,34 @@ class Bounds:
         low, high = interval
         if low == high:
             return exactly(low)
-        unknown = Unknown(multiple)
-        self._intervals[unknown] = low + -low % multiple, high - high % multiple
-        return affine.of(unknown)
+        symbol = Symbol(multiple)
+        self._intervals[symbol] = low + -low % multiple, high - high % multiple
+        return affine.of(symbol)
 
-    def _unknown(self, unknown: Unknown, dtype: DType) -> AffineExpr:
-        if unknown not in self._exact:
-            found: AffineExpr | Interval | None = self._given.get(unknown, unknown.bounds)
-            if found is None and unknown.operation and self._depth < _MAX_DEPTH:
+    def _symbol(self, symbol: Symbol, dtype: DType) -> AffineExpr:
+        if symbol not in self._exact:
+            found: AffineExpr | Interval | None = self._given.get(symbol, symbol.bounds)
+            if found is None and symbol.operation and self._depth < _MAX_DEPTH:
                 self._depth += 1
-                found = self._result(unknown, dtype)
+                found = self._result(symbol, dtype)
                 self._depth -= 1
             if not isinstance(found, AffineExpr):
                 least, most = limits = integer_range(dtype)
                 fits = found is not None and least <= found[0] and found[1] <= most
-                found = self._variable(found if found and fits else limits, unknown.multiple)
-            self._exact[unknown] = found
-        return self._exact[unknown]
+                found = self._variable(found if found and fits else limits, symbol.multiple)
+            self._exact[symbol] = found
+        return self._exact[symbol]
 
-    def _result(self, unknown: Unknown, dtype: DType) -> AffineExpr | Interval | None:
-        operation, operands, tag = unknown.operation, unknown.operands, unknown.tag
+    def _result(self, symbol: Symbol, dtype: DType) -> AffineExpr | Interval | None:
+        operation, operands, tag = symbol.operation, symbol.operands, symbol.tag
         if isinstance(tag, tuple):
             return self._wrapped(self.exact(operands[0], tag[0]), dtype)
         if operation == "same":
             return self.exact(operands[0], dtype)
         if operation == "select":
-            return self._select(unknown, dtype)
+            return self._select(symbol, dtype)
         if operation == "counter":
-            return self._counter(unknown.multiple, *(self.exact(o, i64) for o in operands))
+            return self._counter(symbol.multiple, *(self.exact(o, i64) for o in operands))
         left, right = (self.exact(operand, tag or dtype) for operand in operands)
         if operation in ("min", "max"):
             return self._extreme(1 if operation == "min" else -1, left, right)
@@ -160,8 +160,8 @@ class Bounds:
             return self._comparison(operation, minus(left, right))
         return self._arithmetic(operation, left, right, dtype)
 
-    def _select(self, unknown: Unknown, dtype: DType) -> AffineExpr:
-        condition, *arms = unknown.operands
+    def _select(self, symbol: Symbol, dtype: DType) -> AffineExpr:
+        condition, *arms = symbol.operands
         if (holds := self.truth(condition)) is not None:
             return self.exact(arms[not holds], dtype)
         first, second = (self.exact(arm, dtype) for arm in arms)
@@ -169,7 +169,7 @@ class Bounds:
             *self.given(condition, True).interval(first),
             *self.given(condition, False).interval(second),
         )
-        result = self._variable((min(ends), max(ends)), unknown.multiple)
+        result = self._variable((min(ends), max(ends)), symbol.multiple)
         self._choices |= {chosen: (condition, first, second) for chosen, _ in result.terms}
         return result
 
@@ -182,8 +182,8 @@ class Bounds:
             return None
         sign = 1 if smallest >= 0 else -1
         if not (start.terms or stop.terms or step.terms) and step.constant:
-            rounds = range(start.constant, stop.constant, step.constant)
-            stop = exactly(rounds[-1] + sign) if rounds else stop
+            iterations = range(start.constant, stop.constant, step.constant)
+            stop = exactly(iterations[-1] + sign) if iterations else stop
         counter = self._variable(integer_range(i64), multiple)
         self._add_fact(affine.scale(minus(counter, start), sign))
         self._add_fact(minus(affine.scale(minus(stop, counter), sign), _ONE))
@@ -225,7 +225,7 @@ class Bounds:
         if operation is operator.floordiv:
             return _corners(operation, a, divisor)
         if operation is operator.mod:
-            if not right.terms and _grain(left) % divisor[0] == 0:
+            if not right.terms and _stride(left) % divisor[0] == 0:
                 return exactly(left.constant % divisor[0])
             remainder = self._variable((0, min(a[1] if a[0] >= 0 else b[1], divisor[1] - 1)))
             # The division may be in an arm that is not taken, so it must not imply `right > 0`.
@@ -241,14 +241,14 @@ class Bounds:
         return None
 
     def _assume(self, condition: AffineExpr, holds: bool, levels: int = _MAX_CLAUSES) -> None:
-        unknown = alone(condition)
-        if unknown is None or (unknown, holds) in self._assumed or not levels:
+        symbol = as_symbol(condition)
+        if symbol is None or (symbol, holds) in self._assumed or not levels:
             return
-        self._assumed.add((unknown, holds))
-        operation, operands = unknown.operation, unknown.operands
+        self._assumed.add((symbol, holds))
+        operation, operands = symbol.operation, symbol.operands
         self._depth += 1
         if operation in _OPPOSITES:
-            difference = minus(*(self.exact(operand, unknown.tag) for operand in operands))
+            difference = minus(*(self.exact(operand, symbol.tag) for operand in operands))
             self._assume_comparison(operation if holds else _OPPOSITES[operation], difference)
         elif operation is (operator.and_ if holds else operator.or_):
             for operand in operands:
@@ -263,7 +263,7 @@ class Bounds:
                     self._assume(test, taken, levels - 1)
                     self._assume(arm, holds, levels - 1)
         self._depth -= 1
-        self._exact[unknown] = exactly(holds)
+        self._exact[symbol] = exactly(holds)
 
     def _assume_comparison(self, operation: Any, difference: AffineExpr) -> None:
         if operation is operator.ne:
@@ -274,28 +274,28 @@ class Bounds:
                 self._add_fact(minus(affine.scale(difference, sign), exactly(not operation(0, 0))))
 
     def _add_fact(self, fact: AffineExpr) -> None:
-        grain = _grain(fact) or 1
-        fact = fact._replace(constant=fact.constant - fact.constant % grain)
-        slack = self._plain(fact)[1]
+        stride = _stride(fact) or 1
+        fact = fact._replace(constant=fact.constant - fact.constant % stride)
+        slack = self._without_facts(fact)[1]
         # A fact that cannot hold is in code that never runs.
-        for unknown, factor in fact.terms if slack >= 0 else ():
-            low, high = self._intervals[unknown]
-            reach = slack // abs(factor)
-            reach -= reach % unknown.multiple
-            self._intervals[unknown] = (
-                (max(low, high - reach), high) if factor > 0 else (low, min(high, low + reach))
+        for symbol, factor in fact.terms if slack >= 0 else ():
+            low, high = self._intervals[symbol]
+            width = slack // abs(factor)
+            width -= width % symbol.multiple
+            self._intervals[symbol] = (
+                (max(low, high - width), high) if factor > 0 else (low, min(high, low + width))
             )
         if len(fact.terms) > 1:
             self._facts.append(fact)
-        for unknown, factor in fact.terms:
-            if unknown in self._choices and self._depth < _MAX_DEPTH:
-                self._rule_out_an_arm(_sum(fact, affine.of(unknown), -factor), unknown, factor)
+        for symbol, factor in fact.terms:
+            if symbol in self._choices and self._depth < _MAX_DEPTH:
+                self._rule_out_an_arm(_sum(fact, affine.of(symbol), -factor), symbol, factor)
 
-    def _rule_out_an_arm(self, rest: AffineExpr, unknown: Unknown, factor: int) -> None:
+    def _rule_out_an_arm(self, rest: AffineExpr, symbol: Symbol, factor: int) -> None:
         """From `0 <= i < (n if c else 0)` follow `c` and `i < n`."""
-        condition, *arms = self._choices[unknown]
+        condition, *arms = self._choices[symbol]
         facts = [_sum(rest, arm, factor) for arm in arms]
-        possible = [self._plain(fact)[1] >= 0 for fact in facts]
+        possible = [self._without_facts(fact)[1] >= 0 for fact in facts]
         if possible[0] != possible[1]:
             self._depth += 1
             self._assume(condition, possible[0])
@@ -306,8 +306,8 @@ class Bounds:
 def _sum(left: AffineExpr, right: AffineExpr, times: int) -> AffineExpr:
     """`left + times * right`, however many terms that has."""
     terms = dict(left.terms)
-    for unknown, factor in right.terms:
-        terms[unknown] = terms.get(unknown, 0) + factor * times
+    for symbol, factor in right.terms:
+        terms[symbol] = terms.get(symbol, 0) + factor * times
     kept = frozenset(term for term in terms.items() if term[1])
     return AffineExpr(kept, left.constant + right.constant * times)
 

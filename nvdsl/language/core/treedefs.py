@@ -44,11 +44,11 @@ class TreeDef:
         """The storage of each buffer that crosses."""
         return []
 
-    def opened(self, in_node: bool = False) -> TreeDef:
+    def loop_carried(self, in_node: bool = False) -> TreeDef:
         """The treedef with which a loop starts, for a variable that its body assigns."""
         return self
 
-    def detached(self, older: Container[int]) -> TreeDef:
+    def live_out(self, older: Container[int]) -> TreeDef:
         """The treedef that takes an object out of a region. `older` has the ids from before it."""
         return self
 
@@ -69,7 +69,7 @@ class Static(TreeDef):
     def unflatten(self, mlir: Iterator[Any]) -> Any:
         return self.value
 
-    def general(self) -> TreeDef:
+    def dynamic(self) -> TreeDef:
         value = self.value
         if hasattr(value, "_treedef"):
             return value._treedef()
@@ -86,17 +86,17 @@ class Static(TreeDef):
         multiple = values.multiple_of(value) if dtype.is_integer and not layout else 1
         return NumberDef(dtype, layout, weak, multiple)
 
-    def detached(self, older: Container[int]) -> TreeDef:
+    def live_out(self, older: Container[int]) -> TreeDef:
         scope = getattr(self.value, "_scope", None)
         can_cross = isinstance(self.value, Value) or hasattr(self.value, "_treedef")
-        return self.general() if can_cross and scope and scope.trace is None else self
+        return self.dynamic() if can_cross and scope and scope.trace is None else self
 
-    def opened(self, in_node: bool = False) -> TreeDef:
+    def loop_carried(self, in_node: bool = False) -> TreeDef:
         # A view's offset rarely changes in a loop, and what is known of it allows wide accesses.
         if in_node and isinstance(self.value, int):
             return self
         try:
-            treedef = self.general()
+            treedef = self.dynamic()
         except Mismatch:
             return self
         if isinstance(treedef, NumberDef) and not in_node:
@@ -165,11 +165,11 @@ class NodeDef(TreeDef):
     """A tuple, list, dict, plain object or `PytreeNode` of other treedefs."""
 
     node: Node
-    members: tuple[TreeDef, ...]
+    children: tuple[TreeDef, ...]
     example: Any = dataclasses.field(compare=False)
     #: Whether every path holds `example` itself, which then keeps its identity. If it is mutable,
     #: its elements cross as slots of their own.
-    is_one_object: bool = True
+    keeps_identity: bool = True
 
     @property
     def is_mutable(self) -> bool:
@@ -180,45 +180,45 @@ class NodeDef(TreeDef):
             is_frozen or issubclass(self.node.kind, tuple)
         )
 
-    def _with(self, members: tuple[TreeDef, ...], is_one_object: bool = True) -> NodeDef:
-        kept = is_one_object and self.is_one_object and members == self.members
-        return NodeDef(self.node, members, self.example, kept)
+    def _with(self, children: tuple[TreeDef, ...], keeps_identity: bool = True) -> NodeDef:
+        kept = keeps_identity and self.keeps_identity and children == self.children
+        return NodeDef(self.node, children, self.example, kept)
 
     def mlir_types(self) -> list[Any]:
-        members = () if self.is_one_object else self.members
-        return [mlir_type for member in members for mlir_type in member.mlir_types()]
+        children = () if self.keeps_identity else self.children
+        return [mlir_type for child in children for mlir_type in child.mlir_types()]
 
     def storages(self) -> list[Any]:
-        members = () if self.is_one_object else self.members
-        return [storage for member in members for storage in member.storages()]
+        children = () if self.keeps_identity else self.children
+        return [storage for child in children for storage in child.storages()]
 
     def flatten(self, source: NodeDef) -> list[Any]:
-        pairs = () if self.is_one_object else zip(self.members, source.members, strict=True)
-        return [mlir for member, part in pairs for mlir in member.flatten(part)]
+        pairs = () if self.keeps_identity else zip(self.children, source.children, strict=True)
+        return [mlir for child, part in pairs for mlir in child.flatten(part)]
 
     def unflatten(self, mlir: Iterator[Any]) -> Any:
-        if self.is_one_object:
+        if self.keeps_identity:
             return self.example
-        return self.node.unflatten([member.unflatten(mlir) for member in self.members])
+        return self.node.unflatten([child.unflatten(mlir) for child in self.children])
 
-    def opened(self, in_node: bool = False) -> TreeDef:
+    def loop_carried(self, in_node: bool = False) -> TreeDef:
         if self.is_mutable:
             return self
         in_node = in_node or issubclass(self.node.kind, PytreeNode)
-        return self._with(tuple(member.opened(in_node) for member in self.members))
+        return self._with(tuple(child.loop_carried(in_node) for child in self.children))
 
-    def detached(self, older: Container[int]) -> TreeDef:
+    def live_out(self, older: Container[int]) -> TreeDef:
         if self.is_mutable and id(self.example) in older:
             return self
-        return self._with(tuple(member.detached(older) for member in self.members))
+        return self._with(tuple(child.live_out(older) for child in self.children))
 
     def join(self, other: NodeDef) -> TreeDef:
         is_same = self.example is other.example
-        if is_same and self.is_one_object and self.is_mutable:
+        if is_same and self.keeps_identity and self.is_mutable:
             return self
-        if (self.node, len(self.members)) != (other.node, len(other.members)):
+        if (self.node, len(self.children)) != (other.node, len(other.children)):
             raise Mismatch
-        return self._with(tuple(map(join, self.members, other.members)), is_same)
+        return self._with(tuple(map(join, self.children, other.children)), is_same)
 
 
 def treedef_of(value: Any, depth: int = 0, seen: dict[int, TreeDef] | None = None) -> TreeDef:
@@ -229,15 +229,15 @@ def treedef_of(value: Any, depth: int = 0, seen: dict[int, TreeDef] | None = Non
         # An object that holds itself does so as it is.
         seen[id(value)] = Static(value)
         node, children = flatten_node(value)
-        members = tuple(treedef_of(child, depth + 1, seen) for child in children)
-        seen[id(value)] = NodeDef(node, members, value)
+        children = tuple(treedef_of(child, depth + 1, seen) for child in children)
+        seen[id(value)] = NodeDef(node, children, value)
     return seen[id(value)]
 
 
 def join(left: TreeDef, right: TreeDef) -> TreeDef:
     if isinstance(left, Static) and left == right:
         return left
-    a, b = (side.general() if isinstance(side, Static) else side for side in (left, right))
+    a, b = (side.dynamic() if isinstance(side, Static) else side for side in (left, right))
     if isinstance(a, NumberDef) and isinstance(b, NumberDef):
         a, b = _literal_beside(left, a, b), _literal_beside(right, b, a)
     if type(a) is not type(b):

@@ -45,7 +45,7 @@ def map_fragment(function: Callable[..., Any], fragments: Sequence[Any]) -> Any:
 
     if not layout.is_replicated:
         return apply()
-    changed = current().surroundings.watch(function)
+    changed = current().python_state.watch(function)
     result = _once(apply, layout)
     if name := changed():
         raise CompileError(

@@ -85,7 +85,7 @@ def for_each_run(
     block = loop.regions[0].blocks.append(bounds[0].type, *kinds)
     with inside(block):
         counter, *carried = block.arguments
-        known = affine.Unknown(multiple_of(width), bounds=(0, length - width))
+        known = affine.Symbol(multiple_of(width), bounds=(0, length - width))
         first = wrap(counter, types.i64, expr=affine.of(known))
         found = body(first)
         for i, scalar in enumerate(found if carried else ()):

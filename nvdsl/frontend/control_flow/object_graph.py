@@ -20,7 +20,7 @@ from nvdsl.frontend.captured_state.holders import (
 from nvdsl.language.core import kinds
 
 
-class Reach:
+class ObjectGraph:
     """The walk stops at the ids in `captured`. Only with `into_iterators` does it enter those."""
 
     def __init__(

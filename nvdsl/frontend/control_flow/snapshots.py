@@ -18,9 +18,9 @@ from nvdsl.frontend.captured_state.holders import (
     Holder,
     NamesHolder,
 )
-from nvdsl.frontend.captured_state.walk import Captured
+from nvdsl.frontend.captured_state.walk import CapturedState
 from nvdsl.frontend.control_flow.aliases import Aliases
-from nvdsl.frontend.control_flow.reach import Reach
+from nvdsl.frontend.control_flow.object_graph import ObjectGraph
 from nvdsl.ir.trace import current, user_place
 from nvdsl.language.core import kinds
 from nvdsl.language.core.pytrees import same
@@ -48,7 +48,7 @@ class Slot(NamedTuple):
         owner = next((base for base in kind.__mro__ if self.key in vars(base)), None)
         if owner is None or hasattr(type(value := vars(owner)[self.key]), "__get__"):
             return UNSET
-        surroundings().defaults[kind, self.key] = value, user_place()
+        python_state().defaults[kind, self.key] = value, user_place()
         return value
 
     def set(self, value: Any) -> None:
@@ -65,7 +65,7 @@ class Slot(NamedTuple):
             return isinstance(self.holder, CellHolder)
         owner = self.holder.owner
         falls_back = isinstance(owner, type) or kinds.defines(type(owner), self.key)
-        return not (falls_back or surroundings().captured.senses_absence)
+        return not (falls_back or python_state().captured.handles_missing)
 
     @property
     def name(self) -> str:
@@ -73,10 +73,10 @@ class Slot(NamedTuple):
 
 
 @dataclass
-class Surroundings:
+class PythonState:
     """What one trace knows beyond any single function's frame."""
 
-    captured: Captured
+    captured: CapturedState
     aliases: Aliases = field(default_factory=Aliases)
     #: Why each variable was left unset, to be told if it is then read.
     reasons: dict[str, tuple[str, str, Place]] = field(default_factory=dict)
@@ -98,16 +98,16 @@ class Surroundings:
 
     def watch(self, root: Any) -> Callable[[], str | None]:
         """Returns a function that names what has changed since, of all that `root` can reach."""
-        reach = Reach([("self", root)], self.captured.objects)
-        before = [(holder, holder.read()) for holder in reach.holders]
+        graph = ObjectGraph([("self", root)], self.captured.objects)
+        before = [(holder, holder.read()) for holder in graph.holders]
         return lambda: next((h.label for h, held in before if not h.holds(held)), None)
 
 
-def surroundings() -> Surroundings:
-    return current().surroundings
+def python_state() -> PythonState:
+    return current().python_state
 
 
-class State:
+class Snapshot:
     """A snapshot, taken before a region is traced.
 
     `used` names what the region reads, as `variable` or `variable.attribute`. `others` are the
@@ -121,28 +121,28 @@ class State:
         used: Iterable[str],
         others: Mapping[str, Any],
     ) -> None:
-        self._known = known = surroundings()
+        self._python = known = python_state()
         known.check()
         known.captured.update()
-        self._reach = Reach([*cells.items(), *others.items()], known.captured.objects)
-        if self._reach.untracked:
+        self._graph = ObjectGraph([*cells.items(), *others.items()], known.captured.objects)
+        if self._graph.untracked:
             roots = [*(_root(path, cells) for path in used), *others.items()]
-            for name, value in Reach(roots, known.captured.objects).untracked:
+            for name, value in ObjectGraph(roots, known.captured.objects).untracked:
                 raise _untracked(name, value)
         names = {id(cells[name]): name for name in own if name in cells}
-        self._before = [(holder, holder.read()) for holder in self._reach.holders]
+        self._before = [(holder, holder.read()) for holder in self._graph.holders]
         self._outside = {holder: holder.read() for holder in known.captured.holders}
         self.aliases = known.aliases.table
         self.variables = {
             names[id(holder.owner)]: Slot(holder, None, names[id(holder.owner)])
-            for holder in self._reach.holders
+            for holder in self._graph.holders
             if id(holder.owner) in names
         }
         self._slots = {slot.holder: slot for slot in self.variables.values()}
 
     def __contains__(self, key: object) -> bool:
         """Whether the object with this id is older than the region."""
-        return key in self._reach.objects or key in self._known.captured.objects
+        return key in self._graph.objects or key in self._python.captured.objects
 
     def attributes_of(self, instance: Any) -> list[Slot]:
         held = (pair for pair in self._before if pair[0].owner is instance)
@@ -150,8 +150,8 @@ class State:
 
     def changes(self) -> dict[Slot, Any]:
         """What each slot that has changed holds now."""
-        self._known.check()
-        for holder, first in self._known.captured.holders.items():
+        self._python.check()
+        for holder, first in self._python.captured.holders.items():
             if not holder.holds(contents := self._outside.get(holder, first)):
                 self._refuse_outside_change(holder, contents)
         changes = {}
@@ -181,7 +181,7 @@ class State:
         for name, old in contents.items():
             new = holder.get(name)
             # Python fills in a submodule or a cached property at its first use.
-            is_lazy = isinstance(new, ModuleType) or name in self._known.captured.cached_names
+            is_lazy = isinstance(new, ModuleType) or name in self._python.captured.cached_names
             if not same(old, new) and (old is not UNSET or not is_lazy or has_run_time_part(new)):
                 label = f"{holder.label}.{name}".lstrip(".")
                 raise _changed(label, "which lives outside the kernel")
@@ -190,7 +190,7 @@ class State:
         for holder, contents in self._before:
             if not holder.holds(contents):
                 holder.write(contents)
-        self._known.aliases.table = self.aliases
+        self._python.aliases.table = self.aliases
 
 
 def _root(path: str, cells: Mapping[str, CellType]) -> tuple[str, Any]:
