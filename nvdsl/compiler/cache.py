@@ -42,7 +42,7 @@ def key(bytecode: bytes, options: Options) -> str:
 @functools.cache
 def _own_source() -> str:
     folder = Path(__file__).parent
-    sources = sorted([*folder.rglob("*.py"), folder.parent / "ir" / "rewriting.py"])
+    sources = sorted([*folder.rglob("*.py"), *(folder.parent / "ir").glob("*.py")])
     return hashlib.sha256(b"\0".join(source.read_bytes() for source in sources)).hexdigest()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from nvdsl.compiler import cache
 from nvdsl.compiler.binary import Binary
 from nvdsl.compiler.options import Options
-from nvdsl.compiler.passes import kernel_passes, register_vectors, warp_passes
+from nvdsl.compiler.passes import kernel_passes, register_vectors, warp_passes, wgmma_chains
 from nvdsl.compiler.passes.addressing import allow_signed_strides, mark_signed_strides
 from nvdsl.compiler.passes.atomics import SWAP_FLOATS_AS_BITS
 from nvdsl.compiler.pipeline import Step, needed, run_steps, verify
@@ -34,6 +34,7 @@ KERNEL_STEPS = (
     Step("nvdsl-check-names", kernel_passes.check_names),
     Step("nvdsl-prepare-parameters", kernel_passes.prepare_parameters),
     Step("nvdsl-promote-printf", kernel_passes.promote_printf_arguments, ("gpu.printf",)),
+    Step("nvdsl-fuse-wgmma", wgmma_chains.fuse_chains, (wgmma_chains.OP,)),
     Step("nvdsl-spread-vectors", register_vectors.spread_vectors, register_vectors.OPS),
     Step("canonicalize"),
     Step("convert-complex-to-standard", only_for=("complex.",)),

@@ -12,6 +12,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from nvdsl.compiler.pipeline import Step, run_passes
 from nvdsl.ir.bindings import ir, llvm
 from nvdsl.ir.builder import before, create, emit, pack_struct, struct_type, unpack_struct
 from nvdsl.ir.rewriting import find_ops, replace
@@ -21,26 +22,24 @@ _OPERAND = re.compile(r"\$(\$|\d+)")
 
 
 def spread_vectors(module: Any) -> None:
-    #: The struct that a vector was made from, so that a cast back to it needs no op.
-    structs: dict[Any, Any] = {}
-
-    def gather(struct: Any, kind: Any) -> Any:
-        vector = emit("vector.from_elements", unpack_struct(struct, _members(kind)), kind)
-        structs[vector] = struct
-        return vector
-
+    # Casts that undo each other go first, and cost nothing.
+    run_passes(module, [Step("reconcile-unrealized-casts")])
     for op in find_ops(module, *OPS):
         with before(op):
             if op.name == "llvm.inline_asm":
                 if (spread := _spread_operands(op)) is not None:
                     pairs = zip(spread.results, op.results, strict=True)
-                    replace(op, *(n if n.type == o.type else gather(n, o.type) for n, o in pairs))
+                    replace(op, *(n if n.type == o.type else _gather(n, o.type) for n, o in pairs))
             elif len(op.operands) == len(op.results) == 1:
                 source, kind = op.operands[0], op.result.type
                 if _is_struct_of(source.type, kind):
-                    replace(op, gather(source, kind))
+                    replace(op, _gather(source, kind))
                 elif _is_struct_of(kind, source.type):
-                    replace(op, structs.get(source) or pack_struct(_elements(source)))
+                    replace(op, pack_struct(_elements(source)))
+
+
+def _gather(struct: Any, kind: Any) -> Any:
+    return emit("vector.from_elements", unpack_struct(struct, _members(kind)), kind)
 
 
 def _members(kind: Any) -> list[Any]:

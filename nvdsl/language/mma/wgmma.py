@@ -7,17 +7,17 @@ compiler/passes/register_vectors.py spreads it over registers.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import assembly, cast, create, emit, nvvm, poison, struct_type
+from nvdsl.ir.builder import assembly, create, emit, nvvm, poison
 from nvdsl.ir.trace import Scope, current
+from nvdsl.ir.wgmma import Wgmma
 from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import static_integer
-from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import raw, wrap
 from nvdsl.language.fragments.fragment import Fragment
 from nvdsl.language.memory.tensors import Tensor
@@ -83,16 +83,13 @@ def _members(registers: Any) -> list[Any]:
     return members
 
 
-def _constraint(registers: Any) -> str:
-    return "f" if isinstance(registers.type.element_type, ir.F32Type) else "r"
-
-
 def _pin(registers: Any) -> Any:
     """Keeps LLVM from moving code that touches these registers across a fence or a wait.
 
     Those name no registers, and no op can tie any to them, so this is empty inline PTX.
     """
-    return assembly("", f"={_constraint(registers)},0", [registers], [registers.type])[0]
+    constraints = "=f,0" if isinstance(registers.type.element_type, ir.F32Type) else "=r,0"
+    return assembly("", constraints, [registers], [registers.type])[0]
 
 
 def pinned(total: Fragment) -> Fragment:
@@ -121,67 +118,19 @@ def multiply_add(total: Fragment, a: Tensor | Fragment, b: Tensor, is_zero: bool
         lefts = [raw(left.descriptor(m, k)) for m in m_tiles for k in k_tiles]
         a_is_k_major = left.k_major
     rights = [raw(right.descriptor(0, k)) for k in k_tiles]
-    variant = _Variant((M, n, step), total.dtype, a.dtype, b.dtype, a_is_k_major, right.k_major)
-    # nvvm's op takes neither A in registers nor a sum of packed f16.
+    names = SUM_NAMES[total.dtype], INPUT_TYPES[a.dtype][0], INPUT_TYPES[b.dtype][0]
+    wgmma = Wgmma((M, n, step), *names, a_is_k_major, right.k_major)
     is_nvvm = isinstance(a, Tensor) and total.dtype is not types.f16
-    issue = variant.as_nvvm if is_nvvm else variant.as_inline_ptx
+    issue = Wgmma.as_nvvm if is_nvvm else Wgmma.as_inline_ptx
     registers = _registers(total)
     sums = _split(poison(registers.type) if is_zero else _pin(registers), len(m_tiles))
     nvvm.wgmma_fence_aligned()
     for tile, first in enumerate(range(0, len(lefts), len(rights))):
-        sums[tile] = issue(sums[tile], lefts[first : first + len(rights)], rights, is_zero)
+        sources = list(zip(lefts[first:], rights, strict=False))
+        sums[tile] = issue(wgmma, sums[tile], sources, not is_zero)
     nvvm.wgmma_commit_group_sync_aligned()
     history().events.append((current().scope, True))
     return _from_registers(_joined(sums), total)
-
-
-@dataclass(frozen=True)
-class _Variant:
-    """An instruction with its qualifiers. A method issues it along K, for one M tile."""
-
-    shape: tuple[int, int, int]
-    d: DType
-    a: DType
-    b: DType
-    a_is_k_major: bool
-    b_is_k_major: bool
-
-    @property
-    def _types(self) -> tuple[str, str, str]:
-        return SUM_NAMES[self.d], INPUT_TYPES[self.a][0], INPUT_TYPES[self.b][0]
-
-    def as_nvvm(self, d: Any, lefts: Sequence[Any], rights: Sequence[Any], is_zero: bool) -> Any:
-        type_d, type_a, type_b = (nvvm.WGMMATypes[name] for name in self._types)
-        shape = ir.Attribute.parse("#nvvm.shape<m = {}, n = {}, k = {}>".format(*self.shape))
-        struct = cast(d, struct_type(_members(d)))
-        for step, (a, b) in enumerate(zip(lefts, rights, strict=True)):
-            struct = nvvm.wgmma_mma_async(
-                *(struct.type, struct, a, b, shape, type_a, type_b, type_d),
-                scale_d=nvvm.WGMMAScaleOut.one if step or not is_zero else nvvm.WGMMAScaleOut.zero,
-                scale_a=nvvm.WGMMAScaleIn.one,
-                scale_b=nvvm.WGMMAScaleIn.one,
-                layout_a=nvvm.MMALayout.row if self.a_is_k_major else nvvm.MMALayout.col,
-                layout_b=nvvm.MMALayout.col if self.b_is_k_major else nvvm.MMALayout.row,
-            )
-        return cast(struct, d.type)
-
-    def as_inline_ptx(
-        self, d: Any, lefts: Sequence[Any], rights: Sequence[Any], is_zero: bool
-    ) -> Any:
-        a_in_registers = isinstance(lefts[0].type, ir.VectorType)
-        # After scale-d come the scales of float inputs, then the transposes of 16-bit tiles.
-        tail = "" if self.a.is_integer else ", 1, 1"
-        if self.a.bits == 16:
-            tail += "" if a_in_registers else f", {not self.a_is_k_major:d}"
-            tail += f", {not self.b_is_k_major:d}"
-        opcode = "wgmma.mma_async.sync.aligned.m{}n{}k{}.{}.{}.{}".format(*self.shape, *self._types)
-        lines = [
-            f"{opcode} $0, ${2 * step + 2}, ${2 * step + 3}, {step > 0 or not is_zero:d}{tail};"
-            for step in range(len(rights))
-        ]
-        constraints = f"={_constraint(d)},0" + (",r,l" if a_in_registers else ",l,l") * len(rights)
-        sources = [source for pair in zip(lefts, rights, strict=True) for source in pair]
-        return assembly("\n\t".join(lines), constraints, [d, *sources], [d.type])[0]
 
 
 def wait_products(pending: int = 0) -> None:

@@ -1,0 +1,57 @@
+"""Builds wgmma.mma_async on an accumulator that is one vector, for a trace and for its lowering."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import assembly, cast, nvvm, struct_type
+
+
+class Wgmma(NamedTuple):
+    """An instruction's qualifiers, in the words of `nvvm.wgmma.mma_async`'s attributes."""
+
+    shape: tuple[int, ...]
+    type_d: str
+    type_a: str
+    type_b: str
+    a_is_k_major: bool
+    b_is_k_major: bool
+
+    def as_inline_ptx(self, d: Any, sources: Sequence[tuple[Any, Any]], scale_d: bool) -> Any:
+        """Adds A·B to `d` for each pair. Without `scale_d`, the first one overwrites it."""
+        a_in_registers = isinstance(sources[0][0].type, ir.VectorType)
+        # After scale-d come the scales of float inputs, then the transposes of 16-bit tiles.
+        tail = "" if self.type_d == "s32" else ", 1, 1"
+        if self.type_a in ("f16", "bf16"):
+            tail += "" if a_in_registers else f", {not self.a_is_k_major:d}"
+            tail += f", {not self.b_is_k_major:d}"
+        opcode = "wgmma.mma_async.sync.aligned.m{}n{}k{}".format(*self.shape)
+        opcode += f".{self.type_d}.{self.type_a}.{self.type_b}"
+        lines = [
+            f"{opcode} $0, ${2 * step + 2}, ${2 * step + 3}, {step > 0 or scale_d:d}{tail};"
+            for step in range(len(sources))
+        ]
+        constraints = "=f,0" if self.type_d == "f32" else "=r,0"
+        constraints += (",r,l" if a_in_registers else ",l,l") * len(sources)
+        operands = [d, *(source for pair in sources for source in pair)]
+        return assembly("\n\t".join(lines), constraints, operands, [d.type])[0]
+
+    def as_nvvm(self, d: Any, sources: Sequence[tuple[Any, Any]], scale_d: bool) -> Any:
+        """The same as `nvvm` ops, which take neither A in registers nor a sum of packed f16."""
+        shape = ir.Attribute.parse("#nvvm.shape<m = {}, n = {}, k = {}>".format(*self.shape))
+        struct = cast(d, struct_type([d.type.element_type] * d.type.shape[0]))
+        for step, (a, b) in enumerate(sources):
+            struct = nvvm.wgmma_mma_async(
+                *(struct.type, struct, a, b, shape),
+                type_a=nvvm.WGMMATypes[self.type_a],
+                type_b=nvvm.WGMMATypes[self.type_b],
+                type_d=nvvm.WGMMATypes[self.type_d],
+                scale_d=nvvm.WGMMAScaleOut.one if step or scale_d else nvvm.WGMMAScaleOut.zero,
+                scale_a=nvvm.WGMMAScaleIn.one,
+                scale_b=nvvm.WGMMAScaleIn.one,
+                layout_a=nvvm.MMALayout.row if self.a_is_k_major else nvvm.MMALayout.col,
+                layout_b=nvvm.MMALayout.col if self.b_is_k_major else nvvm.MMALayout.row,
+            )
+        return cast(struct, d.type)
