@@ -37,10 +37,10 @@ def chapter_5() -> nv.CompiledKernel:
 
 
 def matmul() -> nv.CompiledKernel:
-    config, form = gemm.configs.CONFIGS[0], gemm.sm90.Form(True, True, False)
+    config, traits = gemm.configs.CONFIGS[0], gemm.sm90.Traits(True, True, False)
     problem = gemm.configs.Problem(1, 256, 256, 512, False, 132)
     call = gemm.interface.kernel_call(
-        *_arrays(3, (1, 256, 256), nv.bf16), None, form, problem, config
+        *_arrays(3, (1, 256, 256), nv.bf16), None, traits, problem, config
     )
     return gemm.sm90.persistent_gemm.compile(*call, block=gemm.sm90.PERSISTENT_THREADS, cluster=2)
 

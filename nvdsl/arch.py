@@ -74,6 +74,11 @@ class Architecture:
     shared_granularity: int
     registers_per_sm: int = 65536
 
+    @staticmethod
+    def of_gpu(compute_capability: Capability) -> Architecture:
+        """What a launch on such a GPU compiles for."""
+        return architecture(native_target(compute_capability))
+
     @property
     def name(self) -> str:
         return "sm_{}{}".format(*self.compute_capability) + self.suffix

@@ -117,9 +117,9 @@ def test_the_exponentials_overlap_a_product(rng, launched):
 @pytest.mark.parametrize(
     ("shapes", "words"),
     [
-        ([(4, 64)] * 3, "batch, heads, length, width"),
+        ([(4, 64)] * 3, "batch, heads, length, head dim"),
         ([(1, 3, 4, 64), *[(1, 2, 4, 64)] * 2], "multiple"),
-        ([(1, 1, 4, 256)] * 3, "width from 1 to 128"),
+        ([(1, 1, 4, 256)] * 3, "head dim from 1 to 128"),
         ([(1, 1, 4, 64), (1, 1, 4, 64), (1, 1, 5, 64)], "length of v"),
     ],
 )

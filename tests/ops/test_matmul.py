@@ -39,8 +39,8 @@ def label(config):
 @pytest.mark.parametrize("config", CONFIGS, ids=label)
 def test_every_configuration_at_odd_sizes(rng, force, config):
     force(config)
-    depth = 64 * (config.stages * (1 if config.persistent else config.blocks) + 1) + 8
-    rows, columns = (261, 264) if config.persistent else (133, config.columns + 3)
+    depth = 64 * (config.stages * (1 if config.persistent else config.cluster) + 1) + 8
+    rows, columns = (261, 264) if config.persistent else (133, config.tile_n + 3)
     check(exact(rng, (rows, depth), nv.bf16), exact(rng, (columns, depth), nv.bf16).T, nv.bf16)
 
 
@@ -58,7 +58,7 @@ def test_fp8_with_scales(rng, force, config):
     a, b = exact(rng, (131, 400), nv.f8e4m3), exact(rng, (144, 400), nv.f8e5m2).T
     by_row, by_column = (2.0 ** rng.integers(-2, 3, shape) for shape in ((131, 1), (1, 144)))
     scales = {"scale_a": by_row.astype(np.float32), "scale_b": by_column.astype(np.float32)}
-    got = ops.matmul(a, b, dtype=nv.f32, fast_accumulation=config.columns > 128, **scales)
+    got = ops.matmul(a, b, dtype=nv.f32, fast_accumulation=config.tile_n > 128, **scales)
     assert_array_equal(got, wide(a) @ wide(b) * by_row * by_column)
 
 

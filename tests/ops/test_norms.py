@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose
 
 import nvdsl as nv
 from nvdsl import ops
-from nvdsl.ops.rowwise.kernels import PLANS
+from nvdsl.ops.rowwise.plans import PLANS
+from tests.driver.stand_in import on_stand_in
 from tests.ops.support import opcodes, poisoned, wide
 
 TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-5, "float64": 1e-12}
@@ -38,7 +39,7 @@ def normal(rng, shape, dtype):
 @BOTH
 @pytest.mark.parametrize("plan", PLANS, ids=lambda plan: "-".join(map(str, plan)))
 def test_every_plan_with_whole_rows_in_16_byte_accesses(rng, launched, check, plan):
-    check(normal(rng, (plan.rows + 1, plan.pieces * 8), nv.bf16))
+    check(normal(rng, (plan.rows + 1, plan.vectors * 8), nv.bf16))
     accesses = {op for op in opcodes(launched[0]) if op.startswith(("LDG", "STG")) and ".E" in op}
     assert accesses and all(".128" in op for op in accesses)
 
@@ -46,7 +47,7 @@ def test_every_plan_with_whole_rows_in_16_byte_accesses(rng, launched, check, pl
 @BOTH
 @pytest.mark.parametrize("plan", PLANS[1:], ids=lambda plan: "-".join(map(str, plan)))
 def test_every_plan_with_ragged_rows(rng, check, plan):
-    check(normal(rng, (3, plan.pieces * 4 - 3), nv.f32))
+    check(normal(rng, (3, plan.vectors * 4 - 3), nv.f32))
 
 
 def test_a_cluster_of_whole_f32_rows_has_registers_for_its_weights(rng):
@@ -105,3 +106,13 @@ def test_mistakes_are_named(call, words):
 @pytest.mark.parametrize("name", ops.__all__)
 def test_an_op_pickles_by_its_name(name):
     assert pickle.loads(pickle.dumps(getattr(ops, name))) is getattr(ops, name)
+
+
+@on_stand_in(gpus=(89,))
+def test_a_row_too_long_for_one_block_needs_no_cluster(driver):
+    check_softmax(normal(np.random.default_rng(0), (1, 17000), nv.f32))
+
+
+@on_stand_in(gpus=(75,))
+def test_turing_needs_no_cp_async(driver):
+    check_rms_norm(normal(np.random.default_rng(0), (3, 64), nv.f16))

@@ -9,20 +9,19 @@ from typing import Any
 import numpy as np
 
 import nvdsl as nv
-
-Shape = tuple[int, ...]
+from nvdsl.ops.common.types import Array, DTypeLike, Shape
 
 #: The widest access, and the alignment that TMA needs.
 VECTOR_BYTES = 16
-HALVES = (np.dtype(nv.f16), np.dtype(nv.bf16))
-FLOATS = (*HALVES, np.dtype(nv.f32), np.dtype(nv.f64))
+FLOAT16S = (np.dtype(nv.f16), np.dtype(nv.bf16))
+FLOATS = (*FLOAT16S, np.dtype(nv.f32), np.dtype(nv.f64))
 FP8 = (np.dtype(nv.f8e4m3), np.dtype(nv.f8e5m2))
 
 _COPY_TILE = 64
 _COPY_ROWS = 4
 
 
-def checked(array: Any, name: str, dtypes: tuple[np.dtype[Any], ...]) -> nv.ArrayView:
+def checked(array: Array, name: str, dtypes: tuple[np.dtype[Any], ...]) -> nv.ArrayView:
     view = nv.view(array, name)
     if view.dtype not in dtypes:
         raise nv.ArgumentError(
@@ -32,7 +31,7 @@ def checked(array: Any, name: str, dtypes: tuple[np.dtype[Any], ...]) -> nv.Arra
     return view
 
 
-def number(value: Any, name: str) -> float:
+def number(value: object, name: str) -> float:
     # torch.compile passes a NumPy scalar on as an array of no axes.
     value = value[()] if isinstance(value, np.ndarray) and not value.ndim else value
     if not isinstance(value, int | float | np.integer | np.floating):
@@ -41,12 +40,14 @@ def number(value: Any, name: str) -> float:
 
 
 @functools.lru_cache(maxsize=64)
-def element_type(dtype: Any) -> np.dtype[Any]:
+def element_type(dtype: DTypeLike) -> np.dtype[Any]:
     """NumPy's name for a type of nvdsl's or of a framework's."""
     return nv.view(nv.empty_like(np.empty(0), 0, dtype)).dtype
 
 
-def result_array(like: Any, out: Any, shape: Shape, dtype: Any) -> tuple[Any, nv.ArrayView]:
+def result_array(
+    like: Array, out: Array | None, shape: Shape, dtype: np.dtype[Any] | None
+) -> tuple[Any, nv.ArrayView]:
     """The array that an op fills, and its view."""
     if out is None:
         out = nv.empty_like(like, shape, dtype)
@@ -56,9 +57,9 @@ def result_array(like: Any, out: Any, shape: Shape, dtype: Any) -> tuple[Any, nv
     if view.shape != shape or view.dtype != dtype:
         raise nv.ArgumentError(
             f"out is {view.shape} of {view.dtype}, and the result is {shape} of {dtype}",
-            "Pass an array like the result, or leave out= away.",
+            "Pass an array like the result, or omit out=.",
         )
-    if not view.writable or (0 not in shape and _may_repeat(shape, view.strides)):
+    if not view.writable or (0 not in shape and _may_self_overlap(shape, view.strides)):
         raise nv.ArgumentError(
             "out is read-only, or some of its elements may share memory", "Pass a plain array."
         )
@@ -66,17 +67,17 @@ def result_array(like: Any, out: Any, shape: Shape, dtype: Any) -> tuple[Any, nv
 
 
 @functools.lru_cache(maxsize=1024)
-def _may_repeat(shape: Shape, strides: Shape) -> bool:
-    reach = 0
+def _may_self_overlap(shape: Shape, strides: Shape) -> bool:
+    extent = 0
     for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
-        if size > 1 and stride <= reach:
+        if size > 1 and stride <= extent:
             return True
-        reach += stride * (size - 1)
+        extent += stride * (size - 1)
     return False
 
 
 @functools.lru_cache(maxsize=1024)
-def merged(shape: Shape, strides: Shape) -> int | None:
+def _merged_stride(shape: Shape, strides: Shape) -> int | None:
     """The one stride that steps through all these axes in order, if there is one."""
     axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
     expected = step = axes[-1][1] if axes else 0
@@ -92,7 +93,7 @@ def flattened(view: nv.ArrayView, keep: int) -> nv.ArrayView | None:
     shape, strides = view.shape, view.strides
     if len(shape) == keep + 1:
         return view
-    if (step := merged(shape[:-keep], strides[:-keep])) is None:
+    if (step := _merged_stride(shape[:-keep], strides[:-keep])) is None:
         return None
     return view.as_strided((math.prod(shape[:-keep]), *shape[-keep:]), (step, *strides[-keep:]))
 
@@ -110,7 +111,7 @@ def broadcast(view: nv.ArrayView, shape: Shape, name: str) -> nv.ArrayView:
     if extra < 0 or any(s not in (1, t) for s, t in zip(view.shape, shape[extra:], strict=True)):
         raise nv.ArgumentError(
             f"{name} has shape {view.shape}, which does not broadcast to {shape}",
-            "Make each side equal to that, or 1.",
+            "Make each dimension equal to that, or 1.",
         )
     strides = (t if s != 1 else 0 for s, t in zip(view.shape, view.strides, strict=True))
     return view.as_strided(shape, (*[0] * extra, *strides))
@@ -123,7 +124,7 @@ def tma_can_load(view: nv.ArrayView) -> bool:
 
 
 def tma_can_store(view: nv.ArrayView) -> bool:
-    """A store goes on to the next 16 bytes, so a row must end there too."""
+    """TMA stores whole 16-byte units, so a row must also end on 16 bytes."""
     return tma_can_load(view) and view.shape[-1] * view.dtype.itemsize % VECTOR_BYTES == 0
 
 
@@ -135,19 +136,19 @@ def _has_aligned_rows(shape: Shape, strides: Shape, itemsize: int) -> bool:
     )
 
 
-def padded(like: Any, shape: Shape, dtype: np.dtype[Any]) -> nv.ArrayView:
+def padded(like: Array, shape: Shape, dtype: np.dtype[Any]) -> nv.ArrayView:
     """A new array whose rows are lengthened to a multiple of 16 bytes."""
     padding = -shape[-1] % (VECTOR_BYTES // dtype.itemsize)
     return nv.view(nv.empty_like(like, (*shape[:-1], shape[-1] + padding), dtype))
 
 
-def scratch(like: Any, shape: Shape, dtype: np.dtype[Any]) -> nv.ArrayView:
+def scratch(like: Array, shape: Shape, dtype: np.dtype[Any]) -> nv.ArrayView:
     """A new array whose rows start on 16 bytes."""
     whole = padded(like, shape, dtype)
     return whole.as_strided(shape, whole.strides)
 
 
-def packed(like: Any, view: nv.ArrayView) -> nv.ArrayView:
+def packed(like: Array, view: nv.ArrayView) -> nv.ArrayView:
     """A copy that TMA can load, and whose leading axes can be flattened."""
     result = scratch(like, view.shape, view.dtype)
     copy(result, view)
@@ -158,29 +159,30 @@ def copy(destination: nv.ArrayView, source: nv.ArrayView) -> None:
     """Copies between two layouts of one shape, which do not overlap."""
     shape = (1, 1, *source.shape)[-max(2, len(source.shape)) :]
     destination, source = (broadcast(view, shape, "a copy") for view in (destination, source))
-    tiles = math.prod(nv.ceil_div(side, _COPY_TILE) for side in shape[-2:]) * math.prod(shape[:-2])
-    by_columns = abs(source.strides[-2]) == 1 != abs(source.strides[-1])
-    copy_tiles[tiles, (_COPY_TILE, _COPY_ROWS)](destination, source, by_columns)
+    tiles = math.prod(nv.ceil_div(size, _COPY_TILE) for size in shape[-2:]) * math.prod(shape[:-2])
+    column_major = abs(source.strides[-2]) == 1 != abs(source.strides[-1])
+    copy_tiles[tiles, (_COPY_TILE, _COPY_ROWS)](destination, source, column_major)
 
 
 @nv.kernel
-def copy_tiles(destination: nv.Tensor, source: nv.Tensor, by_columns: nv.Const[bool]) -> None:
-    """A tile passes through shared memory, so that each side is walked the way it is stored."""
+def copy_tiles(destination: nv.Tensor, source: nv.Tensor, column_major: nv.Const[bool]) -> None:
+    """A tile passes through shared memory, so that both the loads and the stores coalesce."""
     rows, columns = source.shape[-2:]
-    rest, across = divmod(nv.block_idx.x, nv.ceil_div(columns, _COPY_TILE))
-    rest, down = divmod(rest, nv.ceil_div(rows, _COPY_TILE))
-    for side in source.shape[:-2]:
-        rest, index = divmod(rest, side)
+    rest, tile_column = divmod(nv.block_idx.x, nv.ceil_div(columns, _COPY_TILE))
+    rest, tile_row = divmod(rest, nv.ceil_div(rows, _COPY_TILE))
+    for size in source.shape[:-2]:
+        rest, index = divmod(rest, size)
         destination, source = destination[index], source[index]
-    top, left = down * _COPY_TILE, across * _COPY_TILE
+    first_row, first_column = tile_row * _COPY_TILE, tile_column * _COPY_TILE
 
     tile = nv.shared((_COPY_TILE, _COPY_TILE + 1), source.dtype)
     lines = [nv.thread_idx.y + step for step in range(0, _COPY_TILE, _COPY_ROWS)]
     for line in lines:
-        i, j = (nv.thread_idx.x, line) if by_columns else (line, nv.thread_idx.x)
-        # Clamped and not skipped, so that all of a thread's loads are in flight together.
-        tile[i, j] = source[min(top + i, rows - 1), min(left + j, columns - 1)]
+        i, j = (nv.thread_idx.x, line) if column_major else (line, nv.thread_idx.x)
+        # Clamped rather than skipped, so that all of a thread's loads are in flight together.
+        tile[i, j] = source[min(first_row + i, rows - 1), min(first_column + j, columns - 1)]
     nv.sync_threads()
     for line in lines:
-        if top + line < rows and left + nv.thread_idx.x < columns:
-            destination[top + line, left + nv.thread_idx.x] = tile[line, nv.thread_idx.x]
+        row, column = first_row + line, first_column + nv.thread_idx.x
+        if row < rows and column < columns:
+            destination[row, column] = tile[line, nv.thread_idx.x]

@@ -1,45 +1,44 @@
-"""The way out of a tensor-core kernel: registers, then shared memory, then TMA."""
+"""The last step of an epilogue: from registers through shared memory to a TMA store."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import nvdsl as nv
+from nvdsl.ops.common.types import Index
 
 WARPGROUP = 128
-#: The rows of a fragment that a warpgroup holds, and that each of its warps does.
-BAND, WARP_ROWS = 64, 16
+#: The M tile of a warpgroup's accumulator, and the rows of it that each warp holds.
+WARPGROUP_M, WARP_M = 64, 16
 
 
 def output_map(out: nv.ArrayView, columns: int) -> nv.TensorMap:
     """The map for a `TileWriter` that takes fragments of so many columns."""
-    return nv.TensorMap(out, (*[1] * (len(out.shape) - 2), WARP_ROWS, columns))
+    return nv.TensorMap(out, (*[1] * (len(out.shape) - 2), WARP_M, columns))
 
 
 class TileWriter:
-    """For the `consumers` warpgroups that follow a block's first.
+    """For the consumer warpgroups, which follow the producer's warpgroup 0.
 
-    Each warp stages and sends its own rows, so no warp waits for another.
+    Each warp stages and stores its own rows, so no warp waits for another.
     """
 
     def __init__(self, out: nv.TensorMap, consumers: int) -> None:
         self.columns, self.dtype = out.box[-1], out.dtype
         self._out = out
-        self._staging = nv.shared((consumers * BAND, self.columns), out.dtype, swizzle=128)
+        self._staging = nv.shared((consumers * WARPGROUP_M, self.columns), out.dtype, swizzle=128)
 
     @nv.func
-    def write(self, fragment: nv.Fragment, corner: tuple[Any, ...]) -> None:
-        """Starts storing a warpgroup's fragment. What lies past the array's edges is left out."""
-        *outer, row, column = corner
-        band, own = (nv.warpgroup_idx - 1) * BAND, nv.warp_idx % 4 * WARP_ROWS
+    def write(self, fragment: nv.Fragment, offset: tuple[Index, ...]) -> None:
+        """Starts storing a warpgroup's fragment. TMA clips it at the array's edges."""
+        *outer, row, column = offset
+        group_row, warp_row = (nv.warpgroup_idx - 1) * WARPGROUP_M, nv.warp_idx % 4 * WARP_M
         nv.wait_stores(reads_only=True)
         nv.sync_warp()
-        fragment.store(self._staging, (band, 0))
+        fragment.store(self._staging, (group_row, 0))
         nv.fence_async_proxy()
         nv.sync_warp()
         if nv.elect_one():
-            rows = self._staging[band + own : band + own + WARP_ROWS]
-            self._out.store(rows, (*outer, row + own, column))
+            rows = self._staging[group_row + warp_row : group_row + warp_row + WARP_M]
+            self._out.store(rows, (*outer, row + warp_row, column))
 
     def finish(self) -> None:
         """Shared memory has to outlive the stores that read it."""

@@ -11,32 +11,41 @@ import numpy as np
 
 import nvdsl as nv
 from nvdsl.ops.common import arrays
-from nvdsl.ops.common.arrays import HALVES, Shape
+from nvdsl.ops.common.arrays import FLOAT16S
 from nvdsl.ops.common.tile_writer import output_map
-from nvdsl.ops.fmha.sm90 import Config, flash_attention, pieces_of_work
+from nvdsl.ops.common.types import Array, ArrayT, Shape
+from nvdsl.ops.fmha.sm90 import Config, flash_attention
+from nvdsl.ops.fmha.tile_scheduler import work_items
 
-#: By width and causality. A narrow head has twice the softmax for each product, and so a third
-#: consumer. Without a mask, a wide one takes as many keys at a time as registers hold.
+#: By head dim and causality. A head dim of 64 has twice the softmax for each wgmma, and so a third
+#: consumer. Without a mask, 128 takes as many keys at a time as the registers hold.
 CONFIGS = {
-    (64, False): Config(consumers=3, keys=128, stages=4, staged=64),
-    (64, True): Config(consumers=3, keys=128, stages=4, staged=64),
-    (128, False): Config(consumers=2, keys=176, stages=2, staged=64),
-    (128, True): Config(consumers=2, keys=128, stages=2, staged=128),
+    (64, False): Config(consumers=3, tile_kv=128, stages=4, subtile=64),
+    (64, True): Config(consumers=3, tile_kv=128, stages=4, subtile=64),
+    (128, False): Config(consumers=2, tile_kv=176, stages=2, subtile=64),
+    (128, True): Config(consumers=2, tile_kv=128, stages=2, subtile=128),
 }
-_WIDTHS = (64, 128)
-#: A scale of 0 would turn a masked score into NaN. The least f32 makes any other 0 all the same.
+_HEAD_DIMS = (64, 128)
+#: A scale of 0 would turn a masked score into NaN.
+#: With the least f32, every exponent still rounds to 0.
 _LEAST_SCALE, _MOST_SCALE = 2.0**-149, float(np.finfo(np.float32).max)
 
 
 def attention(
-    q: Any, k: Any, v: Any, causal: bool = False, scale: float | None = None, *, out: Any = None
-) -> Any:
-    """`softmax(q @ k.mT * scale) @ v`, for arrays of (batch, heads, length, width).
+    q: ArrayT,
+    k: Array,
+    v: Array,
+    causal: bool = False,
+    scale: float | None = None,
+    *,
+    out: ArrayT | None = None,
+) -> ArrayT:
+    """`softmax(q @ k.mT * scale) @ v`, for arrays of (batch, heads, length, head dim).
 
-    As in PyTorch, `scale` is 1 / sqrt(width) unless given, and with `causal` query i sees keys 0
-    to i. If `k` and `v` have fewer heads than `q`, each serves a run of neighbouring ones.
+    As in PyTorch, `scale` is 1 / sqrt(head dim) unless given, and with `causal` query i sees keys 0
+    to i. If `k` and `v` have fewer heads than `q`, each serves a group of consecutive ones.
     """
-    inputs = [arrays.checked(x, name, HALVES) for x, name in ((q, "q"), (k, "k"), (v, "v"))]
+    inputs = [arrays.checked(x, name, FLOAT16S) for x, name in ((q, "q"), (k, "k"), (v, "v"))]
     query, key, value = inputs
     if not query.dtype == key.dtype == value.dtype:
         raise nv.ArgumentError(
@@ -66,31 +75,32 @@ def _result_shape(q: Shape, k: Shape, v: Shape) -> Shape:
         return nv.ArgumentError(f"q, k and v have shapes {q}, {k} and {v}", remedy)
 
     if not len(q) == len(k) == len(v) == 4:
-        raise refuse("Give each as (batch, heads, length, width).")
+        raise refuse("Give each as (batch, heads, length, head dim).")
     if k[:3] != v[:3] or q[3] != k[3]:
-        raise refuse("Give k the batch, heads and length of v, and the width of q.")
+        raise refuse("Give k the batch, heads and length of v, and the head dim of q.")
     if k[0] not in (q[0], 1):
         raise refuse("Give k and v the batch size of q, or 1.")
     if q[1] != k[1] and (k[1] == 0 or q[1] % k[1]):
         raise refuse("Make the heads of q a multiple of those of k and v.")
-    if q[3] == 0 or max(q[3], v[3]) > _WIDTHS[-1]:
-        raise refuse(f"Use a width from 1 to {_WIDTHS[-1]}.")
+    if q[3] == 0 or max(q[3], v[3]) > _HEAD_DIMS[-1]:
+        raise refuse(f"Use a head dim from 1 to {_HEAD_DIMS[-1]}.")
     return (*q[:3], v[3])
 
 
 def kernel_call(
     q: nv.ArrayView, k: nv.ArrayView, v: nv.ArrayView, out: nv.ArrayView, causal: bool, scale: float
 ) -> tuple[Any, ...]:
-    """The arguments of `flash_attention`. TMA pads a head of another width with zeros."""
-    width = next(width for width in _WIDTHS if max(q.shape[3], v.shape[3]) <= width)
-    config = CONFIGS[width, causal]
+    """The arguments of `flash_attention`. TMA pads a smaller head dim with zeros."""
+    head_dim = next(dim for dim in _HEAD_DIMS if max(q.shape[3], v.shape[3]) <= dim)
+    config = CONFIGS[head_dim, causal]
     scale *= math.log2(math.e)
+    # The kernel's scale must be a positive f32, so its sign and any excess are split off.
     prescale = (-1 if scale < 0 else 1) * (2 if abs(scale) > _MOST_SCALE else 1)
     return (
-        nv.TensorMap(q, (1, 1, config.queries, width)),
-        nv.TensorMap(k, (1, 1, config.keys, width)),
-        nv.TensorMap(v, (1, 1, config.keys, width)),
-        output_map(out, config.staged),
+        nv.TensorMap(q, (1, 1, config.tile_q, head_dim)),
+        nv.TensorMap(k, (1, 1, config.tile_kv, head_dim)),
+        nv.TensorMap(v, (1, 1, config.tile_kv, head_dim)),
+        output_map(out, config.subtile),
         min(max(scale / prescale, _LEAST_SCALE), _MOST_SCALE),
         prescale,
         causal,
@@ -100,5 +110,5 @@ def kernel_call(
 
 @functools.lru_cache(maxsize=1024)
 def _launcher(shape: Shape, causal: bool, config: Config, sms: int) -> Callable[..., None]:
-    pieces = shape[0] * shape[1] * pieces_of_work(nv.ceil_div(shape[2], config.queries), causal)
-    return flash_attention.configure(grid=min(pieces, sms), block=config.threads)
+    items = shape[0] * shape[1] * work_items(nv.ceil_div(shape[2], config.tile_q), causal)
+    return flash_attention.configure(grid=min(items, sms), block=config.threads)

@@ -11,33 +11,35 @@ import numpy as np
 
 import nvdsl as nv
 from nvdsl.ops.common import arrays
-from nvdsl.ops.common.arrays import FP8, HALVES, Shape
+from nvdsl.ops.common.arrays import FLOAT16S, FP8
 from nvdsl.ops.common.tile_writer import output_map
+from nvdsl.ops.common.types import Array, ArrayT, DTypeLike, Number, Shape
 from nvdsl.ops.gemm import sm90 as gemm
 from nvdsl.ops.gemm.configs import Problem, ranked
-from nvdsl.ops.gemm.epilogue import Epilogue, Operand
+from nvdsl.ops.gemm.epilogue import Broadcast, Epilogue
+from nvdsl.ops.gemm.operands import operand_map
 
-_RESULT_TYPES = (*HALVES, np.dtype(nv.f32))
-#: What a persistent kernel's ring leaves of shared memory, for each row of the tile.
-_STAGED_ROW_BYTES = {256: 256, 192: 384, 128: 256}
+_RESULT_TYPES = (*FLOAT16S, np.dtype(nv.f32))
+#: By the tile's N: the shared memory that the pipeline leaves for each row of an epilogue subtile.
+_SUBTILE_ROW_BYTES = {256: 256, 192: 384, 128: 256}
 _TUNED_CONFIGS = 6
-#: A launch knows a constant that it has seen before by its identity.
-_form = functools.cache(gemm.Form)
+#: Interned, because the launch fast path compares constants by identity first.
+_traits = functools.cache(gemm.Traits)
 
 
 def matmul(
-    a: Any,
-    b: Any,
+    a: ArrayT,
+    b: Array,
     *,
-    out: Any = None,
-    dtype: Any = None,
-    scale_a: Any = None,
-    scale_b: Any = None,
-    epilogue: Callable[..., Any] | None = None,
-    operands: Sequence[Any] = (),
+    out: ArrayT | None = None,
+    dtype: DTypeLike | None = None,
+    scale_a: Array | Number | None = None,
+    scale_b: Array | Number | None = None,
+    epilogue: Callable[..., object] | None = None,
+    operands: Sequence[Array | Number] = (),
     fast_accumulation: bool = False,
     tune: bool = False,
-) -> Any:
+) -> ArrayT:
     """`a @ b` for f16, bf16 or fp8, with NumPy's rules for batches and vectors, summed in f32.
 
     Each sum is multiplied by `scale_a` and `scale_b`, passed through `epilogue(x, *operands)`, and
@@ -45,46 +47,45 @@ def matmul(
     `fast_accumulation` leaves the sums of fp8 to the tensor cores, which keep fewer bits.
     `tune` times the most promising tiles at the first call of each shape, and keeps the fastest.
     """
-    left, right = arrays.checked(a, "a", HALVES + FP8), arrays.checked(b, "b", HALVES + FP8)
+    left, right = arrays.checked(a, "a", FLOAT16S + FP8), arrays.checked(b, "b", FLOAT16S + FP8)
     is_fp8 = left.dtype in FP8 and right.dtype in FP8
     if left.dtype != right.dtype and not is_fp8:
         raise nv.ArgumentError(
             f"a is {left.dtype} and b is {right.dtype}", "Give both one type, or both an fp8 type."
         )
-    shape, whole, depth = _shapes(left.shape, right.shape)
-    if dtype is not None:
-        dtype = arrays.element_type(dtype)
-    elif out is None:
-        dtype = HALVES[1] if is_fp8 else left.dtype
-    result, view = arrays.result_array(a, out, shape, dtype)
+    shape, matrix_shape, k = _shapes(left.shape, right.shape)
+    element = None if dtype is None else arrays.element_type(dtype)
+    if element is None and out is None:
+        element = np.dtype(nv.bf16) if is_fp8 else left.dtype
+    result, view = arrays.result_array(a, out, shape, element)
     arrays.checked(view, "the result", _RESULT_TYPES)
 
     scales = {"scale_a": scale_a, "scale_b": scale_b}
     scales = {name: scale for name, scale in scales.items() if scale is not None}
     extras = _extras(scales, epilogue, operands, shape)
     if 0 not in shape:
-        batch = whole[:-2]
+        batch = matrix_shape[:-2]
         vectors = len(left.shape) == 1, len(right.shape) == 1
-        left = arrays.broadcast(left, (*batch, whole[-2], depth), "a")
+        left = arrays.broadcast(left, (*batch, matrix_shape[-2], k), "a")
         right = right if vectors[1] else arrays.transposed(right)
-        right = arrays.broadcast(right, (*batch, whole[-1], depth), "b")
-        view, *extras = (_with_matrix_axes(x, whole, *vectors) for x in (view, *extras))
-        finish = functools.partial(_epilogue, len(scales), epilogue)
+        right = arrays.broadcast(right, (*batch, matrix_shape[-1], k), "b")
+        view, *extras = (_with_matrix_axes(x, matrix_shape, *vectors) for x in (view, *extras))
+        make_epilogue = functools.partial(_epilogue, len(scales), epilogue)
         promotes = is_fp8 and not fast_accumulation
-        _multiply(a, left, right, view, extras, finish, promotes, tune)
+        _multiply(a, left, right, view, extras, make_epilogue, promotes, tune)
     return nv.same_kind(result, a) if out is None else out
 
 
 @functools.lru_cache(maxsize=1024)
 def _shapes(a: Shape, b: Shape) -> tuple[Shape, Shape, int]:
-    """The result's shape, the same with the axes that vectors lack, and the inner side."""
+    """The result's shape, the same with the axes that vectors lack, and K."""
     cause = f"a has shape {a} and b has shape {b}"
     if not a or not b or a[-1] != b[-2:][0]:
         raise nv.ArgumentError(cause, "Give a as many columns as b has rows.")
     try:
         batch = np.broadcast_shapes(a[:-2], b[:-2])
     except ValueError:
-        raise nv.ArgumentError(cause, "Make each leading side equal in both, or 1.") from None
+        raise nv.ArgumentError(cause, "Make each batch dimension equal in both, or 1.") from None
     rows, columns = a[-2:-1], b[1:][-1:]
     return (*batch, *rows, *columns), (*batch, *(rows or [1]), *(columns or [1])), a[-1]
 
@@ -105,18 +106,18 @@ def _extras(scales: dict[str, Any], epilogue: Any, operands: Any, shape: Shape) 
     ]
 
 
-def _with_matrix_axes(x: Any, whole: Shape, lacks_rows: bool, lacks_columns: bool) -> Any:
-    if not isinstance(x, nv.ArrayView) or x.shape == whole:
+def _with_matrix_axes(x: Any, matrix_shape: Shape, lacks_rows: bool, lacks_columns: bool) -> Any:
+    if not isinstance(x, nv.ArrayView) or x.shape == matrix_shape:
         return x
     strides = x.strides + (0,) * lacks_columns
-    return x.as_strided(whole, (*strides[:-1], *(0,) * lacks_rows, strides[-1]))
+    return x.as_strided(matrix_shape, (*strides[:-1], *(0,) * lacks_rows, strides[-1]))
 
 
 def _epilogue(scales: int, function: Any, extras: list[Any]) -> Epilogue | None:
     if not extras and not function:
         return None
     given = tuple(
-        Operand(x, *(s > 1 and t != 0 for s, t in zip(x.shape[1:], x.strides[1:], strict=True)))
+        Broadcast(x, *(s > 1 and t != 0 for s, t in zip(x.shape[1:], x.strides[1:], strict=True)))
         if isinstance(x, nv.ArrayView)
         else x
         for x in extras
@@ -124,8 +125,8 @@ def _epilogue(scales: int, function: Any, extras: list[Any]) -> Epilogue | None:
     return Epilogue(given[:scales], function, given[scales:])
 
 
-def _batched(like: Any, x: Any) -> Any:
-    """With exactly one leading axis."""
+def _batched(like: Array, x: Any) -> Any:
+    """With exactly one batch dimension."""
     if not isinstance(x, nv.ArrayView):
         return x
     return arrays.flattened(x, 2) or arrays.flattened(arrays.packed(like, x), 2)
@@ -139,35 +140,35 @@ def _as_one_matrix(x: Any) -> Any:
     return rows and rows.as_strided((1, *rows.shape), (0, *rows.strides))
 
 
-def _stored(like: Any, factor: nv.ArrayView) -> tuple[nv.ArrayView, bool]:
-    """A factor as TMA loads it, and whether that is along K."""
-    if factor.strides[0] == 0:
-        factor = factor.as_strided((1, *factor.shape[1:]), factor.strides)
-    if factor.shape[2] == 0 or arrays.tma_can_load(factor):
-        return factor, True
+def _for_tma(like: Array, operand: nv.ArrayView) -> tuple[nv.ArrayView, bool]:
+    """An operand as TMA loads it, and whether it is K-major."""
+    if operand.strides[0] == 0:
+        operand = operand.as_strided((1, *operand.shape[1:]), operand.strides)
+    if operand.shape[2] == 0 or arrays.tma_can_load(operand):
+        return operand, True
     # wgmma transposes only 16-bit types.
-    if factor.dtype in HALVES and abs(factor.strides[1]) < abs(factor.strides[2]):
-        flipped = arrays.transposed(factor)
+    if operand.dtype in FLOAT16S and abs(operand.strides[1]) < abs(operand.strides[2]):
+        flipped = arrays.transposed(operand)
         return flipped if arrays.tma_can_load(flipped) else arrays.packed(like, flipped), False
-    return arrays.packed(like, factor), True
+    return arrays.packed(like, operand), True
 
 
 def _multiply(
-    like: Any,
+    like: Array,
     a: nv.ArrayView,
     b: nv.ArrayView,
     out: nv.ArrayView,
     extras: list[Any],
-    finish: Callable[[list[Any]], Epilogue | None],
+    make_epilogue: Callable[[list[Any]], Epilogue | None],
     promotes: bool,
     tune: bool,
 ) -> None:
-    """`a` is (..., rows, K), `b` is (..., columns, K), and all have the same leading sides."""
+    """`a` is (..., M, K), `b` is (..., N, K), and all have the same batch dimensions."""
     inputs = [x for x in (a, b, *extras) if isinstance(x, nv.ArrayView)]
     target = arrays.flattened(out, 2)
     if target is None or any(map(out.overlaps, inputs)):
         target = arrays.scratch(like, out.shape, out.dtype)
-        _multiply(like, a, b, target, extras, finish, promotes, tune)
+        _multiply(like, a, b, target, extras, make_epilogue, promotes, tune)
         arrays.copy(out, target)
         return
     a, b, *extras = (_batched(like, x) for x in (a, b, *extras))
@@ -177,12 +178,12 @@ def _multiply(
         if None not in stacked:
             a, target, *extras = stacked
 
-    (a, a_along_k), (b, b_along_k) = _stored(like, a), _stored(like, b)
-    depth_bytes = a.shape[2 if a_along_k else 1] * a.dtype.itemsize
-    batches, rows, columns = target.shape
-    problem = Problem(batches, rows, columns, depth_bytes, promotes, a.device_info.sm_count)
-    form = _form(a_along_k, b_along_k, promotes)
-    operands = a, b, target, finish(extras), form, problem
+    (a, a_k_major), (b, b_k_major) = _for_tma(like, a), _for_tma(like, b)
+    k_bytes = a.shape[2 if a_k_major else 1] * a.dtype.itemsize
+    batches, m, n = target.shape
+    problem = Problem(batches, m, n, k_bytes, promotes, a.device_info.sm_count)
+    traits = _traits(a_k_major, b_k_major, promotes)
+    operands = a, b, target, make_epilogue(extras), traits, problem
     if tune:
         _tuned(ranked(problem)[:_TUNED_CONFIGS])(like, *operands)
     else:
@@ -190,18 +191,18 @@ def _multiply(
 
 
 def _run(
-    like: Any,
+    like: Array,
     a: nv.ArrayView,
     b: nv.ArrayView,
     out: nv.ArrayView,
     epilogue: Epilogue | None,
-    form: gemm.Form,
+    traits: gemm.Traits,
     problem: Problem,
     config: gemm.Config,
 ) -> None:
     is_direct = not config.persistent or arrays.tma_can_store(out)
     target = out if is_direct else arrays.padded(like, out.shape, out.dtype)
-    _launcher(problem, config)(*kernel_call(a, b, target, epilogue, form, problem, config))
+    _launcher(problem, config)(*kernel_call(a, b, target, epilogue, traits, problem, config))
     if not is_direct:
         arrays.copy(out, target.as_strided(out.shape, target.strides))
 
@@ -213,15 +214,15 @@ def _tuned(configs: tuple[gemm.Config, ...]) -> nv.Autotuned:
 
 
 def _tuning_class(
-    like: Any, a: Any, b: Any, out: Any, epilogue: Epilogue | None, form: Any, problem: Problem
+    like: Array,
+    a: nv.ArrayView,
+    b: nv.ArrayView,
+    out: nv.ArrayView,
+    epilogue: Epilogue | None,
+    traits: gemm.Traits,
+    problem: Problem,
 ) -> Any:
-    return a, b, out, epilogue is not None and epilogue.function, form
-
-
-def _factor_map(factor: nv.ArrayView, side: int, along_k: bool, parts: int = 1) -> nv.TensorMap:
-    size = factor.dtype.itemsize
-    rows, columns = (side, gemm.STEP_BYTES // size)[:: 1 if along_k else -1]
-    return nv.TensorMap(factor, (1, rows // parts, columns), min(columns * size, 128))
+    return a, b, out, epilogue is not None and epilogue.function, traits
 
 
 def kernel_call(
@@ -229,26 +230,26 @@ def kernel_call(
     b: nv.ArrayView,
     out: nv.ArrayView,
     epilogue: Epilogue | None,
-    form: gemm.Form,
+    traits: gemm.Traits,
     problem: Problem,
     config: gemm.Config,
 ) -> tuple[Any, ...]:
     """The arguments of the configuration's kernel."""
-    if transposes := problem.transposes(config):
-        a, b, form = b, a, _form(form.b_along_k, form.a_along_k, form.promotes)
-    parts = config.blocks if config.persistent else 1
+    if swap_ab := problem.swaps_ab(config):
+        a, b, traits = b, a, _traits(traits.b_k_major, traits.a_k_major, traits.promotes)
+    sharers = config.cluster if config.persistent else 1
     maps = (
-        _factor_map(a, gemm.TILE_ROWS, form.a_along_k),
-        _factor_map(b, config.columns, form.b_along_k, parts),
+        operand_map(a, gemm.TILE_M, traits.a_k_major, 1),
+        operand_map(b, config.tile_n, traits.b_k_major, sharers),
     )
     if not config.persistent:
-        return *maps, out, epilogue, config, form, transposes
-    staged = math.gcd(config.columns, _STAGED_ROW_BYTES[config.columns] // out.dtype.itemsize)
-    return *maps, output_map(out, staged), epilogue, config, form
+        return *maps, out, epilogue, config, traits, swap_ab
+    subtile = math.gcd(config.tile_n, _SUBTILE_ROW_BYTES[config.tile_n] // out.dtype.itemsize)
+    return *maps, output_map(out, subtile), epilogue, config, traits
 
 
 @functools.lru_cache(maxsize=4096)
 def _launcher(problem: Problem, config: gemm.Config) -> Callable[..., None]:
-    kernel = gemm.persistent_gemm if config.persistent else gemm.split_gemm
-    threads = gemm.PERSISTENT_THREADS if config.persistent else gemm.SPLIT_THREADS
-    return kernel.configure(grid=problem.grid(config), block=threads, cluster=config.blocks)
+    kernel = gemm.persistent_gemm if config.persistent else gemm.split_k_gemm
+    threads = gemm.PERSISTENT_THREADS if config.persistent else gemm.SPLIT_K_THREADS
+    return kernel.configure(grid=problem.grid(config), block=threads, cluster=config.cluster)

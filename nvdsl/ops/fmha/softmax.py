@@ -1,0 +1,59 @@
+"""The online softmax of FlashAttention, on fragments of scores."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+import nvdsl as nv
+
+_LOWEST = float(np.finfo(np.float32).min)
+_EXPONENT_BITS = 0xFF << 23
+
+
+class OnlineSoftmax(NamedTuple):
+    """The state after the keys so far. Exponents are to base 2, with the scale folded in."""
+
+    #: Of the scores before they are scaled.
+    row_max: nv.Fragment
+    #: Each thread's own part. The four threads of a row add theirs up only at the end.
+    row_sum: nv.Fragment
+
+    @staticmethod
+    def start(rows: int) -> OnlineSoftmax:
+        row_max = nv.fragment((rows, 1), nv.f32, _LOWEST)
+        return OnlineSoftmax(row_max, nv.fragment((rows, 8), nv.f32))
+
+    def update(
+        self, scores: nv.Fragment, scale: nv.Scalar, dtype: nv.DType
+    ) -> tuple[OnlineSoftmax, nv.Fragment, nv.Fragment]:
+        """The new state, P for these scores, and the rescale of the output so far.
+
+        P is in f32 and not yet normalised. `dtype` is that of V.
+        """
+        # With P at most 1, sums of bf16's largest values stay finite. f16's cannot overflow f32.
+        bias = 8.0 if dtype is nv.bf16 else 0.0
+        row_max = nv.fmax(self.row_max, scores.reduce(nv.fmax))
+        scale = _capped(scale, row_max)
+        old_offset, offset = (nv.fma(x, scale, bias) for x in (self.row_max, row_max))
+        p = nv.fast_exp2(nv.fma(scores, scale, -offset))
+        rescale = nv.fast_exp2(old_offset - offset)
+        return OnlineSoftmax(row_max, self.row_sum * rescale + p.fold("sum")), p, rescale
+
+    def normaliser(self) -> nv.Fragment:
+        """What to multiply the output by. As in PyTorch, a row of all -inf gives zeros."""
+        row_sum = self.row_sum.sum()
+        return nv.where(row_sum == 0, 0.0, nv.fast_reciprocal(row_sum))
+
+
+def _capped(scale: nv.Scalar, row_max: nv.Fragment) -> nv.Fragment:
+    """The scale, or if smaller, the power of two that takes `row_max` to between 2**27 and 2**28.
+
+    `fma(score, scale, -offset)` leaves the rounding error of `offset` in every exponent. Below the
+    cap that error is at most 8, and normalising cancels it; above, P would overflow. A power of
+    two has no such error, and gives the same result: the next f32 below the row max already
+    weighs only about 2**-16.
+    """
+    cap = (~nv.bitcast(row_max, nv.u32) & _EXPONENT_BITS) + (26 << 23)
+    return nv.bitcast(nv.minimum(cap, nv.bitcast(scale, nv.u32)), nv.f32)

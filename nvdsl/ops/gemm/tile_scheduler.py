@@ -1,0 +1,47 @@
+"""Which tiles of a GEMM's result a block computes."""
+
+from __future__ import annotations
+
+import nvdsl as nv
+from nvdsl.ops.common.types import Index
+
+#: Tiles go in groups of so many M tiles, so that those in flight form a square and share L2.
+_GROUP_M = 8
+
+#: A tile's batch, and its first row and column.
+TileOffset = tuple[nv.Scalar, nv.Scalar, nv.Scalar]
+
+
+class PersistentTileScheduler:
+    """A cluster takes tiles `first`, `first + stride`, ... below `count`.
+
+    Its blocks lie along M, so they all need the same tile of B.
+    """
+
+    def __init__(self, shape: tuple[Index, ...], tile_m: int, tile_n: int) -> None:
+        self._tile_m, self._tile_n, self._cluster = tile_m, tile_n, nv.cluster_dim.x
+        self._m_tiles = nv.u32(nv.ceil_div(shape[1], tile_m * self._cluster))
+        self._n_tiles = nv.u32(nv.ceil_div(shape[2], tile_n))
+        self.count = nv.u32(shape[0]) * self._m_tiles * self._n_tiles
+        self.first = nv.u32(nv.block_idx.x // self._cluster)
+        self.stride = nv.u32(nv.grid_dim.x // self._cluster)
+
+    def offset(self, index: nv.Scalar) -> TileOffset:
+        """Of this block's tile. Odd groups run backwards along N, to reuse the last tiles of B."""
+        m_tiles, n_tiles = self._m_tiles, self._n_tiles
+        batch, index = divmod(nv.u32(index), m_tiles * n_tiles)
+        group, index = divmod(index, _GROUP_M * n_tiles)
+        n, m = divmod(index, nv.minimum(m_tiles - group * _GROUP_M, _GROUP_M))
+        n = nv.where(group % 2 == 0, n, n_tiles - 1 - n)
+        batch, m, n = nv.i32(batch), nv.i32(group * _GROUP_M + m), nv.i32(n)
+        m = m * self._cluster + nv.i32(nv.block_idx.x % self._cluster)
+        return batch, m * self._tile_m, n * self._tile_n
+
+
+def split_k_tile(m: Index, n: Index, tile_m: int, tile_n: int) -> tuple[TileOffset, nv.Scalar]:
+    """The one tile of this block's cluster, and which slice of K is this block's."""
+    # N varies fastest, so tiles that share rows of A are in flight together.
+    tile, k_slice = divmod(nv.u32(nv.block_idx.x), nv.cluster_dim.x)
+    tile, column = divmod(tile, nv.u32(nv.ceil_div(n, tile_n)))
+    batch, row = divmod(tile, nv.u32(nv.ceil_div(m, tile_m)))
+    return (batch, nv.i32(row) * tile_m, nv.i32(column) * tile_n), k_slice

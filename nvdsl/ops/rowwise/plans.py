@@ -1,0 +1,79 @@
+"""How a row that is staged in shared memory is divided among threads and blocks."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import nvdsl as nv
+from nvdsl.ops.common.arrays import VECTOR_BYTES
+
+
+class Plan(NamedTuple):
+    #: The threads of a block that share a row: part of a warp, or else the whole block.
+    lanes: int
+    #: The most vectors of a row that each of them holds.
+    vectors_per_lane: int
+    #: The blocks of a cluster that share a row.
+    cluster: int = 1
+
+    @property
+    def threads(self) -> int:
+        return max(self.lanes, 128)
+
+    @property
+    def rounds(self) -> int:
+        """Short rows are taken several at a time, so that each thread has 64 bytes in flight."""
+        return max(4 // self.vectors_per_lane, 1)
+
+    @property
+    def rows(self) -> int:
+        return self.threads // self.lanes * self.rounds
+
+    @property
+    def vectors(self) -> int:
+        return self.lanes * self.vectors_per_lane * self.cluster
+
+    def runs_on(self, arch: nv.Architecture) -> bool:
+        shared_bytes = self.rounds * self.vectors_per_lane * self.threads * VECTOR_BYTES
+        return (
+            arch.has("cp.async")
+            and (self.cluster == 1 or arch.has("clusters"))
+            and shared_bytes < arch.max_shared_bytes_per_block
+        )
+
+
+#: By the length of row that they hold. A block takes at most 64 KiB, so that three fit on an SM,
+#: until the cluster can grow no more.
+PLANS = (
+    *(Plan(lanes, 1) for lanes in (1, 2, 4, 8)),
+    *(Plan(8, 2), Plan(8, 4), Plan(16, 4), Plan(32, 4), Plan(32, 8)),
+    *(Plan(128, 4), Plan(256, 4), Plan(256, 8)),
+    *(Plan(256, 16, blocks) for blocks in (1, 2, 4, 8)),
+    Plan(1024, 12, 8),
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_plan(
+    shape: tuple[int, int],
+    x_strides: tuple[int, int],
+    out_strides: tuple[int, int],
+    vector_width: int,
+    capability: tuple[int, int],
+) -> tuple[Plan, bool] | None:
+    """The plan and whether rows are ragged; None if the rows cannot be staged."""
+    (rows, width), (x_stride, x_step), (out_stride, out_step) = shape, x_strides, out_strides
+    if width < vector_width or (x_step, out_step) != (1, 1) or min(x_stride, out_stride) < 0:
+        return None
+    # The vectors of x and of out have to start at the same columns.
+    if rows > 1 and (x_stride - out_stride) % vector_width:
+        return None
+    most_shift = vector_width - math.gcd(x_stride, vector_width) if rows > 1 else 0
+    vectors = nv.ceil_div(width + most_shift, vector_width)
+    ragged = bool(most_shift or width % vector_width)
+    arch = nv.Architecture.of_gpu(capability)
+    return next(
+        ((plan, ragged) for plan in PLANS if vectors <= plan.vectors and plan.runs_on(arch)), None
+    )
