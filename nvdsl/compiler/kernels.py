@@ -8,7 +8,13 @@ from typing import Any
 from nvdsl.compiler import cache
 from nvdsl.compiler.binary import Binary
 from nvdsl.compiler.options import Options
-from nvdsl.compiler.passes import kernel_passes, register_vectors, warp_passes, wgmma_chains
+from nvdsl.compiler.passes import (
+    accesses,
+    kernel_passes,
+    register_vectors,
+    warp_passes,
+    wgmma_chains,
+)
 from nvdsl.compiler.passes.addressing import allow_signed_strides, mark_signed_strides
 from nvdsl.compiler.passes.atomics import SWAP_FLOATS_AS_BITS
 from nvdsl.compiler.pipeline import Step, needed, run_steps, verify
@@ -17,7 +23,12 @@ from nvdsl.compiler.serialize import serialize
 from nvdsl.ir.diagnostics import place_of
 from nvdsl.ir.rewriting import bytecode, children, module_of, op_names
 
-_VIEWS = ("memref.subview", "memref.expand_shape", "memref.collapse_shape", "memref.extract_")
+_VIEWS = (
+    "memref.subview",
+    "memref.expand_shape",
+    "memref.collapse_shape",
+    "memref.extract_strided",
+)
 _REDUCTIONS = ("gpu.all_reduce", "gpu.subgroup_reduce")
 # `convert-gpu-to-nvvm` lowers the other vector ops, and does it sooner.
 _COMPOUND_VECTOR_OPS = tuple(
@@ -36,6 +47,9 @@ KERNEL_STEPS = (
     Step("nvdsl-promote-printf", kernel_passes.promote_printf_arguments, ("gpu.printf",)),
     Step("nvdsl-fuse-wgmma", wgmma_chains.fuse_chains, (wgmma_chains.OP,)),
     Step("nvdsl-spread-vectors", register_vectors.spread_vectors, register_vectors.OPS),
+    Step("nvdsl-lower-zero-fills", accesses.lower_zero_fills, ("linalg.fill",)),
+    Step("nvdsl-lower-cache-operators", accesses.lower_cache_operators, accesses.PLAIN),
+    Step("nvdsl-lower-atomics", accesses.lower_atomics, ("memref.atomic_rmw",)),
     Step("canonicalize"),
     Step("convert-complex-to-standard", only_for=("complex.",)),
     Step("nvdsl-expand-warp-queries", warp_passes.expand_queries, tuple(warp_passes.QUERIES)),

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from nvdsl.ir.bindings import passmanager
-from nvdsl.ir.diagnostics import as_compile_errors, error_at, place_of
+from nvdsl.ir.diagnostics import as_compile_errors, error_at, errors_collected, place_of
 from nvdsl.ir.rewriting import all_ops
 
 
@@ -60,7 +60,8 @@ def run_passes(module: Any, steps: Iterable[Step]) -> None:
     manager = passmanager.PassManager.parse(f"builtin.module({','.join(passes)})")
     # Verifying after each pass would take longer than the passes do.
     manager.enable_verifier(False)
-    manager.run(module.operation)
+    with errors_collected(module.context):
+        manager.run(module.operation)
 
 
 def verify(module: Any) -> None:

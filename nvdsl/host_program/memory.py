@@ -14,8 +14,7 @@ from nvdsl.ir.trace import Scope, assigned_name, current, tracing
 from nvdsl.language.core import types, values
 from nvdsl.language.core.arithmetic import require
 from nvdsl.language.core.conversion import integer, raw_index
-from nvdsl.language.core.types import DType
-from nvdsl.language.memory.buffers import Memory, Space, Storage
+from nvdsl.language.memory.buffers import Memory, Position, Space, Storage
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.runtime import arrays
 from nvdsl.runtime.spans import VECTOR_BYTES
@@ -86,34 +85,37 @@ class Buffer(Memory):
         assert isinstance(other, Buffer)
         return self._origin is None or other._origin is None or self._origin is other._origin
 
-    @staticmethod
-    def carried_type(space: Space) -> Any:
+    def carried_type(self) -> Any:
         return bytes_type()
 
-    def carried(self) -> Any:
+    def carried(self, kind: Any) -> Any:
         return self.mlir
 
     def view(self, mlir_type: Any, offset: Any) -> Any:
         return memref.view(mlir_type, self.mlir, raw_index(offset), [])
 
-    def _staging(self, offset: Any, nbytes: int) -> tuple[Memory, Any]:
+    def _staging(self, position: Position, count: int | None) -> tuple[Memory, Any]:
         """Bytes on the host's stack, and those of the device that they stand for."""
-        kind = named_type(f"memref<{nbytes}xi8>")
+        size = position.dtype.itemsize
+        kind = named_type(f"memref<{size * (count or 1)}xi8>")
         with current().prologue():
             staging = memref.alloca(kind, [], [], alignment=VECTOR_BYTES)
-        return Memory(staging, "local", VECTOR_BYTES), self.view(kind, offset)
+        return Memory(staging, "local", VECTOR_BYTES), self.view(kind, position.start * size)
 
-    def load(self, offset: Any, dtype: DType, count: int | None, alignment: int, cache: Any) -> Any:
-        staging, source = self._staging(offset, dtype.itemsize * (count or 1))
+    def read(
+        self, position: Position, count: int | None = None, alignment: int = 1, cache: Any = None
+    ) -> Any:
+        staging, source = self._staging(position, count)
         queue().add("gpu.memcpy", [staging.mlir, source])
         queue().wait()
-        return staging.load(0, dtype, count, VECTOR_BYTES, None)
+        return staging.read(Position(position.dtype, 0), count)
 
-    def store(self, offset: Any, value: values.Value, alignment: int, cache: Any) -> None:
+    def write(
+        self, position: Position, value: values.Value, alignment: int = 1, cache: Any = None
+    ) -> None:
         self.storage.mark("written")
-        count = value._layout.length if value._layout else 1
-        staging, destination = self._staging(offset, value.dtype.itemsize * count)
-        staging.store(0, value, VECTOR_BYTES, None)
+        staging, destination = self._staging(position, value._layout and value._layout.length)
+        staging.write(Position(position.dtype, 0), value)
         queue().add("gpu.memcpy", [destination, staging.mlir])
         queue().wait()
 

@@ -21,7 +21,7 @@ from nvdsl.ir.builder import create, emit, integer_attribute, named_type
 from nvdsl.language.copy.tma import TensorMap
 from nvdsl.language.core import affine, types, values
 from nvdsl.language.core.conversion import convert, raw_index
-from nvdsl.language.memory.buffers import Memory
+from nvdsl.language.memory.buffers import Memory, Position
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.threads.warps import map_numbers
 from nvdsl.runtime import abi
@@ -171,7 +171,8 @@ def _receive(name: str, spec: Spec, buffer: Buffer | None) -> Any:
 
     own = abi.declare(spec.host_fields, parameter)
     strides = [*own["stride"], 1][: array.rank]
-    tensor = Tensor(buffer, array.element, own["size"], strides, own["offset"][0])
+    start = own["offset"][0] // array.element.itemsize
+    tensor = Tensor(buffer, array.element, own["size"], strides, start=start)
     if isinstance(spec, ArraySpec):
         return tensor
     mapped = TensorMap(tensor, spec.layout.box, spec.layout.swizzle)
@@ -201,5 +202,7 @@ def _store_result(result: Any) -> tuple[Any, tuple[Returned, ...]]:
     if stored:
         memory = Memory(add_parameter(bytes_type(), "result"), "local", RESULT_BYTES)
         for number, value in enumerate(stored):
-            memory.store(number * RESULT_BYTES, value, value.dtype.itemsize, None)
+            memory.write(
+                Position(value.dtype, number * RESULT_BYTES // value.dtype.itemsize), value
+            )
     return noted, tuple(returned)

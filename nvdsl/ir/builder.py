@@ -16,6 +16,8 @@ from nvdsl.ir.bindings import ir
 from nvdsl.ir.trace import current
 
 _in_pass = ContextVar("nvdsl_in_pass", default=False)
+#: The constraint in `assembly` for an integer register of so many bits.
+REGISTER_LETTERS = {16: "h", 32: "r", 64: "l"}
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,7 @@ _NOISE = ("see current operation", "called from", "diagnostic emitted with trace
 # access to a `#gpu.address_space` to the next pass.
 _HARMLESS = ("CUDA path:", "conversion of memref memory space")
 _ILLEGAL = re.compile(r"failed to legalize operation ('[\w.]+').*", re.DOTALL)
+_collecting = threading.Lock()
 
 
 def place_of(location: Any) -> Place | None:
@@ -33,6 +35,27 @@ def place_of(location: Any) -> Place | None:
 
 def error_at(op: Any, cause: str, remedy: str = "") -> CompileError:
     return CompileError(cause, remedy, place_of(op.location))
+
+
+@contextmanager
+def errors_collected(context: Any) -> Iterator[None]:
+    """For running passes. The bindings abort if a pass reports an error and then succeeds."""
+    errors = []
+
+    def note(diagnostic: Any) -> bool:
+        if diagnostic.severity == ir.DiagnosticSeverity.ERROR:
+            errors.append(ir.DiagnosticInfo(diagnostic))
+        return True
+
+    with _collecting, context.attach_diagnostic_handler(note):
+        context.emit_error_diagnostics = True
+        try:
+            yield
+        except ir.MLIRError as failure:
+            failure.error_diagnostics = errors
+            raise
+        finally:
+            context.emit_error_diagnostics = False
 
 
 @contextmanager

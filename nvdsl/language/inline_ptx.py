@@ -6,12 +6,11 @@ import re
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import assembly
+from nvdsl.ir.builder import REGISTER_LETTERS, assembly
 from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import sized
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import raw, wrap
-from nvdsl.language.memory.buffers import REGISTER_LETTERS
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.target import device_target
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from nvdsl.errors import ArgumentError
 from nvdsl.ir.trace import WARP
 from nvdsl.language.fragments.layouts import SCOPE_THREADS, FragmentLayout
-from nvdsl.language.memory.tensors import swizzled
+from nvdsl.layout.shared import SharedLayout
 from nvdsl.reports.markup import html, svg, tag
 from nvdsl.runtime.spans import VECTOR_BYTES
 
@@ -56,7 +56,10 @@ def draw_swizzle(swizzle: int | None = 128) -> Picture:
         raise ArgumentError(f"the swizzle is {swizzle!r}", "Choose 128, 64, 32, 16 or None.")
     span = swizzle or _BANK_ROW_BYTES
     held = {
-        swizzled(offset, swizzle or 0): (offset // span, offset % span // VECTOR_BYTES)
+        SharedLayout((), 1, swizzle or 0).swizzle(offset): (
+            offset // span,
+            offset % span // VECTOR_BYTES,
+        )
         for offset in range(0, 8 * span, VECTOR_BYTES)
     }
     lines = [

@@ -9,8 +9,9 @@ from nvdsl.ir.builder import nvvm
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import maximum, minimum, where
 from nvdsl.language.core.conversion import integer, raw_integer, static_integer
-from nvdsl.language.memory.tensors import Tensor, is_same, require_tensor
+from nvdsl.language.memory.tensors import Tensor, require_tensor
 from nvdsl.language.memory.vector_access import chunks
+from nvdsl.language.memory.views import is_same
 from nvdsl.language.target import device_target
 from nvdsl.runtime.spans import VECTOR_BYTES
 
@@ -34,7 +35,7 @@ def copy_async(destination: Tensor, source: Tensor, *, count: Any = None) -> Non
     destination, exact = destination._as_usually_aligned(), source
     source = source._as_usually_aligned()
     if count is not None and source is not exact:
-        source = source._with(offset=where(count > 0, source._offset, 0))
+        source = source._with(start=where(count > 0, source._start, 0))
     alike = (
         destination.dtype is source.dtype
         and source.ndim == 1

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self, get_args
 
 from nvdsl.errors import ArgumentError, CompileError
 from nvdsl.ir.builder import assembly, emit, named_type, nvgpu, nvvm, pointer_type
+from nvdsl.ir.memrefs import SHARED_CLUSTER
 from nvdsl.ir.trace import tracing
 from nvdsl.language.copy.descriptors import Descriptor, write_descriptor
 from nvdsl.language.core import types
@@ -26,12 +27,14 @@ from nvdsl.language.core.conversion import (
 from nvdsl.language.core.pytrees import PytreeNode
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Scalar, multiple_of
-from nvdsl.language.memory.allocation import TMA_TILE_ALIGNMENT, Tile
-from nvdsl.language.memory.buffers import ADDRESS_SPACES
-from nvdsl.language.memory.tensors import Tensor, is_same, require_tensor
+from nvdsl.language.memory.allocation import Tile
+from nvdsl.language.memory.buffers import Position
+from nvdsl.language.memory.tensors import Tensor, require_tensor
+from nvdsl.language.memory.views import is_same
 from nvdsl.language.target import device_target
 from nvdsl.language.threads.clusters import cluster_size
 from nvdsl.language.threads.mbarriers import MBarrier, require_barrier
+from nvdsl.layout.shared import TILE_ALIGNMENT
 from nvdsl.runtime.tensor_maps import MAX_SIDE, TMA_ALIGNMENT, BoxLayout, MappedArray, box_layout
 from nvdsl.runtime.views import row_major_strides
 
@@ -162,7 +165,7 @@ class TensorMap(MappedArray, PytreeNode):
 
     def _check_tile(self, tile: Tensor) -> None:
         """Axes of one element may be left out, of the box or of the tile."""
-        swizzle, copy_box = tile._swizzle, self._layout.copy_box
+        swizzle, copy_box = tile._shared_layout, self._layout.copy_box
         wanted = [
             axis for axis in zip(self.box, row_major_strides(copy_box), strict=True) if axis[0] != 1
         ]
@@ -176,27 +179,29 @@ class TensorMap(MappedArray, PytreeNode):
         )
         if swizzle:
             alike &= (
-                swizzle.axis == tile.ndim - 1 and multiple_of(swizzle.start) % copy_box[-1] == 0
+                swizzle.contiguous_axis == tile.ndim - 1
+                and multiple_of(tile._origin[-1]) % copy_box[-1] == 0
             )
-        if not alike or (tile._memory.space, tile.dtype, swizzle and swizzle.span) != (
+        if not alike or (tile._memory.space, tile.dtype, swizzle and swizzle.swizzle_width) != (
             "shared",
             self.dtype,
             self.swizzle,
         ):
             raise CompileError(
                 f"the box is {self.box} of {self.dtype} with swizzle {self.swizzle}, and the tile, "
-                f"{tile!r} with swizzle {swizzle and swizzle.span}, is not laid out so",
+                f"{tile!r} with swizzle {swizzle and swizzle.swizzle_width}, is not laid out so",
                 "Make the tile with nv.shared(tensor_map.tile).",
             )
-        if isinstance(tile._offset, int) and tile._offset % TMA_TILE_ALIGNMENT:
+        if isinstance(tile._offset, int) and tile._offset % TILE_ALIGNMENT:
             raise CompileError(
                 f"the tile starts {tile._offset} bytes into its tensor, "
-                f"and TMA needs a multiple of {TMA_TILE_ALIGNMENT}",
+                f"and TMA needs a multiple of {TILE_ALIGNMENT}",
                 "Make the tiles with nv.shared(tensor_map.tile, stages=n).",
             )
 
     def _window(self, tile: Tensor, offset: Any) -> Any:
-        return tile._memory.window(offset, self._layout.copy_box, types.storage_dtype(self.dtype))
+        first = Position(types.storage_dtype(self.dtype), offset // self.dtype.itemsize)
+        return tile._memory.window(first, self._layout.copy_box)
 
     def load(
         self,
@@ -226,7 +231,7 @@ class TensorMap(MappedArray, PytreeNode):
                 operands = self._window(tile, offset), group, descriptor.mlir, _indices(at), index
                 nvgpu.tma_async_load(*operands, multicast_mask=mask)
             else:
-                in_cluster = pointer_type(ADDRESS_SPACES["remote"])
+                in_cluster = pointer_type(SHARED_CLUSTER)
                 target = emit("llvm.addrspacecast", [tile._memory.pointer(offset)], in_cluster)
                 nvvm.cp_async_bulk_tensor_shared_cluster_global(
                     *(target, descriptor.pointer(), _words(at), barrier._pointer(), []),

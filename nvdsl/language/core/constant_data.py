@@ -1,30 +1,37 @@
-"""Read-only bytes that a kernel or a host program carries with it."""
+"""Read-only data that a kernel or a host program carries with it."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nvdsl.ir import bindings
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import linkage, llvm, named_type, pointer_type
+from nvdsl.ir.builder import memref
 from nvdsl.ir.trace import current
 
 
-def constant_data(data: bytes) -> Any:
-    """A pointer to them, aligned to 8 bytes."""
+def constant_data(data: NDArray[np.integer]) -> Any:
+    """A memref of these integers."""
     trace = current()
 
     def declare() -> Any:
         name = f"nvdsl_data_{len(trace.symbols.operations)}"
-        bindings.llvm.GlobalOp(
-            named_type(f"!llvm.array<{len(data)} x i8>"),
+        kind = ir.MemRefType.get(data.shape, ir.IntegerType.get_signless(8 * data.itemsize))
+        bindings.memref.global_(
             name,
-            linkage(llvm.Linkage.Internal),
+            kind,
+            sym_visibility="private",
+            initial_value=ir.DenseElementsAttr.get(data),
             constant=True,
-            value=ir.StringAttr.get(data),
-            alignment=8,
             ip=ir.InsertionPoint.at_block_begin(trace.symbols),
         )
-        return llvm.mlir_addressof(pointer_type(), name)
+        return memref.get_global(kind, name)
 
-    return trace.hoisted(trace.constant_data, data, declare)
+    return trace.hoisted(trace.constant_data, data.tobytes(), declare)
+
+
+def c_string(text: bytes) -> Any:
+    return constant_data(np.frombuffer(text + b"\0", np.uint8))

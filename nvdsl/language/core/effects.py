@@ -10,11 +10,13 @@ from nvdsl.language.core.checks import is_check
 #: The starts of the names of ops that no thread can see repeated. Any other op has an effect.
 _PURE = (
     *("arith.", "math.", "vector.", "scf.", "ub.", "builtin.", "cf.assert", "nvvm.mapa"),
-    *("llvm.load", "llvm.getelementptr", "llvm.extractvalue", "llvm.insertvalue", "llvm.mlir."),
+    *("llvm.getelementptr", "llvm.extractvalue", "llvm.insertvalue", "llvm.mlir."),
     *("llvm.bitcast", "llvm.addrspacecast", "llvm.ptrtoint", "llvm.inttoptr"),
     *("llvm.call_intrinsic", "llvm.intr.assume", "llvm.intr.trunc", "llvm.intr.bitreverse"),
-    *("llvm.intr.ct", "llvm.intr.fshl", "memref.load", "memref.reinterpret_cast"),
+    *("llvm.intr.ct", "llvm.intr.fshl"),
+    *("memref.load", "memref.reinterpret_cast", "memref.view", "memref.extract_"),
 )
+_VECTOR_STORES = ("vector.store", "vector.maskedstore")
 
 
 def impure_ops(views: Iterable[Any]) -> Iterator[Any]:
@@ -22,7 +24,8 @@ def impure_ops(views: Iterable[Any]) -> Iterator[Any]:
     for view in views:
         op = view.operation
         is_pure_ptx = op.name == "llvm.inline_asm" and "has_side_effects" not in op.attributes
-        if not (op.name.startswith(_PURE) or is_pure_ptx or is_check(op)):
+        is_pure = op.name.startswith(_PURE) and op.name not in _VECTOR_STORES
+        if not (is_pure or is_pure_ptx or is_check(op)):
             yield op
         for region in op.regions:
             for inner in region.blocks:

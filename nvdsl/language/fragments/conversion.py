@@ -162,7 +162,8 @@ def _scratch(threads: int, shape: Sequence[int], dtype: DType) -> Tensor:
         buffers[threads, needed] = memory
     size = min(size for group, size in buffers if group == threads and size >= needed)
     strides = row_major_strides((*shape[:-1], row))
-    return Tensor(buffers[threads, size], dtype, shape, strides, thread_rank // threads * size)
+    start = thread_rank // threads * (size // dtype.itemsize)
+    return Tensor(buffers[threads, size], dtype, shape, strides, start=start)
 
 
 def from_owners(owned: Value) -> Any:

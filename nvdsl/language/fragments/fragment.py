@@ -22,7 +22,8 @@ from nvdsl.language.fragments.conversion import convert_layout
 from nvdsl.language.fragments.layouts import FragmentLayout
 from nvdsl.language.fragments.maps import map_fragment
 from nvdsl.language.fragments.state import fragment_state
-from nvdsl.language.memory.tensors import Tensor, _unpacked
+from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.memory.views import _unpacked
 from nvdsl.language.threads.reductions import combiner
 
 if TYPE_CHECKING:

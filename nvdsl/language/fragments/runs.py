@@ -19,7 +19,8 @@ from nvdsl.language.core.bounds import at_least
 from nvdsl.language.core.conversion import convert, raw_index
 from nvdsl.language.core.values import Value, VectorLayout, multiple_of, raw, wrap
 from nvdsl.language.memory.indexing import Selection
-from nvdsl.language.memory.tensors import Tensor, is_same
+from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.memory.views import is_same
 from nvdsl.runtime.spans import VECTOR_BYTES
 
 #: Accesses a row of memory, which starts at the given element of its run. It may return a vector.
@@ -110,12 +111,11 @@ def contiguous_axis(tensor: Tensor, is_certain: bool = False) -> tuple[int, int]
     Unless it `is_certain`, the count is for a view that no negative index has made.
     """
     for axis in range(tensor.ndim)[::-1]:
-        if is_same(tensor.strides[axis], 1) and not is_same(tensor.shape[axis], 1):
+        if tensor._is_contiguous(axis) and not is_same(tensor.shape[axis], 1):
             order = sorted(range(tensor.ndim), key=lambda other: other == axis)
             rows = tensor.transpose(order)
             rows = rows if is_certain else rows._as_usually_aligned()
-            if rows._swizzle is None or rows._swizzle.axis == tensor.ndim - 1:
-                return axis, min(rows._row_alignment(), VECTOR_BYTES) // tensor.dtype.itemsize
+            return axis, min(rows._row_alignment(), VECTOR_BYTES) // tensor.dtype.itemsize
     return tensor.ndim - 1, 1
 
 

@@ -11,23 +11,22 @@ from nvdsl.device import SharedRegion
 from nvdsl.errors import CompileError, Place
 from nvdsl.ir import bindings
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import arith, create, gpu, memref
+from nvdsl.ir.builder import arith, gpu, memref
+from nvdsl.ir.memrefs import workgroup_space
 from nvdsl.ir.trace import Scope, assigned_name, current, user_place
-from nvdsl.language.core import types, values
+from nvdsl.language.core import types
 from nvdsl.language.core.conversion import choice, static_integer
 from nvdsl.language.core.types import DType
-from nvdsl.language.memory.buffers import Memory, Storage, workgroup_space
-from nvdsl.language.memory.tensors import Swizzle, Tensor
+from nvdsl.language.memory.buffers import Memory, Storage
+from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.target import device_target
+from nvdsl.layout.shared import TILE_ALIGNMENT, SharedLayout
 from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.runtime.tensor_maps import SWIZZLE_MODES
 from nvdsl.runtime.views import row_major_strides
 
 MAX_STATIC_SHARED_BYTES = 48 * 1024
 MAX_LOCAL_BYTES = 512 * 1024
-TMA_TILE_ALIGNMENT = 128
-#: A swizzle's pattern repeats after this many rows.
-SWIZZLE_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ class SharedPlan:
                 SharedRegion(buffer.name, _round_up(free, buffer.alignment), buffer.nbytes)
             )
             self.dynamic_bytes = regions[-1].offset + buffer.nbytes
-            free = self.dynamic_bytes + (gap if buffer.alignment <= TMA_TILE_ALIGNMENT else 0)
+            free = self.dynamic_bytes + (gap if buffer.alignment <= TILE_ALIGNMENT else 0)
         self.regions = tuple(regions)
 
 
@@ -162,7 +161,7 @@ def shared(
     if outer:
         return _allocate(assigned_name("tile"), Tile(sides, dtype), outer)
     element = types.as_dtype(dtype)
-    memory = reserve_shared(assigned_name("tensor"), sides, element, TMA_TILE_ALIGNMENT)
+    memory = reserve_shared(assigned_name("tensor"), sides, element, TILE_ALIGNMENT)
     return Tensor(memory, element, sides, row_major_strides(sides), whole=True)
 
 
@@ -173,26 +172,17 @@ def shared_tiles(name: str, tile: Tile, stages: int | None) -> Tensor:
 def _allocate(name: str, tile: Tile, outer: tuple[int, ...]) -> Tensor:
     """Tiles one after the other, each starting where TMA and wgmma need it to."""
     dtype, shape = types.as_dtype(tile.dtype), _static_shape(tile.shape)
-    size, span, swizzle = dtype.itemsize, tile.swizzle, None
-    choice(span, "swizzle", SWIZZLE_MODES)
-    alignment = max(TMA_TILE_ALIGNMENT, SWIZZLE_ROWS * (span or 0))
-    if span is None:
-        strides = row_major_strides(shape)
-        tile_bytes = _round_up(math.prod(shape) * size, alignment)
-    else:
-        if shape[-1] * size % span:
-            raise CompileError(
-                f"a row of {shape[-1]} {dtype} is {shape[-1] * size} bytes, which is not a "
-                f"multiple of the {span}-byte swizzle",
-                "Change the shape, or use a narrower swizzle.",
-            )
-        strides = row_major_strides((*shape[:-1], span // size))
-        panel_bytes = _round_up(math.prod(shape[:-1]) * span, alignment)
-        tile_bytes = shape[-1] * size // span * panel_bytes
-        swizzle = Swizzle(span, panel_bytes, len(outer) + len(shape) - 1)
-    memory = reserve_shared(name, (math.prod(outer) * tile_bytes // size,), dtype, alignment)
-    outer_strides = [stride * tile_bytes // size for stride in row_major_strides(outer)]
-    return Tensor(memory, dtype, (*outer, *shape), (*outer_strides, *strides), 0, swizzle)
+    size, width = dtype.itemsize, tile.swizzle
+    choice(width, "swizzle", SWIZZLE_MODES)
+    if width and shape[-1] * size % width:
+        raise CompileError(
+            f"a row of {shape[-1]} {dtype} is {shape[-1] * size} bytes, which is not a "
+            f"multiple of the {width}-byte swizzle",
+            "Change the shape, or use a narrower swizzle.",
+        )
+    layout = SharedLayout.of_tile(shape, size, width, stages=outer)
+    memory = reserve_shared(name, (layout.nbytes // size,), dtype, layout.alignment)
+    return Tensor(memory, dtype, (*outer, *shape), layout.strides, shared_layout=layout)
 
 
 def local(shape: Any, dtype: Any) -> Tensor:
@@ -201,9 +191,7 @@ def local(shape: Any, dtype: Any) -> Tensor:
     It lives in registers as long as every index is known at compile time, after unrolling.
     """
     array = _allocate_local(_static_shape(shape), types.as_dtype(dtype))
-    zero, count = values.constant(0, types.u8), values.constant(array.nbytes, types.i64)
-    operands = [array._memory.pointer(0), values.raw(zero), values.raw(count)]
-    create("llvm.intr.memset", operands, isVolatile=ir.BoolAttr.get(False))
+    array._memory.zero(array.dtype)
     return array
 
 

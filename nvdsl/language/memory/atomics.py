@@ -10,33 +10,36 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import assembly, repeat
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import REGISTER_LETTERS, arith, assembly, memref, repeat
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import maximum, minimum
 from nvdsl.language.core.conversion import bitcast, choice, for_store
 from nvdsl.language.core.types import DType, bf16, f16, f32, f64, i32, i64, u32, u64
 from nvdsl.language.core.values import Value, Vector, describe, raw, wrap
-from nvdsl.language.memory.buffers import REGISTER_LETTERS
 from nvdsl.language.memory.tensors import Tensor, require_tensor
 from nvdsl.language.target import device_target
 from nvdsl.language.threads.synchronization import fence, ptx_scope
 
-# LLVM 22 drops the order and scope of most atomics, so these are written as PTX.
-_BITS = {i32: "b32", u32: "b32", i64: "b64", u64: "b64"}
-_ORDERED = {i32: "s32", u32: "u32", i64: "s64", u64: "u64"}
-_ANY = {**_BITS, f32: "b32", f64: "b64"}
-_HALVES = dict.fromkeys([types.i16, types.u16, f16, bf16], "b16")
-_TYPES: dict[str, dict[Any, str]] = {
-    "add": {**_ORDERED, i64: "u64", f32: "f32", f64: "f64", f16: "noftz.f16", bf16: "noftz.bf16"},
-    "min": _ORDERED,
-    "max": _ORDERED,
-    "and": _BITS,
-    "or": _BITS,
-    "xor": _BITS,
-    "exch": _ANY,
-    "cas": {**_ANY, **_HALVES},
-    "ld": {**_ANY, **_HALVES},
-    "st": {**_ANY, **_HALVES},
+_INTEGERS = (i32, u32, i64, u64)
+_WORDS = (*_INTEGERS, f32, f64)
+_ALL = (*_WORDS, types.i16, types.u16, f16, bf16)
+#: The types that the hardware has each operation for.
+_TYPES: dict[str, tuple[DType, ...]] = {
+    "add": (*_WORDS, f16, bf16),
+    **dict.fromkeys(("min", "max", "and", "or", "xor"), _INTEGERS),
+    "exch": _WORDS,
+    **dict.fromkeys(("cas", "ld", "st"), _ALL),
+}
+#: `arith.AtomicRMWKind`, for signed integers, unsigned integers and floats.
+_KINDS = {
+    "add": ("addi", "addi", "addf"),
+    "min": ("mins", "minu"),
+    "max": ("maxs", "maxu"),
+    "and": ("andi", "andi"),
+    "or": ("ori", "ori"),
+    "xor": ("xori", "xori"),
+    "exch": ("assign",) * 3,
 }
 _ORDERS = {name: name for name in ("relaxed", "acquire", "release", "acq_rel")} | {
     "seq_cst": "acq_rel"
@@ -75,20 +78,34 @@ def _instruction(name: str, element: Tensor, operands: list[Any], order: str, sc
         fence(scope, order)
     if name != "ld":
         memory.storage.mark("written")
+    numbers = [_operand(operand, dtype) for operand in operands]
+    if name not in _KINDS:
+        return _in_ptx(name, element, numbers, f"{semantics}.{ptx_scope(scope)}")
+    kind = arith.AtomicRMWKind[_KINDS[name][2 if dtype.is_float else 1 - dtype.is_signed]]
+    buffer, indices = memory.locate(element._position([]))
+    old = memref.atomic_rmw(kind, raw(numbers[0]), buffer, indices)
+    # compiler/passes/accesses.py reads these.
+    for key, word in ("order", semantics), ("scope", ptx_scope(scope)):
+        old.owner.attributes[f"nvdsl.{key}"] = ir.StringAttr.get(word)
+    return wrap(old, dtype)
+
+
+def _in_ptx(name: str, element: Tensor, numbers: list[Any], qualifiers: str) -> Any:
+    """`memref` has no compare-and-swap, and MLIR merges and removes its loads and stores."""
+    dtype, memory, offset = element.dtype, element._memory, element._byte_offset([])
     bits, letter = types.UNSIGNED[dtype.bits], REGISTER_LETTERS[dtype.bits]
-    offset = element._byte_offset([])
     is_global = memory.space == "global"
     address = memory.global_pointer(offset) if is_global else raw(memory.shared_address(offset))
-    inputs = [address, *(raw(bitcast(_operand(operand, dtype), bits)) for operand in operands)]
+    inputs = [address, *(raw(bitcast(number, bits)) for number in numbers)]
     results = [] if name == "st" else [types.register_type(bits)]
     places = [f"${i}" for i in range(len(results) + len(inputs))]
     places[len(results)] = f"[{places[len(results)]}]"
-    qualifiers = f"{semantics}.{ptx_scope(scope)}.{_SPACES[memory.space]}"
-    opcode = f"{name}.{qualifiers}" if name in ("ld", "st") else f"atom.{qualifiers}.{name}"
+    qualifiers += f".{_SPACES[memory.space]}"
+    opcode = f"atom.{qualifiers}.cas" if name == "cas" else f"{name}.{qualifiers}"
     constraints = (
-        [f"={letter}"] * len(results) + ["l" if is_global else "r"] + [letter] * len(operands)
+        [f"={letter}"] * len(results) + ["l" if is_global else "r"] + [letter] * len(numbers)
     )
-    text = f"{opcode}.{_TYPES[name][dtype]} {', '.join(places)};"
+    text = f"{opcode}.b{dtype.bits} {', '.join(places)};"
     outputs = assembly(text, ",".join(constraints), inputs, results)
     return bitcast(wrap(outputs[0], bits), dtype) if outputs else None
 

@@ -1,48 +1,51 @@
-"""The buffers that tensors look into, addressed in bytes."""
+"""The buffers that tensors look into: memrefs, with what is known of them."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
 
 from nvdsl.errors import CompileError
+from nvdsl.ir import memrefs
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import (
-    assembly,
+    cast,
+    create,
     emit,
-    enum_attribute,
-    gpu,
-    llvm,
+    inside,
+    integer_attribute,
     memref,
     named_type,
     pack_struct,
     pointer_type,
-    struct_type,
-    unpack_struct,
 )
 from nvdsl.ir.trace import current
 from nvdsl.language.core import types, values
-from nvdsl.language.core.conversion import bitcast, choice, convert, raw_index
+from nvdsl.language.core.conversion import choice, convert, raw_index
 from nvdsl.language.core.treedefs import Mismatch, Static, TreeDef
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Value, VectorLayout, raw, wrap
 
 Space = Literal["global", "shared", "remote", "local"]
+LoadHint = Literal["all", "global", "streaming", "last_use", "volatile", "read_only"]
+StoreHint = Literal["write_back", "global", "streaming", "write_through"]
 
-# A global pointer is left generic: LLVM sees for itself that it comes from a parameter.
-ADDRESS_SPACES = {"global": 0, "local": 0, "shared": 3, "remote": 7}
-_DYNAMIC_INDEX = -(2**31)
-
-_LOAD_HINTS = {
-    "all": ".ca",
-    "global": ".cg",
-    "streaming": ".cs",
-    "last_use": ".lu",
-    "volatile": ".cv",
-    "read_only": ".nc",
+# The PTX manual, "Cache Operators".
+_LOAD_OPERATORS: dict[LoadHint, str] = {
+    "all": "ca",
+    "global": "cg",
+    "streaming": "cs",
+    "last_use": "lu",
+    "volatile": "cv",
+    "read_only": "nc",
 }
-_STORE_HINTS = {"write_back": ".wb", "global": ".cg", "streaming": ".cs", "write_through": ".wt"}
+_STORE_OPERATORS: dict[StoreHint, str] = {
+    "write_back": "wb",
+    "global": "cg",
+    "streaming": "cs",
+    "write_through": "wt",
+}
 
 
 class Storage:
@@ -67,17 +70,18 @@ class Storage:
                 member._group = self._group
 
 
-def workgroup_space() -> Any:
-    return enum_attribute("GPU_AddressSpaceAttr", gpu.AddressSpace.Workgroup)
+class Position(NamedTuple):
+    """Where an element lies in a buffer."""
 
-
-def cast(mlir: Any, result: Any) -> Any:
-    """Names a value by another type that lowers to the same thing."""
-    return emit("builtin.unrealized_conversion_cast", [mlir], result)
+    dtype: DType
+    #: In elements of that type, from the start of the buffer.
+    start: Any
+    #: The same place along the axes of the buffer's own memref, if that is known.
+    coordinates: Sequence[Any] | None = None
 
 
 class Memory:
-    """A buffer: a memref or an LLVM pointer, with what is known of it."""
+    """A memref whose offset is 0. A global one is left generic: LLVM sees where it comes from."""
 
     def __init__(
         self, mlir: Any, space: Space, alignment: int, storage: Storage | None = None
@@ -87,6 +91,14 @@ class Memory:
         self.alignment = alignment
         self.storage = storage or Storage()
 
+    @classmethod
+    def remote(cls, pointer: Any, like: Memory) -> Self:
+        """Another block's copy of `like`. No op makes a memref of a pointer, so this is a cast."""
+        space = integer_attribute(memrefs.SHARED_CLUSTER)
+        kind = ir.MemRefType.get([], like.mlir.type.element_type, None, space)
+        descriptor = pack_struct([pointer, pointer, raw(values.constant(0, types.i64))])
+        return cls(cast(descriptor, kind), "remote", like.alignment)
+
     @property
     def mlir(self) -> Any:
         values.check_in_scope(self._scope)
@@ -95,117 +107,127 @@ class Memory:
     def may_overlap(self, other: Memory) -> bool:
         return True
 
+    # Through a branch or a loop
+
     def _treedef(self) -> TreeDef:
-        return _MemoryDef(type(self), self.space, self.alignment, self.storage)
+        return _MemoryDef(type(self), self.space, self.alignment, self.carried_type(), self.storage)
 
-    @staticmethod
-    def carried_type(space: Space) -> Any:
-        return pointer_type(ADDRESS_SPACES[space])
+    def carried_type(self) -> Any:
+        """It has no axes, so that a variable can hold views of arrays of any rank."""
+        return _scalar_memref(self._mlir.type, self._mlir.type.element_type)
 
-    def carried(self) -> Any:
-        return self.pointer(0)
+    def carried(self, kind: Any) -> Any:
+        """MLIR has no op that changes a memref's element type, unless that is a byte."""
+        source, own = self.mlir, self.carried_type()
+        if source.type != own:
+            source = memref.reinterpret_cast(own, source, [], [], [], [0], [], [])
+        return cast(source, kind)
 
-    def _descriptor_members(self, rank: int) -> list[Any]:
-        pointer = pointer_type(ADDRESS_SPACES[self.space])
-        extents = [named_type(f"!llvm.array<{rank} x i64>")] * 2 if rank else []
-        return [pointer, pointer, named_type("i64"), *extents]
+    # As memrefs
+
+    def locate(self, position: Position, count: int | None = None) -> tuple[Any, list[Any]]:
+        """A memref and indices. With a `count` of neighbours, the memref's last stride is 1."""
+        buffer = self.mlir
+        kind = buffer.type
+        if kind.element_type == types.register_type(position.dtype):
+            strides = kind.get_strides_and_offset()[0]
+            if position.coordinates is not None and (count is None or strides[-1:] == [1]):
+                return buffer, list(map(raw_index, position.coordinates))
+            if kind.rank == 1 and kind.has_static_shape:
+                return buffer, [raw_index(position.start)]
+        return self.window(position, (count or 1,)), [raw_index(0)]
+
+    def window(self, position: Position, shape: Sequence[int]) -> Any:
+        """A row-major memref of static shape that starts at an element."""
+        source, element = self.mlir, types.register_type(position.dtype)
+        plain = ir.MemRefType.get(shape, element, None, source.type.memory_space)
+        if source.type.element_type != element:
+            if _is_bytes(source.type):
+                offset = raw_index(position.start * position.dtype.itemsize)
+                return memref.view(plain, source, offset, [])
+            source = self.carried(_scalar_memref(plain, element))
+        strides, dynamic = plain.get_strides_and_offset()[0], ir.ShapedType.get_dynamic_size()
+        layout = ir.StridedLayoutAttr.get(dynamic, strides)
+        result = ir.MemRefType.get(shape, element, layout, plain.memory_space)
+        start = [raw_index(position.start)]
+        return memref.reinterpret_cast(result, source, start, [], [], [dynamic], shape, strides)
+
+    def read(
+        self,
+        position: Position,
+        count: int | None = None,
+        alignment: int = 1,
+        cache: LoadHint | None = None,
+    ) -> Any:
+        """One element, or a vector of `count`."""
+        dtype, layout = position.dtype, VectorLayout(count) if count else None
+        attributes = self._attributes(dtype, count, alignment, cache, _LOAD_OPERATORS)
+        buffer, indices = self.locate(position, count)
+        name, kind = "vector.load" if count else "memref.load", values.mlir_type(dtype, layout)
+        return wrap(emit(name, [buffer, *indices], kind, **attributes), dtype, layout)
+
+    def write(
+        self, position: Position, value: Value, alignment: int = 1, cache: StoreHint | None = None
+    ) -> None:
+        self.storage.mark("written")
+        count = value._layout.length if value._layout else None
+        attributes = self._attributes(position.dtype, count, alignment, cache, _STORE_OPERATORS)
+        buffer, indices = self.locate(position, count)
+        name = "vector.store" if count else "memref.store"
+        create(name, [raw(value), buffer, *indices], **attributes)
+
+    def zero(self, dtype: DType) -> None:
+        """Fills a local array. By name, since importing `linalg`'s builders is slow."""
+        zero = raw(values.constant(0, types.storage_dtype(dtype)))
+        groups = ir.DenseI32ArrayAttr.get([1, 1])
+        fill = create("linalg.fill", [zero, self.mlir], regions=1, operandSegmentSizes=groups)
+        with inside(body := fill.regions[0].blocks.append(zero.type, zero.type)):
+            create("linalg.yield", [body.arguments[0]])
+
+    def _attributes(
+        self, dtype: DType, count: int | None, alignment: int, cache: Any, operators: Any
+    ) -> dict[str, Any]:
+        attributes = {}
+        # It lets LLVM merge neighbouring scalars. Without it, an i64 is taken to lie on 4 bytes.
+        if count or alignment > dtype.itemsize or dtype.bits == 64:
+            attributes["alignment"] = integer_attribute(max(alignment, dtype.itemsize))
+        if cache is not None:
+            attributes["nvdsl.cache"] = ir.StringAttr.get(choice(cache, "cache", operators))
+            self._require_global()
+        return attributes
+
+    # As addresses, for what only NVVM or PTX can say. Offsets are in bytes.
 
     def pointer(self, offset: Any) -> Any:
-        base = self.mlir
-        if isinstance(base.type, ir.MemRefType):
-            # Going by way of an integer would hide from LLVM which buffer this is.
-            members = self._descriptor_members(base.type.rank)
-            base = unpack_struct(cast(base, struct_type(members)), members[:2])[1]
-        return advance(base, offset)
-
-    def window(self, offset: Any, shape: tuple[int, ...], dtype: DType) -> Any:
-        """A memref of static shape at a byte offset in shared memory, as nvgpu's ops take."""
-        element = types.register_type(dtype)
-        strides = [
-            int(stride) for stride in ir.MemRefType.get(shape, element).get_strides_and_offset()[0]
-        ]
-        layout = ir.StridedLayoutAttr.get(ir.ShapedType.get_dynamic_size(), strides)
-        result = ir.MemRefType.get(shape, element, layout, workgroup_space())
-        source = self.mlir
-        if not isinstance(source.type, ir.MemRefType) or source.type.element_type != element:
-            start, zero = self.pointer(0), raw(values.constant(0, types.i64))
-            whole = ir.MemRefType.get([], element, None, workgroup_space())
-            source = cast(pack_struct([start, start, zero]), whole)
-        first = [raw_index(offset // dtype.itemsize)]
-        dynamic = [ir.ShapedType.get_dynamic_size()]
-        return memref.reinterpret_cast(result, source, first, [], [], dynamic, shape, strides)
-
-    def load(self, offset: Any, dtype: DType, count: int | None, alignment: int, cache: Any) -> Any:
-        layout = VectorLayout(count) if count else None
-        if cache is None:
-            mlir = llvm.load(
-                values.mlir_type(dtype, layout), self.pointer(offset), alignment=alignment
-            )
-            return wrap(mlir, dtype, layout)
-        word, words, suffix = _words(dtype.itemsize * (count or 1))
-        registers = ", ".join(f"${i}" for i in range(words))
-        text = (
-            f"ld.global{choice(cache, 'cache', _LOAD_HINTS)}{suffix} {{{registers}}}, [${words}];"
-        )
-        constraints = ",".join([f"={REGISTER_LETTERS[word.bits]}"] * words + ["l"])
-        results = assembly(
-            text, constraints, [self.global_pointer(offset)], [values.mlir_type(word, None)] * words
-        )
-        loaded = values.from_elements([wrap(m, word) for m in results], VectorLayout(words))
-        loaded = convert(loaded, types.u8) if suffix == ".b8" else loaded
-        return wrap(
-            emit("llvm.bitcast", [raw(loaded)], values.mlir_type(dtype, layout)), dtype, layout
-        )
-
-    def store(self, offset: Any, value: Value, alignment: int, cache: Any) -> None:
-        self.storage.mark("written")
-        if cache is None:
-            llvm.store(raw(value), self.pointer(offset), alignment=alignment)
-            return
-        word, words, suffix = _words(
-            value.dtype.itemsize * (value._layout.length if value._layout else 1)
-        )
-        packed = (
-            convert(bitcast(value, types.u8), word) if suffix == ".b8" else bitcast(value, word)
-        )
-        registers = ", ".join(f"${i + 1}" for i in range(words))
-        text = f"st.global{choice(cache, 'cache', _STORE_HINTS)}{suffix} [$0], {{{registers}}};"
-        operands = [self.global_pointer(offset), *map(raw, values.elements(packed))]
-        assembly(text, ",".join(["l"] + [REGISTER_LETTERS[word.bits]] * words), operands, [])
+        base = memrefs.base_pointer(self.mlir)
+        if isinstance(offset, int) and offset == 0:
+            return base
+        return memrefs.advance(base, raw(convert(offset, types.i64)), named_type("i8"))
 
     def global_pointer(self, offset: Any) -> Any:
+        self._require_global()
+        return emit("llvm.addrspacecast", [self.pointer(offset)], pointer_type(memrefs.GLOBAL))
+
+    def shared_address(self, offset: Any) -> Any:
+        """The 32-bit address in the shared window, as descriptors and inline PTX take it."""
+        return convert(wrap(memrefs.base_address(self.mlir), types.i64) + offset, types.u32)
+
+    def _require_global(self) -> None:
         if self.space != "global":
             raise CompileError(
                 f"this needs global memory, and the tensor is in {self.space} memory",
                 "Use it on an array that the kernel was given.",
             )
-        return emit("llvm.addrspacecast", [self.pointer(offset)], pointer_type(1))
-
-    def shared_address(self, offset: Any) -> Any:
-        """The 32-bit address in the shared window, as descriptors and inline PTX take it."""
-        return wrap(emit("llvm.ptrtoint", [self.pointer(offset)], named_type("i32")), types.u32)
 
 
-REGISTER_LETTERS = {16: "h", 32: "r", 64: "l"}
+def _scalar_memref(like: Any, element: Any) -> Any:
+    return ir.MemRefType.get([], element, None, like.memory_space)
 
 
-def _words(nbytes: int) -> tuple[DType, int, str]:
-    """The registers in which PTX moves so many bytes, and the instruction's suffix."""
-    if nbytes < 4:
-        return types.u16, 1, f".b{8 * nbytes}"
-    return types.u32, nbytes // 4, (f".v{nbytes // 4}" if nbytes > 4 else "") + ".b32"
-
-
-def advance(pointer: Any, offset: Any) -> Any:
-    if isinstance(offset, int) and offset == 0:
-        return pointer
-    return emit(
-        "llvm.getelementptr",
-        [pointer, raw(convert(offset, types.i64))],
-        pointer.type,
-        rawConstantIndices=ir.DenseI32ArrayAttr.get([_DYNAMIC_INDEX]),
-        elem_type=ir.TypeAttr.get(named_type("i8")),
-    )
+def _is_bytes(kind: Any) -> bool:
+    """Whether `memref.view` takes it."""
+    is_plain = kind.rank == 1 and isinstance(kind.layout, ir.AffineMapAttr)
+    return is_plain and kind.element_type == named_type("i8")
 
 
 @dataclass(frozen=True)
@@ -213,16 +235,17 @@ class _MemoryDef(TreeDef):
     kind: type[Memory]
     space: Space
     alignment: int
+    mlir_type: Any
     storage: Storage = field(compare=False)
 
     def mlir_types(self) -> list[Any]:
-        return [self.kind.carried_type(self.space)]
+        return [self.mlir_type]
 
     def storages(self) -> list[Any]:
         return [self.storage]
 
     def flatten(self, source: Static) -> list[Any]:
-        return [source.value.carried()]
+        return [source.value.carried(self.mlir_type)]
 
     def unflatten(self, mlir: Iterator[Any]) -> Memory:
         return self.kind(next(mlir), self.space, self.alignment, self.storage)
@@ -231,4 +254,7 @@ class _MemoryDef(TreeDef):
         if self.space != other.space:
             raise Mismatch
         self.storage.merge(other.storage)
-        return _MemoryDef(self.kind, self.space, min(self.alignment, other.alignment), self.storage)
+        kind = self.mlir_type
+        if kind != other.mlir_type:
+            kind = _scalar_memref(kind, named_type("i8"))
+        return replace(self, alignment=min(self.alignment, other.alignment), mlir_type=kind)

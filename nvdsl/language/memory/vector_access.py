@@ -10,7 +10,7 @@ from nvdsl.ir.builder import either
 from nvdsl.ir.trace import current
 from nvdsl.language.core import values
 from nvdsl.language.core.conversion import static_integer
-from nvdsl.language.core.values import Value, VectorLayout, expr_of, raw, wrap
+from nvdsl.language.core.values import Value, VectorLayout, raw, wrap
 
 if TYPE_CHECKING:
     from nvdsl.language.memory.tensors import Tensor
@@ -31,10 +31,7 @@ def chunks(row: Tensor) -> list[tuple[int, int]]:
             "Write it as x[a : a + 4], with a constant after the plus, or loop over its elements.",
         )
     length = static_integer(row.shape[0], "the vector's length", 1, MAX_VECTOR_LENGTH)
-    contiguous = expr_of(row.strides[0]) == expr_of(1) and not (
-        row._swizzle and row._swizzle.axis != 0
-    )
-    widest = row._alignment() // row.dtype.itemsize if contiguous else 1
+    widest = row._alignment() // row.dtype.itemsize if row._is_contiguous(0) else 1
     found, first = [], 0
     while first < length:
         count = min(widest, 1 << (length - first).bit_length() - 1)

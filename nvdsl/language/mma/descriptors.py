@@ -11,8 +11,9 @@ from nvdsl.errors import CompileError
 from nvdsl.language.core import types
 from nvdsl.language.core.conversion import convert
 from nvdsl.language.core.values import Scalar, expr_of, multiple_of
-from nvdsl.language.memory.allocation import SWIZZLE_ROWS as ATOM_ROWS
-from nvdsl.language.memory.tensors import Tensor, is_same
+from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.memory.views import is_same
+from nvdsl.layout.shared import ATOM_ROWS
 
 Integer = TypeVar("Integer", int, Scalar)
 
@@ -41,21 +42,21 @@ class SharedOperand:
 
     def __init__(self, tile: Tensor, side: str, k: int) -> None:
         """`side` is "left" or "right", and `k` is one instruction's K."""
-        layout = tile._swizzle
-        if tile._memory.space != "shared" or layout is None or layout.axis is None:
+        layout = tile._shared_layout
+        if tile._memory.space != "shared" or layout is None or layout.contiguous_axis is None:
             raise CompileError(
                 f"wgmma reads a swizzled tile in shared memory, and the {side} operand is {tile!r}"
                 + (" with no swizzle" if tile._memory.space == "shared" else ""),
                 "Make it with nv.shared(shape, dtype, swizzle=128), or from a tensor map's .tile.",
             )
-        self.k_major = layout.axis == 1
+        self.k_major = layout.contiguous_axis == 1
         if not self.k_major and tile.dtype.bits != 16:
             raise CompileError(
                 f"wgmma reads {tile.dtype} only K-major, and in the {side} operand the elements "
                 "along K are not contiguous",
                 "Store it transposed, and multiply by its .T.",
             )
-        width, start = layout.span, layout.start
+        width, start = layout.swizzle_width, tile._origin[layout.contiguous_axis]
         columns = width // tile.dtype.itemsize
         if self.k_major:
             unit = min(columns, k)
@@ -63,7 +64,7 @@ class SharedOperand:
             in_one_atom = isinstance(start, int) and start % columns + tile.shape[0] <= columns
             unit = 16 // tile.dtype.itemsize if in_one_atom else columns
         if (
-            not is_same(tile.strides[1 - layout.axis], columns)
+            not is_same(tile.strides[1 - layout.contiguous_axis], columns)
             or multiple_of(start) % unit
             or multiple_of(tile._offset) % (ATOM_ROWS * width)
         ):
@@ -72,12 +73,12 @@ class SharedOperand:
                 f"and of {unit} stored columns, and to skip no rows",
                 "Slice it so; nv.assume_multiple states what the compiler cannot see.",
             )
-        lbo, sbo = _strides(self.k_major, width, layout.panel_bytes)
+        lbo, sbo = _strides(self.k_major, width, layout.atom_stride)
         self._high = SWIZZLE_MODE.encode(SWIZZLE_MODES[width]) | SBO.encode(sbo)
         # The buffer's own part is apart, so that a loop over stages has only an addition left.
         buffer = START_ADDRESS.encode(tile._memory.shared_address(0)) | LBO.encode(lbo)
         self._low = buffer + _in_address_units(tile._logical_offset([0, 0]))
-        self._tile = tile._with(offset=0)
+        self._tile = tile._with(start=0)
 
     def descriptor(self, mn: int, k: int) -> Scalar:
         step = self._tile._logical_offset([mn, k]) - self._tile._logical_offset([0, 0])

@@ -12,15 +12,17 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
-from nvdsl.ir.builder import llvm, named_type, repeat
+import numpy as np
+from numpy.typing import NDArray
+
+from nvdsl.ir.builder import memref, repeat
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import logical_not, maximum, where
 from nvdsl.language.core.bits import leading_zeros, multiply_high
 from nvdsl.language.core.constant_data import constant_data
-from nvdsl.language.core.conversion import bitcast, convert
+from nvdsl.language.core.conversion import bitcast, convert, raw_index
 from nvdsl.language.core.types import i64, u64
 from nvdsl.language.core.values import constant, raw, wrap
-from nvdsl.language.memory.buffers import advance
 
 MAX_DIGITS = 17
 #: Of a power of ten. A product's error is then below 2**-128, and no product that is not whole
@@ -52,12 +54,13 @@ def _binary_exponent(k: Any) -> Any:
 
 
 @functools.cache
-def _powers(least: int, most: int) -> bytes:
+def _powers(least: int, most: int) -> NDArray[np.uint64]:
     scaled = (
         Fraction(10) ** -k * Fraction(2) ** (_POWER_BITS - _binary_exponent(k))
         for k in range(least, most + 1)
     )
-    return b"".join(math.ceil(power).to_bytes(_POWER_BITS // 8, "little") for power in scaled)
+    words = [[math.ceil(power) >> at & 2**64 - 1 for at in (0, 64, 128)] for power in scaled]
+    return np.array(words, np.uint64)
 
 
 def _scaled(number: Any, power: Sequence[Any]) -> tuple[Any, Any]:
@@ -90,8 +93,8 @@ def decimal(value: Any, precision: int | None) -> Any:
     k = _decimal_exponent(q)
     # The greatest q is that of infinity, which must not read past the table either.
     least, most = map(_decimal_exponent, (least_q - limits.nmant, limits.maxexp - limits.nmant))
-    row = advance(constant_data(_powers(least, most)), (k - least) * (_POWER_BITS // 8))
-    power = [wrap(llvm.load(named_type("i64"), advance(row, at)), u64) for at in (0, 8, 16)]
+    table, row = constant_data(_powers(least, most)), raw_index(k - least)
+    power = [wrap(memref.load(table, [row, raw_index(word)]), u64) for word in range(3)]
     # In quarters of the last place, since the float below a power of two is half as far away.
     shift = convert(q - 2 + _binary_exponent(k), u64)
     digits, is_inexact = _scaled(4 * c << shift, power)

@@ -7,15 +7,16 @@ import re
 from typing import Any, NamedTuple
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import emit, llvm, named_type, only_if, pointer_type, repeat
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import for_range, memref, only_if
+from nvdsl.ir.memrefs import base_address
 from nvdsl.ir.trace import current
 from nvdsl.language.core import maths, types
 from nvdsl.language.core.arithmetic import logical_not, maximum, where
-from nvdsl.language.core.constant_data import constant_data
-from nvdsl.language.core.conversion import convert, typed
+from nvdsl.language.core.constant_data import c_string
+from nvdsl.language.core.conversion import convert, from_index, raw_index, typed
 from nvdsl.language.core.types import DType, f64, i64, u8, u64
 from nvdsl.language.core.values import constant, raw, wrap
-from nvdsl.language.memory.buffers import advance
 from nvdsl.language.printing.decimals import MAX_DIGITS, decimal, iterate
 
 MAX_WIDTH = 999
@@ -69,18 +70,18 @@ def parse_spec(text: str, dtype: DType) -> Spec:
     )
 
 
-def _address(pointer: Any) -> Any:
+def _address(buffer: Any) -> Any:
     """For %s. It goes as an integer, as gpu.printf needs."""
-    return wrap(emit("llvm.ptrtoint", [pointer], named_type("i64")), i64)
+    return wrap(base_address(buffer), i64)
 
 
 def _string(text: str) -> Any:
-    return _address(constant_data(text.encode() + b"\0"))
+    return _address(c_string(text.encode()))
 
 
-def _stack_array(length: int, element: str) -> Any:
+def _stack_array(length: int, dtype: DType) -> Any:
     with current().prologue():
-        return llvm.alloca(pointer_type(), raw(constant(length, i64)), named_type(element))
+        return memref.alloca(ir.MemRefType.get([length], types.register_type(dtype)), [], [])
 
 
 class _Buffer:
@@ -89,11 +90,11 @@ class _Buffer:
     def __init__(self, spec: Spec, count: int = 1, index: Any = 0) -> None:
         """A loop over `count` numbers has room for each."""
         self._spec, size = spec, _LONGEST + spec.width * spec.has_zeros + 1
-        self._pointer = advance(_stack_array(count * size, "i8"), index * size)
-        self.end = self.put(constant(size, i64), 0)
+        self._bytes = _stack_array(count * size, u8)
+        self.end = self.put(typed((index + 1) * size), 0)
 
     def put(self, at: Any, byte: Any, wanted: Any = True) -> Any:
-        llvm.store(raw(convert(byte, u8)), advance(self._pointer, at - 1))
+        memref.store(raw(convert(byte, u8)), self._bytes, [raw_index(at - 1)])
         return at - convert(wanted, i64)
 
     def put_text(self, at: Any, text: str, wanted: Any = True) -> Any:
@@ -124,7 +125,7 @@ class _Buffer:
         return spec.padded("s"), [self.address(at)]
 
     def address(self, at: Any) -> Any:
-        return _address(advance(self._pointer, at))
+        return _address(self._bytes) + at
 
 
 def _in_base(value: Any, spec: Spec) -> Conversion:
@@ -188,21 +189,15 @@ def _each_without_a_type(numbers: list[Any], spec: Spec) -> list[Conversion]:
     """In a loop, since the code for one float is long."""
     if (count := len(numbers)) == 1:
         return [_without_a_type(numbers[0], spec, _Buffer(spec))]
-    # Each slot holds a number, and then the address of its text.
-    slots, dtype, kind = _stack_array(count, "i64"), numbers[0].dtype, raw(numbers[0]).type
-    for index, number in enumerate(numbers):
-        llvm.store(raw(number), advance(slots, 8 * index))
-
-    def write_one(counter: Any) -> tuple[Any, list[Any]]:
-        index = wrap(counter, i64)
-        slot, buffer = advance(slots, 8 * index), _Buffer(spec, count, index)
-        _, (address,) = _without_a_type(wrap(llvm.load(kind, slot), dtype), spec, buffer)
-        llvm.store(raw(address), slot)
-        return raw(index + 1 < count), [raw(index + 1)]
-
-    repeat([raw(constant(0, i64))], write_one)
-    addresses = (llvm.load(named_type("i64"), advance(slots, 8 * i)) for i in range(count))
-    return [(spec.padded("s"), [wrap(address, i64)]) for address in addresses]
+    dtype, places = numbers[0].dtype, list(map(raw_index, range(count)))
+    given, texts = _stack_array(count, dtype), _stack_array(count, i64)
+    for place, number in zip(places, numbers, strict=True):
+        memref.store(raw(number), given, [place])
+    with for_range(raw_index(0), raw_index(count), raw_index(1)) as place:
+        buffer = _Buffer(spec, count, from_index(place))
+        _, (address,) = _without_a_type(wrap(memref.load(given, [place]), dtype), spec, buffer)
+        memref.store(raw(address), texts, [place])
+    return [(spec.padded("s"), [wrap(memref.load(texts, [place]), i64)]) for place in places]
 
 
 def _is_negative(value: Any) -> Any:

@@ -11,9 +11,10 @@ from nvdsl.errors import CompileError
 from nvdsl.ir import bindings
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import create, llvm, named_type
+from nvdsl.ir.memrefs import base_pointer
 from nvdsl.ir.trace import current
 from nvdsl.language.core import values
-from nvdsl.language.core.constant_data import constant_data
+from nvdsl.language.core.constant_data import c_string
 from nvdsl.language.core.indices import Index3
 from nvdsl.language.core.values import Value, raw
 from nvdsl.language.memory.tensors import Tensor
@@ -182,5 +183,5 @@ def _host_printf(template: bytes, arguments: list[Any]) -> None:
         bindings.llvm.LLVMFuncOp(
             "printf", signature, ip=ir.InsertionPoint.at_block_begin(trace.symbols)
         )
-    operands = [constant_data(template + b"\0"), *arguments]
+    operands = [base_pointer(c_string(template)), *arguments]
     llvm.call(named_type("i32"), operands, [], [], var_callee_type=signature, callee="printf")

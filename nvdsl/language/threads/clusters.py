@@ -7,8 +7,9 @@ from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import nvvm, pointer_type
+from nvdsl.ir.memrefs import SHARED_CLUSTER
 from nvdsl.language.core.conversion import integer, raw_integer, static_integer
-from nvdsl.language.memory.buffers import ADDRESS_SPACES, Memory
+from nvdsl.language.memory.buffers import Memory
 from nvdsl.language.memory.tensors import Tensor, require_tensor
 from nvdsl.language.target import device_target
 
@@ -44,8 +45,8 @@ def remote_memory(memory: Memory, block: Any) -> Memory:
     if isinstance(integer(block, "the block's rank"), int):
         static_integer(block, "the block's rank in its cluster", 0, cluster_size() - 1)
     rank = raw_integer(block, "the block's rank")
-    pointer = nvvm.mapa(pointer_type(ADDRESS_SPACES["remote"]), memory.pointer(0), rank)
-    return Memory(pointer, "remote", memory.alignment)
+    pointer = nvvm.mapa(pointer_type(SHARED_CLUSTER), memory.pointer(0), rank)
+    return Memory.remote(pointer, memory)
 
 
 def remote(tensor: Tensor, block: Any) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import assembly, named_type, nvgpu, nvvm, only_if, repeat
+from nvdsl.ir.builder import assembly, cast, named_type, nvgpu, nvvm, only_if, repeat
 from nvdsl.ir.trace import Scope, assigned_name, current
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import logical_not
@@ -28,7 +28,7 @@ from nvdsl.language.core.indices import thread_rank, threads_that_may_reach
 from nvdsl.language.core.pytrees import PytreeNode, sketch
 from nvdsl.language.core.values import Scalar, raw, wrap
 from nvdsl.language.memory.allocation import reserve_shared
-from nvdsl.language.memory.buffers import Memory, cast
+from nvdsl.language.memory.buffers import Memory, Position
 from nvdsl.language.memory.indexing import Axis, select
 from nvdsl.language.target import device_target, target
 from nvdsl.language.threads.clusters import cluster_size, remote_memory, sync_cluster
@@ -60,7 +60,7 @@ class MBarrier(PytreeNode):
 
     def _group_and_index(self) -> tuple[Any, Any]:
         """The barrier as nvgpu's ops name it."""
-        group = self._group or _as_group(self._memory.window(0, (1,), types.i64))
+        group = self._group or _as_group(self._memory.window(Position(types.i64, 0), (1,)))
         return group, raw_index(self._index)
 
     def _pointer(self, block: int | Scalar | None = None) -> Any:
