@@ -6,7 +6,7 @@ is in any way unusual is left to the general path, which alone decides what a ke
 on, and words every refusal.
 """
 
-from nvdsl.jit.fast_path.launches import Shortcuts
-from nvdsl.jit.fast_path.op_calls import planned
+from nvdsl.jit.fast_path.kernels import Shortcuts
+from nvdsl.jit.fast_path.ops import planned
 
 __all__ = ["Shortcuts", "planned"]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nvdsl.device import TENSOR_MAP_BYTES, Device, LaunchShape
-from nvdsl.jit.fast_path.forms import Unusual
+from nvdsl.jit.fast_path.binder import Unusual
 from nvdsl.runtime.launch import keep
 from nvdsl.runtime.tensor_maps import MappedArray, map_encoder
 from nvdsl.runtime.views import ArrayView

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nvdsl.device import Device, LaunchShape
-from nvdsl.jit.fast_path.forms import Unusual, indented, listed
+from nvdsl.jit.fast_path.binder import Unusual, indented, listed
 from nvdsl.jit.fast_path.packing import Packer, encoder_of, extents_of
 from nvdsl.runtime.arrays import empty_like, require_view, same_kind
 from nvdsl.runtime.launch import MAX_REMEMBERED, is_plain_tensor

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 from nvdsl.errors import Error
 from nvdsl.ir.trace import tracing
 from nvdsl.jit.dynamo import hidden_from_dynamo
-from nvdsl.jit.fast_path.forms import Chain, Form, Unusual, indented
+from nvdsl.jit.fast_path.binder import Chain, Form, Unusual, indented
 from nvdsl.jit.fast_path.plans import Plan, Recorder
 from nvdsl.runtime import torch_tensors
 from nvdsl.runtime.arrays import require_view, view_of

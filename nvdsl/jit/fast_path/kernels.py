@@ -10,7 +10,7 @@ from typing import Any
 from nvdsl.device import Device
 from nvdsl.errors import Error
 from nvdsl.ir.trace import tracing
-from nvdsl.jit.fast_path.forms import Chain, Code, Form, Unusual, indented, listed
+from nvdsl.jit.fast_path.binder import Chain, Code, Form, Unusual, indented, listed
 from nvdsl.jit.fast_path.packing import Array, Packer, encoder_of, extents_of, view_in
 from nvdsl.runtime.arrays import require_view
 from nvdsl.runtime.launch import Geometry, keep
