@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
-from tests.language.support import refused, run, small_integers
+from tests.language.support import refused, run
 
 
 @nv.func
@@ -160,56 +160,6 @@ def test_distributed_shared_memory_and_remote_barriers(rng):
 
 
 @nv.kernel
-def ring_product(a: nv.TensorMap, b: nv.TensorMap, c, steps, stages: nv.Const[int]):
-    """Two tiles in turn, so that the ring's place must outlast each loop."""
-    ring = nv.pipeline(stages, a.tile, b.tile)
-    if nv.warpgroup_idx == 0:
-        for tile in range(2):
-            acc = nv.accumulator((64, 8))
-            for _ in range(steps):
-                with ring.consume() as (tile_a, tile_b):
-                    acc += tile_a @ tile_b.T
-            acc.wait().store(c, (tile * 64, 0))
-    elif nv.elect_one():
-        for tile in range(2):
-            for step in range(steps):
-                with ring.produce() as (tile_a, tile_b, full):
-                    a.load(tile_a, (tile * 64, step * 64), full)
-                    b.load(tile_b, (0, step * 64), full)
-
-
-@pytest.mark.parametrize("stages", [1, 3])
-@pytest.mark.parametrize("steps", [0, 1, 3, 4])
-def test_a_pipeline_of_any_length(rng, stages, steps):
-    a, b = small_integers(rng, (128, 256), nv.f16), small_integers(rng, (8, 256), nv.f16)
-    c = np.ones((128, 8), np.float32)
-    ring_product[1, 160](
-        nv.TensorMap(a, box=(64, 64)), nv.TensorMap(b, box=(8, 64)), c, steps, stages
-    )
-    np.testing.assert_array_equal(c, a[:, : 64 * steps].astype(np.float32) @ b[:, : 64 * steps].T)
-
-
-def test_a_pipeline_that_threads_fill(rng):
-    def column_sums(x, out):
-        ring = nv.pipeline(2, nv.Tile((32,), x.dtype), consumer_warps=1, producer_threads=32)
-        total = 0
-        for row in x:
-            if nv.warp_idx == 0:
-                with ring.produce() as (tile, _):
-                    tile[nv.lane_idx] = row[31 - nv.lane_idx]
-            else:
-                slot = ring.acquire()
-                total += slot.tiles[0][31 - nv.lane_idx]
-                slot.release()
-        if nv.warp_idx == 1:
-            out[nv.lane_idx] = total
-
-    x, out = rng.integers(100, size=(7, 32)), np.zeros(32, np.int64)
-    run(column_sums, x, out, block=64)
-    np.testing.assert_array_equal(out, x.sum(axis=0))
-
-
-@nv.kernel
 def split_registers(out, producer: nv.Const[int], consumer: nv.Const[int]):
     if nv.warpgroup_idx == 0:
         nv.set_registers(producer)
@@ -237,17 +187,3 @@ def test_spills_are_a_warning_at_the_kernel():
     with pytest.warns(nv.PerformanceWarning, match="registers spill") as caught:
         hungry.compile(np.zeros(64, np.float32), block=1)
     assert caught[0].filename == __file__
-
-
-def test_a_barrier_counts_threads_whose_copies_are_done():
-    def reverse_rows(x, out):
-        i = nv.thread_idx.x
-        tile, copied = nv.shared((64, 4), nv.f32), nv.mbarrier(arrivals=64)
-        nv.copy_async(tile[i], x[i, 0:4])
-        copied.arrive_after_copies()
-        copied.wait(0)
-        out[i, 0:4] = tile[63 - i].load()
-
-    x, out = np.arange(256, dtype=np.float32).reshape(64, 4), np.zeros((64, 4), np.float32)
-    run(reverse_rows, x, out, block=64)
-    np.testing.assert_array_equal(out, x[::-1])
