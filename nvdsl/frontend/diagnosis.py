@@ -10,8 +10,11 @@ from collections.abc import Iterator, Mapping
 from types import TracebackType
 
 from nvdsl.errors import CompileError, Error, KernelError, Place, error_log
+from nvdsl.frontend.missing_attributes import missing_attribute
 from nvdsl.ir.trace import Trace, is_own_file, user_place
 from nvdsl.language.core.checks import OUT_OF_BOUNDS
+from nvdsl.language.core.values import Value
+from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma.accumulators import Product
 from nvdsl.language.printing.printf import Text
 
@@ -117,6 +120,12 @@ def translated(raised: BaseException, trace: Trace, reasons: Reasons) -> Error:
         error = CompileError(f"{subject} {cause}", remedy)
         error.related.append(("the paths part here", place))
         return error
+    if (
+        isinstance(raised, AttributeError)
+        and isinstance(raised.obj, Value | Tensor)
+        and raised.name
+    ):
+        return missing_attribute(raised.obj, raised.name)
     hints = [hint for word, hint in _HINTS.items() if word in str(raised)]
     if hints and isinstance(raised, TypeError | AttributeError):
         remedy = hints[0]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, Self, TypeVar
 
-from nvdsl.errors import ArgumentError, CompileError, Place
+from nvdsl.errors import ArgumentError, CompileError, Place, with_article
 from nvdsl.frontend.captured_state.holders import CellHolder
 from nvdsl.frontend.captured_state.uses import uses_in
 from nvdsl.frontend.rewrite.rewriter import is_rewritten, rewritten
@@ -52,7 +52,7 @@ class Traceable:
             function = function.__wrapped__
         if not isinstance(function, FunctionType):
             raise ArgumentError(
-                f"@nv.{decorator} is on a {type(function).__name__}",
+                f"@nv.{decorator} is on {with_article(type(function).__name__)}",
                 "Put it directly on a function, and give any options by keyword.",
             )
         functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]

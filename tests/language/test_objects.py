@@ -368,7 +368,7 @@ def a_default_that_changes_later(x):
     x[0] = gauge.level
 
 
-@is_refused("`table`, a OrderedDict whose size and order")
+@is_refused("`table`, an OrderedDict whose size and order")
 def the_order_of_a_dict(x):
     table = collections.OrderedDict(a=1, b=2)
     if x[0]:

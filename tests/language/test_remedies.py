@@ -1,5 +1,7 @@
-"""Each mistake with a fragment is refused, and then its remedy is followed."""
+"""Each mistake is refused, and then its remedy is followed."""
 
+import array
+import collections
 import math
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import nvdsl as nv
+from nvdsl.language.core.values import describe
 from tests.language.support import refused, run
 
 X = (np.arange(256, dtype=np.float32).reshape(16, 16) % 23) ** 2
@@ -64,3 +67,44 @@ def test_the_remedy_works(case):
         run(kernel, X.copy(), out, nv.func(mistake), block=32)
     run(kernel, X.copy(), out, nv.func(remedy), block=32)
     assert_array_equal(out, want)
+
+
+MISSING = {
+    "sum of a view": (lambda x: x[0:4].sum(), r"Write sum\(x", lambda x: sum(x[0:4]), 14),
+    "item": (lambda x: x[2].item(), r"leave .item\(\) out", lambda x: x[2], 4),
+    "sqrt": (lambda x: x[3].sqrt(), r"Write nv.sqrt\(v\)", lambda x: nv.sqrt(x[3]), 3),
+    "astype of a view": (
+        lambda x: x[0:4].astype(nv.i32).max(),
+        "Read it first",
+        lambda x: x[0:4].load().astype(nv.i32).max(),
+        9,
+    ),
+    "misspelt": (lambda x: x.shap[0], "Did you mean `shape`", lambda x: x.shape[0], 16),
+    "unknown": (lambda x: x[0:4].load().prod(), "It has astype, dtype", lambda x: x[1] * x[2], 4),
+}
+
+
+@pytest.mark.parametrize("case", MISSING)
+def test_a_missing_attribute_gets_a_remedy(case):
+    mistake, words, remedy, want = MISSING[case]
+
+    def kernel(x, out, function):
+        out[0] = function(x)
+
+    out = np.zeros(1, np.float32)
+    with refused(f"(?s)has no attribute.*{words}", "lambda x"):
+        run(kernel, X[0].copy(), out, nv.func(mistake))
+    run(kernel, X[0].copy(), out, nv.func(remedy))
+    assert out[0] == want
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        (array.array("i"), "an array"),
+        (np.ones(2), "an ndarray"),
+        (collections.UserDict(), "a UserDict"),
+    ],
+)
+def test_a_type_is_named_with_its_article(value, words):
+    assert describe(value) == words

@@ -17,6 +17,7 @@ from nvdsl.frontend.captured_state.holders import AttributesHolder, Contents, Ho
 from nvdsl.ir.trace import user_place
 from nvdsl.language.core import kinds
 from nvdsl.language.core.treedefs import NodeDef, TreeDef
+from nvdsl.language.core.values import describe
 
 #: Orders the starts of calls and the merges.
 clock = itertools.count()
@@ -92,20 +93,15 @@ class Aliases:
             raise identity_is_unknown(left)
 
     def _refusal(self, alias: Alias, cause: str, remedy: str) -> CompileError:
-        error = CompileError(cause.format(_named(alias.holder.owner)), remedy, self.place)
+        error = CompileError(cause.format(describe(alias.holder.owner)), remedy, self.place)
         if alias.place != self.place:
             error.related.append(("it is chosen here", alias.place))
         return error
 
 
-def _named(value: Any) -> str:
-    name = type(value).__name__
-    return f"{'an' if name[0] in 'AEIOU' else 'a'} {name}"
-
-
 def identity_is_unknown(value: Any) -> CompileError:
     return CompileError(
-        f"this needs the identity of {_named(value)}, which is known only at run time",
+        f"this needs the identity of {describe(value)}, which is known only at run time",
         "Keep the condition that chose it in a variable, and test that.",
     )
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from nvdsl.errors import with_article
 from nvdsl.language.core import kinds, values
 from nvdsl.language.core.types import DType
 
@@ -98,5 +99,5 @@ def sketch(value: Any) -> str:
     if isinstance(value, PytreeNode | str | bool | DType):
         return repr(value)
     if isinstance(value, tuple | list):
-        return f"a {type(value).__name__} ({', '.join(map(sketch, value[:8]))})"
+        return f"{with_article(type(value).__name__)} ({', '.join(map(sketch, value[:8]))})"
     return values.describe(value)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from nvdsl.errors import ArgumentError, CompileError
+from nvdsl.errors import ArgumentError, CompileError, with_article
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.trace import tracing
 
@@ -161,7 +161,10 @@ def fits(value: int, dtype: DType) -> bool:
 def host_scalar(value: Any, dtype: DType, name: str) -> Any:
     """Converts outside a kernel, to a NumPy scalar."""
     if not isinstance(value, int | float | np.generic) or isinstance(value, np.complexfloating):
-        raise ArgumentError(f"{name} is a {type(value).__name__}, not a number", f"Pass a {dtype}.")
+        raise ArgumentError(
+            f"{name} is {with_article(type(value).__name__)}, not a number",
+            f"Pass {with_article(str(dtype))}.",
+        )
     is_finite = isinstance(value, int) or np.isfinite(value)
     too_large = isinstance(value, int) and abs(value) > sys.float_info.max
     if too_large or (dtype.is_integer and not (is_finite and fits(int(value), dtype))):
