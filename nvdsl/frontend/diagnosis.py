@@ -34,7 +34,7 @@ Reasons = Mapping[str, tuple[str, str, Place]]
 
 @contextlib.contextmanager
 def _refusals_are_final() -> Iterator[None]:
-    """A handler would run in every thread, where Python itself would have raised nothing."""
+    """Re-raises an nvdsl error that user code caught: plain Python would not have raised it."""
     log: list[Error] = []
     token = error_log.set(log)
     try:

@@ -93,5 +93,5 @@ class Tracer:
                 each.arrays.read.clear()
 
     def guards(self) -> Guards:
-        """Taken after the trace, since an impure call runs once and is no reason to run again."""
+        """Made after the trace, so that what the trace itself changed causes no retrace."""
         return Guards(self._captured)

@@ -1,7 +1,7 @@
-"""No stand-in can itself answer `type(v)` or `v is True`.
+"""Catches `type(v)` and `v is True` on a run-time value, in code that is not rewritten.
 
-A call that is written out runs a checked copy of its function. What Python calls by itself, such as
-a property, an operator or a `key=`, runs the original, and is stopped at a line that would ask.
+An explicit call runs a checked copy of its function. What Python calls by itself, such as
+a property, an operator or a `key=`, runs the original, so `sys.settrace` stops it there.
 """
 
 from __future__ import annotations

@@ -86,7 +86,7 @@ class Trace:
     #: The body of the module that holds the function, for globals.
     symbols: Any
     entry: Any
-    #: The front end's view of the Python objects that the function can reach.
+    #: The front end's state: captured objects, aliases and unset variables.
     python_state: PythonState
     operations: int = 0
     #: Run when the function's body is done, for choices that depend on all of it.

@@ -59,7 +59,7 @@ def test_in_a_notebook_cell(monkeypatch):
 def test_with_no_source_it_says_so():
     namespace = {}
     exec(SOURCE, namespace)
-    with refused("the source of größe cannot be had"):
+    with refused("the source of größe is not available"):
         check(namespace["größe"])
 
 

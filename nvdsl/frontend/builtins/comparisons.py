@@ -31,7 +31,7 @@ def _are_run_time_sequences(left: Any, right: Any) -> bool:
 
 
 def _as_compared(method: str, left: Any, right: Any) -> tuple[Any, Any]:
-    """What `dataclass` writes compares two tuples of fields."""
+    """A dataclass's generated comparison is that of its fields as tuples."""
     kind = type(left)
     if kind is type(right) and dataclasses.is_dataclass(kind):
         owner = next(base for base in kind.__mro__ if method in vars(base))

@@ -44,5 +44,5 @@ def extreme(
 
 @func
 def better(old: tuple[Any, Any], new: tuple[Any, Any], is_max: bool) -> Any:
-    """Chooses between two pairs of a key and an element. Of equals, the older stays."""
+    """Chooses between two pairs of a key and an element. A tie keeps the older."""
     return new if (new[0] > old[0] if is_max else new[0] < old[0]) else old

@@ -105,7 +105,7 @@ def _extreme(function: Function, items: list[Any], key: Any = None, **options: A
 
 
 def any_or_all(items: Iterable[Any], deciding: bool) -> Any:
-    """`any` or `all` of elements that cost nothing to look at."""
+    """`any` if `deciding`, else `all`, with no branches, for items that are already computed."""
     result: Any = not deciding
     for item in items:
         holds = truth(item)

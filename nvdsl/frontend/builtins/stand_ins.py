@@ -1,4 +1,4 @@
-"""Keeps a stand-in from answering where Python would ask the value that it stands for."""
+"""Refuses introspection, such as `hasattr`, that would see a stand-in and not its value."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.printing.printf import Text
 
 _STAND_IN = re.compile(r"\b(Scalar|Deferred|_Builtin|Vector|Fragment|Tensor|Range|Text)\b")
-#: What Python says of any number, and programs catch to tell one from a sequence.
+#: TypeErrors that a real number raises too. Programs catch them to detect a sequence.
 _NOT_A_SEQUENCE = re.compile(
     r"(Scalar|Deferred|_Builtin)'? (has no len|object is not \w+able)|non-iterable"
 )
@@ -88,7 +88,7 @@ CHECKED: dict[int, Any] = {
 
 
 class Catchable:
-    """Around the body of a `try` or a `with`. What only tracing makes Python raise is refused."""
+    """Wraps the body of a `try` or a `with`, so that it cannot catch what only tracing raises."""
 
     def __init__(self, has_jumped: Callable[[], bool]) -> None:
         self._has_jumped = has_jumped

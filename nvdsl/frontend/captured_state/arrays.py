@@ -17,7 +17,7 @@ from nvdsl.runtime.arrays import DeviceArray, on_access
 
 #: What a launch rechecks of a PyTorch tensor. A device array's layout never changes.
 LAYOUT = ("shape", "dtype", "device", "requires_grad", "stride()")
-#: What follows from that alone.
+#: Attributes and methods that depend only on those.
 _HARMLESS = {
     *("shape", "dtype", "device", "requires_grad", "stride", "size", "ndim", "dim", "numel"),
     *("__len__", "is_cuda", "is_cpu", "is_contiguous", "is_floating_point", "is_complex"),
@@ -30,7 +30,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def _memory_of(value: Any) -> Any:
-    """What an array shares with its views."""
+    """A key that is equal for an array and its views."""
     if not is_tensor(value):
         return id(value._view.owner if isinstance(value, DeviceArray) else value)
     with (
@@ -46,11 +46,11 @@ class CapturedArrays:
     def __init__(self, read: Iterable[Any] = ()) -> None:
         self._labels: dict[Any, str] = {}
         self._tensor: str | None = None
-        #: What the trace has read. It may turn out to have stored some of that, as in a cache.
+        #: The arrays that the trace has read. One may later be found in captured state, as a cache.
         self.read = list(read)
 
     def add(self, value: Any, label: str) -> bool:
-        """Says whether it is of a kind that can be watched."""
+        """Watches an array. Returns False for any other object."""
         if is_tensor(value):
             self._tensor = label
         elif not isinstance(value, DeviceArray) or value._view.owner is None:

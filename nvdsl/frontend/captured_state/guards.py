@@ -1,4 +1,4 @@
-"""Whether the globals, closures, attributes and helpers that a trace read are as they were."""
+"""Guards: at each launch, whether the captured state is still what the trace saw."""
 
 from __future__ import annotations
 
@@ -36,11 +36,11 @@ class Guards:
         return self.hold()
 
     def _compare(self) -> bool:
-        """The whole answer: a name may be bound to a new object that is just like the old one."""
+        """The slow path, by equality: a name may be bound to a new but equal object."""
         return all(holder.holds(contents) for holder, contents in self._contents)
 
     def _compile(self) -> Callable[[], bool]:
-        """One expression that says whether all is the very same, at a third of a loop's cost."""
+        """The fast path: one generated expression of `is` tests, at a third of a loop's cost."""
         objects: dict[str, Any] = {}
 
         def named(value: Any) -> str:

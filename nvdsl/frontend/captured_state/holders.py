@@ -1,4 +1,4 @@
-"""Each kind of mutable object, seen as a table that can be read, compared and put back."""
+"""A holder shows one mutable object as a dict that can be read, compared and restored."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class CellHolder(Holder):
 
 
 class _DictHolder(Holder):
-    """Like the others, it goes past any method that a subclass overrides."""
+    """Bypasses methods that a subclass overrides, as every holder does."""
 
     can_be_written = True
 
@@ -112,7 +112,7 @@ class ArrayHolder(Holder):
 
 
 class AttributesHolder(Holder):
-    """Those of an instance or of a function."""
+    """The attributes of an instance or of a function."""
 
     can_be_written = True
     _set: Any = staticmethod(object.__setattr__)
@@ -151,7 +151,7 @@ class ClassHolder(AttributesHolder):
 
 
 class PublicAttributesHolder(AttributesHolder):
-    """What the user has set on a helper."""
+    """The attributes that the user has set on an @nv.func."""
 
     def read(self) -> Contents:
         return {name: value for name, value in vars(self.owner).items() if name[0] != "_"}
@@ -179,7 +179,7 @@ class NamesHolder(Holder):
 
 
 class FieldsHolder(NamesHolder):
-    """Some attributes that lie in no namespace: slots, `__class__`, a function's code."""
+    """Attributes that are in no `__dict__`: slots, `__class__`, a function's code."""
 
     def get(self, name: Any) -> Any:
         try:
@@ -189,7 +189,7 @@ class FieldsHolder(NamesHolder):
 
 
 class PathsHolder(NamesHolder):
-    """What some dotted names give on a library's object, whatever code computes it."""
+    """The values of some dotted names on a library's object, which may be computed."""
 
     def get(self, name: Any) -> Any:
         try:
@@ -199,7 +199,7 @@ class PathsHolder(NamesHolder):
             return UNSET
         if type(value) in kinds.ATOMS:
             return value
-        # Such a value may be made anew at each read.
+        # Each read may give a new but equal object, so compare its text.
         return repr(value) if kinds.is_value(value) else UNSET
 
 
@@ -220,7 +220,7 @@ class CacheHolder(Holder):
 
 
 class GeneratorHolder(Holder):
-    """The random numbers of `random` or of `numpy.random`."""
+    """The generator state of `random` or of `numpy.random`."""
 
     def read(self) -> Contents:
         get = getattr(self.owner, "getstate", None) or self.owner.get_state

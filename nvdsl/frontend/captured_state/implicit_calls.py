@@ -18,7 +18,7 @@ _NEVER_RUN = ("__del__", "__getstate__", "__setstate__", "__reduce__", "__reduce
 
 
 def special_methods(kind: type) -> list[str]:
-    """Those of the user's. What dataclasses write, apart from __init__, reads only the fields."""
+    """The user's dunder methods. A dataclass's generated ones, but __init__, only read fields."""
     return [
         name
         for base in kind.__mro__

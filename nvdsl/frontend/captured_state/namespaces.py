@@ -28,12 +28,12 @@ class Namespaces:
         self.holders: dict[tuple[type, int], Any] = {}
 
     def hold(self, holder: H) -> H:
-        """It, or the one that is already there for its object."""
+        """Registers a holder. If its object already has one, that is returned."""
         known: H = self.holders.setdefault((type(holder), id(holder.owner)), holder)
         return known
 
     def table(self, owner: Any, label: str) -> NamesHolder:
-        """That of a dict or of a class."""
+        """The holder for a dict, or for a class's namespace."""
         if (key := (NamesHolder, id(owner))) not in self.holders:
             self.holders[key] = NamesHolder(
                 vars(owner) if isinstance(owner, type) else owner, label
@@ -45,7 +45,7 @@ class Namespaces:
         return self.hold(FieldsHolder(owner, label)).watch(name)
 
     def tables(self, value: Any, label: str, of_any_kind: bool = False) -> Tables | None:
-        """None for an object that is not of a plain kind, which has state elsewhere too."""
+        """None for an object that may also have state outside its attributes."""
         kind, own = type(value), []
         classes = (*value.__mro__, *kind.__mro__) if isinstance(value, type) else kind.__mro__
         if isinstance(value, (ModuleType, FunctionType, kinds.Cache)) or kinds.decorated_by(value):

@@ -45,7 +45,7 @@ def step(walk: Worklist, value: Any, path: Path, label: str, blame: Blame) -> No
 
 
 def _watch_path(walk: Worklist, value: Any, path: Path, label: str) -> bool:
-    """Has each launch read a library's attribute again, if the path leads to a plain value."""
+    """Guards a library object's attribute, if the path leads to a plain value."""
     holder = PathsHolder(value, label)
     names = itertools.takewhile(lambda step: isinstance(step, str), path)
     for dotted in itertools.accumulate(names, "{}.{}".format):
@@ -82,7 +82,7 @@ def _item(walk: Worklist, value: Any, key: Any, label: str) -> tuple[Any] | None
 
 
 def _attribute(walk: Worklist, value: Any, path: Path, label: str, blame: Blame) -> bool:
-    """Takes one step, and says whether that was all that the step can do to the object."""
+    """Follows one attribute. Returns False if the object must escape instead."""
     name, rest = path[0], path[1:]
     tables = walk.namespaces.tables(value, label, kinds.is_plain_attribute(value, name))
     if tables is None:
@@ -106,7 +106,7 @@ def _attribute(walk: Worklist, value: Any, path: Path, label: str, blame: Blame)
 def class_member(
     walk: Worklist, value: Any, member: Any, path: Path, label: str, blame: Blame
 ) -> None:
-    """An attribute that an object has from a class."""
+    """Follows an attribute that is found on the object's class."""
     name, rest, is_class = path[0], path[1:], isinstance(value, type)
     inner = f"{label}.{name}"
     if not hasattr(type(member), "__get__"):

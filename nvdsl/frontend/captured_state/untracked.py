@@ -1,4 +1,4 @@
-"""Captured state that no launch could recheck: the little that is allowed, and the refusals."""
+"""Captured objects that no guard can check: the few that are allowed, and the errors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from nvdsl.language.core.values import describe
 
 
 def has_only_attributes(value: Any) -> bool:
-    """Of an unknown kind that no operator reads, such as a GPU's properties."""
+    """Whether an object of an unknown kind is read only by attribute, as a GPU's properties are."""
     kind = type(value)
     hooks = ("__getitem__", "__iter__", "__call__", "__getattr__", "__float__", "__bool__")
     is_known = kinds.is_constant(value) or kinds.is_plain(kind)

@@ -25,7 +25,7 @@ _HANDLING_MISSING = {*_BY_NAME, "vars", "dir", "__dict__", "suppress", "__exit__
 
 
 class Use(NamedTuple):
-    """What lies at the end of the path is used in some way that the bytecode does not show."""
+    """A path from a variable. The object at its end escapes."""
 
     variable: str
     path: Path
@@ -39,7 +39,7 @@ class Uses:
     locals: list[Use] = field(default_factory=list)
     #: The attributes that are taken of local variables and of results, each with a line.
     attributes: dict[str, int] = field(default_factory=dict)
-    #: Those that are set.
+    #: The attributes that are assigned.
     stored: set[str] = field(default_factory=set)
     #: A module, with a dot for each level of a relative import; then a name that is taken from it.
     imports: list[Use] = field(default_factory=list)
@@ -47,9 +47,9 @@ class Uses:
     handles_missing: bool = False
     #: Whether it asks what an object is, which a stand-in would answer wrongly.
     introspects: bool = False
-    #: By line, the operands of its own `type(x)` and `x is True`. None is one that is computed.
+    #: By line, the operands of its own `type(x)` and `x is True`. None is a computed one.
     type_tests: dict[int, list[Use | None]] = field(default_factory=dict)
-    #: The code that has such type_tests.
+    #: The code objects, this one or nested, that have such tests.
     type_testing_code: set[CodeType] = field(default_factory=set)
 
     def add_local(self, use: Use) -> None:
@@ -138,7 +138,7 @@ def _type_tests(steps: list[_Step]) -> dict[int, list[Use | None]]:
 
 @functools.lru_cache(maxsize=4096)
 def uses_in(code: CodeType) -> Uses:
-    """Those of the functions that it defines are included."""
+    """The uses in a function, and in the functions that it defines."""
     uses, steps, at = Uses(), _steps(code), 0
     uses.type_tests = _type_tests(steps)
     uses.type_testing_code = {code} if uses.type_tests else set()

@@ -44,7 +44,7 @@ class CapturedState(Worklist):
         super().__init__(function, read)
         #: What each holder held when it was found.
         self.holders: dict[Holder, Contents] = {}
-        #: What only running the code has shown: a method of this class, and its arguments.
+        #: Roots found while tracing, for `again` to replay: a method and its arguments.
         self._discovered: list[tuple[Any, ...]] = []
         self._arguments = list(arguments)
         if function is not None:
@@ -58,21 +58,21 @@ class CapturedState(Worklist):
         return bool(self.models) or any(map(self.functions.get, undecorated))
 
     def guarded(self) -> list[Holder]:
-        """A launch need not look at random numbers, nor for attributes that nothing could miss."""
+        """What a launch checks: not random state, nor new attributes unless code tests for them."""
         ignored = (
             (GeneratorHolder,) if self.handles_missing else (GeneratorHolder, AttributesHolder)
         )
         return [holder for holder in self.holders if not isinstance(holder, ignored)]
 
     def again(self) -> CapturedState:
-        """The same walk over what is there now."""
+        """Repeats the walk, for when the trace has changed captured state."""
         captured = CapturedState(self.entry, self._arguments, self.arrays.read)
         for step, *arguments in self._discovered:
             step(captured, *arguments)
         return captured
 
     def watch(self, logger: logging.Logger) -> None:
-        """For one that the code asks for by name."""
+        """Adds a logger that the traced code got from `logging.getLogger`."""
         self._discovered.append((CapturedState.watch, logger))
         self.use(logger, (), logger.name, None)
         self._walk()

@@ -59,7 +59,7 @@ class Worklist:
         self.arrays = CapturedArrays(read)
         #: The user's own functions, by id, and whether each introspects objects.
         self.functions: dict[int, bool] = {}
-        #: Of those functions' code, what asks for a type or tests `is True`.
+        #: Those functions' code objects that use `type(x)` or `x is True`.
         self.type_testing_code: set[CodeType] = set()
         #: The labels of models, by id. What calling one runs is followed only if it is called.
         self.models: dict[int, str] = {}
@@ -99,7 +99,7 @@ class Worklist:
                 self.note_builtin(name, blame)
 
     def note_builtin(self, name: str, blame: Blame) -> None:
-        """What it means that code names a function of Python's."""
+        """Accounts for a name such as `getattr` or `environ`, which reaches more than it spells."""
         if name in _REFUSED_NAMES and blame:
             raise untracked.hides_names(name, blame)
         if name in REFLECTING:

@@ -1,4 +1,4 @@
-"""Identity across a merge.
+"""Aliasing of mutable objects across a merge of run-time paths.
 
 Where paths that hold different lists meet, the variable gets a copy made of merged elements. At run
 time the copy is one of the originals. So for as long as the program can still reach both, neither
@@ -19,7 +19,7 @@ from nvdsl.language.core import kinds
 from nvdsl.language.core.treedefs import NodeDef, TreeDef
 from nvdsl.language.core.values import describe
 
-#: Orders the starts of calls and the merges.
+#: Timestamps for function calls and merges.
 clock = itertools.count()
 
 
@@ -60,7 +60,7 @@ class Aliases:
                     "an array from nv.local(...).",
                 )
 
-    def keep(self, is_live: Callable[[int], bool]) -> None:
+    def keep_live(self, is_live: Callable[[int], bool]) -> None:
         live = set(filter(is_live, self.table))
         self.table = {
             key: alias._replace(others=alias.others & live)
@@ -70,7 +70,7 @@ class Aliases:
         self.place = user_place()
 
     def by_identity(self) -> list[Alias]:
-        """Python's `==`, `in` and dicts would tell these from their originals."""
+        """Those that compare by identity, so that `==` would tell a copy from its original."""
         return [a for a in self.table.values() if kinds.compares_by_identity(a.holder.owner)]
 
     def refuse_both_names(self, alias: Alias) -> CompileError:
@@ -85,7 +85,7 @@ class Aliases:
         if left is right or type(left) is not type(right):
             return
         alias = self.table.get(id(left))
-        # Of an immutable copy, such as a view, the originals are not recorded.
+        # The originals of an immutable copy, such as a view, are not recorded.
         is_unrecorded = any(
             id(x) in self.copies and not self.copies[id(x)].is_mutable for x in (left, right)
         )
@@ -107,18 +107,18 @@ def identity_is_unknown(value: Any) -> CompileError:
 
 
 class Path(NamedTuple):
-    """One way to a merge. A treedef is None where what the path holds does not matter."""
+    """One predecessor of a merge. A treedef is None where the value is dead on this path."""
 
     treedefs: Mapping[Any, TreeDef | None]
     table: Table
 
 
 class Merge:
-    """Makes the objects that stand, after a merge, for those of several paths."""
+    """Builds the merged objects from an op's results, and records what they may alias."""
 
     def __init__(self, aliases: Aliases, treedefs: Mapping[Any, TreeDef], paths: Sequence[Path]):
         self._aliases, self._treedefs, self._paths = aliases, treedefs, paths
-        #: The mutable copies, by the ids of their originals: two names for one stay so.
+        #: The mutable copies, by their originals' ids, so that two names for one object share one.
         self._made: dict[tuple[int, ...], Any] = {}
         #: For each mutable copy in turn, its original on each path.
         self._originals = [
@@ -166,7 +166,7 @@ class Merge:
                     yield first, second
 
     def pattern(self, older: Container[int]) -> Any:
-        """How the copies relate to each other and to `older` objects. A loop's must settle."""
+        """The aliasing among copies and `older` objects. A loop is retraced until it is stable."""
         keys = [tuple(map(id, originals)) for originals in self._originals]
         reaches = [set().union(*self._reaches(originals)) for originals in self._originals]
         known = [{key for key in reach if key in older} for reach in reaches]

@@ -32,7 +32,7 @@ class _Arm(NamedTuple):
 
 
 def leave_unset(slot: Slot, cause: str, remedy: str) -> None:
-    """Not an error yet, since the program may never read it."""
+    """Unsets a slot that cannot be merged. It is an error only if the program then reads it."""
     if not slot.can_be_unset:
         part = "the attribute" if isinstance(slot.holder, AttributesHolder) else "an element of"
         raise CompileError(f"{part} `{slot.name}` {cause}", remedy)
@@ -121,7 +121,7 @@ class Branch:
         return merged.get(None)
 
     def _path(self, position: int, held: dict[Slot | None, list[Any]]) -> Path:
-        """What an arm leaves in each slot, with lists and objects as the arm left them."""
+        """The treedefs of an arm's results, with its changes to objects replayed."""
         arm = self._arms[position]
         in_place = {s: v for s, v in arm.changes.items() if not isinstance(s.holder, CellHolder)}
         for changed, value in in_place.items():

@@ -40,7 +40,7 @@ def _variables(code: CodeType) -> tuple[str, ...]:
 
 
 class Frame(Checks):
-    """`closure` is a closure over every variable of the function, and `own` names its locals."""
+    """`closure` holds a cell for every variable of the function, and `own` names its locals."""
 
     def __init__(self, sites: Sequence[Site], closure: FunctionType, own: tuple[str, ...]) -> None:
         self._sites, self._own = sites, own
@@ -51,7 +51,7 @@ class Frame(Checks):
         self._statement: Site | None = None
         self._choices: list[Branch] = []
         self._unset_at_jumps: dict[str, set[str]] = {}
-        #: Those of the unrolled loops that are running.
+        #: The iterators of the unrolled loops that are running.
         self.iterators: list[Any] = []
 
     def _slot(self, name: str) -> Slot:
@@ -67,7 +67,7 @@ class Frame(Checks):
         return Snapshot(self._cells, self._own, used, {})
 
     def _snapshot_in_expression(self, used: Iterable[str] | None = None) -> Snapshot:
-        """A lambda or a comprehension has variables of its own."""
+        """Also covers a lambda's or a comprehension's variables, which have no cells."""
         running = next(f for f in current().frames() if FRAME in _variables(f.f_code))
         others = {n: v for n, v in running.f_locals.items() if n[0] not in "@."}
         if FRAME not in running.f_code.co_freevars:
@@ -103,7 +103,7 @@ class Frame(Checks):
                 roots = roots + list(running.f_locals.items())
         graph = ObjectGraph(roots, captured, into_iterators=True)
         # A caller's unfinished expression may hold what was merged before this call began.
-        aliases.keep(
+        aliases.keep_live(
             lambda key: bool(
                 key in graph.objects
                 or key in captured
@@ -134,7 +134,7 @@ class Frame(Checks):
         return Catchable(lambda: before is False and self.get(flag) is not False)
 
     def binds(self, holds: Any, name: str) -> Any:
-        """Whether a pattern sets a name. One with no value can as well be set on every path."""
+        """Whether a pattern binds a name. An unset name may as well be bound on every path."""
         return holds if self.get(name) is not UNSET else holds is not False
 
     def for_loop(self, site: int, iterable: Any) -> Iterator[Any]:

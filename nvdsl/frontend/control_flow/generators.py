@@ -17,7 +17,7 @@ def refuse_pending_cleanup(items: Iterator[Any]) -> None:
     graph = ObjectGraph([("", items)], python_state().captured.objects, into_iterators=True)
     for part in graph.objects.values():
         if isinstance(part, GeneratorType) and _waits_under_a_handler(part):
-            part.close()  # Or its clean-up would run after the trace.
+            part.close()  # Otherwise its `finally` would run after the trace.
             raise CompileError(
                 f"this may leave the generator `{part.__name__}` at run time, inside a `try` or a "
                 "`with`",

@@ -37,7 +37,7 @@ _MAX_TRACES = 16
 
 
 def unrolled(frame: Frame, site: Site, items: Any) -> Iterator[Any]:
-    """Once a run-time `break` may have happened, each further item and round go under an `if`."""
+    """An unrolled loop. After a run-time `break`, each later iteration goes under an `if`."""
     assert site.flags is not None
     trace, stop, remaining = current(), site.flags.stop, iter(items)
     guard_site = Site(site.live_after | site.live_at_start, site.captured, site.used, stop)
@@ -53,7 +53,7 @@ def unrolled(frame: Frame, site: Site, items: Any) -> Iterator[Any]:
         scope, operations = trace.scope, trace.operations
         if (item := next(remaining, UNSET)) is UNSET:
             break
-        # What a generator computes, its later items may use, so their `if`s nest in this one.
+        # A generator's later items may use values that it just made, so their `if`s nest in this.
         stays_open = trace.operations > operations
         if count == MAX_UNROLL:
             raise too_long(f"more than {MAX_UNROLL:,}")
@@ -88,7 +88,7 @@ def over_range(frame: Frame, site: Site, loop: Range) -> Iterator[Any]:
     if isinstance(step, int) and 0 < step < 2**31 and not (site.flags.can_stop or needs_live_outs):
         yield from _ForLoop(frame, site, loop).trace_body()
         return
-    # This loop tests at its end, so that after it, Python's variables are those of the last round.
+    # A guarded do-while: unlike `scf.for`, it can stop early and give what only its body assigns.
     guard = Branch(runs, site, functools.partial(frame.snapshot, site.used))
     guard.then()
     yield from WhileLoop(frame, site, loop, in_range).trace_body()
@@ -97,6 +97,8 @@ def over_range(frame: Frame, site: Site, loop: Range) -> Iterator[Any]:
 
 
 class _Loop:
+    """Finds the loop-carried values and their types. A subclass builds the op."""
+
     def __init__(self, frame: Frame, site: Site, loop: Range | None) -> None:
         assert site.flags is not None
         self._frame, self._site, self._range, self._flags = frame, site, loop, site.flags
@@ -107,14 +109,14 @@ class _Loop:
             slot = self._before.variables.get(name)
             if slot and self._must_carry(slot) and (value := slot.get()) is not UNSET:
                 self._carried[slot] = treedef_of(value).loop_carried()
-                # To expect that `acc += a @ b` changes the sum saves a trace of the main loop.
+                # Carrying an accumulator's sum from the start saves retracing a GEMM's main loop.
                 if isinstance(value, PytreeNode) and value._is_mutable:
                     total = self._before.attributes_of(value)[0]
                     self._carried[total] = treedef_of(total.get()).loop_carried()
 
     def _must_carry(self, slot: Slot) -> bool:
         name = slot.variable
-        # A flag that is set ends the loop or the round, so every round starts with it clear.
+        # Every iteration starts with the flags clear, so they need not be carried.
         return not name or (
             not is_flag(name) and (name in self._site.live_at_start or self._site.needs(name))
         )
@@ -134,8 +136,9 @@ class _Loop:
     _counter_type: types.DType = types.i64
 
     def trace_body(self) -> Iterator[Any]:
+        """Yields the loop variable for each trace, until the carried types stop changing."""
         trace, aliases = current(), python_state().aliases
-        # How each trace of the body has ended. Any of these may lead to a round.
+        # The state at the end of each trace so far. Any of them may start an iteration.
         ends: list[Path] = []
         for _ in range(_MAX_TRACES):
             before = {slot: slot.get() for slot in self._carried}
@@ -164,7 +167,8 @@ class _Loop:
             self._operation.erase()
         else:
             raise CompileError(
-                "the types in this loop do not settle", "Convert its variables explicitly."
+                "the types of this loop's variables change in every iteration",
+                "Convert them to one type before the loop.",
             )
         _refuse_stale_locals(self._carried, scope)
         live_out = self._live_outs(final, treedefs, unset_at_jumps)
@@ -197,7 +201,7 @@ class _Loop:
         for slot, value in contents.items():
             slot.set(value)
         for slot, pair in self._mismatched.items():
-            # If the body itself left it unset, the reason that it gave stands.
+            # If the body left it unset, keep the reason that was recorded there.
             is_explained = pair[1] is UNSET and slot.can_be_unset
             slot.set(UNSET) if is_explained else leave_mismatched(slot, *pair)
         merge.finish()
@@ -224,7 +228,7 @@ class _Loop:
     def _live_outs(
         self, final: dict[Slot, Any], treedefs: dict[Slot, TreeDef], unset_at_jumps: set[str]
     ) -> dict[Slot, TreeDef]:
-        """What the body sets that was not carried into it, and that the code after it needs."""
+        """Variables that the body defines and that are live after it, but not carried."""
         live_out = {}
         for slot, value in final.items():
             name = slot.variable
@@ -244,10 +248,12 @@ class _Loop:
 
 
 class _ForLoop(_Loop):
+    """An `scf.for`, for a range with a positive static step and no `break`."""
+
     def _open(self, initial: list[Any]) -> Any:
         loop = self._range
         assert loop is not None
-        # A longer step could carry a narrow counter past its type's end.
+        # With a larger step, a 32-bit counter could overflow.
         self._counter_type = loop.counter_type if loop.step == 1 else types.i64
         bounds = [raw(convert(b, self._counter_type)) for b in (loop.start, loop.stop, loop.step)]
         results, attributes = [value.type for value in initial], _annotation(loop)
@@ -265,7 +271,7 @@ class _ForLoop(_Loop):
 
 
 class WhileLoop(_Loop):
-    """Runs its body at least once, and then until the stop flag is set or the range is done."""
+    """An `scf.while`. It runs once, and then until the stop flag is set or the range is done."""
 
     _has_live_outs = True
 
@@ -320,11 +326,11 @@ class WhileLoop(_Loop):
 
 
 def _refuse_stale_locals(carried: dict[Slot, TreeDef], body: Scope) -> None:
-    """Every round's `nv.local` is the same memory, so the next round would overwrite it."""
+    """`nv.local` in a loop is one allocation, which the next iteration would overwrite."""
     for slot, treedef in carried.items():
         if any(storage.is_marked(body) for storage in treedef.storages()):
             raise CompileError(
-                f"`{slot.name}` keeps an nv.local array of one round for the next",
+                f"`{slot.name}` keeps an nv.local array of one iteration for the next",
                 "Make the arrays before the loop, and copy or swap them in it.",
             )
 

@@ -1,4 +1,4 @@
-"""The objects that a trace has made, as far as they can be reached from some variables."""
+"""The mutable objects that are reachable from some variables, and were made during the trace."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from nvdsl.language.core import kinds
 
 
 class ObjectGraph:
-    """The walk stops at the ids in `captured`. Only with `into_iterators` does it enter those."""
+    """The walk stops at the ids in `captured`, and enters iterators only with `into_iterators`."""
 
     def __init__(
         self,
@@ -31,11 +31,11 @@ class ObjectGraph:
     ) -> None:
         self.holders: list[Holder] = []
         self.objects: dict[int, Any] = {}
-        #: The objects of unknown kinds, each after the variable that leads to it.
+        #: The objects of unknown kinds, each with the variable that leads to it.
         self.untracked: list[tuple[str, Any]] = []
         self._into_iterators = into_iterators
         pending = list(roots)
-        # The list grows as it is walked, so each object gets the label of the shortest way to it.
+        # Breadth first, so that each object is labelled by the nearest variable.
         for label, value in pending:
             if id(value) in self.objects or id(value) in captured:
                 continue

@@ -1,4 +1,4 @@
-"""Testing a pattern of `match`. Shapes are decided now, and values may be so at run time."""
+"""Testing a pattern of `match`. Structure is matched while tracing, and values at run time."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A function's variables, and the objects they reach, at the edge of a run-time branch or loop."""
+"""Snapshots of variables and objects, to find and undo what a traced region changes."""
 
 from __future__ import annotations
 
@@ -74,13 +74,13 @@ class Slot(NamedTuple):
 
 @dataclass
 class PythonState:
-    """What one trace knows beyond any single function's frame."""
+    """What a trace knows about Python's objects, across all its function calls."""
 
     captured: CapturedState
     aliases: Aliases = field(default_factory=Aliases)
-    #: Why each variable was left unset, to be told if it is then read.
+    #: Why each variable was left unset, for the error if it is read.
     reasons: dict[str, tuple[str, str, Place]] = field(default_factory=dict)
-    #: The classes' attributes that a merge has copied into an instance.
+    #: Class attributes that a merge has copied into an instance.
     defaults: dict[tuple[type, str], tuple[Any, Place]] = field(default_factory=dict)
     #: The kernel and the helpers that have been called.
     entered: set[object] = field(default_factory=set)
@@ -97,7 +97,7 @@ class PythonState:
                 )
 
     def watch(self, root: Any) -> Callable[[], str | None]:
-        """Returns a function that names what has changed since, of all that `root` can reach."""
+        """Returns a function that names any object reachable from `root` that has since changed."""
         graph = ObjectGraph([("self", root)], self.captured.objects)
         before = [(holder, holder.read()) for holder in graph.holders]
         return lambda: next((h.label for h, held in before if not h.holds(held)), None)
@@ -108,7 +108,7 @@ def python_state() -> PythonState:
 
 
 class Snapshot:
-    """A snapshot, taken before a region is traced.
+    """Every variable and reachable object, as they were before a region was traced.
 
     `used` names what the region reads, as `variable` or `variable.attribute`. `others` are the
     variables that have no cell, since they belong to a lambda or a comprehension.
@@ -194,7 +194,7 @@ class Snapshot:
 
 
 def _root(path: str, cells: Mapping[str, CellType]) -> tuple[str, Any]:
-    """The attribute if taking it runs no code, or else the whole variable."""
+    """For `name.attribute`: the attribute if reading it runs no code, else the variable."""
     name, _, attribute = path.partition(".")
     value = CellHolder(cells[name], name).read().get(None) if name in cells else None
     kind: Any = type(value)

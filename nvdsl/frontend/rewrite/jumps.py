@@ -28,13 +28,13 @@ from nvdsl.frontend.rewrite.syntax import (
 class LoopFlags:
     #: Set to leave the loop.
     stop: str
-    #: Set to pass over the rest of this round.
+    #: Set to skip the rest of this iteration.
     skip: str
     can_stop: bool = False
 
 
 class Loop(ast.For):
-    """A loop with no jumps and no `else`. Without a `range`, it runs until its stop flag is set."""
+    """A loop with no jumps and no `else`. A `while` runs until its stop flag is set."""
 
     flags: LoopFlags
     is_while: bool
@@ -115,7 +115,7 @@ class _Lowering:
         return lowered
 
     def _unless(self, flag: str, statements: list[ast.stmt]) -> ast.stmt:
-        # Setting the flag to what it must be in each arm lets the trace know that too.
+        # Each arm assigns the flag the value that it has there, which makes it a Python bool again.
         return self._marked(
             ast.If(load(flag), [assign(flag, True)], [assign(flag, False), *self.block(statements)])
         )
@@ -170,7 +170,7 @@ class _Lowering:
             loop, broke = Loop(statement.target, statement.iter, body, []), flags.stop
             lowered.append(loop)
         else:
-            # The test goes before the loop and at the end of each round: one branch a round.
+            # Loop rotation: the test goes before the loop and at the end of each iteration.
             # It sets the stop flag too, so `else` needs a flag of its own.
             broke, test = f"@stop{number}.early", statement.test
             ending = assign(flags.stop, ast.UnaryOp(ast.Not(), copy.deepcopy(test)))

@@ -1,4 +1,4 @@
-"""Which variables are still needed after each branch and loop, so that only those are carried."""
+"""Liveness analysis, so that only live variables become results of `scf` ops."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ class Site:
     live_after: frozenset[str]
     #: Variables that a closure or a `finally` may read at any time.
     captured: frozenset[str]
-    #: What the arms of an `if` read, or all of a loop, or any other statement outside its blocks.
+    #: The names read: in the arms of an `if`, in all of a loop, or else in the statement's header.
     used: frozenset[str]
     #: For an `if`: the flag that is set on a path which has jumped.
     skip_flag: str = ""
     #: For a loop: the variables that it assigns.
     assigned: frozenset[str] = frozenset()
-    #: What is needed at the start of the statement; for a loop, at that of a round.
+    #: Live-in of the statement; for a loop, of its body.
     live_at_start: frozenset[str] = frozenset()
     flags: LoopFlags | None = None
 
@@ -49,7 +49,7 @@ class Liveness:
         #: For each `if` and loop, as a region; and for each statement, as a whole.
         self.regions: dict[ast.AST, Site] = {}
         self.statements: dict[ast.AST, Site] = {}
-        #: What is needed wherever an exception may cut a block short.
+        #: What is live wherever an exception may leave the block.
         self._on_exit: frozenset[str] = frozenset()
         self._header_reads = functools.cache(self._read_by_header)
         self._reads = functools.cache(self._read_by)
@@ -91,7 +91,7 @@ class Liveness:
         return live
 
     def _loop(self, loop: Loop, after: frozenset[str]) -> frozenset[str]:
-        # One pass finds what a round reads; the next lets the following round need that too.
+        # The first pass finds the body's live-in; the second adds it along the back edge.
         at_start = self._block(loop.body, after) - _bound([loop.target]) | read_names([loop.target])
         self._block(loop.body, after | at_start)
         assigned = frozenset(assigned_names([loop.target, *loop.body]) - {loop.flags.skip})

@@ -37,7 +37,7 @@ _checked_code: dict[tuple[CodeType, str], CodeType | None] = {}
 
 
 class Checks:
-    """What the code that `AddChecks` writes calls."""
+    """The run-time side of `AddChecks`: the methods that its output calls."""
 
     identical = staticmethod(comparisons.is_)
 
@@ -72,12 +72,12 @@ class Checks:
             known.captured.call(function, user_place())
         return INTROSPECTION.get(id(function), function)
 
-    #: A generator inside a kernel calls this of the kernel's frame.
+    #: A generator inside a kernel shares the kernel's `Frame`, which overrides `callee`.
     plain_callee = callee
 
 
 def _call(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-    """Most traces have nothing to check, and are spared the rewrite."""
+    """Calls a captured function. It is rewritten only if the trace has something to check."""
     known = python_state()
     needs_checks = known.captured.introspects or known.aliases.table
     return (_with_checks(function) if needs_checks else function)(*args, **kwargs)

@@ -19,9 +19,9 @@ _RENAMED = "@function"
 def recompiled(
     source: Source, change: Callable[[ast.FunctionDef], ast.stmt], hidden: str
 ) -> CodeType:
-    """`hidden` is a further free variable that the changed code may use."""
+    """`hidden` names one more free variable, which `with_code` fills."""
     original, (node, class_name) = source.code, source.definition()
-    # The wrappers exist only to be compiled: they make free names free, and private names mangled.
+    # The wrappers never run. They make Python compile closure variables and mangle private names.
     inner = change(_bare_definition(node))
     if class_name:
         inner = ast.ClassDef(class_name, [], [], [inner], [])  # type: ignore[call-arg, unused-ignore]

@@ -1,6 +1,6 @@
 """Rewrites a function so that its control flow asks a `Frame` what to do.
 
-The code stays in its own Python frame and keeps its lines, and Python still runs all of it.
+Blocks are not moved into functions, so scopes, line numbers and tracebacks stay the user's.
 """
 
 from __future__ import annotations
@@ -180,7 +180,7 @@ class _Rewriter(ast.NodeTransformer):
     # Expressions
 
     def _truth(self, node: ast.expr) -> ast.expr:
-        """An expression of which only the truth matters, so that `a and b` needs no common type."""
+        """For a condition. Only its truth matters, so `a and b` needs no common type."""
         if isinstance(node, ast.BoolOp):
             chain = self._short_circuit(node.op, [self._truth(value) for value in node.values])
             return located([chain], node)[0]  # type: ignore[no-any-return]

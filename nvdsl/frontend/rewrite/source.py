@@ -54,7 +54,7 @@ class Source:
                 self.place,
             )
         raise CompileError(
-            f"the source of {code.co_name} cannot be had, and its control flow is read there",
+            f"the source of {code.co_name} is not available, and nvdsl needs it for control flow",
             "Define it in a file or a notebook cell, not through exec(), `python -c` or "
             "standard input. If its file was edited since its import, import it again.",
             self.place,
@@ -123,7 +123,8 @@ def _compiles_to(text: str, node: ast.AST, code: CodeType) -> bool:
 def _outline(code: CodeType, left_out: set[int]) -> set[Any]:
     """What the code names and computes, and where.
 
-    The bytecode itself also depends on the rest of the file, which a notebook compiles apart.
+    The exact bytecode also depends on the rest of the file, and a notebook compiles each statement
+    separately.
     """
     found: set[Any] = set()
     for each in _nested(code):
@@ -139,7 +140,7 @@ def _outline(code: CodeType, left_out: set[int]) -> set[Any]:
             if step.opcode in dis.hasconst:
                 value = each.co_consts[step.arg or 0]
                 if type(value) is tuple and all(type(name) is str for name in value):
-                    # Keywords lie where their call does, which depends on the file's imports.
+                    # Keyword names take their call's position, which depends on the imports.
                     found.add(value)
                 elif value is not None:
                     found.add((step.positions, type(value), value))

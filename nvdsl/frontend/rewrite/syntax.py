@@ -90,7 +90,7 @@ def variables_of(paths: Iterable[str]) -> set[str]:
 
 
 def read_paths(nodes: Iterable[ast.AST]) -> set[str]:
-    """The same, but as `name.attribute` where only a public one is taken."""
+    """As `read_names`, but gives `name.attribute` where only that attribute is read."""
     names = set()
     pending = list(nodes)
     for node in pending:

@@ -1,4 +1,4 @@
-"""What the trace knows about an integer: a sum of multiples of symbols, plus a constant.
+"""Affine expressions: an integer as a sum of multiples of symbols, plus a constant.
 
 That is enough to see that `a : a + 4` has length 4, that an address falls on 16 bytes, and
 which threads take a branch.
@@ -54,7 +54,7 @@ class AffineExpr(NamedTuple):
         return math.gcd(MAX_MULTIPLE, self.constant, *parts)
 
     def evaluate(self, known: Mapping[Symbol, Any]) -> Any:
-        """The value, given some symbols'; None if those do not decide it."""
+        """The value, given the values of some symbols; None if those do not decide it."""
         total = self.constant
         for symbol, factor in self.terms:
             value = known.get(symbol)

@@ -1,4 +1,4 @@
-"""What the range analysis shows of an integer, at the place where the trace now is."""
+"""Queries of the range analysis, at the trace's current insertion point."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ MAX_SIZE = 1 << 56
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """An arm of a branch, or a loop's body. What is learnt inside it holds only there."""
+    """An arm of a branch, or a loop's body. Facts from its condition hold only there."""
 
     condition: AffineExpr
     holds: bool
 
 
 def regions() -> tuple[Region, ...]:
-    """Those that the trace is now in, outermost first."""
+    """The regions around the insertion point, outermost first."""
     trace = current()
 
     def region_of(scope: Scope) -> Region:

@@ -55,7 +55,7 @@ class Emitted(NamedTuple):
     buffer: str | None
 
     def excuse(self, condition: Any) -> None:
-        """Moves the check here, and waives it where `condition` is true."""
+        """Moves the check to the insertion point, and skips it where `condition` is true."""
         if self.scope is current().scope:
             self.operation.erase()
             check(self.holds | condition, *self.arguments, buffer=self.buffer)

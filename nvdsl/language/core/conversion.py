@@ -52,7 +52,7 @@ def python_float(value: Any) -> Any:
 
 
 def sized(value: Any, dtype: DType = f32) -> Any:
-    """A run-time value whose bits matter. A Python float has none of its own, and takes `dtype`."""
+    """A run-time value of a definite width. A Python float has none, and takes `dtype`."""
     return convert(value, dtype) if values.is_python_float(value) else typed(value)
 
 

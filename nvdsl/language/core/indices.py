@@ -50,7 +50,7 @@ class Deferred(Scalar):
 
 
 class _Builtin(Deferred):
-    """One that every kernel has."""
+    """A built-in index, such as `thread_idx.x`. One object serves every trace."""
 
     def __init__(self, name: str, make: Callable[[], Any], needs: Feature | None = None) -> None:
         self.dtype = types.i64

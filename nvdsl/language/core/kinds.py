@@ -64,11 +64,11 @@ _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 Cache = type(functools.cache(abs))
 
 
-def _remembered(function: F) -> F:
+def _cached(function: F) -> F:
     return functools.lru_cache(maxsize=1024)(function)  # type: ignore[return-value]
 
 
-@_remembered
+@_cached
 def is_library(module: str | None) -> bool:
     """Whether a module's own code and state are taken to be constant."""
     package = (module or "").partition(".")[0]
@@ -94,7 +94,7 @@ def _is_native(kind: type) -> bool:
     return not is_pythons or isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
 
 
-@_remembered
+@_cached
 def is_users_class(kind: type) -> bool:
     if _is_native(kind) or is_own(kind):
         return False
@@ -131,7 +131,7 @@ def is_value(value: Any) -> bool:
     return kind in ATOMS or is_number or _name(kind) in ("torch.dtype", "torch.device")
 
 
-@_remembered
+@_cached
 def _is_constant_class(kind: type) -> bool:
     if is_own(kind):
         is_function = hasattr(kind, "__get__")
@@ -142,7 +142,7 @@ def _is_constant_class(kind: type) -> bool:
     )
 
 
-@_remembered
+@_cached
 def is_plain(kind: type) -> bool:
     """Whether an instance has no state but its attributes and, if it is a container, its items."""
     if is_own(kind):
@@ -156,7 +156,7 @@ def is_plain(kind: type) -> bool:
     )
 
 
-@_remembered
+@_cached
 def is_record(kind: type) -> bool:
     """Whether an instance can be made again from its attributes alone."""
     if is_own(kind):
@@ -189,7 +189,7 @@ def compares_by_identity(value: Any) -> bool:
     return kind.__eq__ is object.__eq__ and not is_own(kind)
 
 
-@_remembered
+@_cached
 def slots_of(kind: type) -> tuple[str, ...]:
     return tuple(
         name
@@ -244,7 +244,7 @@ def decorated_by(value: Any) -> Any:
 
 
 def _receiver(method: Any) -> tuple[Any, ...]:
-    """A method that a library offers as a function, such as `random.random`, counts as one."""
+    """A bound method's instance, unless a library exports it as a function, as `random.random`."""
     owner = method.__self__
     if isinstance(owner, types.ModuleType):
         return ()
@@ -265,7 +265,7 @@ def _called_by(function: types.FunctionType) -> list[Any]:
 
 
 def table_of(cache: Any) -> dict[Any, Any]:
-    """That of `functools.lru_cache`. If it is bounded, the values are opaque links."""
+    """The dict inside a `functools.lru_cache`. If it is bounded, the values are opaque links."""
     held = reversed(gc.get_referents(cache))
     return next(part for part in held if type(part) is dict and part is not vars(cache))
 

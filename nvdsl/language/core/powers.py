@@ -18,7 +18,7 @@ from nvdsl.language.core.values import raw, wrap
 Parts = tuple[Any, ...]
 Multiply = Callable[[Parts, Parts], Parts]
 
-# Past these, every power of 2 or of a half is out of range, and the error terms would add up.
+# Past these exponents, 2**n and 0.5**n are out of range, and the error terms would add up.
 _LARGEST_EXPONENT = {32: 150, 64: 1075}
 
 

@@ -1,7 +1,7 @@
 """Range analysis: the least and greatest value of an integer, under the branches that lead to it.
 
 Each symbol has an interval, and each condition adds an inequality among symbols. Sized integers
-wrap, so a sum is taken at its word only where it is shown to fit its type.
+wrap, so an expression is exact only where it is proved to fit its type.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def as_symbol(expr: AffineExpr) -> Symbol | None:
 
 
 def _stride(expr: AffineExpr) -> int:
-    """What divides an expression without its constant."""
+    """The greatest known divisor of an expression's terms, without its constant."""
     return math.gcd(*(factor * symbol.multiple for symbol, factor in expr.terms))
 
 
@@ -56,7 +56,7 @@ def _corners(operation: Callable[[int, int], int], left: Interval, right: Interv
 class Bounds:
     """What is known at one place in a function.
 
-    `given` has the intervals of its inputs. A bound may draw on `chain` facts, one after another.
+    `given` has the intervals of its inputs. One bound may combine up to `chain` facts.
     """
 
     def __init__(self, given: Mapping[Symbol, Interval], chain: int = 1) -> None:
@@ -66,7 +66,7 @@ class Bounds:
         #: Symbols and wrapped sums, as the sums that they equal with no wrapping.
         self._exact: dict[Any, AffineExpr] = {}
         self._intervals: dict[Symbol, Interval] = {}
-        #: Sums that are not negative.
+        #: Facts: expressions that are known to be >= 0.
         self._facts: list[AffineExpr] = []
         self._assumed: set[tuple[Symbol, bool]] = set()
         self._depth = 0
@@ -94,7 +94,7 @@ class Bounds:
         least, factors = self._without_facts(exact)[0], dict(exact.terms)
         for fact in self._facts[-_MAX_FACTS:] if factors and used < self._chain else ():
             for symbol, factor in fact.terms:
-                # Taking away so many of a sum that is not negative cancels this symbol.
+                # Subtracting this multiple of the fact cancels the symbol (Fourier-Motzkin).
                 if symbol in factors and (times := factors[symbol] // factor) > 0:
                     least = max(least, self.least(_sum(exact, fact, -times), used + 1))
         return least

@@ -35,7 +35,7 @@ class Range:
     #: Makes the loop's variable from its counter.
     item: Callable[[Any], Any] = counter_itself
     unroll_factor: int | None = None
-    #: A type that holds both bounds. Counting in 32 bits saves instructions in every round.
+    #: A type that holds both bounds. Counting in 32 bits saves instructions in every iteration.
     counter_type: types.DType = types.i64
 
     @property

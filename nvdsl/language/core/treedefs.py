@@ -41,25 +41,25 @@ class TreeDef:
         raise NotImplementedError
 
     def storages(self) -> list[Any]:
-        """The storage of each buffer that crosses."""
+        """The storage of each buffer among the leaves."""
         return []
 
     def loop_carried(self, in_node: bool = False) -> TreeDef:
-        """The treedef with which a loop starts, for a variable that its body assigns."""
+        """The first guess for a variable that a loop assigns: its numbers become dynamic."""
         return self
 
     def live_out(self, older: Container[int]) -> TreeDef:
-        """The treedef that takes an object out of a region. `older` has the ids from before it."""
+        """The treedef for an object that only one path defines. `older` has the ids from before."""
         return self
 
     def join(self, other: Any) -> TreeDef:
-        """The treedef that serves both this and another of the same class."""
+        """The treedef that fits both this and another of the same class."""
         raise Mismatch
 
 
 @dataclass(frozen=True, eq=False)
 class Static(TreeDef):
-    """The same object on every path, so that nothing needs to cross."""
+    """A leaf that is the same object on every path, so it needs no MLIR value."""
 
     value: Any
 
@@ -70,6 +70,7 @@ class Static(TreeDef):
         return self.value
 
     def dynamic(self) -> TreeDef:
+        """The treedef that holds this leaf in MLIR values."""
         value = self.value
         if hasattr(value, "_treedef"):
             return value._treedef()
@@ -106,6 +107,8 @@ class Static(TreeDef):
 
 @dataclass(frozen=True)
 class NumberDef(TreeDef):
+    """A scalar, a vector or a fragment."""
+
     dtype: DType
     layout: Any
     weak: bool
@@ -133,7 +136,7 @@ class NumberDef(TreeDef):
         value = values.broadcast(for_variable(number, self.dtype, self.weak), self.layout)
         pairs = [values.permute(value, (2 * i, 2 * i + 1), _PAIR) for i in range(self._pairs)]
         words = [values.raw(bitcast(pair, types.u32)) for pair in pairs]
-        # Words that LLVM can see into are split again, and packed only where they are used.
+        # Empty inline PTX makes each word opaque, or LLVM would split it into halves again.
         opaque = [assembly("", "=r,0", [word], [word.type], pure=True)[0] for word in words]
         return opaque or [values.raw(value)]
 
@@ -162,7 +165,7 @@ class NumberDef(TreeDef):
 
 @dataclass(frozen=True)
 class NodeDef(TreeDef):
-    """A tuple, list, dict, plain object or `PytreeNode` of other treedefs."""
+    """A tuple, list, dict, plain object or `PytreeNode`, and its children's treedefs."""
 
     node: Node
     children: tuple[TreeDef, ...]
@@ -246,7 +249,7 @@ def join(left: TreeDef, right: TreeDef) -> TreeDef:
 
 
 def _literal_beside(original: TreeDef, own: NumberDef, other: NumberDef) -> NumberDef:
-    """A literal's default type gives way where it would refuse u64."""
+    """A non-negative literal joins with u64, although its default type, i64, does not."""
     if isinstance(original, Static) and values.is_literal(original.value):
         is_count = own.dtype is types.i64 and original.value >= 0
         if other.dtype is types.u64 and is_count:

@@ -104,9 +104,9 @@ class Value:
     _layout: Any = None
     #: A Python float: an f64 that takes the type of the sized float it meets, as in NumPy 2.
     _weak = False
-    #: For a Python float that comes from narrow data: the same, computed in f32.
+    #: For a Python float computed from narrow data: the same value in f32, to avoid f64.
     _single: Value | None = None
-    #: For `in_place`: the count of operations at its last use, and what it is an update of.
+    #: For in_place.py: the op count at its last use, and the value that `+=` was applied to.
     _used_at = -1
     _original: Value | None = None
     _expr: affine.AffineExpr | None = None
