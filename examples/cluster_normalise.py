@@ -23,7 +23,7 @@ def normalise(x: nv.Tensor) -> None:
     scale = nv.rsqrt(sum(nv.remote(published, block)[0] for block in range(BLOCKS)))
     for i in columns:
         row[i] *= scale
-    # A block's shared memory ends with it, so none may leave while another is still reading.
+    # No block may exit while another can still read its shared memory.
     nv.sync_cluster()
 
 

@@ -29,7 +29,7 @@ SIZES = {
     "random": {"n_layer": 6, "n_head": 12, "n_embd": 768, "n_positions": 1024, "vocab_size": 50257},
     "tiny": {"n_layer": 2, "n_head": 2, "n_embd": 128, "n_positions": 64, "vocab_size": 257},
 }
-#: Our error may be so many times that of PyTorch's own f16 run, which rounds in other places.
+#: The bound on our error, as a multiple of that of PyTorch's f16 run, which rounds elsewhere.
 TOLERANCE = 4
 
 #: Takes the tokens from a position onwards, and gives the logits of the next one.
@@ -61,7 +61,7 @@ class NvdslDecoder:
 
     def __init__(self, model: Any) -> None:
         self.config, self.body, head = model.config, model.transformer, model.lm_head.weight
-        # TMA stores rows that end on 16 bytes, and 50257 logits do not.
+        # A TMA store needs rows of a multiple of 16 bytes, which 50257 logits are not.
         self.head = torch.nn.functional.pad(head, (0, 0, 0, -len(head) % 8))
         # A row is a token's query, key and value, so one product writes straight into the cache.
         shape = self.config.n_layer, self.config.n_positions, 3 * self.config.n_embd
@@ -83,7 +83,7 @@ class NvdslDecoder:
         return ops.matmul(self.body.ln_f(x[-1]), self.head.T)[: self.config.vocab_size]
 
     def heads(self, x: torch.Tensor) -> torch.Tensor:
-        """A view of (length, features) as (1, heads, length, width)."""
+        """A view of (length, features) as (1, heads, length, head dim)."""
         return x.view(1, len(x), self.config.n_head, -1).transpose(1, 2)
 
 

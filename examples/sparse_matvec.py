@@ -32,7 +32,7 @@ def main() -> None:
     rng = np.random.default_rng()
     dense = rng.standard_normal((301, 500)) * (rng.random((301, 500)) < 0.1)
     rows, columns = dense.nonzero()
-    # An unsigned index cannot count from the end, which saves a test on each one.
+    # An unsigned index is never negative, which saves the wrap-around test on each.
     starts = np.searchsorted(rows, np.arange(302))
     matrix = Csr(starts.astype(np.uint32), columns.astype(np.uint32), dense[rows, columns])
     x, y = rng.standard_normal(500), np.empty(301)

@@ -49,7 +49,7 @@ def backward(
         grad_bias[column] = total
 
 
-# The examples are only traced. The ops then take any size, float type and device.
+# The example arguments are only traced. The ops then take any size, float type and device.
 _x, _bias = torch.empty(2, 4), torch.empty(4)
 bias_silu = nv.torch_op(
     "example::bias_silu",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from pathlib import Path
-from typing import Literal, cast, get_args
+from typing import Literal, get_args
 
 from nvdsl.errors import ArgumentError
 
@@ -43,7 +43,7 @@ def device() -> DeviceChoice:
     choice = _text(DEVICE_VARIABLE) or "auto"
     if choice not in DEVICE_CHOICES:
         raise ArgumentError(f"{DEVICE_VARIABLE} is {choice!r}", "Set it to cuda, sim or auto.")
-    return cast(DeviceChoice, choice)
+    return choice
 
 
 def set_device(choice: DeviceChoice) -> None:

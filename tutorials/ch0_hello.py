@@ -1,7 +1,7 @@
 """Chapter 0: a kernel is a function that every thread runs.
 
 `@nv.kernel` does not run the function when Python defines it. At the first launch nvdsl traces it:
-Python executes the body once with stand-ins for the arguments, and each operation on a stand-in
+Python executes the body once with symbolic values as arguments, and each operation on one
 adds an operation to an MLIR module. That becomes PTX, then a cubin, and runs on a GPU or, where
 there is none, on the simulator.
 """

@@ -16,8 +16,8 @@ BLOCK = (32, 8)
 
 @nv.kernel
 def saxpy(alpha, x, y):
-    # Neighbouring threads differ in .x, so .x takes the columns: a warp then reads one run of
-    # memory, not 32 scattered words.
+    # Neighbouring threads differ in .x, so .x takes the columns: a warp's loads then
+    # coalesce into one run of memory, not 32 scattered words.
     column = nv.block_idx.x * nv.block_dim.x + nv.thread_idx.x
     row = nv.block_idx.y * nv.block_dim.y + nv.thread_idx.y
 

@@ -14,30 +14,30 @@ ROWS, COLUMNS = 8, 32
 
 @nv.kernel
 def saxpy(alpha, x: nv.TensorMap, y: nv.TensorMap):
-    corner = nv.block_idx.y * ROWS, nv.block_idx.x * COLUMNS
+    offset = nv.block_idx.y * ROWS, nv.block_idx.x * COLUMNS
     tile_x, tile_y = nv.shared(x.tile), nv.shared(y.tile)
     loaded = nv.mbarrier(arrivals=1)
 
     if nv.thread_rank == 0:
-        # The barrier's phase ends when its one arrival and all these bytes have come. A box that
+        # The barrier's phase completes with its one arrival and all these bytes. A box that
         # hangs over the array's edge is filled with zeros, and still counts in full.
         loaded.arrive(expect_bytes=x.tile.nbytes + y.tile.nbytes)
-        x.load(tile_x, corner, loaded)
-        y.load(tile_y, corner, loaded)
+        x.load(tile_x, offset, loaded)
+        y.load(tile_y, offset, loaded)
 
     loaded.wait(phase=0)
     row, column = nv.thread_idx.y, nv.thread_idx.x
     tile_y[row, column] += alpha * tile_x[row, column]
 
-    # TMA reaches shared memory by another path than threads do. The fence puts each thread's write
-    # on that path, and the barrier makes sure that all have done so. Leave either out, and the
-    # simulator reports a race.
+    # TMA reads shared memory through the async proxy, and threads write it through the generic one.
+    # The fence orders each thread's write before TMA's reads, and the barrier waits for all the
+    # threads. Leave either out, and the simulator reports a race.
     nv.fence_async_proxy()
     nv.sync_threads()
 
     if nv.thread_rank == 0:
-        y.store(tile_y, corner)
-        # Shared memory ends with the block, so the block must outlast the copy.
+        y.store(tile_y, offset)
+        # Shared memory is freed when the block exits, so it must wait for the copy.
         nv.wait_stores()
 
 

@@ -4,9 +4,9 @@ Four warps, a warpgroup, issue one `wgmma` instruction together. It multiplies t
 in shared memory and adds the product to an accumulator, a matrix that is spread over the
 warpgroup's registers. Like TMA, it runs in the background.
 
-The tiles are swizzled: within each row of 128 bytes, the 16-byte chunks are exchanged by the row's
-number, so that the tensor cores can read down a column without bank conflicts. TMA writes that
-layout and wgmma reads it. The tensor map's `.tile` carries it from one to the other.
+The tiles are swizzled: within each row of 128 bytes, the 16-byte chunks are permuted by XOR with
+the row's number, so that the tensor cores can read down a column without bank conflicts. TMA writes
+that layout and wgmma reads it. The tensor map's `.tile` carries it from one to the other.
 """
 
 import numpy as np
@@ -24,7 +24,7 @@ def gemm_tile(a: nv.TensorMap, b: nv.TensorMap, c):
     if nv.thread_rank == 0:
         loaded.arrive(expect_bytes=a.tile.nbytes + b.tile.nbytes)
         a.load(tile_a, (0, 0), loaded)
-        # A row of this box is 256 bytes, twice the swizzle's span, so it goes as two copies.
+        # A row of this box is 256 bytes, twice the swizzle width, so it goes as two copies.
         b.load(tile_b, (0, 0), loaded)
     loaded.wait(phase=0)
 

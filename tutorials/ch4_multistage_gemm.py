@@ -1,8 +1,8 @@
 """Chapter 4: several stages, so that copies and products overlap.
 
-A real GEMM walks along K, one pair of tiles at a time. With one buffer the tensor cores would
-stand idle during every copy. With a ring of `stages` buffers, TMA fills the later ones while the
-tensor cores read the earliest.
+A GEMM's main loop steps through K, one pair of tiles at a time. With one buffer the tensor cores
+would stand idle during every copy. With a ring buffer of `stages`, TMA fills the later ones while
+the tensor cores read the earliest.
 
 Each stage has an mbarrier, which is used again on every lap of the ring. A barrier's phase tells
 the laps apart: step `k` uses stage `k % stages`, and waits for that barrier's phase `k // stages`.

@@ -1,10 +1,10 @@
-"""Chapter 5: warpgroups with roles.
+"""Chapter 5: warp specialisation, or warpgroups with roles.
 
 In chapter 4 the threads that drive the tensor cores also start the copies, and all meet at a
 barrier in every step. Here one warpgroup, the producer, only starts copies, and two consumers only
-multiply. They meet nowhere but in the ring, which has two mbarriers for each stage: "full", as
-before, and "empty", at which the consumers hand a stage back. `nv.pipeline` keeps both, with the
-stage and the phase that chapter 4 wrote out.
+multiply. They synchronise only through the pipeline, which has two mbarriers for each stage:
+"full", as before, and "empty", at which the consumers release a stage. `nv.pipeline` keeps both,
+with the stage and the phase that chapter 4 wrote out.
 
 Any size works. TMA fills with zeros what lies past an edge, and the store leaves it out.
 """
@@ -21,7 +21,7 @@ THREADS = 3 * 128
 def gemm(a: nv.TensorMap, b: nv.TensorMap, c, stages: nv.Const[int] = 4):
     m, n = nv.block_idx.x * TILE_M, nv.block_idx.y * TILE_N
     steps = nv.ceil_div(a.shape[1], TILE_K)
-    ring = nv.pipeline(stages, a.tile, b.tile, consumers=2)
+    pipeline = nv.pipeline(stages, a.tile, b.tile, consumers=2)
 
     if nv.warpgroup_idx == 0:
         # The SM's registers would allow 168 for each thread. The producer needs few, and gives
@@ -29,7 +29,7 @@ def gemm(a: nv.TensorMap, b: nv.TensorMap, c, stages: nv.Const[int] = 4):
         nv.set_registers(40)
         if nv.warp_idx == 0 and nv.elect_one():
             for step in range(steps):
-                with ring.produce() as (tile_a, tile_b, full):
+                with pipeline.produce() as (tile_a, tile_b, full):
                     a.load(tile_a, (m, step * TILE_K), full)
                     b.load(tile_b, (step * TILE_K, n), full)
     else:
@@ -37,8 +37,8 @@ def gemm(a: nv.TensorMap, b: nv.TensorMap, c, stages: nv.Const[int] = 4):
         row = (nv.warpgroup_idx - 1) * 64
         acc = nv.accumulator((64, TILE_N), nv.f32)
         for _ in range(steps):
-            # The stage goes back to the producer once its products are done, one step later.
-            with ring.consume() as (tile_a, tile_b):
+            # The stage is released once its wgmmas are done, which is one step later.
+            with pipeline.consume() as (tile_a, tile_b):
                 acc += tile_a[row : row + 64] @ tile_b
         acc.wait().store(c, (m + row, n))
 

@@ -22,7 +22,7 @@ _FIRST_DRIVER = 13000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """The command takes no arguments."""
 
 
 def _python() -> str:

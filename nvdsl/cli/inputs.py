@@ -38,11 +38,11 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     )
     python = parser.add_argument_group("for a Python kernel or host program")
     python.add_argument("--signature", help="the arguments, as in 'f32, f32[:, :], stages=3'")
-    python.add_argument("--block", type=sides, help="threads, as in 256 or 16,16 (default: 128)")
-    python.add_argument("--cluster", type=sides, help="blocks in a cluster, as in 2 or 2,2")
+    python.add_argument("--block", type=dim3, help="threads, as in 256 or 16,16 (default: 128)")
+    python.add_argument("--cluster", type=dim3, help="blocks in a cluster, as in 2 or 2,2")
 
 
-def sides(text: str) -> tuple[int, ...]:
+def dim3(text: str) -> tuple[int, ...]:
     return tuple(map(int, text.split(",")))
 
 
@@ -72,7 +72,7 @@ def read_targets(arguments: argparse.Namespace) -> list[Target]:
             for arch in dict.fromkeys(arguments.arch or [Options().arch])
         ]
     except Error as error:
-        # The front end blames its caller, which here is the command line.
+        # The error's place is the caller's line, which here would be nvdsl's own.
         if error.place and Path(error.place.file).parent == Path(__file__).parent:
             error.place = None
         if isinstance(error, ArgumentError) and arguments.signature is None:

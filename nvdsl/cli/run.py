@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "args", nargs="*", metavar="ARG", help="a number or a .npy file for each parameter"
     )
     parser.add_argument("--entry", help="the function to run (default: main, or the only one)")
-    parser.add_argument("--arch", help="such as sm_80 (default: inferred from the ops)")
+    parser.add_argument("--arch", help="such as sm_80 (default: the device's, if it has the ops)")
     parser.add_argument("--device", choices=config.DEVICE_CHOICES, help="overrides NVDSL_DEVICE")
     parser.add_argument("--strict", action="store_true", help="make every fault an error")
     parser.add_argument(

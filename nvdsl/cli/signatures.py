@@ -14,7 +14,7 @@ from nvdsl.language.core.types import DType
 from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.runtime.views import numpy_view
 
-# A compile only asks whether an array is on a device.
+# Stands for any device: a compile only asks whether an array is on one.
 _SOME_DEVICE: Any = object()
 
 
@@ -27,7 +27,7 @@ class _Array:
     is_on_host: bool = False
 
     def example(self) -> Any:
-        """An array of two elements a side, with no more regularity than was promised."""
+        """A sample array of size 2 on each axis, only as aligned as the signature says."""
         width = self.dtype.itemsize
         memory = np.zeros(4 * VECTOR_BYTES * (self.rank + 1), self.dtype.dtype)
         first = -memory.ctypes.data % VECTOR_BYTES // width + (not self.is_aligned)

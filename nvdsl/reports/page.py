@@ -13,7 +13,7 @@ from nvdsl.reports.counts import KernelReport, Line, sectors_used
 from nvdsl.reports.markup import figures, html, tag
 from nvdsl.reports.roofline import roofline
 
-#: Lines that made no code are shown where so few lie between two that did.
+#: A gap of up to this many lines without code is shown rather than elided.
 _LONGEST_GAP = 12
 _HEADINGS = ("Warp instructions", "Sectors used / moved", "Bank conflict", "Active lanes")
 

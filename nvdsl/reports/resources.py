@@ -15,10 +15,10 @@ _REGISTER_STEP = 8
 def occupancy(
     threads: int, registers: int, shared_bytes: int, arch: Architecture
 ) -> tuple[int, str]:
-    """The blocks on an SM, and what keeps out the next one."""
+    """How many blocks are resident on an SM, and which resource limits that."""
     warps = math.ceil(threads / WARP)
     warp_registers = math.ceil(max(registers, 1) / _REGISTER_STEP) * _REGISTER_STEP * WARP
-    # Each scheduler has its own quarter of the registers.
+    # Each warp scheduler has its own quarter of the registers.
     most_warps = arch.registers_per_sm // _SCHEDULERS // warp_registers * _SCHEDULERS
     shared = (
         math.ceil(shared_bytes / arch.shared_granularity) * arch.shared_granularity

@@ -1,4 +1,4 @@
-"""A roofline with a kernel's intensity marked on it. With no clock, there is no point to plot."""
+"""A roofline with a kernel's arithmetic intensity marked. The simulator has no time to plot."""
 
 from __future__ import annotations
 
