@@ -8,6 +8,8 @@ from cuda.bindings import driver as cu
 from numpy.testing import assert_array_equal
 
 import nvdsl as nv
+from nvdsl.runner.reading import Source
+from nvdsl.runner.running import Program
 from tests.cli.test_export import ARGUMENT, SUCCESS, address_of, load, vector
 from tests.driver.bindings import captured, enter_gpu, ok
 from tests.driver.stand_in import on_stand_in
@@ -68,9 +70,9 @@ def test_from_python(driver, tmp_path):
     ok(cu.cuGraphLaunch(graph[0], stream))
     check(driver, x)
 
-    (tmp_path / "program.mlir").write_text(program.compile(START.copy(), 2).mlir)
-    nv.run_mlir(tmp_path / "program.mlir", on_host := START.copy(), 2)
-    check(driver, on_host)
+    (path := tmp_path / "program.mlir").write_text(program.compile(START.copy(), 2).mlir)
+    outcome = Program(Source.read(path), None, None).run([START.copy(), 2], None)
+    check(driver, outcome.changed[0][1])
 
     x = nv.to_device(START)
     for cluster in None, 2:

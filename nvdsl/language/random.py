@@ -1,0 +1,133 @@
+"""Counter-based random numbers: Philox4x32-10.
+
+It is from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011). Each counter gives
+four words, so number `n` of a sequence is word `n % 4` of counter `n // 4`, as in cuRAND.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, overload
+
+import numpy as np
+
+from nvdsl.errors import CompileError
+from nvdsl.ir.builder import create
+from nvdsl.language.core import maths
+from nvdsl.language.core.arithmetic import make_vector, where
+from nvdsl.language.core.conversion import convert, static_integer, unify
+from nvdsl.language.core.types import f32, i32, u32, u64
+from nvdsl.language.core.values import Scalar, Value, Vector, describe, multiple_of, raw, wrap
+from nvdsl.language.target import device_target
+
+Integer = int | np.integer[Any] | Value
+
+_ROUNDS = 10
+_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
+_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+_WORDS = 4
+_MAX_COUNT = 256
+
+
+def _as_u64(number: Integer, what: str) -> Value:
+    """A negative number counts as its two's complement."""
+    if isinstance(number, int | np.integer):
+        number = static_integer(number, what, -(2**63), 2**64 - 1) % 2**64
+    elif not (isinstance(number, Value) and number.dtype.is_integer):
+        raise CompileError(
+            f"{what} must be an integer, and is {describe(number)}",
+            "Pass an integer of up to 64 bits, or a vector or fragment of them.",
+        )
+    result: Value = convert(number, u64)
+    return result
+
+
+def _halves(number: Value) -> list[Value]:
+    return [convert(number, u32), convert(number >> 32, u32)]
+
+
+def _wide_product(word: Value, multiplier: int) -> list[Value]:
+    """Its low and high halves."""
+    operands = list(map(raw, unify([word, multiplier], u32)))
+    halves = create("arith.mului_extended", operands, [operands[0].type] * 2).results
+    return [wrap(half, u32, word._layout) for half in halves]
+
+
+def philox(
+    seed: Integer, counter: Integer, subsequence: Integer = 0
+) -> tuple[Value, Value, Value, Value]:
+    """Four random u32. `seed` is the key, and the other two are the halves of a 128-bit counter."""
+    device_target("a random number")
+    key = _halves(_as_u64(seed, "the seed"))
+    a, b = _halves(_as_u64(counter, "the counter"))
+    c, d = _halves(_as_u64(subsequence, "the subsequence"))
+    for _ in range(_ROUNDS):
+        (a_low, a_high), (c_low, c_high) = map(_wide_product, (a, c), _MULTIPLIERS)
+        a, b, c, d = c_high ^ b ^ key[0], c_low, a_high ^ d ^ key[1], a_low
+        key = [half + step for half, step in zip(key, _KEY_STEPS, strict=True)]
+    return a, b, c, d
+
+
+def _uniform(words: Sequence[Value]) -> list[Value]:
+    """The top 24 bits, since an f32 could round more of them up to 1."""
+    return [convert(word >> 8, f32) * 2.0**-24 for word in words]
+
+
+def _normal(words: Sequence[Value]) -> list[Value]:
+    """The Box-Muller transform, of each pair of words."""
+    numbers = []
+    for first, second in words[:2], words[2:]:
+        radius = maths.sqrt(-2 * maths.log((convert(first, f32) + 0.5) * 2.0**-32))
+        # From -pi to pi, sin.approx and cos.approx are at their most accurate.
+        angle = convert(convert(second, i32), f32) * (math.pi * 2.0**-31)
+        numbers += [radius * maths.fast_cos(angle), radius * maths.fast_sin(angle)]
+    return numbers
+
+
+class _Sampler(Protocol):
+    @overload
+    def __call__(self, seed: Integer, offset: Integer, *, subsequence: Integer = 0) -> Value: ...
+    @overload
+    def __call__(  # type: ignore[overload-overlap]
+        self, seed: int | Scalar, offset: int | Scalar, count: int, *, subsequence: int | Scalar = 0
+    ) -> Vector: ...
+    @overload
+    def __call__(
+        self, seed: Integer, offset: Integer, count: int, *, subsequence: Integer = 0
+    ) -> tuple[Value, ...]: ...
+
+
+def _sampler(name: str, what: str, transform: Callable[[Sequence[Value]], list[Value]]) -> _Sampler:
+    def sample(
+        seed: Integer, offset: Integer, count: int | None = None, *, subsequence: Integer = 0
+    ) -> Any:
+        device_target(f"nv.{name}")
+        length = 1 if count is None else static_integer(count, "count", 1, _MAX_COUNT)
+        start = _as_u64(offset, "the offset")
+        # How far into a counter's words the first number can be.
+        slack = _WORDS - math.gcd(multiple_of(start), _WORDS)
+        numbers = [
+            number
+            for step in range(0, length + slack, _WORDS)
+            for number in transform(philox(seed, (start + step) // _WORDS, subsequence))
+        ]
+        for bit in (bit for bit in (2, 1) if slack & bit):
+            skips = start & bit != 0
+            numbers = [where(skips, *pair) for pair in zip(numbers[bit:], numbers, strict=False)]
+        if count is None:
+            return numbers[0]
+        return tuple(numbers[:length]) if numbers[0]._layout else make_vector(numbers[:length])
+
+    sample.__name__ = sample.__qualname__ = name
+    sample.__doc__ = f"""{what}: number `offset` of the sequence that `seed` names.
+
+    With `count`, it gives so many numbers from there on, and uses all four words of each counter.
+    They come as a vector, or as a tuple if an argument is itself a vector or a fragment.
+    """
+    return sample
+
+
+randint = _sampler("randint", "A random u32", list)
+rand = _sampler("rand", "A uniform f32 in [0, 1)", _uniform)
+randn = _sampler("randn", "A standard normal f32", _normal)
