@@ -155,8 +155,8 @@ from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma.accumulators import Accumulator, accumulator
 from nvdsl.language.mma.wgmma import wait_products
 from nvdsl.language.pipelines import Pipeline, Slot, pipeline
-from nvdsl.language.target import target
 from nvdsl.language.random import philox, rand, randint, randn
+from nvdsl.language.target import target
 from nvdsl.language.threads.clusters import cluster_arrive, cluster_wait, remote, sync_cluster
 from nvdsl.language.threads.grids import grid_dependency_wait, launch_dependents, sync_grid
 from nvdsl.language.threads.mbarriers import MBarrier, MBarriers, mbarrier, mbarriers

@@ -83,9 +83,9 @@ def test_fragments_and_subsequences():
     def generate(out):
         tile = nv.load_fragment(out[0, :16, :8], scope="warp")
         offsets = tile.row_indices * 8 + tile.column_indices
-        out[0, :16, :8] = nv.randint(SEED, offsets, subsequence=2**33)
+        nv.randint(SEED, offsets, subsequence=2**33).store(out[0])
         for i, words in enumerate(nv.randint(SEED, 4 * offsets, 4)):
-            out[1 + i, :16, :8] = words
+            words.store(out[1 + i])
 
     generate[1, 32](out := np.zeros((5, 16, 8), np.uint32))
     assert out[0].ravel().tolist() == [word(n, 2**33) for n in range(128)]
@@ -99,7 +99,9 @@ def test_the_distributions():
         uniform[i : i + 4], gaussian[i : i + 4] = nv.rand(1, i, 4), nv.randn(2, i, 4)
 
     n = 2**16
-    generate[n // 1024, 256](uniform := np.zeros(n, np.float32), gaussian := np.zeros(n, np.float32))
+    generate[n // 1024, 256](
+        uniform := np.zeros(n, np.float32), gaussian := np.zeros(n, np.float32)
+    )
     assert uniform.min() >= 0 and uniform.max() < 1
     for numbers in uniform, [(1 + math.erf(x / 2**0.5)) / 2 for x in gaussian.tolist()]:
         # Kolmogorov and Smirnov's test, at a significance of 0.1%.
