@@ -10,7 +10,7 @@ import difflib
 import functools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 from nvdsl.errors import ArgumentError
@@ -55,14 +55,14 @@ MAX_CLUSTER_BLOCKS = 16
 MAX_PARAMETER_BYTES = 4096
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Architecture:
     """What a kernel is compiled for, such as sm_90a: its features, and the limits of one SM."""
 
     compute_capability: Capability
     #: "a" is architecture-specific, "f" family-specific, and "" the baseline.
     suffix: Literal["", "f", "a"] = ""
-    features: frozenset[Feature] = field(repr=False)
+    features: frozenset[Feature]
     #: The first PTX ISA version that has this target.
     ptx_version: tuple[int, int]
     max_threads_per_sm: int
@@ -75,9 +75,12 @@ class Architecture:
     registers_per_sm: int = 65536
 
     @staticmethod
-    def of_gpu(compute_capability: Capability) -> Architecture:
-        """What a launch on such a GPU compiles for."""
-        return architecture(native_target(compute_capability))
+    def of(target: str | Capability) -> Architecture:
+        """By name, or what a launch compiles for on a GPU of this compute capability."""
+        match target:
+            case (int(major), int(minor)):
+                return architecture(native_target((major, minor)))
+        return architecture(target)
 
     @property
     def name(self) -> str:
@@ -99,6 +102,16 @@ class Architecture:
 
     def __str__(self) -> str:
         return self.name
+
+    def __repr__(self) -> str:
+        return f"<Architecture {self}>"
+
+    def __eq__(self, other: object) -> bool:
+        """Also equal to its name, or `nv.target() == "sm_90a"` would quietly be false."""
+        return isinstance(other, Architecture | str) and self.name == str(other)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
 
 def _after(last: Architecture, *added: Feature, **changes: Any) -> Architecture:
@@ -178,13 +191,13 @@ OLDEST = ARCHITECTURES["sm_75"]
 DEFAULT = ARCHITECTURES["sm_90a"]
 
 
-def architecture(name: str) -> Architecture:
-    if not isinstance(name, str) or name not in ARCHITECTURES:
+def architecture(name: object) -> Architecture:
+    if not isinstance(name, Architecture | str) or name not in ARCHITECTURES:
         raise ArgumentError(
             f"{name!r} is not an architecture that nvdsl compiles for",
             f"Choose one of {', '.join(ARCHITECTURES)}.",
         )
-    return ARCHITECTURES[name]
+    return ARCHITECTURES[str(name)]
 
 
 @functools.cache

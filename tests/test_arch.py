@@ -213,3 +213,15 @@ def test_a_misspelt_feature_is_refused_and_the_target_cannot_change():
         ARCHITECTURES["sm_80"].max_threads_per_sm = 1
     with pytest.raises(nv.CompileError, match="belongs in a kernel"):
         nv.target()
+
+
+def test_a_host_program_sizes_its_launch_by_the_target():
+    @nv.host
+    def program(out):
+        limits[1, 256 if nv.target() == "sm_89" else 128](out)
+
+    for arch, threads in (nv.Architecture.of((8, 9)), 256), (nv.Architecture.of("sm_80"), 128):
+        (kernel,) = program.compile(X, arch=arch).kernels
+        assert kernel.arch == arch.name and re.search(rf"ntid {threads}\b", kernel.ptx)
+    with pytest.raises(nv.ArgumentError, match=r"9\.0 is not an architecture"):
+        nv.Architecture.of(9.0)

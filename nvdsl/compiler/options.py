@@ -16,7 +16,7 @@ class Options:
     ptxas_options: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        architecture(self.arch)
+        object.__setattr__(self, "arch", architecture(self.arch).name)
         if isinstance(self.ptxas_options, str):
             raise ArgumentError(
                 "ptxas_options is one string", f"Pass a tuple: ({self.ptxas_options!r},)."

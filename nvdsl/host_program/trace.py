@@ -31,7 +31,6 @@ from nvdsl.specialisation.builds import Build
 from nvdsl.specialisation.specs import ArraySpec, NumberSpec, Spec
 
 RESULT_BYTES = 8
-#: The key under which a host trace keeps the architecture that its kernels are compiled for.
 
 
 class Returned(NamedTuple):

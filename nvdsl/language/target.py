@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nvdsl.arch import DEFAULT, Architecture, Feature, where_found
+from nvdsl.arch import DEFAULT, Architecture, Feature, architecture, where_found
 from nvdsl.errors import CompileError, MissingFeature
 from nvdsl.ir.target import Target
 from nvdsl.ir.trace import current
@@ -26,5 +26,6 @@ def device_target(what: str, needs: Feature | None = None) -> Target:
 
 
 def target() -> Architecture:
-    """The architecture that this kernel is being compiled for: a compile-time value."""
-    return device_target("nv.target()").arch
+    """The architecture that this kernel, or this host program's kernels, are compiled for."""
+    trace = current()
+    return trace.target.arch if trace.target else architecture(trace.launch_arch)

@@ -73,7 +73,7 @@ def choose_plan(
     most_shift = vector_width - math.gcd(x_stride, vector_width) if rows > 1 else 0
     vectors = nv.ceil_div(width + most_shift, vector_width)
     ragged = bool(most_shift or width % vector_width)
-    arch = nv.Architecture.of_gpu(capability)
+    arch = nv.Architecture.of(capability)
     return next(
         ((plan, ragged) for plan in PLANS if vectors <= plan.vectors and plan.runs_on(arch)), None
     )
