@@ -12,6 +12,7 @@ from nvdsl.arch import DEFAULT
 from nvdsl.compiler import Binary, Options
 from nvdsl.compiler.ptxas import assemble
 from nvdsl.errors import Error, Place
+from nvdsl.language.fragments.conversion import CONVERSION_MARK
 from nvdsl.reports import resources
 from nvdsl.sim import LaunchProfile, LineCounts
 from nvdsl.sim.profile import SECTOR_BYTES
@@ -29,6 +30,8 @@ _WASTEFUL = 2
 _HOT_F64 = 8
 _F64 = re.compile(r"(?!ld|st|mov|\.)\S+\.f64\b")
 _ACCESS = re.compile(r"(ld|st|atom|red)\.(?!param|local|const)")
+_CONVERSION = re.compile(rf"// {CONVERSION_MARK}: (\d+) bytes")
+_BARRIER = re.compile(r"bar|mbarrier\.arrive")
 _SASS_LINE = re.compile(
     r'//## File "(?P<file>.*?)", line (?P<line>\d+)|\*/\s+(?P<code>[^;\n]+?)\s*;'
     r"|^\s*\.section\s+\.text\.(?P<section>[^,]+)",
@@ -52,6 +55,8 @@ class Line:
     sass: list[str] = dataclasses.field(default_factory=list)
     #: How many f64 instructions it runs for each warp, in a kernel that has no f64 data.
     stray_f64: float = 0
+    #: The bytes of each fragment that changes its layout through shared memory here.
+    conversions: list[int] = dataclasses.field(default_factory=list)
 
     @property
     def counts(self) -> LineCounts:
@@ -72,6 +77,7 @@ class Line:
         return [
             *(_uncoalesced(kind, total(parts)) for kind, parts in scattered.items()),
             *(_conflict(kind, total(parts)) for kind, parts in conflicting.items()),
+            *([_converted(self.conversions)] if self.conversions else []),
             *([_doubles(self.stray_f64)] if self.stray_f64 >= _HOT_F64 else []),
         ]
 
@@ -101,6 +107,13 @@ def _doubles(count: float) -> str:
     )
 
 
+def _converted(sizes: list[int]) -> str:
+    return (
+        f"{CONVERSION_MARK}: {sum(sizes):,} bytes of fragments, and {2 * len(sizes)} barriers or "
+        "more. Read an operand with like=, or slice where threads and warps need not exchange."
+    )
+
+
 def sectors_used(counts: LineCounts) -> int:
     return math.ceil(counts.global_bytes / SECTOR_BYTES)
 
@@ -126,12 +139,22 @@ class KernelReport:
         self.launches = len(launches)
         self._blocks = sum(math.prod(launch.shape.grid) for launch in launches)
         self.lines: dict[Place, Line] = defaultdict(Line)
+        marks = [
+            (n, _CONVERSION.search(text)) for n, text in enumerate(first.image.ptx.split("\n"), 1)
+        ]
+        conversions = {number: int(match[1]) for number, match in marks if match}
+        start = 0
         for site in self._sites(launches):
             number = site.statement.line
             counts = total(launch.lines[number] for launch in launches if number in launch.lines)
             text = " ".join(site.ptx.text.split())
             place = site.sources[0]._replace(text="") if site.sources else NO_LINE
             self.lines[place].ptx.append((text, counts))
+            # A conversion's mark is a comment, and the next barrier is its own.
+            if _BARRIER.match(_unguarded(text)):
+                passed = [size for at, size in conversions.items() if start < at < number]
+                self.lines[place].conversions += passed * bool(counts.warp_instructions)
+                start = number
         self.total = total(line.counts for line in self.lines.values())
         self._count_stray_f64()
         self._binary = self._assembled()

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import named_type, nvvm, struct_type, unpack_struct
+from nvdsl.ir.builder import nvgpu, nvvm, vector
 from nvdsl.language.copy.instructions import CopyInstruction, candidates
 from nvdsl.language.core import types, values
 from nvdsl.language.core.bounds import within
 from nvdsl.language.core.conversion import bitcast, convert, unhoisted
 from nvdsl.language.core.indices import lane_idx, thread_rank
-from nvdsl.language.core.values import Value, VectorLayout, multiple_of, raw, wrap
+from nvdsl.language.core.values import Value, VectorLayout, raw, wrap
 from nvdsl.language.fragments.layouts import FragmentLayout
-from nvdsl.language.fragments.runs import Window, contiguous_axis, for_each_run, registers
+from nvdsl.language.fragments.runs import Window, for_each_run, registers
 from nvdsl.layout.digits import Digits, apply, size_of, split
 from nvdsl.runtime.spans import VECTOR_BYTES
 
@@ -50,19 +50,16 @@ class MatrixCopy:
 
     def load(self) -> Any:
         tensor, count = self.window.tensor, size_of(self.matrices)
-        members = [named_type("i32")] * count
+        words = ir.VectorType.get([count, self._length // count], types.register_type(tensor.dtype))
 
         def load(first: Any) -> Any:
-            row = tensor._memory.pointer(tensor._byte_offset(self._row(first, lane_idx)))
-            result = struct_type(members) if count > 1 else members[0]
-            loaded = nvvm.ldmatrix(result, row, count, *self._attributes())
-            words = [
-                wrap(w, types.u32)
-                for w in (unpack_struct(loaded, members) if count > 1 else [loaded])
-            ]
-            return values.elements(
-                bitcast(values.from_elements(words, VectorLayout(count)), tensor.dtype)
+            row = tensor._memref_at(
+                self._row(first, lane_idx), VECTOR_BYTES // tensor.dtype.itemsize
             )
+            loaded = nvgpu.ldmatrix(words, *row, self.instruction.transposes, count)
+            parts = (vector.extract(loaded, [], [matrix]) for matrix in range(count))
+            each = VectorLayout(self._length // count)
+            return [element for part in parts for element in wrap(part, tensor.dtype, each)]
 
         zeros = values.broadcast(values.constant(0, tensor.dtype), self.layout)
         return for_each_run(self.layout.length, self._length, load, zeros)
@@ -70,29 +67,25 @@ class MatrixCopy:
     def store(self, value: Value) -> None:
         tensor = self.window.tensor
         tensor._memory.storage.mark("written")
+        order = nvvm.MMALayout.col if self.instruction.transposes else nvvm.MMALayout.row
+        shape = ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>")
         # Hoisted out of a loop, the addresses would hold registers that a kernel's sums need.
         lane = within(convert(unhoisted(convert(lane_idx, types.u32)) % 32, types.i64), 0, 31)
 
         def store(first: Any) -> None:
             words = values.elements(bitcast(registers(value, first, self._length), types.u32))
             row = tensor._memory.pointer(tensor._byte_offset(self._row(first, lane)))
-            nvvm.stmatrix(row, list(map(raw, words)), *self._attributes())
+            # nvgpu has no stmatrix.
+            nvvm.stmatrix(row, list(map(raw, words)), order, shape, nvvm.LdStMatrixEltType.B16)
 
         for_each_run(self.layout.length, self._length, store)
-
-    def _attributes(self) -> tuple[Any, Any, Any]:
-        return (
-            nvvm.MMALayout.col if self.instruction.transposes else nvvm.MMALayout.row,
-            ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>"),
-            nvvm.LdStMatrixEltType.B16,
-        )
 
 
 def select(window: Window, layout: FragmentLayout, is_store: bool) -> MatrixCopy | None:
     """The first instruction whose matrix divides the layout, if the tile's rows are aligned."""
     tensor, size = window.tensor, window.tensor.dtype.itemsize
-    axis, vector = contiguous_axis(tensor, is_certain=True)
-    is_aligned = vector * size == VECTOR_BYTES and multiple_of(window.origin[axis]) % vector == 0
+    axis, most = window.contiguous_axis(is_certain=True)
+    is_aligned = most * size == VECTOR_BYTES
     if (
         layout.rank != 2
         or tensor.dtype is types.bool_
@@ -101,7 +94,8 @@ def select(window: Window, layout: FragmentLayout, is_store: bool) -> MatrixCopy
     ):
         return None
     homes = tensor._memory.space, "registers"
-    for row in candidates(*(homes[::-1] if is_store else homes), tensor.dtype):
+    source, destination = homes[::-1] if is_store else homes
+    for row in candidates(source, destination, tensor.dtype):
         matrix = row.layout(tensor.dtype).transposed((1 - axis, axis))
         width, ordered = layout.vectorized(axis ^ row.transposes, 4 // size)
         if matrix.lane == layout.lane and width * size == 4:

@@ -315,6 +315,16 @@ def is_number(value: Any) -> bool:
     return isinstance(value, Value | int | float)
 
 
+def is_fragment(value: Any) -> bool:
+    return isinstance(value, Value) and not isinstance(value._layout, VectorLayout | None)
+
+
+def fragment_among(*subscripts: Any) -> Any:
+    """The first fragment in some subscripts or operands; None if there is none."""
+    parts = (p for each in subscripts for p in (each if isinstance(each, tuple) else (each,)))
+    return next(filter(is_fragment, parts), None)
+
+
 def is_literal(value: Any) -> bool:
     # NumPy's float64 is a Python float by inheritance, but it has a type of its own.
     return isinstance(value, int | float) and not isinstance(value, np.generic)

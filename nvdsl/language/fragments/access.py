@@ -8,7 +8,7 @@ from nvdsl.language.copy import matrices
 from nvdsl.language.core import values
 from nvdsl.language.core.values import Value
 from nvdsl.language.fragments.layouts import FragmentLayout
-from nvdsl.language.fragments.runs import Window, contiguous_axis, for_each_run, registers, when
+from nvdsl.language.fragments.runs import Window, for_each_run, registers, when
 
 
 def reordered(value: Value, layout: FragmentLayout) -> Any:
@@ -18,13 +18,12 @@ def reordered(value: Value, layout: FragmentLayout) -> Any:
     return values.permute(value, value._layout.registers_at(layout.offsets), layout)
 
 
-def read(window: Window, fill: Value, mask: Value | None = None, clips: bool = True) -> Any:
+def read(window: Window, fill: Value, mask: Value | None = None) -> Any:
     """A fragment like `fill`, which keeps its elements past the edges and outside the mask."""
-    tensor, layout = window.tensor, fill._layout
-    is_inside = window.is_inside if clips else True
+    layout, is_inside = fill._layout, window.is_inside
     if is_inside is True and mask is None and (copy := matrices.select(window, layout, False)):
         return reordered(copy.load(), layout)
-    axis, most = contiguous_axis(tensor)
+    axis, most = window.contiguous_axis()
     width, runs = layout.vectorized(axis, most)
     fill, mask = reordered(fill, runs), None if mask is None else reordered(mask, runs)
 
@@ -39,14 +38,13 @@ def read(window: Window, fill: Value, mask: Value | None = None, clips: bool = T
     return reordered(_by_edges(is_inside, mask, load_all, fill), layout)
 
 
-def write(window: Window, value: Value, mask: Value | None = None, clips: bool = True) -> None:
+def write(window: Window, value: Value, mask: Value | None = None) -> None:
     """Of the threads that hold copies of an element, one writes it."""
-    tensor, layout = window.tensor, value._layout
-    is_inside = window.is_inside if clips else True
+    layout, is_inside = value._layout, window.is_inside
     if is_inside is True and mask is None and (copy := matrices.select(window, layout, True)):
         copy.store(reordered(value, copy.layout))
         return
-    axis, most = contiguous_axis(tensor)
+    axis, most = window.contiguous_axis()
     width, runs = layout.vectorized(axis, most)
     value, mask = reordered(value, runs), None if mask is None else reordered(mask, runs)
 

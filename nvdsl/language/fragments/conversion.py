@@ -32,7 +32,7 @@ from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.runtime.views import row_major_strides
 
 #: Starts the comment that marks a conversion in the PTX, for its readers and for the profile.
-MARK = "layout conversion through shared memory"
+CONVERSION_MARK = "layout conversion through shared memory"
 #: A larger fragment passes in rounds, so as to leave shared memory to the kernel's own tiles.
 _MOST_SCRATCH_BYTES = 18 * 1024
 
@@ -121,7 +121,7 @@ def through_shared(
         shape[longest] += -shape[longest] % VECTOR_BYTES
     tile = _scratch(source.threads, shape, value.dtype)
     if not is_inherent:
-        assembly(f"// {MARK}: {math.prod(source.shape) * size} bytes", "", [], [])
+        assembly(f"// {CONVERSION_MARK}: {math.prod(source.shape) * size} bytes", "", [], [])
     result = values.broadcast(values.constant(0, value.dtype), layout)
     for start in range(0, source.shape[longest], shape[longest]):
         origin = [-start * (axis == longest) for axis in range(source.rank)]

@@ -20,7 +20,6 @@ from nvdsl.language.fragments.layouts import (
     default_layout,
     static_shape,
 )
-from nvdsl.language.fragments.runs import contiguous_axis
 from nvdsl.language.memory.tensors import Tensor, require_tensor
 from nvdsl.runtime.spans import VECTOR_BYTES
 
@@ -58,13 +57,11 @@ def load_fragment(
     if like is None and isinstance(mask, Fragment) and not mask._layout.is_weak:
         like = mask if mask.shape == _shape_for(tensor, shape, None) else None
     sides = _shape_for(tensor, shape, like)
+    window = tiles.window_for(tensor, origin, sides, mask is not None)
     if like is None:
-        axis, vector = contiguous_axis(tensor)
-        layout = default_layout(sides, scope, vector, axis if tensor.ndim == len(sides) else -1)
-    else:
-        layout = _layout_like(like, sides)
-    loaded: Fragment = tiles.load(tensor, origin, layout, mask, fill)
-    return loaded
+        axis, vector = window.contiguous_axis()
+        return tiles.load(window, default_layout(sides, scope, vector, axis), mask, fill)
+    return tiles.load(window, _layout_like(like, sides), mask, fill)
 
 
 def _shape_for(tensor: Tensor, shape: Any, like: Fragment | None) -> tuple[int, ...]:

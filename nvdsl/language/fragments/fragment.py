@@ -219,6 +219,10 @@ class Fragment(Value):
     def _assign_to(self, view: Tensor) -> None:
         tiles.assign(self, view)
 
+    def _load_beside(self, view: Tensor) -> Fragment:
+        layout = tiles.layout_over(self, view)
+        return tiles.load(tiles.window_for(view, None, layout.shape, has_mask=False), layout)
+
     _gather, _scatter = staticmethod(gather.gather), staticmethod(gather.scatter)
 
     @functools.cached_property
@@ -242,5 +246,5 @@ class Fragment(Value):
         fragment_state().merged.append(self._identity)
 
     @functools.cached_property
-    def _mlir(self) -> Any:  # type: ignore[override]
+    def _mlir(self) -> Any:
         return self._deferred()

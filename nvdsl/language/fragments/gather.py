@@ -8,10 +8,10 @@ from typing import Any
 from nvdsl.errors import CompileError
 from nvdsl.language.core import affine, types, values
 from nvdsl.language.core.conversion import convert, integer, typed
-from nvdsl.language.core.values import Value, raw, wrap
+from nvdsl.language.core.values import Value, is_fragment, raw, wrap
 from nvdsl.language.fragments.access import reordered
 from nvdsl.language.fragments.barriers import ordered
-from nvdsl.language.fragments.layouts import FragmentLayout, checked, coalesced_layout, is_fragment
+from nvdsl.language.fragments.layouts import FragmentLayout, checked, coalesced_layout
 from nvdsl.language.fragments.runs import (
     Run,
     all_of,
@@ -163,12 +163,9 @@ def _scalar_index(part: Any) -> Any:
     return part
 
 
-def _require_fragment(what: str, *candidates: Any) -> None:
-    flat = [x for each in candidates for x in (each if isinstance(each, tuple) else (each,))]
-    if not any(map(is_fragment, flat)):
-        raise CompileError(
-            f"{what} has no fragment among its indices", "Write x[i], under an `if`."
-        )
+def _require_fragment(what: str, index: Any) -> None:
+    if values.fragment_among(index) is None:
+        raise CompileError(f"{what} has no fragment among its indices", "Write x[i], in an `if`.")
 
 
 def gather(tensor: Tensor, index: Any, *, mask: Any = None, fill: Any = 0) -> Any:

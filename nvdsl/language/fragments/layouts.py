@@ -44,8 +44,9 @@ class FragmentLayout(RegisterLayout):
 
     @property
     def is_accumulator(self) -> bool:
-        fits = self.rank == 2 and fits_accumulator(self.shape, self.threads)
-        return fits and 1 not in self.shape and self == self.accumulator(*self.shape, self.warps)
+        if not fits_accumulator(self.shape, self.threads) or 1 in self.shape:
+            return False
+        return self == self.accumulator(self.shape[0], self.shape[1], self.warps)
 
     def origin(self) -> tuple[Any, ...]:
         """The coordinates of this thread's first element."""
@@ -90,10 +91,6 @@ class FragmentLayout(RegisterLayout):
     def __str__(self) -> str:
         sides = "x".join(map(str, self.shape)) + "-element" * (self.rank == 1)
         return f"a {self.scope}'s {sides} fragment"
-
-
-def is_fragment(value: Any) -> bool:
-    return isinstance(value, Value) and isinstance(value._layout, FragmentLayout)
 
 
 def scope_threads(scope: str, what: str = "a fragment") -> int:

@@ -82,7 +82,7 @@ def _once(apply: Callable[[], Any], layout: FragmentLayout) -> Any:
     draft = create("scf.if", [is_owner], regions=2)
     with inside(body := draft.regions[0].blocks.append()):
         result = apply()
-        map_numbers(lambda part: part is None or yielded.append(raw(part)), result)
+        map_numbers(lambda part: yielded.extend([] if part is None else [raw(part)]), result)
         create("scf.yield", yielded)
 
     impure = {op.name for op in impure_ops(body.operations)}

@@ -86,7 +86,7 @@ def arg_extreme(
     layout: FragmentLayout = value._layout
     axes = _axes(layout, axis)
     sides = [layout.shape[each] for each in axes]
-    position = sum(indices(layout, a) * math.prod(sides[n:]) for n, a in enumerate(axes, 1))
+    position: Any = sum(indices(layout, a) * math.prod(sides[n:]) for n, a in enumerate(axes, 1))
 
     def combine(left: Sequence[Any], right: Sequence[Any]) -> Terms:
         (a, i), (b, j) = left, right

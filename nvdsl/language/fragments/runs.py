@@ -129,13 +129,19 @@ def row_at(tensor: Tensor, position: Sequence[Any], axis: int, count: int) -> Te
 class Window:
     """A tile's place in a tensor, whose edges it may overhang."""
 
-    def __init__(self, tensor: Tensor, origin: Sequence[Any], shape: Sequence[int]) -> None:
-        self.tensor, self.origin = tensor, origin
-        tests = [
-            all_of(_edge_tests(*axis)) for axis in zip(origin, shape, tensor.shape, strict=True)
-        ]
+    def __init__(
+        self, tensor: Tensor, origin: Sequence[Any], shape: Sequence[int], fits: bool = False
+    ) -> None:
+        """`fits` promises that it overhangs none."""
+        self.tensor, self.origin, self.shape = tensor, origin, shape
+        axes = () if fits else zip(origin, shape, tensor.shape, strict=True)
+        tests = [all_of(_edge_tests(*axis)) for axis in axes]
         self._ragged = [axis for axis, test in enumerate(tests) if test is not True]
         self.is_inside = all_of(tests)
+
+    def contiguous_axis(self, is_certain: bool = False) -> tuple[int, int]:
+        tile = self.tensor._view(list(map(Selection, self.origin, self.shape)))
+        return contiguous_axis(tile, is_certain)
 
     def run(
         self, offset: Sequence[Any], axis: int, width: int, is_inside: bool, mask: Any = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Value
 from nvdsl.language.fragments import access
 from nvdsl.language.fragments.barriers import ordered
-from nvdsl.language.fragments.layouts import FragmentLayout
+from nvdsl.language.fragments.layouts import FragmentLayout, checked
 from nvdsl.language.fragments.runs import Window
 from nvdsl.language.fragments.slicing import relabelled
 from nvdsl.language.memory.tensors import Tensor, require_tensor
@@ -36,23 +37,21 @@ def as_mask(mask: Any, layout: FragmentLayout) -> Any:
     return fitted(convert(mask, types.bool_), types.bool_, layout)
 
 
-def window_for(
-    layout: FragmentLayout, tensor: Tensor, origin: Any, has_mask: bool
-) -> tuple[Window, bool]:
-    """Also says whether to clip. In shared memory, an overhang with no mask is a mistake."""
+def window_for(tensor: Tensor, origin: Any, shape: Sequence[int], has_mask: bool) -> Window:
+    """In shared memory, an overhang with no mask is a mistake."""
     given = (0,) * tensor.ndim if origin is None else origin
     given = given if isinstance(given, tuple | list) else (given,)
-    if not tensor.ndim == len(given) == layout.rank:
+    tile = f"a {'x'.join(map(str, shape))} fragment"
+    if not tensor.ndim == len(given) == len(shape):
         raise CompileError(
-            f"{layout} needs a tensor and an origin of {layout.rank} "
-            f"{'axis' if layout.rank == 1 else 'axes'}, and got {tensor!r} and {len(given)}",
-            "Index the other axes away, or add one with x[None, :] or x[:, None].",
+            f"{tile} is placed in {tensor!r}, at an origin of {len(given)} numbers",
+            "Give all three the same number of axes. An index removes one, and None adds one.",
         )
     start = [integer(position, "the origin") for position in given]
-    window = Window(tensor, start, layout.shape)
+    window = Window(tensor, start, shape)
     if tensor._memory.space == "global" or has_mask:
-        return window, True
-    misfit = f"{layout} does not fit in {tensor!r}"
+        return window
+    misfit = f"{tile} does not fit in {tensor!r}"
     if window.is_inside is False:
         raise CompileError(f"{misfit} there", "Move or slice it.")
     places = ", ".join(["{}"] * len(start[-2:]))
@@ -63,15 +62,14 @@ def window_for(
         *start[-2:],
         buffer=tensor._axis(0).name or None,
     )
-    return window, False
+    return Window(tensor, start, shape, fits=True)
 
 
-def load(tensor: Tensor, origin: Any, layout: FragmentLayout, mask: Any, fill: Any) -> Any:
-    window, clips = window_for(layout, tensor, origin, mask is not None)
-    gaps = fitted(fill, tensor.dtype, layout)
+def load(window: Window, layout: FragmentLayout, mask: Any = None, fill: Any = 0) -> Any:
+    gaps = fitted(fill, window.tensor.dtype, layout)
     mask = None if mask is None else as_mask(mask, layout)
-    with ordered(layout, tensor, is_store=False):
-        return access.read(window, gaps, mask, clips)
+    with ordered(layout, window.tensor, is_store=False):
+        return access.read(window, gaps, mask)
 
 
 def store(fragment: Value, tensor: Any, origin: Any, mask: Any) -> None:
@@ -79,10 +77,10 @@ def store(fragment: Value, tensor: Any, origin: Any, mask: Any) -> None:
     value = for_store(fragment, tensor.dtype)
     mask = None if mask is None else as_mask(mask, value._layout)
     layout = _with_rank(value._layout, tensor.ndim)
-    window, clips = window_for(layout, tensor, origin, mask is not None)
+    window = window_for(tensor, origin, layout.shape, mask is not None)
     with ordered(layout, tensor, is_store=True):
         mask = None if mask is None else relabelled(mask, layout)
-        access.write(window, relabelled(value, layout), mask, clips)
+        access.write(window, relabelled(value, layout), mask)
 
 
 def _with_rank(layout: FragmentLayout, rank: int) -> FragmentLayout:
@@ -95,13 +93,18 @@ def _with_rank(layout: FragmentLayout, rank: int) -> FragmentLayout:
 
 def assign(fragment: Value, view: Tensor) -> None:
     """`view[...] = fragment`, which broadcasts. A slice that its axis has clamped takes less."""
+    value = relabelled(fragment, _with_rank(fragment._layout, view.ndim))
+    store(values.broadcast(value, layout_over(fragment, view)), view, None, None)
+
+
+def layout_over(fragment: Value, view: Tensor) -> FragmentLayout:
+    """The fragment's layout, broadcast to a view's shape."""
     layout = _with_rank(fragment._layout, view.ndim)
-    value, target = relabelled(fragment, layout), layout
     for axis, (side, extent) in enumerate(zip(layout.shape, view._extents, strict=False)):
         if side == 1 and extent:
-            target = target.resized(axis, extent)
-        require_room(view, axis, target.shape[axis])
-    store(values.broadcast(value, target), view, None, None)
+            layout = layout.resized(axis, extent)
+        require_room(view, axis, layout.shape[axis])
+    return checked(layout)
 
 
 def require_room(view: Tensor, axis: int, side: int) -> None:

@@ -1,25 +1,40 @@
-"""Atomic operations on one element: `nv.atomic_add(x, i, 1)` returns what `x[i]` held before.
+"""Atomic operations: `nv.atomic_add(x, i, 1)` returns what `x[i]` held before.
 
+With fragments, each acts on every element. Where `mask` is false it does nothing, and gives 0.
 `order` is "relaxed", "acquire", "release", "acq_rel" or "seq_cst". `scope` names the threads that
 it is atomic among: "block", "cluster", "device" or "system".
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import REGISTER_LETTERS, arith, assembly, memref, repeat
 from nvdsl.language.core import types
-from nvdsl.language.core.arithmetic import maximum, minimum
-from nvdsl.language.core.conversion import bitcast, choice, for_store
+from nvdsl.language.core.arithmetic import make_vector, maximum, minimum
+from nvdsl.language.core.conversion import bitcast, choice, for_store, truth, typed
 from nvdsl.language.core.types import DType, bf16, f16, f32, f64, i32, i64, u32, u64
-from nvdsl.language.core.values import Value, Vector, describe, raw, wrap
+from nvdsl.language.core.values import (
+    Vector,
+    constant,
+    describe,
+    elements,
+    fragment_among,
+    raw,
+    wrap,
+)
+from nvdsl.language.fragments.conversion import from_owners
+from nvdsl.language.fragments.gather import Elements
+from nvdsl.language.fragments.runs import when
+from nvdsl.language.fragments.tiles import fitted
 from nvdsl.language.memory.tensors import Tensor, require_tensor
 from nvdsl.language.target import device_target
 from nvdsl.language.threads.synchronization import fence, ptx_scope
+from nvdsl.runtime.spans import VECTOR_BYTES
 
 _INTEGERS = (i32, u32, i64, u64)
 _WORDS = (*_INTEGERS, f32, f64)
@@ -66,18 +81,31 @@ def _element(array: Any, index: Any) -> Tensor:
     return element
 
 
-def _instruction(name: str, element: Tensor, operands: list[Any], order: str, scope: str) -> Any:
-    dtype, memory = element.dtype, element._memory
-    if dtype not in _TYPES[name]:
+def _start(element: Tensor, name: str, order: str, scope: str) -> str:
+    """Does what comes before the instruction, and gives PTX's word for its order."""
+    if element.dtype not in _TYPES[name]:
         raise CompileError(
-            f"the hardware has no such atomic operation on {dtype}",
+            f"the hardware has no such atomic operation on {element.dtype}",
             f"Use an array of {', '.join(map(str, _TYPES[name]))}.",
         )
     semantics = choice(order, "order", {"ld": _LOAD_ORDERS, "st": _STORE_ORDERS}.get(name, _ORDERS))
     if order == "seq_cst":
         fence(scope, order)
     if name != "ld":
-        memory.storage.mark("written")
+        element._memory.storage.mark("written")
+    return semantics
+
+
+def _address(element: Tensor) -> tuple[str, Any, str]:
+    """PTX's state space, the address in it, and that operand's constraint."""
+    memory, offset = element._memory, element._byte_offset([])
+    if memory.space == "global":
+        return "global", memory.global_pointer(offset), "l"
+    return _SPACES[memory.space], raw(memory.shared_address(offset)), "r"
+
+
+def _instruction(name: str, element: Tensor, operands: list[Any], order: str, scope: str) -> Any:
+    dtype, memory, semantics = element.dtype, element._memory, _start(element, name, order, scope)
     numbers = [_operand(operand, dtype) for operand in operands]
     if name not in _KINDS:
         return _in_ptx(name, element, numbers, f"{semantics}.{ptx_scope(scope)}")
@@ -92,34 +120,83 @@ def _instruction(name: str, element: Tensor, operands: list[Any], order: str, sc
 
 def _in_ptx(name: str, element: Tensor, numbers: list[Any], qualifiers: str) -> Any:
     """`memref` has no compare-and-swap, and MLIR merges and removes its loads and stores."""
-    dtype, memory, offset = element.dtype, element._memory, element._byte_offset([])
+    dtype, (space, address, address_letter) = element.dtype, _address(element)
     bits, letter = types.UNSIGNED[dtype.bits], REGISTER_LETTERS[dtype.bits]
-    is_global = memory.space == "global"
-    address = memory.global_pointer(offset) if is_global else raw(memory.shared_address(offset))
     inputs = [address, *(raw(bitcast(number, bits)) for number in numbers)]
     results = [] if name == "st" else [types.register_type(bits)]
     places = [f"${i}" for i in range(len(results) + len(inputs))]
     places[len(results)] = f"[{places[len(results)]}]"
-    qualifiers += f".{_SPACES[memory.space]}"
+    qualifiers += f".{space}"
     opcode = f"atom.{qualifiers}.cas" if name == "cas" else f"{name}.{qualifiers}"
-    constraints = (
-        [f"={letter}"] * len(results) + ["l" if is_global else "r"] + [letter] * len(numbers)
-    )
+    constraints = [f"={letter}"] * len(results) + [address_letter] + [letter] * len(numbers)
     text = f"{opcode}.b{dtype.bits} {', '.join(places)};"
     outputs = assembly(text, ",".join(constraints), inputs, results)
     return bitcast(wrap(outputs[0], bits), dtype) if outputs else None
 
 
 def _operand(value: Any, dtype: DType) -> Any:
-    if isinstance(value, Value) and value._layout:
+    if isinstance(value, Vector):
         raise CompileError(
-            f"an atomic operation takes a scalar, not {describe(value)}",
-            "Loop over it."
-            if isinstance(value, Vector)
-            else "Give it each element: f.map(lambda v, r, c: nv.atomic_add(x, (r, c), v),"
-            " f.row_indices, f.column_indices).",
+            f"an atomic operation takes a scalar or a fragment, not {describe(value)}",
+            "Loop over it.",
         )
     return for_store(value, dtype)
+
+
+def _for_each(
+    one: Callable[..., Any],
+    array: Any,
+    index: Any,
+    operands: Sequence[Any],
+    mask: Any,
+    several: Callable[[Tensor, Any], Any] | None = None,
+) -> Any:
+    """Calls `one` with each element and its operands. `several` may take a row instead."""
+    if fragment_among(index, mask, *operands) is None:
+        if mask is None:
+            return one(_element(array, index), *operands)
+        zero = constant(0, require_tensor(array, "the first argument").dtype)
+        holds = typed(truth(mask))
+        return when(holds, lambda: one(_element(array, index), *operands), lambda: zero, zero)
+    picked = Elements(array, index, mask, operands)
+
+    def update(row: Tensor, *vectors: Any) -> Any:
+        if several and len(row) > 1:
+            return several(row, *vectors)
+        return make_vector([one(_element(row, 0), *(vector[0] for vector in vectors))])
+
+    zeros, *given = (fitted(x, array.dtype, picked.layout) for x in (0, *operands))
+    widest = _most_addends(array) if several else 1
+    return from_owners(picked.visit(update, given, zeros, widest))
+
+
+def _most_addends(array: Tensor) -> int:
+    """How many neighbours one `atom.add` takes."""
+    arch, dtype = device_target("an atomic operation").arch, array.dtype
+    if dtype in (f16, bf16, f32) and array._memory.space == "global" and arch.has("atom.vector"):
+        return VECTOR_BYTES // dtype.itemsize
+    return 2 if dtype is f16 or (dtype is bf16 and arch.has("atom.bf16")) else 1
+
+
+def _add_vector(row: Tensor, addends: Any, order: str, scope: str) -> Any:
+    """In PTX, since neither `memref` nor `nvvm` has atomics on vectors."""
+    element, words = _element(row, 0), elements(bitcast(addends, u32))
+    semantics = _start(element, "add", order, scope)
+    kind = f"v{len(words)}." * (len(words) > 1) + ("f32" if row.dtype is f32 else f"{row.dtype}x2")
+    results, inputs = (
+        ", ".join(f"${first + i}" for i in range(len(words))) for first in (0, len(words) + 1)
+    )
+    if len(words) > 1:
+        results, inputs = f"{{{results}}}", f"{{{inputs}}}"
+    space, address, letter = _address(element)
+    opcode = f"atom.{semantics}.{ptx_scope(scope)}.{space}.add{'.noftz' * (row.dtype is not f32)}"
+    old = assembly(
+        f"{opcode}.{kind} {results}, [${len(words)}], {inputs};",
+        ",".join(["=r"] * len(words) + [letter] + ["r"] * len(words)),
+        [address, *map(raw, words)],
+        [types.register_type(u32)] * len(words),
+    )
+    return bitcast(make_vector(wrap(word, u32) for word in old), row.dtype)
 
 
 def _by_retrying(element: Tensor, update: Callable[[Any], Any], order: str, scope: str) -> Any:
@@ -142,6 +219,7 @@ class _Update(Protocol):
         index: Any,
         value: Any,
         *,
+        mask: Any = None,
         order: str = "relaxed",
         scope: str = "device",
     ) -> Any: ...
@@ -150,10 +228,7 @@ class _Update(Protocol):
 def _update(
     public_name: str, name: str, doc: str, in_software: Callable[[Any, Any], Any] | None = None
 ) -> _Update:
-    def update(
-        array: Tensor, index: Any, value: Any, *, order: str = "relaxed", scope: str = "device"
-    ) -> Any:
-        element = _element(array, index)
+    def one(order: str, scope: str, element: Tensor, value: Any) -> Any:
         dtype = element.dtype
         native = dtype in _TYPES[name] and (
             dtype is not bf16 or device_target(public_name).arch.has("atom.bf16")
@@ -162,6 +237,20 @@ def _update(
             operand = _operand(value, dtype)
             return _by_retrying(element, lambda old: in_software(old, operand), order, scope)
         return _instruction(name, element, [value], order, scope)
+
+    def update(
+        array: Tensor,
+        index: Any,
+        value: Any,
+        *,
+        mask: Any = None,
+        order: str = "relaxed",
+        scope: str = "device",
+    ) -> Any:
+        several = (
+            functools.partial(_add_vector, order=order, scope=scope) if name == "add" else None
+        )
+        return _for_each(functools.partial(one, order, scope), array, index, [value], mask, several)
 
     update.__name__ = update.__qualname__ = public_name
     update.__doc__ = doc
@@ -185,20 +274,30 @@ def atomic_compare_exchange(
     expected: Any,
     value: Any,
     *,
+    mask: Any = None,
     order: str = "relaxed",
     scope: str = "device",
 ) -> Any:
     """Stores `value` if the element has the bits of `expected`, and returns the old value."""
-    return _instruction("cas", _element(array, index), [expected, value], order, scope)
+
+    def swap(element: Tensor, *operands: Any) -> Any:
+        return _instruction("cas", element, list(operands), order, scope)
+
+    return _for_each(swap, array, index, [expected, value], mask)
 
 
 def atomic_load(array: Tensor, index: Any, *, order: str = "relaxed", scope: str = "device") -> Any:
     """Reads an element that other threads may be writing atomically."""
-    return _instruction("ld", _element(array, index), [], order, scope)
+    return _for_each(lambda at: _instruction("ld", at, [], order, scope), array, index, [], None)
 
 
 def atomic_store(
     array: Tensor, index: Any, value: Any, *, order: str = "relaxed", scope: str = "device"
 ) -> None:
     """Writes an element that other threads may be reading atomically."""
-    _instruction("st", _element(array, index), [value], order, scope)
+
+    def store(element: Tensor, number: Any) -> Any:
+        _instruction("st", element, [number], order, scope)
+        return number
+
+    _for_each(store, array, index, [value], None)

@@ -16,7 +16,8 @@ from nvdsl.language.memory.views import View, is_same
 
 def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def method(self: Tensor, other: Any) -> Tensor:
-        self.store(operation(self.load(), other.load() if isinstance(other, Tensor) else other))
+        old = other._load_beside(self) if values.is_fragment(other) else self.load()
+        self.store(operation(old, other.load() if isinstance(other, Tensor) else other))
         return self
 
     return method
@@ -54,13 +55,17 @@ class Tensor(View):
         return [indexing.select(part, self._axis(axis)).start for axis, part in enumerate(parts)]
 
     def __getitem__(self, subscript: Any) -> Any:
+        if (fragment := values.fragment_among(subscript)) is not None:
+            return fragment._gather(self, subscript)
         indices = self._element_indices(subscript)
         if indices is None:
             return self.at(*subscript) if isinstance(subscript, tuple) else self.at(subscript)
         return self._read(indices)
 
     def __setitem__(self, subscript: Any, value: Any) -> None:
-        _refuse_fragment(value)
+        if (fragment := values.fragment_among(subscript)) is not None:
+            fragment._scatter(self, subscript, value)
+            return
         indices = self._element_indices(subscript)
         if indices is None:
             self[subscript].store(value)
@@ -85,7 +90,11 @@ class Tensor(View):
 
     def store(self, value: Any, *, cache: str | None = None) -> None:
         """Writes a vector, or one number repeated, to a short row."""
-        _refuse_fragment(value)
+        if values.is_fragment(value):
+            if cache is not None:
+                raise CompileError("a fragment's store takes no cache hint", "Leave it out.")
+            value._assign_to(self)
+            return
         if isinstance(value, Tensor):
             if self._is_same_view(value):
                 return
@@ -137,14 +146,6 @@ class Tensor(View):
             return self.shape[0]
         self._require_length(0, extent)
         return extent
-
-
-def _refuse_fragment(value: Any) -> None:
-    if isinstance(value, Value) and not isinstance(value._layout, VectorLayout | None):
-        raise CompileError(
-            f"this assigns {values.describe(value)}, which no one thread holds",
-            "Write fragment.store(x, (row, column)).",
-        )
 
 
 def require_tensor(value: Any, what: str) -> Tensor:

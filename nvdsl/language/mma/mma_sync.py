@@ -26,7 +26,7 @@ def _read_words(matrix: Tensor, corners: list[tuple[int, int]]) -> list[Any]:
     lane = Digit(4, (0, each)), Digit(8, (1, 0))
     layout = FragmentLayout(shape, (Digit(each, (0, 1)), *steps), lane)
     zeros = values.broadcast(values.constant(0, matrix.dtype), layout)
-    return packed_words(values.elements(read(Window(matrix, first, shape), zeros, clips=False)))
+    return packed_words(values.elements(read(Window(matrix, first, shape, fits=True), zeros)))
 
 
 def _instruction(
