@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nvdsl.errors import ArgumentError, Error
+from nvdsl.errors import ArgumentError, Error, with_article
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.jit.hosts import Host
 from nvdsl.jit.kernels import Kernel
 from nvdsl.runtime import torch_tensors
 from nvdsl.runtime.arrays import require_view
 from nvdsl.runtime.frameworks import is_torch
+
+if TYPE_CHECKING:
+    from torch.library import CustomOpDef
 
 _SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float", str: "str", type(None): "Tensor?"}
 
@@ -114,7 +117,7 @@ def _schema_type(name: str, value: Any) -> str:
     if kind := "Tensor" if is_torch(value) else _SCHEMA_TYPES.get(type(value)):
         return kind
     raise ArgumentError(
-        f"the example's {name} is a {type(value).__name__}, which an op cannot take",
+        f"the example's {name} is {with_article(type(value).__name__)}, which an op cannot take",
         "Use tensors, numbers and strings. Make anything else, such as a TensorMap, "
         "in an @nv.host program, and register that.",
     )
@@ -129,7 +132,7 @@ def torch_op(
     grid: Any = None,
     block: Any = None,
     cluster: Any = None,
-) -> Any:
+) -> CustomOpDef:
     """Registers a kernel or a host program as the PyTorch custom op `"library::name"`.
 
     The op takes the function's parameters, less its `outputs`. It is traced with the arguments in
@@ -182,11 +185,12 @@ def _check_registration(
         raise ArgumentError(f"the op's name is {name!r}", 'Give one like "my_library::my_op".')
     if not isinstance(example, tuple | list):
         raise ArgumentError(
-            f"the example is a {type(example).__name__}", "Give a tuple of the op's arguments."
+            f"the example is {with_article(type(example).__name__)}",
+            "Give a tuple of the op's arguments.",
         )
     if not isinstance(function, Kernel | Host):
         raise ArgumentError(
-            f"an op cannot be made of a {type(function).__name__}",
+            f"an op cannot be made of {with_article(type(function).__name__)}",
             "Pass an @nv.kernel, or an @nv.host program.",
         )
     if isinstance(function, Kernel) and (grid is None or block is None):

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, overload
+
+from numpy.typing import DTypeLike
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import REGISTER_LETTERS, assembly
 from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import sized
 from nvdsl.language.core.types import DType
-from nvdsl.language.core.values import raw, wrap
+from nvdsl.language.core.values import Scalar, raw, wrap
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.target import device_target
 
@@ -45,6 +47,14 @@ def _input(operand: Any) -> tuple[str, Any]:
     return _letter(value.dtype), raw(value)
 
 
+@overload
+def ptx(text: str, *operands: Any, pure: bool = False) -> None: ...
+@overload
+def ptx(
+    text: str, *operands: Any, returns: tuple[DTypeLike, ...] | list[DTypeLike], pure: bool = False
+) -> tuple[Scalar, ...]: ...
+@overload
+def ptx(text: str, *operands: Any, returns: DTypeLike, pure: bool = False) -> Scalar: ...
 def ptx(text: str, *operands: Any, returns: Any = (), pure: bool = False) -> Any:
     """Emits PTX. `$0`, `$1`, ... are the results, of the types in `returns`, then the operands.
 

@@ -7,13 +7,13 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nvdsl.device import Device
-from nvdsl.errors import ArgumentError
+from nvdsl.errors import ArgumentError, with_article
 from nvdsl.runtime import frameworks
 from nvdsl.runtime.allocations import Allocation
 from nvdsl.runtime.devices import default_device, describe
@@ -23,6 +23,8 @@ from nvdsl.runtime.views import ArrayView, element_type, numpy_view, row_major_s
 
 if TYPE_CHECKING:
     from nvdsl.runtime.cuda import CudaDevice
+
+T = TypeVar("T")
 
 #: While a kernel is traced, this is told whose memory is about to be read, and whose written.
 on_access: ContextVar[Callable[..., None]] = ContextVar("on_access", default=lambda *owners: None)
@@ -254,7 +256,7 @@ def require_view(value: Any, name: str = "the array") -> ArrayView:
     view = view_of(value, name)
     if view is None:
         raise ArgumentError(
-            f"{name} is a {type(value).__name__}, not an array",
+            f"{name} is {with_article(type(value).__name__)}, not an array",
             "Pass a device array, or one from NumPy, PyTorch, CuPy or JAX.",
         )
     return view
@@ -336,11 +338,11 @@ def empty_like(like: Any, shape: Any = None, dtype: Any = None) -> Any:
     return allocate(sizes, element, view.device, stream_for(None, view.device, [view]))
 
 
-def same_kind(result: Any, like: Any) -> Any:
+def same_kind(result: Any, like: T) -> T:
     """What a function returns, once kernels have filled the `result` of `empty_like(like)`."""
     if frameworks.is_jax(like):
-        return frameworks.jax_array(require_view(result, "the result"), like)
-    return result
+        result = frameworks.jax_array(require_view(result, "the result"), like)
+    return cast(T, result)
 
 
 def pinned(shape: Any, dtype: Any) -> NDArray[Any]:

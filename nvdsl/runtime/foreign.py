@@ -13,7 +13,7 @@ import numpy as np
 
 from nvdsl.arch import target_of_ptx
 from nvdsl.device import Device, Image, LaunchShape
-from nvdsl.errors import ArgumentError, CompileError
+from nvdsl.errors import ArgumentError, CompileError, with_article
 from nvdsl.runtime import abi, devices, launch, staging, tensor_maps
 from nvdsl.runtime.arrays import allocate, view_of
 from nvdsl.runtime.ordering import in_order
@@ -232,6 +232,7 @@ def load_ptx(text: str, *, dependent_launch: bool = False) -> PtxModule:
     """
     if not isinstance(text, str):
         raise ArgumentError(
-            f"load_ptx got a {type(text).__name__}", "Pass the PTX itself, as in path.read_text()."
+            f"load_ptx got {with_article(type(text).__name__)}",
+            "Pass the PTX itself, as in path.read_text().",
         )
     return PtxModule(text.removeprefix("\ufeff"), dependent_launch)

@@ -13,7 +13,7 @@ import numpy as np
 
 from nvdsl import config
 from nvdsl.device import Device
-from nvdsl.errors import ArgumentError, Error
+from nvdsl.errors import ArgumentError, Error, with_article
 from nvdsl.runtime import devices
 from nvdsl.runtime.streams import LEGACY_STREAM
 from nvdsl.runtime.torch_tensors import TorchView
@@ -61,7 +61,8 @@ def foreign_view(value: Any, name: str) -> ArrayView | None:
         address = view.address
     except (AttributeError, BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(
-            f"{name} is a {type(value).__name__} whose memory cannot be reached: {error}",
+            f"{name} is {with_article(type(value).__name__)} whose memory cannot be "
+            f"reached: {error}",
             "Pass a plain, dense array that lies on the CPU or on one GPU.",
         ) from error
     if view.reach[1]:

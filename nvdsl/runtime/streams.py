@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nvdsl.device import Device
-from nvdsl.errors import ArgumentError, Error
+from nvdsl.errors import ArgumentError, Error, with_article
 from nvdsl.runtime.devices import default_device, describe
 
 #: The driver's other name for stream 0, which is also the array protocols'.
@@ -170,7 +170,7 @@ def stream_handle(stream: Any, device: Device) -> int:
         handle = int(stream.cuda_stream)
     else:
         raise ArgumentError(
-            f"stream is a {type(stream).__name__}",
+            f"stream is {with_article(type(stream).__name__)}",
             "Pass an nv.Stream, a driver handle, or a stream that has __cuda_stream__.",
         )
     return 0 if handle == LEGACY_STREAM else handle

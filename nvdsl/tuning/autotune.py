@@ -13,7 +13,7 @@ from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, cast
 
 from nvdsl.device import Device
-from nvdsl.errors import ArgumentError, Error
+from nvdsl.errors import ArgumentError, Error, with_article
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.frontend.functions import Traceable, by_name
 from nvdsl.ir.trace import tracing
@@ -52,7 +52,7 @@ class Autotuned:
         self._function = target.__wrapped__ if self._kernel else target
         if not isinstance(self._function, FunctionType):
             raise ArgumentError(
-                f"@nv.autotune is on a {type(target).__name__}",
+                f"@nv.autotune is on {with_article(type(target).__name__)}",
                 "Put it above @nv.kernel, or on a plain function that launches kernels.",
             )
         functools.update_wrapper(self, self._function, updated=())

@@ -105,11 +105,11 @@ class View(PytreeNode):
         return len(self.shape)
 
     @property
-    def size(self) -> Any:
+    def size(self) -> int:
         return math.prod(self.shape)
 
     @property
-    def nbytes(self) -> Any:
+    def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
     def __repr__(self) -> str:
