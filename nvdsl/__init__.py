@@ -21,6 +21,18 @@ from nvdsl.jit import dynamo as _dynamo
 from nvdsl.jit.compiled import CompiledKernel, CompiledProgram, Resources
 from nvdsl.jit.hosts import Host, host
 from nvdsl.jit.kernels import Kernel, kernel
+from nvdsl.language.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_compare_exchange,
+    atomic_exchange,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_store,
+    atomic_xor,
+)
 from nvdsl.language.copy.cp_async import commit_copies, copy_async, wait_copies
 from nvdsl.language.copy.tiles import copy, fill
 from nvdsl.language.copy.tma import TensorMap, fence_async_proxy, wait_stores
@@ -139,18 +151,6 @@ from nvdsl.language.fragments.fragment import Fragment
 from nvdsl.language.fragments.gather import gather, scatter
 from nvdsl.language.inline_ptx import ptx
 from nvdsl.language.memory.allocation import Tile, local, shared
-from nvdsl.language.memory.atomics import (
-    atomic_add,
-    atomic_and,
-    atomic_compare_exchange,
-    atomic_exchange,
-    atomic_load,
-    atomic_max,
-    atomic_min,
-    atomic_or,
-    atomic_store,
-    atomic_xor,
-)
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma.accumulators import Accumulator, accumulator
 from nvdsl.language.mma.wgmma import wait_products

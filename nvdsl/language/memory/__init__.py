@@ -1,1 +1,1 @@
-"""Tensors: their allocation, indexing, loads, stores and atomics."""
+"""Tensors: their allocation, indexing, loads and stores."""
