@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
-import numpy.typing as npt
 
 import nvdsl as nv
 
@@ -29,8 +28,10 @@ Number: TypeAlias = float | np.integer | np.floating
 class TorchDType(Protocol):
     is_floating_point: bool
 
+    def __hash__(self) -> int: ...
 
-DTypeLike: TypeAlias = nv.DType | npt.DTypeLike | TorchDType
+
+DTypeLike: TypeAlias = nv.DType | np.dtype[Any] | type | str | TorchDType
 Shape: TypeAlias = tuple[int, ...]
 #: In a kernel, an integer that may be known at compile time.
 Index: TypeAlias = nv.Scalar | int

@@ -35,9 +35,9 @@ class OnlineSoftmax(NamedTuple):
         # With P at most 1, sums of bf16's largest values stay finite. f16's cannot overflow f32.
         bias = 8.0 if dtype is nv.bf16 else 0.0
         row_max = nv.fmax(self.row_max, scores.reduce(nv.fmax))
-        scale = _capped(scale, row_max)
-        old_offset, offset = (nv.fma(x, scale, bias) for x in (self.row_max, row_max))
-        p = nv.fast_exp2(nv.fma(scores, scale, -offset))
+        row_scale = _capped(scale, row_max)
+        old_offset, offset = (nv.fma(x, row_scale, bias) for x in (self.row_max, row_max))
+        p = nv.fast_exp2(nv.fma(scores, row_scale, -offset))
         rescale = nv.fast_exp2(old_offset - offset)
         return OnlineSoftmax(row_max, self.row_sum * rescale + p.fold("sum")), p, rescale
 

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import nvdsl as nv
 
-Count = TypeVar("Count", int, nv.Scalar)
 
-
-def work_items(q_tiles: Count, causal: bool) -> Count:
+def work_items(q_tiles: int, causal: bool) -> int:
     """For one head. A causal item pairs a late tile with an early one, so all cost the same."""
     return nv.ceil_div(q_tiles, 2) if causal else q_tiles
 
@@ -29,7 +26,7 @@ def for_each_tile(
     batches, heads, length = shape
     q_tiles = nv.ceil_div(length, tile_q)
     items, index = work_items(q_tiles, causal), nv.u32(nv.block_idx.x)
-    is_second_of_pair = False
+    is_second_of_pair: bool | nv.Scalar = False
     while index < batches * heads * items:
         head, item = divmod(index, items)
         tile = nv.where(is_second_of_pair, item, q_tiles - 1 - item)

@@ -14,12 +14,13 @@ from nvdsl.ops.common.types import Index, Number
 class Broadcast:
     """An array of the epilogue's, broadcast against the result, as (batch, row, column)."""
 
-    array: nv.Tensor
+    #: An `nv.ArrayView` on the host, and an `nv.Tensor` in the kernel.
+    array: Any
     by_row: nv.Const[bool]
     by_column: nv.Const[bool]
 
     def fragment(
-        self, batch: Index, row: Index, column: Index, shape: tuple[int, int]
+        self, batch: Index, row: Index, column: Index, shape: tuple[int, ...]
     ) -> nv.Fragment | nv.Scalar:
         if not (self.by_row or self.by_column):
             return self.array[batch, 0, 0]
@@ -43,12 +44,12 @@ class Epilogue:
     operands: tuple[Broadcast | Number, ...]
 
     def of_fragment(self, acc: nv.Fragment, batch: Index, row: Index, column: Index) -> nv.Fragment:
-        batch, row, column = map(nv.u32, (batch, row, column))
+        batch, row, column = nv.u32(batch), nv.u32(row), nv.u32(column)
         acc, operands = self._scaled(acc, lambda x: x.fragment(batch, row, column, acc.shape))
         return acc.map(self.function, *operands) if self.function else acc
 
     def of_element(self, acc: nv.Scalar, batch: Index, row: Index, column: Index) -> nv.Scalar:
-        batch, row, column = map(nv.u64, (batch, row, column))
+        batch, row, column = nv.u64(batch), nv.u64(row), nv.u64(column)
         acc, operands = self._scaled(acc, lambda x: x.element(batch, row, column))
         return self.function(acc, *operands) if self.function else acc
 

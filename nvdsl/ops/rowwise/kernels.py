@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import nvdsl as nv
 from nvdsl.ops.common.arrays import VECTOR_BYTES
+from nvdsl.ops.common.types import Index
 from nvdsl.ops.rowwise.plans import Plan
 
 WARP = 32
@@ -45,7 +46,7 @@ class Row:
         return nv.block_reduce(own, op)
 
     @nv.func
-    def all_gather(self, *numbers: nv.Scalar) -> list[nv.Vector]:
+    def all_gather(self, *numbers: nv.Scalar | float) -> list[nv.Vector]:
         """For each number, a vector of its value in each block of the cluster. Call it once."""
         blocks = nv.cluster_dim.x
         if blocks == 1:
@@ -150,9 +151,9 @@ class _StagedRow(Row):
 
 class _Matrix(NamedTuple):
     flat: nv.Tensor
-    rows: nv.Scalar
+    rows: Index
     width: nv.Scalar
-    stride: nv.Scalar
+    stride: Index
 
 
 def staged_rows(
@@ -174,7 +175,7 @@ def staged_rows(
     vector_width = VECTOR_BYTES // x.dtype.itemsize
     staged = nv.shared((plan.rounds, plan.vectors_per_lane, plan.threads, vector_width), x.dtype)
 
-    def row_of(step: nv.Scalar) -> _StagedRow:
+    def row_of(step: Index) -> _StagedRow:
         within = (step * plan.threads + nv.thread_idx.x) // plan.lanes
         row = nv.block_idx.x // plan.cluster * plan.rows + within
         return _StagedRow(*matrices, row, staged[step, :, nv.thread_idx.x], plan, ragged)
