@@ -75,8 +75,8 @@ class Simulator(Device):
         if not nbytes:
             return
         with self._lock:
-            target, to = self._heap.span(destination, nbytes)
-            origin, at = self._heap.span(source, nbytes)
+            target, to = self._heap.locate(destination, nbytes)
+            origin, at = self._heap.locate(source, nbytes)
             data = origin.data[at : at + nbytes] if origin else host_bytes(source, nbytes)
             if origin is None and not self._streams.is_idle(stream):
                 data = data.copy()
@@ -118,7 +118,7 @@ class Simulator(Device):
         if not nbytes:
             return
         with self._lock:
-            target, to = self._heap.span(address, nbytes)
+            target, to = self._heap.locate(address, nbytes)
             if target is None or len(pattern) not in (1, 2, 4) or address % len(pattern):
                 raise DeviceError(f"cannot fill {address:#x} with a {len(pattern)}-byte pattern")
 

@@ -121,7 +121,7 @@ def test_dynamic_shared_memory_ends_where_the_launch_says():
 
 def test_tma_box_must_start_on_16_bytes():
     @nv.kernel
-    def corner(source: nv.TensorMap, out, column):
+    def load_box(source: nv.TensorMap, out, column):
         tile, full = nv.shared(source.tile), nv.mbarrier()
         full.arrive(expect_bytes=source.tile.nbytes)
         source.load(tile, (0, column), full)
@@ -130,7 +130,7 @@ def test_tma_box_must_start_on_16_bytes():
 
     x, out = np.arange(128, dtype="e").reshape(2, 64), np.zeros(1, "e")
     source = nv.TensorMap(x, (2, 8), swizzle=None)
-    corner[1, 1](source, out, 8)
+    load_box[1, 1](source, out, 8)
     assert out[0] == x[1, 8]
     with reported("misaligned", "source.load"):
-        corner[1, 1](source, out, 3)
+        load_box[1, 1](source, out, 3)

@@ -16,7 +16,7 @@ from nvdsl.sim.ptx.sites import Site
 _NONE = -1
 
 
-class Skips:
+class BarrierDivergence:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         self.sites: list[Site] = []

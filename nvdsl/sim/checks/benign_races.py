@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from nvdsl.sim.engine.batch import Batch
 
 
-def are_replicas(batch: Batch, reads: Array, writes: Array, writers: Array) -> Array:
+def are_benign(batch: Batch, reads: Array, writes: Array, writers: Array) -> Array:
     """For each read and the write that it races with, whether the reader drops its value.
 
     `writers` are the stamps of the running store: a thread that takes part in it is no replica.
@@ -26,7 +26,7 @@ def are_replicas(batch: Batch, reads: Array, writes: Array, writers: Array) -> A
     timeline = batch.launch.timeline
     read, write = timeline.unpack(reads), timeline.unpack(writes)
     excused = (read.block == write.block) & ~np.isin(
-        reads & timeline.author_mask, writers & timeline.author_mask
+        reads & timeline.agent_mask, writers & timeline.agent_mask
     )
     for load, store in np.unique([read.tick[excused], write.tick[excused]], axis=1).T:
         sites = timeline.sites[load], timeline.sites[store]

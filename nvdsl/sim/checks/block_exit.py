@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nvdsl.sim.checks.ordering import OVER
+from nvdsl.sim.checks.ordering import COMPLETED
 from nvdsl.sim.engine.lanes import Group, run_starts
 from nvdsl.sim.ptx.scalars import Array
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from nvdsl.sim.engine.batch import Batch
 
 
-class Visitors:
+class BlockExitCheck:
     """For each block, the last epoch at which each thread or copy of its cluster used it."""
 
     def __init__(self, batch: Batch) -> None:
@@ -24,7 +24,7 @@ class Visitors:
         self.present = np.ones(batch.blocks, bool)
         batch.exit_checks.append(self.check_exit)
 
-    def visit(self, blocks: Array, ids: Array, by_threads: bool = True) -> None:
+    def check_access(self, blocks: Array, ids: Array, by_threads: bool = True) -> None:
         """The lanes, or copies that they issue, are using the shared memory of these blocks."""
         batch, clocks = self.batch, self.batch.clocks
         if not len(remote := np.flatnonzero(blocks != batch.block_of.take(ids))):
@@ -33,8 +33,8 @@ class Visitors:
         blocks, ids, timeline = blocks[remote], ids[remote], clocks.timeline
         if by_threads:
             self.threads[blocks, ids % self.threads.shape[1]] = timeline.epoch(clocks.threads[ids])
-        starts = timeline.author(batch.first_block + blocks, timeline.start_agent, 0)
-        started = clocks.precede(starts | 1 << timeline.tick_shift, ids, OVER)
+        starts = timeline.agent(batch.first_block + blocks, timeline.start_column, 0)
+        started = clocks.precede(starts | 1 << timeline.tick_shift, ids, COMPLETED)
         if not started.all():
             block = batch.launch.block_at(batch.first_block + int(blocks[started.argmin()]))
             cause = (
@@ -44,11 +44,11 @@ class Visitors:
             remedy = "Pass a barrier of the cluster first."
             batch.fault(batch.error("race", cause, remedy, ids[started.argmin()]))
 
-    def note_copies(self, blocks: Array, authors: Array) -> None:
-        """Copies to or from these blocks complete on the mbarriers that the authors stand for."""
-        epochs = self.batch.launch.timeline.epoch(authors)
-        for block, author, epoch in np.stack((blocks, authors, epochs), axis=1).tolist():
-            self.copies[block][author] = epoch
+    def note_copies(self, blocks: Array, agents: Array) -> None:
+        """Copies to or from these blocks complete on the mbarriers that the agents stand for."""
+        epochs = self.batch.launch.timeline.epoch(agents)
+        for block, agent, epoch in np.stack((blocks, agents, epochs), axis=1).tolist():
+            self.copies[block][agent] = epoch
 
     def check_exit(self, g: Group) -> None:
         batch, clocks = self.batch, self.batch.clocks
@@ -63,20 +63,20 @@ class Visitors:
         pairs = np.array(copies, int).reshape(-1, 2).T
         index, epochs = np.hstack((pairs, (index, self.threads[gone][where])))
         warps = gone[index] * clocks.timeline.warps
-        over = clocks.covers(clocks.of_blocks(gone), index, warps, epochs, OVER)
+        over = clocks.covers(clocks.of_blocks(gone), index, warps, epochs, COMPLETED)
         if not over.all():
             self._report(int(gone[index[over.argmin()]]), epochs[over.argmin()])
 
     def _report(self, block: int, epoch: Array) -> None:
         batch, timeline = self.batch, self.batch.launch.timeline
-        tick, visitor, agent, lane = (int(each) for each in timeline.unpack(epoch))
+        tick, accessor, column, lane = (int(each) for each in timeline.unpack(epoch))
         site = timeline.sites[tick]
-        if timeline.feature_of(agent):
+        if timeline.feature_of(column):
             lane = block * batch.stride
             cause = "race: the block exits while this copy may still use its shared memory"
             remedy = "Keep the block alive until the copy's mbarrier has been waited for."
         else:
-            lane += (visitor - batch.first_block) * batch.stride + agent * 32
+            lane += (accessor - batch.first_block) * batch.stride + column * 32
             cause = (
                 f"race: `{site.opcode}` reaches the shared memory of block"
                 f" {batch.launch.block_at(batch.first_block + block)}, which may have exited"

@@ -18,7 +18,7 @@ from nvdsl.sim.ptx.scalars import Array
 _CACHED_ENTRIES = 1 << 21
 
 
-def spans(starts: Array, counts: Array) -> Array:
+def index_ranges(starts: Array, counts: Array) -> Array:
     """The indices of consecutive `range(start, start + count)`."""
     return np.asarray(np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts))
 
@@ -32,7 +32,7 @@ def _with_room(table: Array, size: int) -> Array:
 
 
 class Graph:
-    """An entry packs an author above a tick. Arrays of nodes have a row for each plane."""
+    """An entry packs an agent above a tick. Arrays of nodes have a row for each proxy."""
 
     def __init__(self, timeline: Timeline) -> None:
         self.timeline = timeline
@@ -52,13 +52,13 @@ class Graph:
             self.nodes[first : self.size, index] = column
         return np.arange(first, self.size)
 
-    def extend(self, nodes: Array, owners: Array, authors: Array, ticks: Array | int) -> Array:
+    def extend(self, nodes: Array, owners: Array, agents: Array, ticks: Array | int) -> Array:
         """The nodes with more entries. `owners` rises, and says which node each entry is for."""
         if not len(owners):
             return nodes
         first, self.used = self.used, self.used + len(owners)
         self.entries = _with_room(self.entries, self.used)
-        self.entries[first : self.used] = authors << self.tick_bits | ticks
+        self.entries[first : self.used] = agents << self.tick_bits | ticks
         starts, result = run_starts(owners), nodes.flatten()
         counts, at = np.bincount(owners)[owners[starts]], owners[starts]
         result[at] = self._append(result[at], 0, first + starts, counts)
@@ -96,8 +96,8 @@ class Graph:
     def covers(self, nodes: Array, epochs: Array) -> Array:
         """Whether each node has reached the epoch beside it."""
         timeline, bits = self.timeline, self.tick_bits
-        authors, ticks = epochs & timeline.author_mask, timeline.tick_of(epochs)
-        wanted = np.stack((authors, authors & -32 | ALL_LANES)) << bits | ticks
+        agents, ticks = epochs & timeline.agent_mask, timeline.tick_of(epochs)
+        wanted = np.stack((agents, agents & -32 | ALL_LANES)) << bits | ticks
         found, order = np.zeros_like(wanted), np.argsort(nodes, kind="stable")
         starts = run_starts(nodes[order]).tolist()
         for start, stop in zip(starts, [*starts[1:], len(order)], strict=True):
@@ -107,7 +107,7 @@ class Graph:
         return np.asarray(((found >= wanted) & (found >> bits == wanted >> bits)).any(axis=0))
 
     def _evaluate(self, root: int, shares: bool = True) -> Array:
-        """Sorted, with one entry for each author.
+        """Sorted, with one entry for each agent.
 
         The walk takes the newest node first. So it meets an evaluated node before that one's
         ancestors, and need not go through those again.
@@ -135,8 +135,8 @@ class Graph:
                     met.add(parent)
                     heappush(heap, -parent)
         entries = np.sort(np.concatenate(parts))
-        authors = entries >> self.tick_bits
-        entries = entries.compress(np.append(authors[1:], -1)[: len(authors)] != authors)
+        agents = entries >> self.tick_bits
+        entries = entries.compress(np.append(agents[1:], -1)[: len(agents)] != agents)
         self._keep(root, entries, met)
         return np.asarray(entries)
 

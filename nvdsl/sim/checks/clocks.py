@@ -1,6 +1,6 @@
-"""Each thread's vector clock: for every author, the last tick that happens before the thread.
+"""Each thread's vector clock: for every agent, the last tick that happens before the thread.
 
-A clock has two parts. What all the lanes of a warp know about whole agents of their cluster is a
+A clock has two parts. What all the lanes of a warp know about whole columns of their cluster is a
 row of a table, which is all that most kernels need. What only some lanes know, or what is known of
 only some lanes or of other clusters, is a node of a `Graph`.
 """
@@ -15,7 +15,7 @@ import numpy as np
 
 from nvdsl.sim.checks.causality import Graph
 from nvdsl.sim.checks.flags import Fences
-from nvdsl.sim.checks.ordering import ALL_LANES, ASYNC, LANE_BITS, LOAD, OVER, WARPGROUP_LANE
+from nvdsl.sim.checks.ordering import ALL_LANES, ASYNC, COMPLETED, LANE_BITS, LOAD, WARPGROUP_LANE
 from nvdsl.sim.engine.lanes import Lanes, lengths, run_starts
 from nvdsl.sim.ptx.scalars import Array
 
@@ -33,9 +33,9 @@ Precede = Callable[[Array, Array], Array]
 class Clock(NamedTuple):
     """Several clocks, such as one for each barrier."""
 
-    #: By clock, plane, rank in the cluster, and agent.
+    #: By clock, proxy, rank in the cluster, and column.
     rows: Array
-    #: By plane and clock.
+    #: By proxy and clock.
     nodes: Array
 
     def take(self, index: Array) -> Clock:
@@ -45,7 +45,7 @@ class Clock(NamedTuple):
         self.rows[index], self.nodes[:, index] = other.rows[source], other.nodes[:, source]
 
     def hide_writes(self, index: Array | slice) -> None:
-        self.rows[index, OVER + 1 :] = self.nodes[OVER + 1 :, index] = 0
+        self.rows[index, COMPLETED + 1 :] = self.nodes[COMPLETED + 1 :, index] = 0
 
 
 class Clocks:
@@ -61,21 +61,21 @@ class Clocks:
         self.cluster_start = self.block - self.rank
         self.own = warps % timeline.warps
         self.width = np.bitwise_count(batch.everyone.present)
-        self.threads = timeline.author(self.block[:, None], self.own[:, None], _LANES).ravel()
+        self.threads = timeline.agent(self.block[:, None], self.own[:, None], _LANES).ravel()
         self._last_ids = batch.everyone.ids if batch.live == batch.size else None
-        self._last_authors = self.threads
-        #: The planes that a thread's own accesses are in, before any proxy fence.
-        self.plain = slice(timeline.visible + 1)
+        self._last_agents = self.threads
+        #: The proxies that a thread's own accesses are in, before any proxy fence.
+        self.unfenced = slice(timeline.generic_proxy + 1)
         self.rows = self.empty(len(warps)).rows
-        self.rows[warps, OVER, self.rank, timeline.start_agent] = 1
-        self.nodes: Array = np.zeros((timeline.planes, batch.size), np.int32)
+        self.rows[warps, COMPLETED, self.rank, timeline.start_column] = 1
+        self.nodes: Array = np.zeros((timeline.proxies, batch.size), np.int32)
         #: The warps whose lanes may have different nodes.
-        self.uneven = np.zeros(len(warps), bool)
+        self.divergent = np.zeros(len(warps), bool)
         #: What each lane knows of each lane of its warp, from barriers of only some lanes.
-        self.met: Array | None = None
+        self.lane_syncs: Array | None = None
         #: By kind of work and lane: the tick of its last issue, and up to which it has waited.
         #: And by warp, the tick up to which the work of all lanes is waited for.
-        work = [feature for feature in _THREAD_WORK if feature in timeline.first_agent]
+        work = [feature for feature in _THREAD_WORK if feature in timeline.first_column]
         self.issued, self.waited = ({k: np.zeros(batch.size, int) for k in work} for _ in range(2))
         self.all_waited = {feature: np.zeros(len(warps), int) for feature in work}
         #: For each block, the last epoch before a barrier of all its threads; and the least.
@@ -85,8 +85,8 @@ class Clocks:
 
     def empty(self, count: int) -> Clock:
         timeline = self.timeline
-        rows = np.zeros((count, timeline.planes, self.cluster_size, timeline.agents), np.int32)
-        return Clock(rows, np.zeros((timeline.planes, count), np.int32))
+        rows = np.zeros((count, timeline.proxies, self.cluster_size, timeline.columns), np.int32)
+        return Clock(rows, np.zeros((timeline.proxies, count), np.int32))
 
     def add(self, target: Clock, index: Array, clock: Clock) -> None:
         """Joins each clock into one of `target`, of which none is named twice."""
@@ -100,34 +100,34 @@ class Clocks:
     def as_nodes(self, clock: Clock, warps: Array) -> Array:
         """Clocks of these warps' clusters, wholly in the graph."""
         rows = clock.rows.swapaxes(0, 1).reshape(-1, *clock.rows.shape[2:])
-        owners, ranks, agents = where = np.nonzero(rows)
+        owners, ranks, columns = where = np.nonzero(rows)
         blocks = self.cluster_start[warps[owners % len(warps)]] + ranks
-        authors = self.timeline.author(blocks, agents, ALL_LANES)
-        return self.graph.extend(clock.nodes, owners, authors, rows[where])
+        agents = self.timeline.agent(blocks, columns, ALL_LANES)
+        return self.graph.extend(clock.nodes, owners, agents, rows[where])
 
-    def with_entries(self, nodes: Array, authors: Array, ticks: Array, planes: int = 0) -> Array:
-        """Adds a row of entries to each node, in the plain planes or in the first so many."""
+    def with_entries(self, nodes: Array, agents: Array, ticks: Array, proxies: int = 0) -> Array:
+        """Adds a row of entries to each node, in the plain proxies or in the first so many."""
         owners, _ = where = np.nonzero(ticks)
-        planes, count = planes or self.plain.stop, nodes.shape[1]
-        owners = (np.arange(planes)[:, None] * count + owners).ravel()
-        entries = (np.concatenate([each[where]] * planes) for each in (authors, ticks))
+        proxies, count = proxies or self.unfenced.stop, nodes.shape[1]
+        owners = (np.arange(proxies)[:, None] * count + owners).ravel()
+        entries = (np.concatenate([each[where]] * proxies) for each in (agents, ticks))
         return self.graph.extend(nodes, owners, *entries)
 
-    def authors(self, ids: Array) -> Array:
+    def agents(self, ids: Array) -> Array:
         """A group's accesses share one array, which listed reads keep alive."""
         if ids is not self._last_ids:
-            self._last_ids, self._last_authors = ids, self.threads.take(ids)
-        return self._last_authors
+            self._last_ids, self._last_agents = ids, self.threads.take(ids)
+        return self._last_agents
 
-    def work_authors(self, feature: str, ids: Array) -> Array:
-        agents = self.timeline.first_agent[feature] + self.own[ids >> 5]
-        return self.timeline.author(self.block[ids >> 5], agents, ids & 31)
+    def work_agents(self, feature: str, ids: Array) -> Array:
+        columns = self.timeline.first_column[feature] + self.own[ids >> 5]
+        return self.timeline.agent(self.block[ids >> 5], columns, ids & 31)
 
-    def async_authors(self, feature: str, ids: Array) -> Array:
+    def async_agents(self, feature: str, ids: Array) -> Array:
         """For work that the lanes are about to issue."""
         if feature in self.issued:
             self.issued[feature][ids] = self.timeline.now + 1
-        return ASYNC | self.work_authors(feature, ids)
+        return ASYNC | self.work_agents(feature, ids)
 
     def wait_for_work(self, feature: str, lanes: Lanes, ticks: Array) -> None:
         """Each lane has waited for its own work up to its tick."""
@@ -141,12 +141,12 @@ class Clocks:
             common, self.all_waited[feature][warps]
         )
         if len(ahead := ids[ticks > common[lanes.warp_index]]):
-            authors, ticks = self.work_authors(feature, ahead)[:, None], waited[ahead, None]
-            self.learn_nodes(ahead, self.with_entries(self.empty(len(ahead)).nodes, authors, ticks))
+            agents, ticks = self.work_agents(feature, ahead)[:, None], waited[ahead, None]
+            self.learn_nodes(ahead, self.with_entries(self.empty(len(ahead)).nodes, agents, ticks))
 
     def wait_for_wgmmas(self, warps: Array, ticks: Array) -> None:
-        if first := self.timeline.first_agent.get("wgmma"):
-            at = warps, OVER, self.rank[warps], first + self.own[warps]
+        if first := self.timeline.first_column.get("wgmma"):
+            at = warps, COMPLETED, self.rank[warps], first + self.own[warps]
             self.rows[at] = np.maximum(self.rows[at], ticks)
 
     def wait_for_prerequisites(self, ids: Array) -> None:
@@ -154,34 +154,34 @@ class Clocks:
         if self._prerequisites is None:
             timeline = self.timeline
             epoch = np.array([[timeline.prerequisites_done]])
-            entry = epoch & timeline.author_mask, timeline.tick_of(epoch)
+            entry = epoch & timeline.agent_mask, timeline.tick_of(epoch)
             self._prerequisites = self.with_entries(self.empty(1).nodes, *entry)
         self.learn_nodes(ids, self._prerequisites.repeat(len(ids), axis=1))
 
     def may_overlap_prerequisites(self, ids: Array) -> Array:
         """Which lanes do not yet follow any thread's `griddepcontrol.wait`."""
         epochs = np.full(len(ids), self.timeline.prerequisites_done)
-        return ~self.graph.covers(self.nodes[self.timeline.visible, ids], epochs)
+        return ~self.graph.covers(self.nodes[self.timeline.generic_proxy, ids], epochs)
 
     def _add_own(self, rows: Array, index: Array, warps: Array) -> None:
         """Enters all that the lanes of these warps have done, or waited for."""
         ranks, own = self.rank[warps], self.own[warps]
-        rows[index, self.plain, ranks, own] = self.timeline.now
+        rows[index, self.unfenced, ranks, own] = self.timeline.now
         for feature, ticks in self.all_waited.items():
-            at = index, self.plain, ranks, self.timeline.first_agent[feature] + own
+            at = index, self.unfenced, ranks, self.timeline.first_column[feature] + own
             rows[at] = np.maximum(rows[at], ticks[warps, None])
 
     def lane_nodes(self, nodes: Array, ids: Array, itself: bool = True) -> Array:
         """Adds what each lane knows that is in neither its row nor its node."""
-        authors = [self.work_authors(feature, ids)[:, None] for feature in self.waited]
+        agents = [self.work_agents(feature, ids)[:, None] for feature in self.waited]
         ticks = [waited[ids, None] for waited in self.waited.values()]
-        if self.met is not None:
-            authors.append(self.threads[ids & -32, None] + _LANES)
-            ticks.append(self.met[ids])
+        if self.lane_syncs is not None:
+            agents.append(self.threads[ids & -32, None] + _LANES)
+            ticks.append(self.lane_syncs[ids])
         if itself:
-            authors.append(self.threads[ids, None])
+            agents.append(self.threads[ids, None])
             ticks.append(np.full((len(ids), 1), self.timeline.now))
-        return self.with_entries(nodes, np.hstack(authors), np.hstack(ticks)) if ticks else nodes
+        return self.with_entries(nodes, np.hstack(agents), np.hstack(ticks)) if ticks else nodes
 
     def snapshot(self, ids: Array, itself: bool = True) -> Array:
         """Each lane's clock, wholly in the graph."""
@@ -191,7 +191,7 @@ class Clocks:
 
     def _warp_nodes(self, warps: Array) -> Array:
         nodes = self.nodes[:, warps << 5]
-        if len(at := np.flatnonzero(self.uneven[warps])):
+        if len(at := np.flatnonzero(self.divergent[warps])):
             ids = (warps[at, None] << 5 | _LANES).ravel()
             nodes[:, at] = self.graph.reduce(self.nodes[:, ids], np.arange(0, len(ids), 32))
         return nodes
@@ -226,35 +226,37 @@ class Clocks:
             nodes = self.as_nodes(Clock(rows * (rows > self.rows[warps]), nodes), warps)
         if nodes.any():
             self.nodes[:, ids] = self.graph.join(self.nodes[:, ids], nodes.repeat(counts, axis=1))
-            self.uneven[warps[counts < self.width[warps]]] = True
+            self.divergent[warps[counts < self.width[warps]]] = True
 
     def learn_nodes(self, ids: Array, nodes: Array) -> None:
         self.nodes[:, ids] = self.graph.join(self.nodes[:, ids], nodes)
-        self.uneven[ids >> 5] = True
+        self.divergent[ids >> 5] = True
 
     def sync_warps(self, warps: Array) -> None:
         self._add_own(self.rows, warps, warps)
         if fences := self.batch.existing(Fences):
-            fences.meet_whole(warps, 1)
-        if self.graph.size > 1 and len(warps := warps[self.uneven[warps]]):
+            fences.sync_whole(warps, 1)
+        if self.graph.size > 1 and len(warps := warps[self.divergent[warps]]):
             by_warp = self.nodes.reshape(len(self.nodes), -1, 32)
-            by_warp[:, warps], self.uneven[warps] = self._warp_nodes(warps)[:, :, None], False
+            by_warp[:, warps], self.divergent[warps] = self._warp_nodes(warps)[:, :, None], False
 
     def sync_lanes(self, ids: Array, masks: Array) -> None:
         """A barrier among the lanes of a warp that give the same mask."""
-        if self.met is None:
-            self.met = np.zeros((self.batch.size, 32), np.int32)
+        if self.lane_syncs is None:
+            self.lane_syncs = np.zeros((self.batch.size, 32), np.int32)
         keys = ids >> 5 << 32 | masks
         order = np.argsort(keys, kind="stable")
         ids, starts = ids[order], run_starts(keys[order])
-        counts, met, self.met = lengths(starts, len(ids)), self.met, None
+        counts, lane_syncs, self.lane_syncs = lengths(starts, len(ids)), self.lane_syncs, None
         nodes = self.graph.reduce(self.lane_nodes(self.nodes[:, ids], ids, itself=False), starts)
         self.learn_nodes(ids, nodes.repeat(counts, axis=1))
         named = (masks[order[starts], None] >> _LANES & 1) * self.timeline.now
-        met[ids] = np.maximum(np.maximum.reduceat(met[ids], starts), named).repeat(counts, axis=0)
-        self.met = met
+        lane_syncs[ids] = np.maximum(np.maximum.reduceat(lane_syncs[ids], starts), named).repeat(
+            counts, axis=0
+        )
+        self.lane_syncs = lane_syncs
         if fences := self.batch.existing(Fences):
-            fences.meet(ids, starts)
+            fences.sync(ids, starts)
 
     def of_blocks(self, blocks: Array) -> Clock:
         """All that any thread of each block knows or has done."""
@@ -271,46 +273,46 @@ class Clocks:
         self.rows.reshape(count, -1, *rows.shape[1:])[blocks] = rows[:, None]
         if self.graph.size > 1:
             self.nodes.reshape(len(nodes), count, -1)[:, blocks] = nodes[:, :, None]
-            self.uneven.reshape(count, -1)[blocks] = False
+            self.divergent.reshape(count, -1)[blocks] = False
         if fences := self.batch.existing(Fences):
-            fences.meet_whole(blocks, timeline.warps)
+            fences.sync_whole(blocks, timeline.warps)
         if self.cluster_size == 1:
             self.barriers[blocks] = (timeline.now + 1 << timeline.tick_shift) - 1
             self.settled = int(self.barriers[self.batch.running > 0].min())
 
     def proxy_fence(self, lanes: Lanes, spaces: tuple[str, ...]) -> None:
-        visible, whole = (
-            self.timeline.visible,
+        generic, whole = (
+            self.timeline.generic_proxy,
             lanes.present == self.batch.everyone.present[lanes.warps],
         )
         warps, alone = lanes.warps[whole], lanes.ids[~whole[lanes.warp_index]]
         self._add_own(rows := self.rows[warps], np.arange(len(warps)), warps)
-        for plane in (self.timeline.fenced[space] for space in spaces):
-            self.rows[warps, plane] = np.maximum(self.rows[warps, plane], rows[:, visible])
+        for proxy in (self.timeline.async_proxies[space] for space in spaces):
+            self.rows[warps, proxy] = np.maximum(self.rows[warps, proxy], rows[:, generic])
             if self.graph.size > 1:
-                self.nodes[plane, lanes.ids] = self.nodes[visible, lanes.ids]
+                self.nodes[proxy, lanes.ids] = self.nodes[generic, lanes.ids]
         if len(alone):
-            nodes = self.snapshot(alone)[visible]
+            nodes = self.snapshot(alone)[generic]
             for space in spaces:
-                self.nodes[self.timeline.fenced[space], alone] = nodes
-            self.uneven[alone >> 5] = True
+                self.nodes[self.timeline.async_proxies[space], alone] = nodes
+            self.divergent[alone >> 5] = True
 
     def covers(
-        self, clock: Clock, index: Array, warps: Array, epochs: Array, planes: Array | int
+        self, clock: Clock, index: Array, warps: Array, epochs: Array, proxies: Array | int
     ) -> Array:
         """Whether the clocks at `index`, which are of these warps' clusters, have the epochs."""
-        ordered = self._in_rows(clock.rows, index, warps, epochs, planes)
-        return self._or_in_graph(ordered, clock.nodes[planes, index], epochs)
+        ordered = self._in_rows(clock.rows, index, warps, epochs, proxies)
+        return self._or_in_graph(ordered, clock.nodes[proxies, index], epochs)
 
     def _in_rows(
-        self, rows: Array, index: Array, warps: Array, epochs: Array, planes: Array | int
+        self, rows: Array, index: Array, warps: Array, epochs: Array, proxies: Array | int
     ) -> Array:
         timeline = self.timeline
         rank = timeline.block_of(epochs) - self.cluster_start.take(warps)
         near = rank.view(np.uint64) < self.cluster_size
-        row = (index * timeline.planes + planes) * self.cluster_size + rank * near
-        agent = np.minimum(timeline.agent_of(epochs), timeline.agents - 1)
-        ticks = rows.take(row * timeline.agents + agent)
+        row = (index * timeline.proxies + proxies) * self.cluster_size + rank * near
+        column = np.minimum(timeline.column_of(epochs), timeline.columns - 1)
+        ticks = rows.take(row * timeline.columns + column)
         return np.asarray(near & (ticks >= timeline.tick_of(epochs)))
 
     def _or_in_graph(self, ordered: Array, nodes: Array, epochs: Array) -> Array:
@@ -318,14 +320,14 @@ class Clocks:
             ordered[at] = self.graph.covers(nodes[at], epochs[at])
         return ordered
 
-    def _plane_of(self, epochs: Array) -> Array | int:
-        if not self.timeline.visible:
-            return OVER
+    def _proxy_of(self, epochs: Array) -> Array | int:
+        if not self.timeline.generic_proxy:
+            return COMPLETED
         return np.asarray((epochs < ASYNC) & (self.timeline.operation_of(epochs) != LOAD), int)
 
-    def precede(self, epochs: Array, ids: Array, plane: int | None = None) -> Array:
+    def precede(self, epochs: Array, ids: Array, proxy: int | None = None) -> Array:
         """Whether each epoch happens before what the lane beside it does now."""
-        return self._by_runs(partial(self._precede, plane=plane), epochs, ids)
+        return self._by_runs(partial(self._precede, proxy=proxy), epochs, ids)
 
     def _by_runs(self, precede: Precede, epochs: Array, ids: Array) -> Array:
         """Asks once for each run of a tile's cells, and for each warp that has read wgmma's B."""
@@ -336,7 +338,7 @@ class Clocks:
             np.append(True, (epochs[1:] != epochs[:-1]) | (ids[1:] != ids[:-1]))
         )
         epochs, ids = epochs.take(starts), ids.take(starts)
-        warp = timeline.agent_of(epochs) - timeline.first_agent.get("wgmma", _NEVER)
+        warp = timeline.column_of(epochs) - timeline.first_column.get("wgmma", _NEVER)
         shared = (warp >= 0) & (warp < timeline.warps) & (epochs & 31 == WARPGROUP_LANE)
         if shared.any():
             four = epochs[:, None] + shared[:, None] * (_LANES[:4] << LANE_BITS)
@@ -345,20 +347,20 @@ class Clocks:
             ordered = precede(epochs, ids)
         return np.asarray(ordered).repeat(lengths(starts, count))
 
-    def _precede(self, epochs: Array, ids: Array, plane: int | None) -> Array:
+    def _precede(self, epochs: Array, ids: Array, proxy: int | None) -> Array:
         timeline, warps = self.timeline, ids >> 5
-        planes = self._plane_of(epochs) if plane is None else plane
-        ordered = self._in_rows(self.rows, warps, warps, epochs, planes)
+        proxies = self._proxy_of(epochs) if proxy is None else proxy
+        ordered = self._in_rows(self.rows, warps, warps, epochs, proxies)
         if ordered.all():
             return ordered
-        if plane is None or plane <= timeline.visible:
-            authors, ticks = epochs & timeline.author_mask, timeline.tick_of(epochs)
-            ordered |= authors == (own := self.threads.take(ids))
-            if self.met is not None:
-                ordered |= (authors ^ own < 32) & (self.met[ids, epochs & 31] >= ticks)
+        if proxy is None or proxy <= timeline.generic_proxy:
+            agents, ticks = epochs & timeline.agent_mask, timeline.tick_of(epochs)
+            ordered |= agents == (own := self.threads.take(ids))
+            if self.lane_syncs is not None:
+                ordered |= (agents ^ own < 32) & (self.lane_syncs[ids, epochs & 31] >= ticks)
             for feature, waited in self.waited.items():
-                ordered |= (authors == self.work_authors(feature, ids)) & (waited[ids] >= ticks)
-        return self._or_in_graph(ordered, self.nodes[planes, ids], epochs)
+                ordered |= (agents == self.work_agents(feature, ids)) & (waited[ids] >= ticks)
+        return self._or_in_graph(ordered, self.nodes[proxies, ids], epochs)
 
     def precede_all(self, ids: Array) -> Precede:
         """A `precede` that knows only what all of a block's lanes among `ids` do."""
@@ -371,6 +373,6 @@ class Clocks:
 
         def precede(epochs: Array, lanes: Array) -> Array:
             index = blocks[starts].searchsorted(self.batch.block_of[lanes])
-            return self.covers(common, index, lanes >> 5, epochs, self._plane_of(epochs))
+            return self.covers(common, index, lanes >> 5, epochs, self._proxy_of(epochs))
 
         return partial(self._by_runs, precede)

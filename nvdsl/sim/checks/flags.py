@@ -22,14 +22,14 @@ if TYPE_CHECKING:
 
 
 class NodeMap(dict[int, bytes]):
-    """A node for each plane, by an integer key. Lists would keep the cycle collector busy."""
+    """A node for each proxy, by an integer key. Lists would keep the cycle collector busy."""
 
-    def fetch(self, keys: Array, planes: int) -> Array:
+    def fetch(self, keys: Array, proxies: int) -> Array:
         if not self:
-            return np.zeros((planes, len(keys)), np.int32)
+            return np.zeros((proxies, len(keys)), np.int32)
         keys, index = np.unique(keys, return_inverse=True)
-        found = b"".join(map(self.get, keys.tolist(), repeat(bytes(4 * planes))))
-        return np.frombuffer(found, np.int32).reshape(-1, planes).T[:, index]
+        found = b"".join(map(self.get, keys.tolist(), repeat(bytes(4 * proxies))))
+        return np.frombuffer(found, np.int32).reshape(-1, proxies).T[:, index]
 
     def store(self, keys: Array, nodes: Array) -> None:
         at = np.flatnonzero(nodes.any(axis=0))
@@ -37,16 +37,16 @@ class NodeMap(dict[int, bytes]):
         self.update(zip(keys[at].tolist(), rows.ravel().tolist(), strict=True))
 
 
-def no_halves(timeline: Timeline, count: int) -> Array:
+def empty_patterns(timeline: Timeline, count: int) -> Array:
     """Room for what so many barriers pass on of `Fences`."""
-    return np.zeros((2 * len(timeline.levels) * timeline.planes, count), np.int32)
+    return np.zeros((2 * len(timeline.levels) * timeline.proxies, count), np.int32)
 
 
 class Fences:
-    """The halves of patterns that a batch's threads have begun, for each level of scope.
+    """The patterns of patterns that a batch's threads have begun, for each level of scope.
 
     The manual keeps a pattern within one thread. CUDA's samples put a barrier between the fence and
-    another thread's access to the flag, so barriers pass the halves on.
+    another thread's access to the flag, so barriers pass the patterns on.
     """
 
     def __init__(self, batch: Batch) -> None:
@@ -54,16 +54,16 @@ class Fences:
         self.levels = levels = clocks.timeline.levels
         self.can_acquire = "acquiring fence" in batch.launch.kernel.features
         #: The clock and the tick of the last releasing fence, and what a fence would acquire.
-        self.halves = no_halves(clocks.timeline, batch.size)
-        tables = self.halves.reshape(2, len(levels), *clocks.nodes.shape)
+        self.patterns = empty_patterns(clocks.timeline, batch.size)
+        tables = self.patterns.reshape(2, len(levels), *clocks.nodes.shape)
         self.released, self.observed = (dict(zip(levels, each, strict=True)) for each in tables)
         self.ticks = {level: np.zeros(batch.size, int) for level in levels}
-        #: The warps with halves that the rest of their block may lack.
+        #: The warps with patterns that the rest of their block may lack.
         self.ahead = np.zeros(batch.size >> 5, bool)
         #: The same for patterns of two accesses to one location. By its memory and the level, and
         #: then by the location and the thread.
-        self.releases: defaultdict[tuple[Flags, int], NodeMap] = defaultdict(NodeMap)
-        self.reads: defaultdict[tuple[Flags, int], NodeMap] = defaultdict(NodeMap)
+        self.releases: defaultdict[tuple[ReleaseSequences, int], NodeMap] = defaultdict(NodeMap)
+        self.reads: defaultdict[tuple[ReleaseSequences, int], NodeMap] = defaultdict(NodeMap)
 
     def fence(self, ids: Array, scope: int, releases: bool, acquires: bool) -> None:
         clocks, levels = self.clocks, [level for level in self.levels if level <= scope]
@@ -77,29 +77,29 @@ class Fences:
             self.ahead[ids >> 5] = True
 
     def publish(self, ids: Array, starts: Array, scope: int = CTA) -> Array:
-        """The halves of each run of lanes, joined, as far as they hold throughout the scope."""
+        """The patterns of each run of lanes, joined, as far as they hold throughout the scope."""
         released = [self.fenced(ids, level) * (level >= scope) for level in self.levels]
         observed = [self.observed[level][:, ids] * (level >= scope) for level in self.levels]
         return self.clocks.graph.reduce(np.concatenate(released + observed), starts)
 
-    def learn(self, ids: Array, halves: Array) -> None:
-        if halves.any():
-            self.halves[:, ids] = self.clocks.graph.join(self.halves[:, ids], halves)
+    def learn(self, ids: Array, patterns: Array) -> None:
+        if patterns.any():
+            self.patterns[:, ids] = self.clocks.graph.join(self.patterns[:, ids], patterns)
             self.ahead[ids >> 5] = True
 
-    def meet(self, ids: Array, starts: Array) -> None:
+    def sync(self, ids: Array, starts: Array) -> None:
         """A barrier for each run of lanes."""
         counts = lengths(starts, len(ids))
-        self.halves[:, ids] = self.publish(ids, starts).repeat(counts, axis=1)
+        self.patterns[:, ids] = self.publish(ids, starts).repeat(counts, axis=1)
         for ticks in self.ticks.values():
             ticks[ids] = 0
 
-    def meet_whole(self, units: Array, warps: int) -> None:
+    def sync_whole(self, units: Array, warps: int) -> None:
         """A barrier for each of these warps or blocks, which have so many warps."""
         ahead, width = self.ahead.reshape(-1, warps), 32 * warps
         if len(units := units[ahead[units].any(axis=1)]):
             ids = (units[:, None] * width + np.arange(width)).ravel()
-            self.meet(ids, np.arange(0, len(ids), width))
+            self.sync(ids, np.arange(0, len(ids), width))
             ahead[units] = warps < self.clocks.timeline.warps
 
     def _level(self, scope: int) -> int | None:
@@ -109,8 +109,8 @@ class Fences:
         """Each lane's clock at its last releasing fence of at least that scope."""
         if (level := self._level(scope)) is None:
             return np.zeros_like(self.clocks.nodes[:, ids])
-        authors, ticks = self.clocks.threads[ids, None], self.ticks[level][ids, None]
-        return self.clocks.with_entries(self.released[level][:, ids], authors, ticks)
+        agents, ticks = self.clocks.threads[ids, None], self.ticks[level][ids, None]
+        return self.clocks.with_entries(self.released[level][:, ids], agents, ticks)
 
     def observe(self, ids: Array, nodes: Array, scope: int) -> None:
         """The lanes will learn these at an acquiring fence of at least that scope."""
@@ -120,7 +120,7 @@ class Fences:
             self.ahead[ids >> 5] = True
 
 
-class Flags:
+class ReleaseSequences:
     """The release sequences in one segment of memory, each of which has a number."""
 
     def __init__(self) -> None:
@@ -146,10 +146,10 @@ class Flags:
     ) -> None:
         """A strong load, or the read of an `atom`, whose lanes take turns in the order given."""
         fences, clocks, graph = batch.unit(Fences), batch.clocks, batch.clocks.graph
-        own, planes = offsets * batch.size + ids, len(clocks.nodes)
+        own, proxies = offsets * batch.size + ids, len(clocks.nodes)
         for level in fences.levels:
             keys = self._keys(batch, ids, sequences, level)
-            seen = self.heads[level].fetch(keys, planes)
+            seen = self.heads[level].fetch(keys, proxies)
             if access.returns:
                 added = self._released(fences, ids, own, access, level)
                 if added.any():
@@ -159,7 +159,7 @@ class Flags:
                     before[:, starts] = seen[:, order[starts]]
                     seen[:, order] = graph.scan(before, starts)
             reads = fences.reads[self, level]
-            seen = graph.join(seen, reads.fetch(own, planes))
+            seen = graph.join(seen, reads.fetch(own, proxies))
             if not seen.any():
                 continue
             # A vector atomic names each lane several times.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nvdsl.sim.checks.causality import spans
+from nvdsl.sim.checks.causality import index_ranges
 from nvdsl.sim.checks.clocks import Precede
 from nvdsl.sim.checks.ordering import Timeline
 from nvdsl.sim.engine.lanes import lengths, run_starts
@@ -21,7 +21,7 @@ BUDGET = 1 << 21
 _PAIRS_AT_ONCE = 1 << 18
 #: Takes earlier epochs, and beside each the position of a new access to its cell. One access's
 #: epochs come together, oldest first. Says which of them are faults.
-Judge = Callable[[Array, Array, Precede], Array]
+FaultTest = Callable[[Array, Array, Precede], Array]
 
 
 def _by_cell(parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
@@ -35,10 +35,10 @@ def _by_cell(parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
 class History:
     """Sorted runs that are merged as they grow, so that a search costs little at any size."""
 
-    def __init__(self, timeline: Timeline, matter: Callable[[Array, Array], Array]) -> None:
+    def __init__(self, timeline: Timeline, is_live: Callable[[Array, Array], Array]) -> None:
         self.timeline = timeline
         #: Says which epochs of these cells a later access could still race with.
-        self.matter = matter
+        self.is_live = is_live
         self.pending: list[tuple[Array, Array]] = []
         self.runs: list[tuple[Array, Array]] = []
         self.unsorted, self.limit, self.settled = 0, BUDGET, 0
@@ -81,7 +81,7 @@ class History:
             parts.insert(0, self.runs.pop())
             size += len(parts[0][0])
         for index, (cells, epochs) in enumerate(parts):
-            at = np.flatnonzero(self.matter(cells, epochs))
+            at = np.flatnonzero(self.is_live(cells, epochs))
             parts[index] = cells.take(at), epochs.take(at)
         cells, epochs = _by_cell(parts)
         if len(cells) > self.limit:
@@ -92,14 +92,14 @@ class History:
             self.occupied[cells] = True
 
     def _thinned(self, cells: Array, epochs: Array) -> tuple[Array, Array]:
-        """Keeps each author's last access of each kind.
+        """Keeps each agent's last access of each kind.
 
-        Without flags, nothing ever follows a block that has exited, so all those are one author.
+        Without flags, nothing ever follows a block that has exited, so all those are one agent.
         """
         timeline = self.timeline
         keys = epochs & (1 << timeline.tick_shift) - 1
         if not timeline.levels:
-            keys |= timeline.author_mask * timeline.exited[timeline.block_of(epochs)]
+            keys |= timeline.agent_mask * timeline.exited[timeline.block_of(epochs)]
         starts = run_starts(cells)
         keys |= np.arange(len(starts)).repeat(lengths(starts, len(cells))) << timeline.tick_shift
         order = np.argsort(keys)
@@ -117,13 +117,13 @@ class History:
         cells = cells[run_starts(cells)]
         for keys, epochs in self.runs:
             starts = keys.searchsorted(cells)
-            at = spans(starts, keys.searchsorted(cells, "right") - starts)
-            at = at[self.matter(keys.take(at), epochs.take(at))]
+            at = index_ranges(starts, keys.searchsorted(cells, "right") - starts)
+            at = at[self.is_live(keys.take(at), epochs.take(at))]
             parts.append((keys.take(at), epochs.take(at)))
         return parts[0] if len(parts) == 1 else _by_cell(parts)
 
     def faults(
-        self, clocks: Clocks, cells: Array, ids: Array, judge: Judge
+        self, clocks: Clocks, cells: Array, ids: Array, is_fault: FaultTest
     ) -> Iterator[tuple[Array, Array]]:
         """Pairs each new access with the earlier ones to its cell. Gives those that are faults."""
         if not self or not len(at := np.flatnonzero(self.has(cells))) or not self.runs:
@@ -137,9 +137,9 @@ class History:
                 for part in np.split(
                     which, run_starts(counts[which].cumsum() // _PAIRS_AT_ONCE)[1:]
                 ):
-                    earlier = epochs.take(spans(starts[part], counts[part]))
+                    earlier = epochs.take(index_ranges(starts[part], counts[part]))
                     part = part.repeat(counts[part])
-                    if (bad := judge(earlier, at.take(part), precede)).any():
+                    if (bad := is_fault(earlier, at.take(part), precede)).any():
                         yield part[bad], earlier[bad]
 
         suspects = np.arange(len(at))

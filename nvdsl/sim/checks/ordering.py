@@ -1,9 +1,9 @@
 """The terms of PTX's memory consistency model (chapter 8 of its manual), and a launch's clock.
 
-Every access gets an epoch: an integer that packs its agent, the tick of the clock, its scope and
-its operation. An agent is a warp or a source of asynchronous work: a warp's `cp.async` copies, its
+Every access gets an epoch: an integer that packs its column, the tick of the clock, its scope and
+its operation. An column is a warp or a source of asynchronous work: a warp's `cp.async` copies, its
 bulk stores or its wgmmas, or the copies that complete on an mbarrier. With a block and a lane, an
-agent makes an author.
+column makes an agent.
 """
 
 from __future__ import annotations
@@ -27,10 +27,10 @@ ALL_LANES = 32
 #: In an epoch of a wgmma, the lane that stands for this warp and the next three.
 WARPGROUP_LANE = 1
 LANE_BITS = 6
-#: The first plane of a clock: reads and copies that are over. See `Timeline.visible`.
-OVER = 0
-#: So many mbarriers of a block have a column in the clocks, and the others an agent for each 32.
-_MBARRIER_COLUMNS, _MBARRIER_AGENTS = 16, 32
+#: The first proxy of a clock: reads and copies that are over. See `Timeline.generic_proxy`.
+COMPLETED = 0
+#: So many mbarriers of a block have a column in the clocks, and the others an column for each 32.
+_MBARRIER_DENSE_COLUMNS, _MBARRIER_SPARSE_COLUMNS = 16, 32
 
 
 class Access(NamedTuple):
@@ -41,8 +41,8 @@ class Access(NamedTuple):
     releases: bool = False
     #: An `atom`, and not a `red`.
     returns: bool = False
-    #: For asynchronous work, its authors. The lanes are then those that issued it.
-    authors: Array | None = None
+    #: For asynchronous work, its agents. The lanes are then those that issued it.
+    agents: Array | None = None
     #: By TMA or wgmma, which follow threads' writes only after a proxy fence.
     async_proxy: bool = False
     #: By each warp of the lane's warpgroup, as wgmma's B is.
@@ -56,7 +56,7 @@ class Epochs(NamedTuple):
 
     tick: Array
     block: Array
-    agent: Array
+    column: Array
     lane: Array
 
 
@@ -70,28 +70,30 @@ class Timeline:
         #: The instruction of each tick. Tick 0 is before the launch, and blocks start at tick 1.
         self.sites = [start, start]
         self.exited = np.zeros(blocks, bool)
-        #: The agent whose only event is the start of its block.
-        self.start_agent = warps
-        self.agents = warps + 1
-        self.first_agent: dict[str, int] = {}
+        #: The column whose only event is the start of its block.
+        self.start_column = warps
+        self.columns = warps + 1
+        self.first_column: dict[str, int] = {}
         for feature in ("cp.async", "bulk read", "bulk write", "wgmma", "mbarrier"):
             if feature in features:
-                self.first_agent[feature] = self.agents
-                self.agents += _MBARRIER_COLUMNS + 1 if feature == "mbarrier" else warps
-        self.block_shift = LANE_BITS + (self.agents + _MBARRIER_AGENTS).bit_length()
+                self.first_column[feature] = self.columns
+                self.columns += _MBARRIER_DENSE_COLUMNS + 1 if feature == "mbarrier" else warps
+        self.block_shift = LANE_BITS + (self.columns + _MBARRIER_SPARSE_COLUMNS).bit_length()
         self.strength_shift = self.block_shift + blocks.bit_length()
         self.tick_shift = self.strength_shift + 4
-        self.author_mask = (1 << self.strength_shift) - 1
+        self.agent_mask = (1 << self.strength_shift) - 1
         #: An epoch that no access has. It stands for the end of the kernels that this one overlaps.
-        self.prerequisites_done = 2 << self.tick_shift | int(self.author(0, self.start_agent, 1))
+        self.prerequisites_done = 2 << self.tick_shift | int(self.agent(0, self.start_column, 1))
 
-        #: The plane of threads' writes that are visible. Arrivals that are relaxed, or too narrow
-        #: in scope, pass on the first plane alone: CUTLASS frees a stage with one.
-        self.visible = int(cluster_size > 1 or "relaxed barrier" in features)
-        #: By state space, the plane of the writes that have also passed a proxy fence.
+        #: The proxy of threads' writes that are visible. Arrivals that are relaxed, or too narrow
+        #: in scope, pass on the first proxy alone: CUTLASS frees a stage with one.
+        self.generic_proxy = int(cluster_size > 1 or "relaxed barrier" in features)
+        #: By state space, the proxy of the writes that have also passed a proxy fence.
         fenced = [space for space in ("shared", "global") if f"{space} proxy fence" in features]
-        self.fenced = {space: plane for plane, space in enumerate(fenced, self.visible + 1)}
-        self.planes = self.visible + 1 + len(fenced)
+        self.async_proxies = {
+            space: proxy for proxy, space in enumerate(fenced, self.generic_proxy + 1)
+        }
+        self.proxies = self.generic_proxy + 1 + len(fenced)
 
         def scopes(*uses: str) -> list[int]:
             found = (SCOPES[s] for s in SCOPES for use in uses if f"{use} {s}" in features)
@@ -110,28 +112,28 @@ class Timeline:
     def now(self) -> int:
         return len(self.sites) - 1
 
-    def author(self, block: Array | int, agent: Array | int, lane: Array | int) -> Array:
-        return np.asarray(block << self.block_shift | agent << LANE_BITS | lane)
+    def agent(self, block: Array | int, column: Array | int, lane: Array | int) -> Array:
+        return np.asarray(block << self.block_shift | column << LANE_BITS | lane)
 
-    def moment(self, operation: int, strength: int = WEAK) -> int:
-        """An epoch of this tick, without its author."""
+    def timestamp(self, operation: int, strength: int = WEAK) -> int:
+        """An epoch of this tick, without its agent."""
         return self.now << self.tick_shift | (operation << 2 | strength) << self.strength_shift
 
-    def epoch(self, authors: Array, operation: int = LOAD) -> Array:
-        return authors | self.moment(operation)
+    def epoch(self, agents: Array, operation: int = LOAD) -> Array:
+        return agents | self.timestamp(operation)
 
     def unpack(self, epochs: Array) -> Epochs:
         return Epochs(
-            self.tick_of(epochs), self.block_of(epochs), self.agent_of(epochs), epochs & 31
+            self.tick_of(epochs), self.block_of(epochs), self.column_of(epochs), epochs & 31
         )
 
     def tick_of(self, epochs: Array) -> Array:
         return (epochs & ASYNC - 1) >> self.tick_shift
 
     def block_of(self, epochs: Array) -> Array:
-        return (epochs & self.author_mask) >> self.block_shift
+        return (epochs & self.agent_mask) >> self.block_shift
 
-    def agent_of(self, epochs: Array) -> Array:
+    def column_of(self, epochs: Array) -> Array:
         return (epochs & (1 << self.block_shift) - 1) >> LANE_BITS
 
     def strength_of(self, epochs: Array) -> Array:
@@ -153,24 +155,24 @@ class Timeline:
         size = self.cluster_size
         return np.asarray(CTA + (one != other) + (one // size != other // size))
 
-    def feature_of(self, agent: int) -> str:
-        """The kind of asynchronous work that an agent does; empty for a warp."""
+    def feature_of(self, column: int) -> str:
+        """The kind of asynchronous work that an column does; empty for a warp."""
         return next(
-            (name for name, first in reversed(self.first_agent.items()) if agent >= first), ""
+            (name for name, first in reversed(self.first_column.items()) if column >= first), ""
         )
 
     def is_generic_proxy(self, epochs: Array) -> Array:
         """Whether each access was a thread's own, or its `cp.async`."""
         generic = (epochs > 0) & (epochs < ASYNC)
-        if first := self.first_agent.get("cp.async"):
-            agent = self.agent_of(epochs)
-            generic |= (agent >= first) & (agent < first + self.warps)
+        if first := self.first_column.get("cp.async"):
+            column = self.column_of(epochs)
+            generic |= (column >= first) & (column < first + self.warps)
         return np.asarray(generic)
 
-    def mbarrier_author(self, block: int, number: int) -> int:
+    def mbarrier_agent(self, block: int, number: int) -> int:
         """For the copies that complete on one of a block's mbarriers."""
-        agent, lane = number, 0
-        if number >= _MBARRIER_COLUMNS:
-            agent, lane = divmod(number - _MBARRIER_COLUMNS, 32)
-            agent = _MBARRIER_COLUMNS + agent % _MBARRIER_AGENTS
-        return ASYNC | int(self.author(block, self.first_agent["mbarrier"] + agent, lane))
+        column, lane = number, 0
+        if number >= _MBARRIER_DENSE_COLUMNS:
+            column, lane = divmod(number - _MBARRIER_DENSE_COLUMNS, 32)
+            column = _MBARRIER_DENSE_COLUMNS + column % _MBARRIER_SPARSE_COLUMNS
+        return ASYNC | int(self.agent(block, self.first_column["mbarrier"] + column, lane))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nvdsl.errors import KernelError
-from nvdsl.sim.checks.ordering import ASYNC, LOAD, OVER
+from nvdsl.sim.checks.ordering import ASYNC, COMPLETED, LOAD
 from nvdsl.sim.ptx.scalars import Array
 from nvdsl.sim.ptx.sites import Site
 
@@ -46,22 +46,22 @@ def race_report(
 ) -> KernelError:
     """`where` is a buffer's name and a place in it. `lack` is a key of the remedies, if known."""
     launch, timeline = batch.launch, batch.launch.timeline
-    tick, block, agent, its_lane = (int(each) for each in timeline.unpack(earlier))
-    its_site, feature = timeline.sites[tick], timeline.feature_of(agent)
+    tick, block, column, its_lane = (int(each) for each in timeline.unpack(earlier))
+    its_site, feature = timeline.sites[tick], timeline.feature_of(column)
     verb = "reads" if timeline.operation_of(epoch) == LOAD else "writes"
     done = "read" if timeline.operation_of(earlier) == LOAD else "written"
     between = _BETWEEN.get(lack, "no wait" if feature else "no synchronisation")
     if feature:
         other = f"is {'' if lack else 'being '}{done} by `{its_site.opcode}`"
     else:
-        thread = launch.thread_at(agent * 32 + its_lane)
+        thread = launch.thread_at(column * 32 + its_lane)
         other = f"is {done} by thread {thread} of block {launch.block_at(block)}"
     if not lack and timeline.strength_of(epoch) and timeline.strength_of(earlier):
         lack, between = "scope", "too narrow a scope and no synchronisation"
     elif (
         not (lack or feature)
-        and timeline.visible
-        and batch.clocks.precede(np.array([earlier]), np.array([lane]), OVER)[0]
+        and timeline.generic_proxy
+        and batch.clocks.precede(np.array([earlier]), np.array([lane]), COMPLETED)[0]
     ):
         lack, between = "release", "no release and acquire"
     actor = "this thread" if epoch < ASYNC else f"`{site.opcode}`"

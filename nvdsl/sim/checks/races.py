@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nvdsl.errors import KernelError
-from nvdsl.sim.checks.benign_races import are_replicas
-from nvdsl.sim.checks.causality import spans
+from nvdsl.sim.checks.benign_races import are_benign
+from nvdsl.sim.checks.causality import index_ranges
 from nvdsl.sim.checks.clocks import Precede
-from nvdsl.sim.checks.history import History, Judge
+from nvdsl.sim.checks.history import FaultTest, History
 from nvdsl.sim.checks.ordering import ASYNC, ATOM, GPU, LOAD, RED, STORE, Access
 from nvdsl.sim.checks.race_reports import race_report
 from nvdsl.sim.checks.shadow import Shadow
@@ -38,7 +38,7 @@ _SHORT = 256
 
 
 @dataclass
-class Touch:
+class RaceCheck:
     """One instruction's accesses to one segment."""
 
     batch: Batch
@@ -56,12 +56,12 @@ class Touch:
         self.settled = self.clocks.settled if self.space == "shared" else 0
 
     def _begin(self, operation: int) -> tuple[Array, int]:
-        """The authors, and the rest of their epochs."""
-        self.operation, authors = operation, self.access.authors
+        """The agents, and the rest of their epochs."""
+        self.operation, agents = operation, self.access.agents
         if isinstance(self.segment, Allocation) and (task := self.batch.launch.task):
             self._check_streams(task, self.segment)
-        authors = self.clocks.authors(self.ids) if authors is None else authors
-        return authors, self.timeline.moment(operation, self.access.strength)
+        agents = self.clocks.agents(self.ids) if agents is None else agents
+        return agents, self.timeline.timestamp(operation, self.access.strength)
 
     def _check_streams(self, task: Task, allocation: Allocation) -> None:
         kind = Kind(self.operation != LOAD, self.access.strength == GPU, self.access.read_only)
@@ -90,12 +90,12 @@ class Touch:
         error.related += other.places(offset)
         self.batch.fault(error)
 
-    def _spread(self, authors: Array, moment: int) -> None:
+    def _spread(self, agents: Array, timestamp: int) -> None:
         """From here on there is a position for each cell."""
-        spread = self.shadow.cells(self.units, self.nbytes, self.ids, authors | moment)
+        spread = self.shadow.cells(self.units, self.nbytes, self.ids, agents | timestamp)
         self.cells, self.lanes, self.epochs = spread
         self.written = self.shadow["write"].take(self.cells)
-        if not self.timeline.first_agent:
+        if not self.timeline.first_column:
             self.shadow.strong.settle(self.settled)
 
     def note_read(self) -> tuple[Array, int]:
@@ -169,11 +169,11 @@ class Touch:
             self._check_strong(mixed, by_size=True)
         if len(doubtful := shadow.add_strong(self.cells, self.epochs)):
             self._check_strong(doubtful)
-        if self.timeline.levels and self.access.authors is None:
+        if self.timeline.levels and self.access.agents is None:
             self._synchronise()
 
     def _synchronise(self) -> None:
-        shadow, flags, timeline = self.shadow, self.shadow.flags, self.timeline
+        shadow, flags, timeline = self.shadow, self.shadow.sequences, self.timeline
         table, step = shadow["sequence"], self.nbytes // shadow.cell
         cells, epochs = self.cells[::step], self.epochs[::step]
         # A sequence passes only between accesses whose scopes include each other (section 8.9.2).
@@ -197,29 +197,27 @@ class Touch:
         if earlier.max() <= self.settled:
             return _NONE
         clocks, ids, starts = self.clocks, self.lanes, None
-        if len(ids) > _SHORT and (
-            self.access.authors is not None or self.nbytes > self.shadow.cell
-        ):
+        if len(ids) > _SHORT and (self.access.agents is not None or self.nbytes > self.shadow.cell):
             # A tile is mostly one long run of the same question.
             differs = (earlier[1:] != earlier[:-1]) | (ids[1:] != ids[:-1])
             starts = np.append(0, np.flatnonzero(differs) + 1)
             earlier, ids = earlier.take(starts), ids.take(starts)
-        own = earlier & self.timeline.author_mask == clocks.threads.take(ids)
+        own = earlier & self.timeline.agent_mask == clocks.threads.take(ids)
         if not len(at := np.flatnonzero((earlier > self.settled) & ~own)):
             return _NONE
         at = at[~clocks.precede(earlier.take(at), ids.take(at))]
         if starts is None or not len(at):
             return at
-        return spans(starts[at], lengths(starts, len(self.lanes))[at])
+        return index_ranges(starts[at], lengths(starts, len(self.lanes))[at])
 
     def _search(
-        self, history: History, judge: Judge, at: Array | None = None
+        self, history: History, is_fault: FaultTest, at: Array | None = None
     ) -> tuple[Array, Array]:
-        """The first faults that the judge finds, as positions and as the earlier epochs."""
+        """The first faults that the is_fault finds, as positions and as the earlier epochs."""
         cells, ids = (each if at is None else each[at] for each in (self.cells, self.lanes))
 
         def among(earlier: Array, positions: Array, precede: Precede) -> Array:
-            return judge(earlier, positions if at is None else at[positions], precede)
+            return is_fault(earlier, positions if at is None else at[positions], precede)
 
         for positions, earlier in history.faults(self.clocks, cells, ids, among):
             return positions if at is None else at[positions], earlier
@@ -230,7 +228,7 @@ class Touch:
             return
         if self.shadow.duplicates and not self.access.strength:
             bad = self._follow_no_duplicate(bad)
-        bad = bad[~are_replicas(self.batch, self.epochs[bad], self.written[bad], writers=_NONE)]
+        bad = bad[~are_benign(self.batch, self.epochs[bad], self.written[bad], writers=_NONE)]
         self._report(bad, self.written[bad])
 
     def _follow_no_duplicate(self, bad: Array) -> Array:
@@ -240,17 +238,17 @@ class Touch:
             return bad[~duplicates.has(self.cells[bad])]
         cells, writers = duplicates.find(self.cells[bad])
         own, theirs = (
-            cells << timeline.strength_shift | epochs & timeline.author_mask
+            cells << timeline.strength_shift | epochs & timeline.agent_mask
             for cells, epochs in ((self.cells[bad], self.epochs[bad]), (cells, writers))
         )
         bad = bad[~np.isin(own, theirs)]
 
-        def judge(earlier: Array, at: Array, precede: Precede) -> Array:
+        def is_fault(earlier: Array, at: Array, precede: Precede) -> Array:
             starts = run_starts(at)
             followed = np.logical_or.reduceat(precede(earlier, self.lanes[at]), starts)
             return np.asarray(~followed.repeat(lengths(starts, len(at))))
 
-        return self._search(duplicates, judge, bad)[0]
+        return self._search(duplicates, is_fault, bad)[0]
 
     def _check_write_after_write(self, same: Array) -> Array:
         """Gives a mask of the writes that only repeat an unordered write of the same value."""
@@ -282,27 +280,27 @@ class Touch:
             found = (tick_of(reads) > tick_of(self.written[at])) != repeats[at]
             if len(left := np.flatnonzero(found)):
                 writes = self.epochs[at[left]]
-                found[left] = ~are_replicas(self.batch, reads[left], writes, writers=self.epochs)
+                found[left] = ~are_benign(self.batch, reads[left], writes, writers=self.epochs)
             return np.asarray(found)
 
-        def judge(reads: Array, at: Array, precede: Precede) -> Array:
+        def is_fault(reads: Array, at: Array, precede: Precede) -> Array:
             found = ~precede(reads, self.lanes.take(at))
             found[found] = counts(reads[found], at[found])
             return np.asarray(found)
 
-        for name in "reader", "stranger":
+        for name in "reader", "remote reader":
             if name in self.shadow.tables:
                 reads = self.shadow[name].take(self.cells)
                 if len(bad := self._unordered(reads)):
                     self._report(bad := bad[counts(reads[bad], bad)], reads[bad])
         if self.shadow.readers:
-            self._report(*self._search(self.shadow.readers, judge))
+            self._report(*self._search(self.shadow.readers, is_fault))
 
     def _check_strong(self, positions: Array | None = None, by_size: bool = False) -> None:
         """Against earlier strong accesses: those of another size, or else those out of scope."""
         timeline, strength = self.timeline, self.access.strength
 
-        def judge(earlier: Array, at: Array, precede: Precede) -> Array:
+        def is_fault(earlier: Array, at: Array, precede: Precede) -> Array:
             operations, ordered = timeline.operation_of(earlier), precede(earlier, self.lanes[at])
             found = ~ordered & ((operations != LOAD) | (self.operation != LOAD))
             if by_size:
@@ -315,11 +313,11 @@ class Touch:
                 # A write also precedes whatever follows a read that observed it (section 8.9.5).
                 is_past = timeline.tick_of(earlier) < timeline.now
                 observers = np.flatnonzero(ordered & is_past & np.isin(operations, (LOAD, ATOM)))
-                if timeline.visible:
+                if timeline.generic_proxy:
                     # A relaxed arrival orders the read, but not what it has seen.
                     lanes = self.lanes[at[observers]]
                     observers = observers[
-                        self.clocks.precede(earlier[observers], lanes, timeline.visible)
+                        self.clocks.precede(earlier[observers], lanes, timeline.generic_proxy)
                     ]
                 ends = np.union1d(run_starts(at), np.flatnonzero(operations == STORE))
                 writes = np.flatnonzero(found & (operations != LOAD))
@@ -331,26 +329,26 @@ class Touch:
             return np.asarray(found)
 
         if self.shadow.strong:
-            self._report(*self._search(self.shadow.strong, judge, positions), "size" * by_size)
+            self._report(*self._search(self.shadow.strong, is_fault, positions), "size" * by_size)
 
     def _check_proxy_fence(self) -> None:
         if not self.access.async_proxy:
             return
-        timeline, plane = self.timeline, self.timeline.fenced.get(self.space)
+        timeline, proxy = self.timeline, self.timeline.async_proxies.get(self.space)
 
-        def judge(writes: Array, at: Array, precede: Precede) -> Array:
+        def is_fault(writes: Array, at: Array, precede: Precede) -> Array:
             found = timeline.is_generic_proxy(writes) & (timeline.operation_of(writes) != LOAD)
-            if plane is not None and found.any():
-                found[found] = ~self.clocks.precede(writes[found], self.lanes[at[found]], plane)
+            if proxy is not None and found.any():
+                found[found] = ~self.clocks.precede(writes[found], self.lanes[at[found]], proxy)
             return np.asarray(found)
 
-        may_be_generic = "cp.async" in timeline.first_agent or self.written.min() < ASYNC
+        may_be_generic = "cp.async" in timeline.first_column or self.written.min() < ASYNC
         if may_be_generic and self.written.any():
             everywhere = np.arange(len(self.cells))
-            bad = everywhere[judge(self.written, everywhere, self.clocks.precede)]
+            bad = everywhere[is_fault(self.written, everywhere, self.clocks.precede)]
             self._report(bad, self.written[bad], "proxy")
         if self.shadow.strong:
-            self._report(*self._search(self.shadow.strong, judge), "proxy")
+            self._report(*self._search(self.shadow.strong, is_fault), "proxy")
 
     def _report(self, bad: Array, earlier: Array, lack: str = "") -> None:
         """`earlier` has an epoch for each position in `bad`."""

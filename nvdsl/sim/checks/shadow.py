@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nvdsl.sim.checks.flags import Flags
+from nvdsl.sim.checks.flags import ReleaseSequences
 from nvdsl.sim.checks.history import BUDGET, History
 from nvdsl.sim.checks.ordering import CLUSTER, GPU, Timeline
 from nvdsl.sim.ptx.scalars import Array
@@ -22,23 +22,23 @@ _LONG = 4096
 
 
 class _Read(NamedTuple):
-    """One instruction's weak reads, of the units `start + units` in epochs `moment + authors`."""
+    """One instruction's weak reads, of the units `start + units` in epochs `timestamp + agents`."""
 
     start: int
     units: Array
     nbytes: int
-    authors: Array
-    moment: int
+    agents: Array
+    timestamp: int
 
     def sharing_arrays_of(self, other: _Read) -> _Read | None:
         """Most reads are an earlier one's, moved along the array and to other blocks."""
         if len(self.units) != len(other.units):
             return None
-        units, authors = self.units - other.units, self.authors - other.authors
-        if (units != units[0]).any() or (authors != authors[0]).any():
+        units, agents = self.units - other.units, self.agents - other.agents
+        if (units != units[0]).any() or (agents != agents[0]).any():
             return None
-        start, moment = self.start + int(units[0]), self.moment + int(authors[0])
-        return _Read(start, other.units, self.nbytes, other.authors, moment)
+        start, timestamp = self.start + int(units[0]), self.timestamp + int(agents[0])
+        return _Read(start, other.units, self.nbytes, other.agents, timestamp)
 
 
 class Shadow:
@@ -50,7 +50,7 @@ class Shadow:
         #: Cells are as wide as the narrowest access so far.
         self.cell = 0
         #: Epochs: "write" is the last weak write, "overwritten" the last of another value, "reader"
-        #: a weak read, and "stranger" one from another cluster. "sequence" numbers the release
+        #: a weak read, and "remote reader" one from another cluster. "sequence" numbers the release
         #: sequence for `flags`, and "sequence end" is its last write.
         self.tables: dict[str, Array] = {}
         #: Weak reads are only listed until a write asks for them. Then the table "reader" takes
@@ -60,12 +60,14 @@ class Shadow:
         #: The same, after a loop's reads have been made to share their arrays.
         self.packed: list[_Read] = []
         self.patterns: dict[bytes, Array] = {}
-        self.readers = History(timeline, self._reads_that_matter)
+        self.readers = History(timeline, self._is_live_read)
         # A barrier does not settle an atomic for TMA, which also needs a proxy fence.
-        self.strong = History(timeline, self._since_write if timeline.first_agent else self.matter)
+        self.strong = History(
+            timeline, self._since_write if timeline.first_column else self.is_live
+        )
         #: Unordered weak writes of the value that the table "write" stored.
-        self.duplicates = History(timeline, self.matter)
-        self.flags = Flags()
+        self.duplicates = History(timeline, self.is_live)
+        self.sequences = ReleaseSequences()
         #: A bit for each `Site.words` so far. Once there are two, "words" has the same by cell.
         self.words = 0
 
@@ -93,7 +95,7 @@ class Shadow:
             return np.ones(len(cells), bool)
         return self.timeline.tick_of(epochs) >= self.timeline.tick_of(self["write"].take(cells))
 
-    def matter(self, cells: Array, epochs: Array) -> Array:
+    def is_live(self, cells: Array, epochs: Array) -> Array:
         """Whether each access came after its cell's write, and after its block's last barrier."""
         found = self._since_write(cells, epochs)
         if self.barriers is not None and self.barriers.any():
@@ -101,14 +103,18 @@ class Shadow:
             found &= epochs > self.barriers.take(cells // per_block)
         return found
 
-    def _reads_that_matter(self, cells: Array, epochs: Array) -> Array:
-        found = self.matter(cells, epochs)
-        return found & (self["stranger"].take(cells) == 0) if "stranger" in self.tables else found
+    def _is_live_read(self, cells: Array, epochs: Array) -> Array:
+        found = self.is_live(cells, epochs)
+        return (
+            found & (self["remote reader"].take(cells) == 0)
+            if "remote reader" in self.tables
+            else found
+        )
 
     def add_read(
-        self, units: Array, nbytes: int, authors: Array, moment: int, settled: int
+        self, units: Array, nbytes: int, agents: Array, timestamp: int, settled: int
     ) -> None:
-        read = _Read(0, units, nbytes, authors, moment)
+        read = _Read(0, units, nbytes, agents, timestamp)
         may_repeat = self.deferred and self.barriers is None and len(units) >= _LONG
         moved = read.sharing_arrays_of(self.deferred[-1]) if may_repeat else None
         self.deferred.append(moved or read)
@@ -124,29 +130,29 @@ class Shadow:
             key = values.astype(int, copy=False).tobytes()
             return self.patterns.setdefault(key, np.frombuffer(key, int))
 
-        for start, units, nbytes, authors, moment in self.deferred:
-            if authors[0] + moment > settled:
+        for start, units, nbytes, agents, timestamp in self.deferred:
+            if agents[0] + timestamp > settled:
                 start, pattern = start + int(units[0]), shared(units - units[0])
-                self.packed.append(_Read(start, pattern, nbytes, shared(authors), moment))
+                self.packed.append(_Read(start, pattern, nbytes, shared(agents), timestamp))
         self.deferred, self.deferred_count = [], 0
 
     def index_reads(self, settled: int) -> None:
         reads = self.packed + self.deferred
         self.packed, self.patterns, self.deferred, self.deferred_count = [], {}, [], 0
-        for start, units, nbytes, authors, moment in reads:
-            if authors[0] + moment > settled:
+        for start, units, nbytes, agents, timestamp in reads:
+            if agents[0] + timestamp > settled:
                 units = units + start if start else units
-                self._index(*self.cells(units, nbytes, authors + moment))
+                self._index(*self.cells(units, nbytes, agents + timestamp))
 
     def _index(self, cells: Array, epochs: Array) -> None:
-        if "stranger" in self.tables:
-            at = np.flatnonzero(self["stranger"].take(cells) == 0)
+        if "remote reader" in self.tables:
+            at = np.flatnonzero(self["remote reader"].take(cells) == 0)
             cells, epochs = cells.take(at), epochs.take(at)
         reader = self["reader"]
         previous = reader.take(cells)
         reader[cells] = epochs
         if previous.any():
-            others = (previous ^ epochs) & self.timeline.author_mask != 0
+            others = (previous ^ epochs) & self.timeline.agent_mask != 0
             self._spill(cells, previous, others & (previous != 0))
         self._spill(cells, epochs, reader.take(cells) != epochs)
 
@@ -154,13 +160,13 @@ class Shadow:
         if not chosen.any():
             return
         timeline, at = self.timeline, np.flatnonzero(chosen)
-        at = at[self.matter(cells.take(at), epochs.take(at))]
+        at = at[self.is_live(cells.take(at), epochs.take(at))]
         cells, epochs = cells.take(at), epochs.take(at)
         if self.barriers is None and not timeline.levels:
             # With no flags, any write races with one of two clusters' reads. Those two will do.
             both = timeline.block_of(epochs), timeline.block_of(self["reader"].take(cells))
             if (far := timeline.distance(*both) == GPU).any():
-                self["stranger"][cells[far]] = epochs[far]
+                self["remote reader"][cells[far]] = epochs[far]
                 cells, epochs = cells[~far], epochs[~far]
         self.readers.add(cells, epochs)
 

@@ -162,7 +162,7 @@ class Task:
                 return footprint, *found
         return None
 
-    def _rivals(self, allocation: Allocation) -> list[Footprint]:
+    def _concurrent(self, allocation: Allocation) -> list[Footprint]:
         found = []
         for stream, footprints in self.order.footprints.get(allocation, {}).items():
             known = self.clock.get(stream, 0)
@@ -185,44 +185,44 @@ class Task:
         before_wait: Callable[[], Array] | None = None,
     ) -> tuple[Footprint, int, int] | None:
         """Another task's footprint that an access races with, which access, and which byte."""
-        for rival in self._rivals(allocation):
-            if not (kind.writes or rival.kind.writes):
+        for other in self._concurrent(allocation):
+            if not (kind.writes or other.kind.writes):
                 continue
             early: Array | bool = True
-            if rival.stream == self.stream and before_wait and not kind.read_only:
+            if other.stream == self.stream and before_wait and not kind.read_only:
                 early = before_wait()
             if not np.any(early):
                 continue
-            if (found := np.where(early, rival.overlaps(starts(), nbytes), -1)).max() < 0:
+            if (found := np.where(early, other.overlaps(starts(), nbytes), -1)).max() < 0:
                 continue
-            if not (kind.is_atomic and rival.kind.is_atomic):
-                return rival, (first := int((found >= 0).argmax())), int(found[first])
-            if self.acquires and rival.kind.writes:
+            if not (kind.is_atomic and other.kind.is_atomic):
+                return other, (first := int((found >= 0).argmax())), int(found[first])
+            if self.acquires and other.kind.writes:
                 # Flags between kernels are followed by task, and not by thread.
                 acquired = self.order.acquired
-                acquired[self.stream] = _join(acquired.get(self.stream, {}), rival.released)
+                acquired[self.stream] = _join(acquired.get(self.stream, {}), other.released)
         return None
 
     def explain(
         self, allocation: Allocation, kind: Kind, race: tuple[Footprint, int, int], make: MakeError
     ) -> KernelError:
-        rival, position, offset = race
-        done = "written" if rival.kind.writes else "read"
+        other, position, offset = race
+        done = "written" if other.kind.writes else "read"
         cause = (
             f"{'writes' if kind.writes else 'reads'} byte"
             f" {offset - allocation.start + allocation.origin} of `{allocation.name}`, which is"
-            f" {done} by {rival.name}"
+            f" {done} by {other.name}"
         )
-        if rival.stream == self.stream:
+        if other.stream == self.stream:
             cause += ", which may still be running, since this is a dependent launch"
             remedy = _ORDINARY_LOAD if kind.read_only else _WAIT_FIRST
         else:
             cause += (
-                f" on {_name(rival.stream)}, and no event orders that with {_name(self.stream)}"
+                f" on {_name(other.stream)}, and no event orders that with {_name(self.stream)}"
             )
             remedy = _REMEDY
         error = make(cause, remedy, position, allocation.name)
-        error.related += rival.places(offset)
+        error.related += other.places(offset)
         return error
 
     def move(

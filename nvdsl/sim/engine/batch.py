@@ -53,7 +53,7 @@ class Batch:
         self.exit_checks: list[Callable[[Group], None]] = []
         self.store_checks: list[Callable[[Array], None]] = []
         #: Each may end a deadlock that hardware would not have, and says whether it did.
-        self.rescues: list[Callable[[], bool]] = []
+        self.deadlock_recoveries: list[Callable[[], bool]] = []
         self._units: dict[Callable[[Batch], Any], Any] = {}
 
     def unit(self, make: Callable[[Batch], T]) -> T:
@@ -92,7 +92,7 @@ class Batch:
         """Frees the arrays now. They refer to the batch, and would wait for the cycle collector."""
         self.launch.timeline.exited[self.first_block :][: self.blocks] = True
         del self.memory, self.clocks, self.undefined, self.frame, self._units
-        del self.exit_checks, self.store_checks, self.rescues
+        del self.exit_checks, self.store_checks, self.deadlock_recoveries
 
     def where(self, lane: int) -> tuple[Dim3, Dim3]:
         """The block and the thread."""

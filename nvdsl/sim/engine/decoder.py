@@ -20,8 +20,8 @@ from nvdsl.sim.engine.flow import (
     Call,
     Gate,
     Jump,
-    Leave,
     Reader,
+    Return,
     Routine,
     Rule,
     Run,
@@ -95,7 +95,7 @@ class Instruction:
         self.operands = site.statement.operands
         self.opcode = ""
         self.modifiers: list[str] = []
-        self.actions: list[Run | Gate | Jump | Call | Leave] = []
+        self.actions: list[Run | Gate | Jump | Call | Return] = []
         self.uses = 0
         self.defines = 0
         self.is_pure = False
@@ -334,7 +334,7 @@ class Instruction:
 
     # Steps
 
-    def do(self, action: Run | Gate | Jump | Call | Leave) -> None:
+    def do(self, action: Run | Gate | Jump | Call | Return) -> None:
         self.actions.append(action)
 
     def evaluate(self, run: Run) -> None:

@@ -48,7 +48,7 @@ class Call:
     take_results: Callable[[Group, Group], None]
 
 
-class Leave(NamedTuple):
+class Return(NamedTuple):
     #: Ends the thread, rather than the call.
     exits: bool
 
@@ -66,7 +66,7 @@ class Step:
     """One instruction, or one part of an instruction that waits."""
 
     site: Site
-    action: Run | Gate | Jump | Call | Leave
+    action: Run | Gate | Jump | Call | Return
     #: Sets of registers, a bit for each.
     uses: int = 0
     defines: int = 0
@@ -94,14 +94,14 @@ class Operation(NamedTuple):
 
 
 @dataclass(eq=False)
-class Block:
+class BasicBlock:
     steps: list[Step]
     successors: list[int] = field(default_factory=list)
     #: The registers that may be read before they are written, from here on.
     live: int = 0
     gate: Gate | None = None
     operations: list[Operation] = field(default_factory=list)
-    end: Jump | Call | Leave | None = None
+    end: Jump | Call | Return | None = None
     #: The last block of the outermost loop around this one, or else this one.
     loop_end: int = 0
     #: It ends by writing a flag, in a kernel that polls one.
@@ -119,7 +119,7 @@ class Routine:
     stack: list[Range]
     stack_bytes: int
     stack_align: int
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[BasicBlock] = field(default_factory=list)
 
     def polls(self) -> bool:
         """Whether a loop loads a flag."""
@@ -164,23 +164,23 @@ class Routine:
         return stop in reached
 
 
-def build_blocks(steps: list[Step]) -> list[Block]:
+def build_blocks(steps: list[Step]) -> list[BasicBlock]:
     """Jumps name steps on the way in, and the last step must leave the function."""
     leaders = {0}
     for index, step in enumerate(steps):
         if isinstance(step.action, Gate):
             leaders.add(index)
-        elif step.site.signals or isinstance(step.action, Jump | Call | Leave):
+        elif step.site.signals or isinstance(step.action, Jump | Call | Return):
             leaders.add(index + 1)
             leaders.update(step.action.targets if isinstance(step.action, Jump) else ())
     starts = sorted(leaders | {len(steps)})
     blocks = {}
     for start, stop in pairwise(starts):
-        blocks[start] = block = Block(steps[start:stop])
+        blocks[start] = block = BasicBlock(steps[start:stop])
         first, last = block.steps[0].action, block.steps[-1].action
         block.gate = first if isinstance(first, Gate) else None
-        block.end = last if isinstance(last, Jump | Call | Leave) else None
-        if not isinstance(last, Leave):
+        block.end = last if isinstance(last, Jump | Call | Return) else None
+        if not isinstance(last, Return):
             block.successors = last.targets if isinstance(last, Jump) else [stop]
 
     graph = {start: block.successors for start, block in blocks.items()}
@@ -235,8 +235,8 @@ def _components(graph: dict[int, list[int]], nodes: set[int], roots: list[int]) 
     return found[::-1]
 
 
-def _find_live_registers(blocks: list[Block]) -> None:
-    def live_after(block: Block) -> int:
+def _find_live_registers(blocks: list[BasicBlock]) -> None:
+    def live_after(block: BasicBlock) -> int:
         live = 0
         for successor in block.successors:
             live |= blocks[successor].live

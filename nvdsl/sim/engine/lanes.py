@@ -189,8 +189,12 @@ class Group(dict[int, Array]):
         for one, another in ((self, other), (other, self)):
             for register, values in one.items():
                 if live >> register & 1:
-                    twin = another.get(register)
-                    if twin is not None and len(values) == len(twin) == 1 and values[0] == twin[0]:
+                    theirs = another.get(register)
+                    if (
+                        theirs is not None
+                        and len(values) == len(theirs) == 1
+                        and values[0] == theirs[0]
+                    ):
                         merged[register] = values
                     else:
                         one.save(register)

@@ -197,7 +197,7 @@ class Launch:
         self._started += len(blocks[:room])
         return True
 
-    def give_up(self) -> None:
+    def report_deadlock(self) -> None:
         """Nothing will change any more. Raises, unless some wait could be passed with a report."""
         if any(each.force() for each in self._resident):
             return

@@ -9,10 +9,10 @@ import numpy as np
 
 from nvdsl.device import Image, SharedRegion
 from nvdsl.errors import ArgumentError
+from nvdsl.sim.checks.cas_loops import relax_initial_loads
 from nvdsl.sim.checks.speculation import watch_speculative_loads
-from nvdsl.sim.checks.swap_loops import relax_first_guesses
 from nvdsl.sim.engine.decoder import Instruction, Unsupported, constant
-from nvdsl.sim.engine.flow import Jump, Leave, Reader, Routine, Step, build_blocks
+from nvdsl.sim.engine.flow import Jump, Reader, Return, Routine, Step, build_blocks
 from nvdsl.sim.engine.lanes import Group
 from nvdsl.sim.hardware import (
     CONST_START,
@@ -241,7 +241,7 @@ class Kernel:
         ]
         watch_wgmma_registers(decoded)
         watch_speculative_loads(decoded)
-        relax_first_guesses(decoded)
+        relax_initial_loads(decoded)
         added = len(function.prologue)
         pieces = [_guarded_steps(each, index) for index, each in enumerate(decoded, -added)]
         starts = np.cumsum([0, *map(len, pieces)]).tolist()
@@ -252,7 +252,7 @@ class Kernel:
                     targets[:] = [
                         index + 1 if each < 0 else starts[added + each] for each in targets
                     ]
-                elif isinstance(step.action, Leave):
+                elif isinstance(step.action, Return):
                     for result in function.results:
                         step.uses |= 1 << result.index if isinstance(result, Register) else 0
         routine.blocks = build_blocks([step for steps in pieces for step in steps])

@@ -16,7 +16,7 @@ import numpy as np
 
 from nvdsl.errors import KernelError
 from nvdsl.sim.engine.batch import Batch
-from nvdsl.sim.engine.flow import Block, Call, Jump, members
+from nvdsl.sim.engine.flow import BasicBlock, Call, Jump, members
 from nvdsl.sim.engine.lanes import LOCAL_START, Frame, Group, Lanes, Subgroup
 from nvdsl.sim.hardware import MAX_STACK_BYTES
 from nvdsl.sim.ptx.scalars import Array
@@ -27,9 +27,9 @@ _POLLS_PER_TURN = 16
 _ROUNDS_PER_TURN = 256
 #: One for the other blocks' wait after their own writes, and one for their polls.
 _ROUNDS_LATE = 2
-_STEPS_PER_HEARTBEAT = 2000
+_STEPS_PER_WATCHDOG = 2000
 #: How long a report on unwritten memory waits for the write that would make it a race.
-_HEARTBEATS_FOR_A_LATE_WRITE = 25
+_WATCHDOGS_FOR_A_LATE_WRITE = 25
 _MAX_CALL_DEPTH = 1024
 
 Key = tuple[int, ...]
@@ -81,9 +81,9 @@ class Scheduler:
         self.due: dict[Key, int] = {}
         self.round = 0
         self.polls = 0
-        self.heartbeat = min(_STEPS_PER_HEARTBEAT, self.launch.step_limit)
-        self.patience = _HEARTBEATS_FOR_A_LATE_WRITE
-        #: The states that heartbeats have found since the count of changes was `quiet_since`.
+        self.watchdog_at = min(_STEPS_PER_WATCHDOG, self.launch.step_limit)
+        self.patience = _WATCHDOGS_FOR_A_LATE_WRITE
+        #: The states that the watchdog has seen since the count of changes was `quiet_since`.
         self.states: set[tuple[Key, int]] = set()
         self.quiet_since = -1
         #: Gates that are to let their lanes through once, whatever they wait for.
@@ -172,8 +172,8 @@ class Scheduler:
             block = blocks[g.pc]
             if self.shuffles and self._hold(g):
                 return
-            if batch.steps > self.heartbeat:
-                self._beat(g, block)
+            if batch.steps > self.watchdog_at:
+                self._watchdog(g, block)
             if block.gate:
                 if (passed := self._pass_gate(g, block)) is None:
                     return
@@ -207,7 +207,7 @@ class Scheduler:
             else:
                 return self._return(g, g.frame.caller)
 
-    def _execute(self, g: Group, block: Block) -> None:
+    def _execute(self, g: Group, block: BasicBlock) -> None:
         batch, profile, frame = self.batch, self.launch.profile, g.frame
         for run, site, guard, dead, step in block.operations:
             batch.site = site
@@ -234,7 +234,7 @@ class Scheduler:
                     profile.count_instruction(step.site, g, g)
         batch.steps += len(block.steps)
 
-    def _beat(self, g: Group, block: Block) -> None:
+    def _watchdog(self, g: Group, block: BasicBlock) -> None:
         batch, launch = self.batch, self.launch
         if launch.unwritten_read:
             self.patience -= 1
@@ -249,10 +249,10 @@ class Scheduler:
         elif not g.poll:
             # It has come full circle, so only another thread can end its loop.
             g.polls(_endless_loop)
-        self.heartbeat = min(batch.steps + _STEPS_PER_HEARTBEAT, launch.step_limit)
+        self.watchdog_at = min(batch.steps + _STEPS_PER_WATCHDOG, launch.step_limit)
         launch.show_progress()
 
-    def _out_of_steps(self, g: Group, block: Block) -> KernelError:
+    def _out_of_steps(self, g: Group, block: BasicBlock) -> KernelError:
         limit = self.launch.step_limit
         cause = f"the kernel is still running after {limit} steps, and may be in an endless loop"
         remedy = "If it is only long, raise the limit with NVDSL_SIM_STEP_LIMIT."
@@ -261,7 +261,7 @@ class Scheduler:
         error.related += [(wait.cause, wait.place) for wait in waits[:8] if wait.place]
         return error
 
-    def _pass_gate(self, g: Group, block: Block) -> Group | None:
+    def _pass_gate(self, g: Group, block: BasicBlock) -> Group | None:
         assert block.gate
         key = _key(g)
         if key in self.parked:
@@ -285,13 +285,13 @@ class Scheduler:
         g.poll = None
         return False
 
-    def _diverge(self, g: Group, block: Block, choices: Array) -> None:
+    def _diverge(self, g: Group, block: BasicBlock, choices: Array) -> None:
         taken = (0, 1) if choices.dtype == bool else np.unique(choices).tolist()
         for part in g.divide([(choices == each, block.successors[each]) for each in taken]):
             waits = part.poll and part.pc <= g.pc and self._yields(part)
             self._add(part, self.parked if waits else self.ready)
 
-    def _call(self, g: Group, block: Block, call: Call) -> None:
+    def _call(self, g: Group, block: BasicBlock, call: Call) -> None:
         caller = g.frame
         g.save_live(caller.routine.blocks[block.successors[0]].live)
         for routine, mask in call.callees(g):
@@ -339,4 +339,4 @@ class Scheduler:
                 self.batch.fault(block.gate.explain(g))
                 self.forced.add(key)
                 return True
-        return any(rescue() for rescue in self.batch.rescues)
+        return any(recover() for recover in self.batch.deadlock_recoveries)

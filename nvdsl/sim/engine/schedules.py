@@ -28,7 +28,7 @@ class Schedule:
     def random(self) -> np.random.Generator:
         return np.random.default_rng(0 if self.seed is None else self.seed + 1)
 
-    def turns(self, g: Group) -> Array | slice:
+    def atomic_order(self, g: Group) -> Array | slice:
         """The order in which the lanes get at an atomic."""
         lanes = g.lanes
         if len(lanes.starts) == 1:

@@ -119,7 +119,7 @@ class Streams:
                 return
             if Outcome.BUSY not in moved:
                 stream, launch = stuck[0]
-                self._guarded(stream, launch.give_up)
+                self._guarded(stream, launch.report_deadlock)
 
     def _step(self, stream: int) -> Outcome:
         """Runs the work at the head of a stream. A launch that changed memory is still BUSY."""

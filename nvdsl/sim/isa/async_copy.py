@@ -54,19 +54,19 @@ def _copy(ins: Instruction) -> None:
     if nbytes not in (4, 8, 16):
         raise ins.error(f"`cp.async` copies 4, 8 or 16 bytes, not {nbytes}")
     fourth = ins.symbol(3) if limited else None
-    skips = isinstance(fourth, Register) and fourth.type is PRED
-    limit = ins.read(3 if limited else 2, PRED if skips else U32)
+    has_ignore_src = isinstance(fourth, Register) and fourth.type is PRED
+    limit = ins.read(3 if limited else 2, PRED if has_ignore_src else U32)
 
     def run(g: Group) -> None:
         batch, memory, ids = g.batch, g.batch.memory, g.ids
-        sizes = g.spread(~limit(g) * nbytes if skips else limit(g))
+        sizes = g.spread(~limit(g) * nbytes if has_ignore_src else limit(g))
         if (sizes > nbytes).any():
             cause = f"`cp.async` is to read {sizes.max()} bytes for a copy of {nbytes}"
             raise batch.error("illegal", cause, "Clamp the source size.", ids[sizes.argmax()])
-        authors, addresses = batch.clocks.async_authors("cp.async", ids), g.spread(source(g))
+        agents, addresses = batch.clocks.async_agents("cp.async", ids), g.spread(source(g))
         if len(at := np.flatnonzero(sizes % nbytes)):
             memory.check("global", addresses[at], 1, ids[at], "reads", align=nbytes)
-        access = Access(authors=authors)
+        access = Access(agents=agents)
         values, marks = fetch_prefixes(batch, addresses, sizes, nbytes, ids, access)
         memory.store("shared", target(g), values, ids, access, marks)
 
@@ -80,8 +80,8 @@ def fetch_prefixes(
     values, marks = np.zeros(len(ids), UNITS[nbytes]), None
 
     def fetch(rows: Array, offsets: Array | int, size: int) -> tuple[Array, Array | None]:
-        assert access.authors is not None
-        own = access._replace(authors=access.authors[rows])
+        assert access.agents is not None
+        own = access._replace(agents=access.agents[rows])
         return batch.memory.fetch("global", addresses[rows] + offsets, size, ids[rows], own)
 
     if len(at := np.flatnonzero(sizes == nbytes)):

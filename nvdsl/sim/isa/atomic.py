@@ -130,7 +130,7 @@ def _atomic(ins: Instruction) -> None:
     ins.site.flops = count * (type_.kind == "float")
 
     def run(g: Group) -> None:
-        memory, turns = g.batch.memory, g.batch.launch.schedule.turns(g)
+        memory, turns = g.batch.memory, g.batch.launch.schedule.atomic_order(g)
         ids, addresses, values = (
             g.ids[turns],
             g.spread(address(g))[turns],

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from nvdsl.errors import FaultKind, KernelError
-from nvdsl.sim.checks.barrier_divergence import Skips
-from nvdsl.sim.checks.flags import Fences, no_halves
+from nvdsl.sim.checks.barrier_divergence import BarrierDivergence
+from nvdsl.sim.checks.flags import Fences, empty_patterns
 from nvdsl.sim.checks.ordering import CLUSTER, CTA
 from nvdsl.sim.engine.batch import Batch
 from nvdsl.sim.engine.decoder import Instruction, instruction
@@ -30,7 +30,7 @@ class NamedBarriers:
         #: In warps; 0 stands for all that have not exited.
         self.expected = np.zeros(count, int)
         self.clocks = batch.clocks.empty(count)
-        self.halves = no_halves(batch.launch.timeline, count)
+        self.patterns = empty_patterns(batch.launch.timeline, count)
         #: The barrier that each lane waits at, and that each warp has been counted for.
         self.awaited = np.full(batch.size, _NONE)
         self.counted = np.full(batch.size >> 5, _NONE)
@@ -64,9 +64,9 @@ class NamedBarriers:
             self.clocks, barriers[starts], clocks.reduce(clocks.publish_warps(warps), starts)
         )
         if (fences := self.batch.existing(Fences)) and self.expected[barriers].any():
-            halves = fences.publish((warps[:, None] * 32 + np.arange(32)).ravel(), starts * 32)
+            patterns = fences.publish((warps[:, None] * 32 + np.arange(32)).ravel(), starts * 32)
             at = barriers[starts]
-            self.halves[:, at] = clocks.graph.join(self.halves[:, at], halves)
+            self.patterns[:, at] = clocks.graph.join(self.patterns[:, at], patterns)
         self.batch.changes += 1
 
     def running_warps(self) -> Array:
@@ -82,14 +82,14 @@ class NamedBarriers:
             self.count(warps, self.counted[warps])
         needed = np.where(self.expected, self.expected, self.running_warps().repeat(BARRIERS))
         if len(full := np.flatnonzero((self.arrived > 0) & (self.arrived >= needed))):
-            self._check_crowding(full)
+            self._check_excess_arrivals(full)
             self._release(full)
 
-    def _check_crowding(self, full: Array) -> None:
+    def _check_excess_arrivals(self, full: Array) -> None:
         """Hardware would let the first warps through together, whichever those were."""
         expected = self.expected[full]
-        if len(crowded := full[(expected > 1) & (self.arrived[full] > expected)]):
-            barrier, batch = crowded[0], self.batch
+        if len(excess := full[(expected > 1) & (self.arrived[full] > expected)]):
+            barrier, batch = excess[0], self.batch
             cause = (
                 f"race: barrier {barrier % BARRIERS} counts {self.expected[barrier] * 32} threads,"
                 f" but {self.arrived[barrier] * 32} can reach it at once"
@@ -107,8 +107,8 @@ class NamedBarriers:
         if len(learners := ids[voted & (expected > 1)[:, None]]):
             batch.clocks.learn(learners, self.clocks, self.counted[learners >> 5])
             if fences := batch.existing(Fences):
-                fences.learn(learners, self.halves[:, self.counted[learners >> 5]])
-        self.clocks.rows[full] = self.clocks.nodes[:, full] = self.halves[:, full] = 0
+                fences.learn(learners, self.patterns[:, self.counted[learners >> 5]])
+        self.clocks.rows[full] = self.clocks.nodes[:, full] = self.patterns[:, full] = 0
         batch.clocks.sync_warps(warps[expected > 0])
         if len(everyone := full[self.expected[full] == 0] // BARRIERS):
             batch.clocks.sync_blocks(everyone)
@@ -116,8 +116,8 @@ class NamedBarriers:
             tally[ids] = np.bincount(position, votes.sum(axis=1), len(full))[position, None]
         self.awaited[ids] = self.counted[warps] = _NONE
         self.arrived[full] = 0
-        if skips := batch.existing(Skips):
-            skips.leave(ids)
+        if divergence := batch.existing(BarrierDivergence):
+            divergence.leave(ids)
         batch.changes += 1
 
     def explain(self, g: Group) -> KernelError:
@@ -148,7 +148,7 @@ def _barrier(ins: Instruction) -> None:
 
     def note_wait(g: Group) -> None:
         if not has_count:
-            g.batch.unit(Skips).wait(g, aligned)
+            g.batch.unit(BarrierDivergence).wait(g, aligned)
 
     if aligned or kind == "arrive":
         converge(ins, note_wait)
@@ -162,8 +162,8 @@ def _barrier(ins: Instruction) -> None:
             and numbers[0] < BARRIERS
             and (not counts[0] or (counts[0] == batch.stride and g.size == batch.size))
         ):
-            if skips := batch.existing(Skips):
-                skips.leave(g.ids)
+            if divergence := batch.existing(BarrierDivergence):
+                divergence.leave(g.ids)
             return batch.clocks.sync_blocks()
         unit = batch.unit(NamedBarriers)
         barriers = unit.open(g, numbers, counts)
@@ -211,8 +211,8 @@ class ClusterBarrier:
         self.pending, self.done = batch.clocks.empty(clusters), batch.clocks.empty(clusters)
         #: The same by block, for relaxed arrivals after a fence that reaches no further.
         self.fenced, self.fenced_done = np.zeros((2, len(self.done.nodes), batch.blocks), np.int32)
-        self.halves, self.halves_done = (
-            no_halves(batch.launch.timeline, clusters) for _ in range(2)
+        self.patterns, self.patterns_done = (
+            empty_patterns(batch.launch.timeline, clusters) for _ in range(2)
         )
 
     def cluster_of(self, ids: Array) -> Array:
@@ -241,8 +241,8 @@ class ClusterBarrier:
                 self.fenced[:, blocks[first]] = graph.join(self.fenced[:, blocks[first]], fenced)
         clocks.add(self.pending, at := clusters[starts], clock)
         if begun := self.batch.existing(Fences):
-            halves = begun.publish(g.ids, starts, CLUSTER)
-            self.halves[:, at] = clocks.graph.join(self.halves[:, at], halves)
+            patterns = begun.publish(g.ids, starts, CLUSTER)
+            self.patterns[:, at] = clocks.graph.join(self.patterns[:, at], patterns)
         self.batch.changes += 1
 
     def missing(self) -> Array:
@@ -257,7 +257,7 @@ class ClusterBarrier:
         )
         self.done.put(full, self.pending, full)
         self.fenced_done = np.where(full.repeat(self.size), self.fenced, self.fenced_done)
-        self.halves_done[:, full] = self.halves[:, full]
+        self.patterns_done[:, full] = self.patterns[:, full]
         self.phase += full
         return np.asarray(self.arrivals[g.ids] <= self.phase[self.cluster_of(g.ids)])
 
@@ -265,7 +265,7 @@ class ClusterBarrier:
         self.waits[g.ids] += 1
         self.batch.clocks.learn(g.ids, self.done, self.cluster_of(g.ids))
         if fences := self.batch.existing(Fences):
-            fences.learn(g.ids, self.halves_done[:, self.cluster_of(g.ids)])
+            fences.learn(g.ids, self.patterns_done[:, self.cluster_of(g.ids)])
         if self.fenced_done.any():
             self.batch.clocks.learn_nodes(g.ids, self.fenced_done[:, self.batch.block_of[g.ids]])
 

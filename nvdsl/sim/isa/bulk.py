@@ -60,12 +60,12 @@ def write(
     addresses: Array,
     values: Array,
     ids: Array,
-    authors: Array,
+    agents: Array,
     reduce: Reduce | None = None,
     marks: Array | None = None,
     async_proxy: bool = True,
 ) -> None:
-    access = Access(authors=authors, async_proxy=async_proxy)
+    access = Access(agents=agents, async_proxy=async_proxy)
     if reduce is None:
         return batch.memory.store(space, addresses, values, ids, access, marks)
     if marks is not None:
@@ -74,7 +74,7 @@ def write(
     count = values.itemsize // size
     change = reduction(reduce.name, reduce.type, split(values, reduce.type.storage).ravel())
     addresses = (addresses[:, None] + np.arange(count) * size).ravel()
-    access = access._replace(strength=GPU, authors=authors.repeat(count))
+    access = access._replace(strength=GPU, agents=agents.repeat(count))
     batch.memory.update(space, addresses, size, ids.repeat(count), change, access)
 
 
@@ -82,11 +82,11 @@ def read_for_store(
     batch: Batch, addresses: Array, nbytes: int, ids: Array
 ) -> tuple[Array, Array | None]:
     """Reads the shared source of a copy that completes in a bulk group."""
-    access = Access(authors=batch.clocks.async_authors("bulk read", ids), async_proxy=True)
+    access = Access(agents=batch.clocks.async_agents("bulk read", ids), async_proxy=True)
     return batch.memory.fetch("shared", addresses, nbytes, ids, access)
 
 
-class Delivery:
+class MbarrierCopies:
     """Copies into shared memory that complete on mbarriers, one for each block that they reach."""
 
     def __init__(self, g: Group, barriers: Array, masks: Array | None, space: str) -> None:
@@ -106,7 +106,7 @@ class Delivery:
         if len(self.ids):
             offsets = self.unit.offsets(space, self.spread(g.spread(barriers)), self.ids)
             self.barriers, self.index = self.unit.find(offsets, self.ids)
-            self.authors = self.unit.authors(self.barriers)[self.index]
+            self.agents = self.unit.agents(self.barriers)[self.index]
 
     def spread(self, addresses: Array) -> Array:
         """From each issuer's shared address to each copy's."""
@@ -117,12 +117,12 @@ class Delivery:
         )
 
     def complete(self, nbytes: Array | int) -> None:
-        self.unit.deliver(self.barriers, self.index, nbytes)
+        self.unit.complete_tx(self.barriers, self.index, nbytes)
 
 
-def delivery(
+def mbarrier_copies(
     ins: Instruction, barrier: int, space: str = "shared::cluster"
-) -> Callable[[Group], Delivery]:
+) -> Callable[[Group], MbarrierCopies]:
     """Decodes the mbarrier operand, and the multicast mask that may follow it."""
     ins.kernel.features.add("mbarrier")
     ins.choice(COMPLETE_TX)
@@ -131,7 +131,7 @@ def delivery(
     expect_with_policy(ins, barrier + 1 + multicasts)
     address = ins.address(barrier, space)
     mask = ins.read(barrier + 1, B16) if multicasts else None
-    return lambda g: Delivery(g, address(g), mask(g) if mask else None, space)
+    return lambda g: MbarrierCopies(g, address(g), mask(g) if mask else None, space)
 
 
 def in_bulk_group(ins: Instruction, run: Callable[[Group], None]) -> None:
@@ -170,22 +170,22 @@ def _bulk_copy(ins: Instruction) -> None:
             values, marks = read_for_store(
                 g.batch, g.spread(source(g))[copies] + offsets, CHUNK, ids
             )
-            authors = g.batch.clocks.async_authors("bulk write", ids)
+            agents = g.batch.clocks.async_agents("bulk write", ids)
             targets = g.spread(target(g))[copies] + offsets
-            write(g.batch, to, targets, values, ids, authors, reduce, marks)
+            write(g.batch, to, targets, values, ids, agents, reduce, marks)
 
     def load(g: Group) -> None:
-        plan = deliver(g)
+        plan = plan_copies(g)
         sizes = g.spread(size(g))[plan.issuers]
         copies, offsets = _chunks(g, sizes, plan.ids)
         if len(ids := plan.ids[copies]):
-            authors, sources = plan.authors[copies], g.spread(source(g))[plan.issuers]
-            access = Access(authors=authors, async_proxy=True)
+            agents, sources = plan.agents[copies], g.spread(source(g))[plan.issuers]
+            access = Access(agents=agents, async_proxy=True)
             values, marks = g.batch.memory.fetch(
                 origin, sources[copies] + offsets, CHUNK, ids, access
             )
             targets = plan.spread(g.spread(target(g)))[copies] + offsets
-            write(g.batch, "shared::cluster", targets, values, ids, authors, reduce, marks)
+            write(g.batch, "shared::cluster", targets, values, ids, agents, reduce, marks)
             if origin != "global":
                 barriers = [plan.barriers[each] for each in plan.index]
                 plan.unit.note_copies(g.batch.block_of[plan.ids], barriers)
@@ -195,7 +195,7 @@ def _bulk_copy(ins: Instruction) -> None:
         expect_with_policy(ins, 3)
         in_bulk_group(ins, store)
     else:
-        deliver = delivery(ins, 3)
+        plan_copies = mbarrier_copies(ins, 3)
         ins.do(load)
 
 
@@ -207,17 +207,15 @@ def _remote_store(ins: Instruction) -> None:
     type_ = reduce.type if reduce else ins.type()
     if count * type_.nbytes > CHUNK:
         raise Unsupported("an H100 moves at most 16 bytes for each thread")
-    target, deliver = ins.address(0, space), delivery(ins, 2, space)
+    target, plan_copies = ins.address(0, space), mbarrier_copies(ins, 2, space)
     source: Reader = ins.read_table(1, type_, count)
     registers = ins.registers(1)
     ins.carry(1)
 
     def run(g: Group) -> None:
-        plan, marks = deliver(g), g.batch.undefined.read(g, registers, type_.nbytes)
+        plan, marks = plan_copies(g), g.batch.undefined.read(g, registers, type_.nbytes)
         targets, values = g.spread(target(g)), join(source(g))
-        write(
-            g.batch, space, targets, values, g.ids, plan.authors, reduce, marks, async_proxy=False
-        )
+        write(g.batch, space, targets, values, g.ids, plan.agents, reduce, marks, async_proxy=False)
         plan.complete(count * type_.nbytes)
 
     ins.do(run)

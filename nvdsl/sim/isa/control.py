@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nvdsl.sim.engine.decoder import Instruction, Unsupported, instruction
-from nvdsl.sim.engine.flow import Call, Jump, Leave, Routine
+from nvdsl.sim.engine.flow import Call, Jump, Return, Routine
 from nvdsl.sim.engine.lanes import LOCAL_START, Group
 from nvdsl.sim.isa.library import LIBRARY
 from nvdsl.sim.ptx.scalars import B64, SCALARS, U32, Array, split
@@ -41,7 +41,7 @@ def _indexed_branch(ins: Instruction) -> None:
 def _leave(ins: Instruction) -> None:
     ins.ignore("uni")
     ins.expect(0)
-    ins.do(Leave(exits=ins.opcode == "exit"))
+    ins.do(Return(exits=ins.opcode == "exit"))
 
 
 @instruction("trap", "brkpt")

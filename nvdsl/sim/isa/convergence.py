@@ -100,17 +100,17 @@ def collective(
         return [read(g) for read in (masks, *sources)]
 
     def ready(g: Group) -> Array | None:
-        meetings = g.batch.existing(_Meetings)
-        if meetings is None or not meetings.holds(g):
+        rendezvous = g.batch.existing(_Rendezvous)
+        if rendezvous is None or not rendezvous.holds(g):
             if g.size == g.batch.live or g.lanes.whole_warps:
                 return None
             if not absent_lanes(g, masks(g)).any():
                 return None
-        return g.batch.unit(_Meetings).attend(g, compute, operands(g))
+        return g.batch.unit(_Rendezvous).arrive(g, compute, operands(g))
 
     def run(g: Group) -> None:
-        meetings = g.batch.existing(_Meetings)
-        results = meetings and meetings.leave(g)
+        rendezvous = g.batch.existing(_Rendezvous)
+        results = rendezvous and rendezvous.leave(g)
         for write, values in zip(targets, results or compute(g, *operands(g)), strict=True):
             write(g, values)
 
@@ -131,7 +131,7 @@ def _members(g: Group, mask: Array) -> Array:
     return np.asarray((mask | lanes.bits) & lanes.present[lanes.warp_index])
 
 
-class _Meetings:
+class _Rendezvous:
     """Lanes in the two arms of a branch may meet at two instructions of the same kind.
 
     Hardware would also pair an instruction with one that comes after it, but that is a lane that
@@ -141,8 +141,8 @@ class _Meetings:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         #: Each is an opcode, a frame and a block.
-        self.spots: list[tuple[str, Frame, int]] = []
-        #: Each lane's spot, or -1; and whether it has its results.
+        self.positions: list[tuple[str, Frame, int]] = []
+        #: Each lane's position, or -1; and whether it has its results.
         self.waits_at = np.full(batch.size, -1)
         self.served = np.zeros(batch.size, bool)
         self.operands: dict[str, list[Array]] = {}
@@ -151,14 +151,14 @@ class _Meetings:
     def holds(self, g: Group) -> bool:
         return bool(self.waits_at.take(g.ids).max() >= 0)
 
-    def attend(self, g: Group, compute: Exchange, operands: list[Array]) -> Array:
+    def arrive(self, g: Group, compute: Exchange, operands: list[Array]) -> Array:
         """Serves the lanes whose partners all wait somewhere, and says which of `g` may go."""
         batch, opcode, warps = self.batch, self.batch.site.opcode, g.lanes.warps
-        if (spot := (opcode, g.frame, g.pc)) not in self.spots:
-            self.spots.append(spot)
-        self.waits_at[g.ids] = self.spots.index(spot)
+        if (position := (opcode, g.frame, g.pc)) not in self.positions:
+            self.positions.append(position)
+        self.waits_at[g.ids] = self.positions.index(position)
         tables = self._store(self.operands, g.ids, operands)
-        pairs = np.array([*(_can_meet(spot, each) for each in self.spots), False])
+        pairs = np.array([*(_can_meet(position, each) for each in self.positions), False])
         ids = warps[:, None] * 32 + np.arange(32)
         waiting = pairs[self.waits_at[ids]] & ~self.served[ids]
         absent = batch.alive[warps] & ~np.bitwise_or.reduce(waiting * LANE_BITS, axis=1)

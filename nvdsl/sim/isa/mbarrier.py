@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nvdsl.errors import KernelError
-from nvdsl.sim.checks.block_exit import Visitors
-from nvdsl.sim.checks.ordering import OVER, SCOPES, STORE, Access
+from nvdsl.sim.checks.block_exit import BlockExitCheck
+from nvdsl.sim.checks.ordering import COMPLETED, SCOPES, STORE, Access
 from nvdsl.sim.engine.batch import Batch
 from nvdsl.sim.engine.decoder import Instruction, instruction
 from nvdsl.sim.engine.lanes import Group, lengths, run_starts
@@ -19,7 +19,7 @@ from nvdsl.sim.memory.state_spaces import Part
 from nvdsl.sim.ptx.scalars import B64, PRED, U32, Array
 from nvdsl.sim.ptx.sites import Site
 
-_MARK = 0x6D62_6172_7269_6572
+_MAGIC = 0x6D62_6172_7269_6572
 _MAX_COUNT = (1 << 20) - 1
 
 
@@ -35,9 +35,9 @@ class Mbarrier:
     #: The epochs of its initialisation, and of the `fence.mbarrier_init` after that.
     initialised: int
     fenced: int = 0
-    #: The bytes of this phase: announced by threads, and delivered by copies.
-    announced: int = 0
-    delivered: int = 0
+    #: The bytes of this phase: expected_tx by threads, and completed_tx by copies.
+    expected_tx: int = 0
+    completed_tx: int = 0
     phase: int = 0
 
 
@@ -48,14 +48,14 @@ def _slots(barriers: list[Mbarrier], index: Array) -> Array:
 class Mbarriers:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self.marks = batch.memory.shared.data.view(np.uint64)
+        self.words = batch.memory.shared.data.view(np.uint64)
         self.live: dict[int, Mbarrier] = {}
         self.order = MbarrierOrder(batch)
         #: A number for each place in a block at which copies have completed.
         self.numbers: dict[int, int] = {}
         #: Barriers that some thread has waited for in vain since their last phase ended.
         self.awaited: dict[Mbarrier, tuple[Site, int]] = {}
-        batch.rescues.append(self.forgive_byte_count)
+        batch.deadlock_recoveries.append(self.recover_from_low_tx_count)
 
     def offsets(self, space: str, addresses: Array, ids: Array) -> Array:
         parts = self.batch.memory.check(space, addresses, 8, ids, "uses an mbarrier of")
@@ -63,18 +63,18 @@ class Mbarriers:
             raise self.batch.error("illegal", "an mbarrier must be in shared memory", "", ids[0])
         return parts[0].offsets
 
-    def touch(self, offsets: Array, ids: Array, writes: bool) -> None:
+    def check_as_data(self, offsets: Array, ids: Array, writes: bool) -> None:
         """Where memory is both an mbarrier and data, `init` and `inval` write it, and uses read."""
         memory = self.batch.memory
         if "mbarrier.inval" in self.batch.launch.kernel.features:
             part = Part(memory.shared, "shared", slice(None), offsets)
-            if touch := memory.touch(part, offsets >> 3, 8, ids, Access()):
+            if check := memory.race_check(part, offsets >> 3, 8, ids, Access()):
                 differs, agrees = np.zeros(len(ids), bool), np.ones(len(ids), bool)
-                touch.store(differs.copy, agrees.copy) if writes else touch.note_read()
+                check.store(differs.copy, agrees.copy) if writes else check.note_read()
 
     def initialise(self, offsets: Array, counts: Array, ids: Array) -> None:
         batch, stride = self.batch, self.batch.memory.shared_stride
-        self.touch(offsets, ids, writes=True)
+        self.check_as_data(offsets, ids, writes=True)
         batch.tick()
         epochs = batch.launch.timeline.epoch(batch.clocks.threads[ids], STORE)
         for offset, count, epoch, lane in np.stack((offsets, counts, epochs, ids), 1).tolist():
@@ -83,19 +83,16 @@ class Mbarriers:
                 raise batch.error("illegal", cause, f"Give a count of 1 to {_MAX_COUNT}.", lane)
             slot = self.order.reset(offset)
             self.live[offset] = Mbarrier(offset, offset // stride, slot, count, count, epoch)
-        self.marks[offsets >> 3] = _MARK
+        self.words[offsets >> 3] = _MAGIC
         batch.changes += 1
 
     def fence_initialisations(self, ids: Array) -> None:
         """After this fence, any arrival passes on the lanes' own `mbarrier.init`s."""
         timeline = self.batch.launch.timeline
         self.batch.tick()
-        authors = set(self.batch.clocks.threads[ids].tolist())
+        agents = set(self.batch.clocks.threads[ids].tolist())
         for barrier in self.live.values():
-            if (
-                not barrier.fenced
-                and (own := barrier.initialised & timeline.author_mask) in authors
-            ):
+            if not barrier.fenced and (own := barrier.initialised & timeline.agent_mask) in agents:
                 barrier.fenced = int(timeline.epoch(np.asarray(own)))
 
     def find(self, offsets: Array, ids: Array) -> tuple[list[Mbarrier], Array]:
@@ -106,12 +103,12 @@ class Mbarriers:
         index = index.repeat(lengths(starts, len(ids)))
         found = []
         for position, offset in enumerate(distinct.tolist()):
-            if offset not in self.live or self.marks[offset >> 3] != _MARK:
+            if offset not in self.live or self.words[offset >> 3] != _MAGIC:
                 self._refuse(offset, ids[(index == position).argmax()])
             found.append(self.live[offset])
         if self.batch.launch.checks_races:
             self._check_initialised(found, index, ids)
-            self.touch(offsets, ids, writes=False)
+            self.check_as_data(offsets, ids, writes=False)
         return found, index
 
     def _refuse(self, offset: int, lane: int) -> None:
@@ -135,7 +132,7 @@ class Mbarriers:
             first = ordered.argmin(keepdims=True)
             epoch, lane = initialised[index[first]], ids[first]
             buffer, where = self.describe(found[index[first[0]]].offset)
-            missing = "fence" if batch.clocks.precede(epoch, lane, OVER)[0] else "barrier"
+            missing = "fence" if batch.clocks.precede(epoch, lane, COMPLETED)[0] else "barrier"
             cause = f"race: this thread uses the {where} with no {missing} since its initialisation"
             remedy = (
                 "Put a barrier after `mbarrier.init`. If other blocks use it, that is"
@@ -150,11 +147,11 @@ class Mbarriers:
         buffer, where = self.batch.memory.describe(self.batch.memory.shared, offset)
         return buffer, f"mbarrier at {where}"
 
-    def visit(self, offsets: Array, ids: Array) -> None:
+    def check_access(self, offsets: Array, ids: Array) -> None:
         batch = self.batch
         if batch.launch.cluster_size > 1 and batch.launch.checks_races:
             batch.tick()
-            batch.unit(Visitors).visit(offsets // batch.memory.shared_stride, ids)
+            batch.unit(BlockExitCheck).check_access(offsets // batch.memory.shared_stride, ids)
 
     def arrive(self, barrier: Mbarrier, ids: Array, count: int, nbytes: int = 0) -> None:
         if count > barrier.pending:
@@ -165,7 +162,7 @@ class Mbarriers:
             )
             remedy = "Make the count of `mbarrier.init` match the threads that arrive."
             self.batch.fault(self.batch.error("illegal", cause, remedy, ids[0], buffer))
-        barrier.announced += nbytes
+        barrier.expected_tx += nbytes
         barrier.pending = max(barrier.pending - count, 0)
         self.settle(barrier)
 
@@ -188,7 +185,7 @@ class Mbarriers:
             for at in np.split(now, run_starts(index[now])[1:]):
                 yield barriers[index[at[0]]], at
 
-    def authors(self, barriers: list[Mbarrier]) -> Array:
+    def agents(self, barriers: list[Mbarrier]) -> Array:
         """Who makes the accesses of a copy that completes on each barrier."""
         batch, found = self.batch, []
         for each in barriers:
@@ -196,45 +193,45 @@ class Mbarriers:
                 each.offset % batch.memory.shared_stride, len(self.numbers)
             )
             found.append(
-                batch.launch.timeline.mbarrier_author(batch.first_block + each.block, number)
+                batch.launch.timeline.mbarrier_agent(batch.first_block + each.block, number)
             )
         return np.array(found)
 
     def note_copies(self, blocks: Array, barriers: list[Mbarrier]) -> None:
         """Each block's shared memory is in use until a copy completes on the barrier beside it."""
-        self.batch.unit(Visitors).note_copies(blocks, self.authors(barriers))
+        self.batch.unit(BlockExitCheck).note_copies(blocks, self.agents(barriers))
 
-    def deliver(self, barriers: list[Mbarrier], index: Array, nbytes: Array | int) -> None:
+    def complete_tx(self, barriers: list[Mbarrier], index: Array, nbytes: Array | int) -> None:
         """Completes copies whose accesses have all been made."""
-        totals, authors = (
+        totals, agents = (
             np.bincount(index, np.broadcast_to(nbytes, index.shape)),
-            self.authors(barriers),
+            self.agents(barriers),
         )
         blocks, slots = np.array([(each.block, each.slot) for each in barriers]).T
-        self.batch.unit(Visitors).note_copies(blocks, authors)
-        self.order.complete_copies(slots, authors)
+        self.batch.unit(BlockExitCheck).note_copies(blocks, agents)
+        self.order.complete_copies(slots, agents)
         for barrier, total in zip(barriers, totals.tolist(), strict=True):
-            barrier.delivered += int(total)
+            barrier.completed_tx += int(total)
             self.settle(barrier)
 
     def settle(self, barrier: Mbarrier) -> None:
         self.batch.changes += 1
-        if barrier.pending == 0 and barrier.announced == barrier.delivered:
+        if barrier.pending == 0 and barrier.expected_tx == barrier.completed_tx:
             barrier.phase += 1
-            barrier.pending, barrier.announced, barrier.delivered = barrier.expected, 0, 0
+            barrier.pending, barrier.expected_tx, barrier.completed_tx = barrier.expected, 0, 0
             self.order.end_phase(barrier.slot)
             self.awaited.pop(barrier, None)
 
     def explain(self, barrier: Mbarrier, site: Site, lane: int) -> KernelError:
         buffer, where = self.describe(barrier.offset)
         lacks = [f"{barrier.pending} of its {barrier.expected} arrivals"] * (barrier.pending > 0)
-        if barrier.announced > barrier.delivered:
+        if barrier.expected_tx > barrier.completed_tx:
             lacks.append(
-                f"{barrier.announced - barrier.delivered} of its {barrier.announced} bytes"
+                f"{barrier.expected_tx - barrier.completed_tx} of its {barrier.expected_tx} bytes"
             )
         state = f"it lacks {' and '.join(lacks)}" if lacks else ""
-        if barrier.delivered > barrier.announced:
-            excess = f"it expects {barrier.announced} bytes but got {barrier.delivered}"
+        if barrier.completed_tx > barrier.expected_tx:
+            excess = f"it expects {barrier.expected_tx} bytes but got {barrier.completed_tx}"
             state = f"{state}, and {excess}" if state else excess
         cause = (
             f"deadlock: this thread waits for phase {barrier.phase} (parity {barrier.phase & 1})"
@@ -243,12 +240,12 @@ class Mbarriers:
         remedy = "Check the barrier's count, the bytes that it expects, and the parity waited for."
         return self.batch.error("deadlock", cause, remedy, lane, buffer, site)
 
-    def forgive_byte_count(self) -> bool:
+    def recover_from_low_tx_count(self) -> bool:
         """Hardware ends a phase that expects too few bytes partway through the copy."""
         for barrier, (site, lane) in self.awaited.items():
-            if barrier.pending == 0 and barrier.delivered > barrier.announced:
+            if barrier.pending == 0 and barrier.completed_tx > barrier.expected_tx:
                 self.batch.fault(self.explain(barrier, site, lane))
-                barrier.announced = barrier.delivered
+                barrier.expected_tx = barrier.completed_tx
                 self.settle(barrier)
                 return True
         return False
@@ -296,7 +293,7 @@ def _invalidate(ins: Instruction) -> None:
 
     def run(g: Group) -> None:
         unit, offsets = locate(g)
-        unit.touch(offsets, g.ids, writes=True)
+        unit.check_as_data(offsets, g.ids, writes=True)
         for offset in offsets.tolist():
             unit.live.pop(offset, None)
 
@@ -312,11 +309,11 @@ def _transaction(ins: Instruction) -> None:
 
     def run(g: Group) -> None:
         unit, offsets = locate(g)
-        unit.visit(offsets, g.ids)
+        unit.check_access(offsets, g.ids)
         barriers, index = unit.find(offsets, g.ids)
         totals = np.bincount(index, g.spread(nbytes(g))).tolist()
         for barrier, total in zip(barriers, totals, strict=True):
-            barrier.announced += sign * int(total)
+            barrier.expected_tx += sign * int(total)
             unit.settle(barrier)
 
     ins.do(run)
@@ -341,7 +338,7 @@ def _arrive(ins: Instruction) -> None:
         def publish(at: Array, slots: Array) -> None:
             unit.order.arrive(g.ids[at], slots, remote[at], access)
 
-        unit.visit(offsets, g.ids)
+        unit.check_access(offsets, g.ids)
         for barrier, at in unit.arrive_in_turn(offsets, g.ids, counts, publish):
             states[at] = barrier.pending << 32 | barrier.phase
             count = int(counts[at].sum())

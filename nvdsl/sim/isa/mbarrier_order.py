@@ -8,7 +8,7 @@ import numpy as np
 
 from nvdsl.sim.checks.clocks import Clock
 from nvdsl.sim.checks.flags import Fences
-from nvdsl.sim.checks.ordering import CLUSTER, CTA, OVER, Access
+from nvdsl.sim.checks.ordering import CLUSTER, COMPLETED, CTA, Access
 from nvdsl.sim.engine.lanes import lengths, run_starts
 from nvdsl.sim.ptx.scalars import Array
 
@@ -53,7 +53,7 @@ class MbarrierOrder:
             return
         clocks, starts, is_remote = self.clocks, run_starts(slots), bool(remote[0])
         clock, slots, needed = clocks.publish(ids, slots), slots[starts], CTA + is_remote
-        self._speak_for_warpgroups(clock)
+        self._extend_to_warpgroups(clock)
         if access.strength < needed or not access.releases:
             clock.hide_writes(slice(None))
             if access.strength >= needed and clocks.timeline.levels:
@@ -64,39 +64,39 @@ class MbarrierOrder:
             clock.hide_writes(slice(None))
         clocks.add(self.pending, slots, clock)
 
-    def _speak_for_warpgroups(self, clock: Clock) -> None:
+    def _extend_to_warpgroups(self, clock: Clock) -> None:
         """A warp's wait for a wgmma holds for all four: in CUTLASS, one thread frees a stage."""
         timeline = self.clocks.timeline
-        if first := timeline.first_agent.get("wgmma"):
-            ticks = clock.rows[:, OVER, :, first : first + timeline.warps]
+        if first := timeline.first_column.get("wgmma"):
+            ticks = clock.rows[:, COMPLETED, :, first : first + timeline.warps]
             latest = np.maximum.reduceat(ticks, np.arange(0, timeline.warps, 4), axis=2)
             ticks[:] = latest.repeat(4, axis=2)[:, :, : timeline.warps]
 
-    def complete_copies(self, slots: Array, authors: Array) -> None:
+    def complete_copies(self, slots: Array, agents: Array) -> None:
         clocks, timeline = self.clocks, self.clocks.timeline
-        _, blocks, agents, _ = timeline.unpack(authors)
-        if (dense := agents < timeline.agents - 1).any():
-            at = slots[dense], OVER, blocks[dense] % timeline.cluster_size, agents[dense]
+        _, blocks, columns, _ = timeline.unpack(agents)
+        if (dense := columns < timeline.columns - 1).any():
+            at = slots[dense], COMPLETED, blocks[dense] % timeline.cluster_size, columns[dense]
             self.pending.rows[at] = timeline.now
         if len(slots := slots[~dense]):
-            authors = authors[~dense, None] & timeline.author_mask
-            ticks, nodes = np.full(authors.shape, timeline.now), self.pending.nodes
-            nodes[:, slots] = clocks.with_entries(nodes[:, slots], authors, ticks)
+            agents = agents[~dense, None] & timeline.agent_mask
+            ticks, nodes = np.full(agents.shape, timeline.now), self.pending.nodes
+            nodes[:, slots] = clocks.with_entries(nodes[:, slots], agents, ticks)
 
     def complete_cp_async(self, ids: Array, slots: Array) -> None:
-        """CUTLASS hands such copies to wgmma with no proxy fence, so every plane advances."""
+        """CUTLASS hands such copies to wgmma with no proxy fence, so every proxy advances."""
         clocks, timeline = self.clocks, self.clocks.timeline
-        authors = clocks.work_authors("cp.async", ids)
+        agents = clocks.work_agents("cp.async", ids)
         starts = run_starts(slots * self.batch.size + (ids >> 5))
         counts = lengths(starts, len(ids))
         whole = counts == clocks.width[ids[starts] >> 5]
         at = starts[whole]
-        ranks, agents = clocks.rank[ids[at] >> 5], timeline.agent_of(authors[at])
-        self.pending.rows[slots[at], :, ranks, agents] = timeline.now
+        ranks, columns = clocks.rank[ids[at] >> 5], timeline.column_of(agents[at])
+        self.pending.rows[slots[at], :, ranks, columns] = timeline.now
         if len(at := np.flatnonzero(~whole.repeat(counts))):
             ticks, nodes = np.full((len(at), 1), timeline.now), self.pending.nodes
-            added = np.zeros((timeline.planes, len(at)), np.int32)
-            added = clocks.with_entries(added, authors[at, None], ticks, timeline.planes)
+            added = np.zeros((timeline.proxies, len(at)), np.int32)
+            added = clocks.with_entries(added, agents[at, None], ticks, timeline.proxies)
             starts = run_starts(slots := slots[at])
             added = clocks.graph.reduce(added, starts)
             nodes[:, slots[starts]] = clocks.graph.join(nodes[:, slots[starts]], added)

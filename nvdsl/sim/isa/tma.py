@@ -42,9 +42,9 @@ _REPLACEABLE = {
 }
 
 
-def swizzle(addresses: Array, span: int) -> Array:
-    """Bits 7 and up of a shared address choose which 16 bytes of the span it really means."""
-    return addresses ^ (addresses >> 3 & span - CHUNK) if span else addresses
+def swizzle(addresses: Array, swizzle_width: int) -> Array:
+    """XORs bits 7 and up of a shared address into bits 4 and up (PTX manual, "Swizzling Modes")."""
+    return addresses ^ (addresses >> 3 & swizzle_width - CHUNK) if swizzle_width else addresses
 
 
 class Box:
@@ -53,7 +53,7 @@ class Box:
     def __init__(self, data: bytes) -> None:
         self.fields = fields = tensor_map.decode(data)
         self.element = tensor_map.ELEMENT_TYPES[fields.data_type]
-        self.span = tensor_map.SWIZZLE_SPANS[fields.swizzle]
+        self.swizzle_width = tensor_map.SWIZZLE_WIDTHS[fields.swizzle]
         # The innermost element stride is ignored, as the driver documents.
         self.steps = (CHUNK // self.element.nbytes, *fields.element_strides[1:])
         self.axes = [np.arange(0, *each) for each in zip(fields.box, self.steps, strict=True)]
@@ -73,7 +73,9 @@ class Box:
         return addresses.ravel(), sizes.ravel()
 
     def tile(self, starts: Array) -> Array:
-        return swizzle((starts[:, None] + np.arange(self.chunks) * CHUNK).ravel(), self.span)
+        return swizzle(
+            (starts[:, None] + np.arange(self.chunks) * CHUNK).ravel(), self.swizzle_width
+        )
 
 
 @lru_cache(maxsize=256)
@@ -118,10 +120,10 @@ def _boxes(
 
 
 def _read_box(
-    batch: Batch, box: Box, coordinates: Array, ids: Array, authors: Array
+    batch: Batch, box: Box, coordinates: Array, ids: Array, agents: Array
 ) -> tuple[Array, Array | None]:
     addresses, sizes = box.locate(coordinates)
-    access = Access(authors=authors, async_proxy=True)
+    access = Access(agents=agents, async_proxy=True)
     values, marks = fetch_prefixes(batch, addresses, sizes, CHUNK, ids, access)
     elements = split(values, box.element.dtype)
     if box.element.name == "tf32":
@@ -143,26 +145,29 @@ def _tensor_copy(ins: Instruction) -> None:
     if len(tensor.rest) != 1:
         raise ins.error("expected `[map, {coordinates}]`")
     maps, tile = ins.address(int(not stores), "generic"), ins.address(int(stores), "shared")
-    corner = ins.read_table(tensor.rest[0], S32, rank)
+    read_coordinates = ins.read_table(tensor.rest[0], S32, rank)
 
     def load(g: Group) -> None:
-        batch, plan = g.batch, deliver(g)
-        starts, coordinates = plan.spread(g.spread(tile(g))), corner(g)[plan.issuers].astype(int)
+        batch, plan = g.batch, plan_copies(g)
+        starts, coordinates = (
+            plan.spread(g.spread(tile(g))),
+            read_coordinates(g)[plan.issuers].astype(int),
+        )
         sizes = np.zeros(len(plan.ids), int)
         for box, at in _boxes(batch, g.spread(maps(g))[plan.issuers], coordinates, plan.ids):
             sizes[at] = nbytes = box.chunks * CHUNK
             batch.memory.check(
                 "shared::cluster", starts[at], nbytes, plan.ids[at], "writes", _TILE_ALIGNMENT
             )
-            ids, authors = plan.ids[at].repeat(box.chunks), plan.authors[at].repeat(box.chunks)
-            values, marks = _read_box(batch, box, coordinates[at], ids, authors)
+            ids, agents = plan.ids[at].repeat(box.chunks), plan.agents[at].repeat(box.chunks)
+            values, marks = _read_box(batch, box, coordinates[at], ids, agents)
             targets = box.tile(starts[at])
-            bulk.write(batch, "shared::cluster", targets, values, ids, authors, marks=marks)
+            bulk.write(batch, "shared::cluster", targets, values, ids, agents, marks=marks)
         if len(sizes):
             plan.complete(sizes)
 
     def store(g: Group) -> None:
-        batch, starts, coordinates = g.batch, g.spread(tile(g)), corner(g).astype(int)
+        batch, starts, coordinates = g.batch, g.spread(tile(g)), read_coordinates(g).astype(int)
         if (negative := (coordinates < 0).any(axis=1)).any():
             cause = f"a TMA store cannot start at {tuple(coordinates[negative.argmax()].tolist())}"
             raise batch.error(
@@ -182,7 +187,7 @@ def _tensor_copy(ins: Instruction) -> None:
         expect_with_policy(ins, 2)
         bulk.in_bulk_group(ins, store)
     else:
-        deliver = bulk.delivery(ins, 2)
+        plan_copies = bulk.mbarrier_copies(ins, 2)
         ins.do(load)
 
 
@@ -197,10 +202,10 @@ def _write_box(
     """The engine writes whole chunks, so a row that ends inside one is overrun to its end."""
     addresses, sizes = box.locate(coordinates)
     sources, ids = box.tile(starts), ids.repeat(box.chunks)
-    authors = batch.clocks.async_authors("bulk write", ids)
+    agents = batch.clocks.async_agents("bulk write", ids)
     if len(at := np.flatnonzero(sizes == CHUNK)):
         values, marks = bulk.read_for_store(batch, sources[at], CHUNK, ids[at])
-        bulk.write(batch, "global", addresses[at], values, ids[at], authors[at], reduce, marks)
+        bulk.write(batch, "global", addresses[at], values, ids[at], agents[at], reduce, marks)
     if len(at := np.flatnonzero(sizes % CHUNK)):
         nbytes, owner = box.element.nbytes, batch.launch.heap.at_or_below(box.fields.address)
         offsets = np.arange(0, CHUNK, nbytes)
@@ -212,7 +217,7 @@ def _write_box(
         values, marks = bulk.read_for_store(batch, sources[at] + offsets, nbytes, ids[at])
         targets, overrun = addresses[at] + offsets, (offsets >= sizes[at])[:, None]
         inside = None if marks is None else marks * ~overrun
-        bulk.write(batch, "global", targets, values, ids[at], authors[at], reduce, inside)
+        bulk.write(batch, "global", targets, values, ids[at], agents[at], reduce, inside)
         if owner and marks is not None:
             # The padding past a row is no result, but whatever reads it later gets garbage.
             rows, columns = np.nonzero(marks * overrun)

@@ -21,32 +21,37 @@ from nvdsl.sim.isa.wgmma_hazards import InFlight
 from nvdsl.sim.ptx.scalars import B32, B64, PRED, SCALARS, Array
 from nvdsl.sim.ptx.syntax import Vector
 
-_SPANS = (0, 128, 64, 32)
+_SWIZZLE_WIDTHS = (0, 128, 64, 32)
 _FIELD = 0x3FFF
 
 
 @lru_cache(maxsize=1024)
-def _chunk_addresses(descriptor: int, rows: int, depth: int, transposed: bool) -> Array:
-    """Where an operand's 16-byte chunks lie.
+def _chunk_addresses(descriptor: int, rows: int, k_bytes: int, transposed: bool) -> Array:
+    """The addresses of an operand's 16-byte chunks (PTX manual, "Matrix Descriptor Format").
 
-    The result is by row and then along the `depth` bytes of K; if transposed, by K and then along
-    the rows. Either way 8 lines of one span make an atom, and the descriptor's two offsets step
-    from atom to atom.
+    They are by row and then along K if it is K-major, and by K and then along the rows if it is
+    transposed, or MN-major. Either way a swizzle atom is 8 lines of the swizzle width, and LBO and
+    SBO, the leading and stride byte offsets, step from atom to atom.
     """
-    start, leading, stride = ((descriptor >> shift & _FIELD) * CHUNK for shift in (0, 16, 32))
-    span, base = _SPANS[descriptor >> 62], (descriptor >> 49 & 7) << 7
-    lines, length = (depth // 2, rows * 2) if transposed else (rows, depth)
+    start, lbo, sbo = ((descriptor >> shift & _FIELD) * CHUNK for shift in (0, 16, 32))
+    swizzle_width, base = _SWIZZLE_WIDTHS[descriptor >> 62], (descriptor >> 49 & 7) << 7
+    lines, length = (k_bytes // 2, rows * 2) if transposed else (rows, k_bytes)
     line, byte = np.arange(lines)[:, None], np.arange(0, length, CHUNK)
-    if span:
-        offsets = line % 8 * span + line // 8 * stride + byte % span + byte // span * leading
+    if swizzle_width:
+        offsets = (
+            line % 8 * swizzle_width
+            + line // 8 * sbo
+            + byte % swizzle_width
+            + byte // swizzle_width * lbo
+        )
     else:
-        down, along = (leading, stride) if transposed else (stride, leading)
+        down, along = (lbo, sbo) if transposed else (sbo, lbo)
         offsets = line % 8 * CHUNK + line // 8 * down + byte // CHUNK * along
-    return swizzle(offsets + (start - base), span) + base
+    return swizzle(offsets + (start - base), swizzle_width) + base
 
 
 def _shared_operand(
-    g: Group, descriptors: Array, rows: int, depth: int, transposed: bool, is_a: bool
+    g: Group, descriptors: Array, rows: int, k_bytes: int, transposed: bool, is_a: bool
 ) -> tuple[Array, Array | None]:
     """Each warpgroup's chunks of an operand, in the order of `_chunk_addresses`; and the marks of
     undefined values, for each warp and each of its rows along K.
@@ -58,19 +63,19 @@ def _shared_operand(
         remedy = "Compute it from what they all share."
         raise batch.error("illegal", cause, remedy, g.ids[differs.argmax()])
     addresses = np.array(
-        [_chunk_addresses(each, rows, depth, transposed) for each in table[:, 0].tolist()]
+        [_chunk_addresses(each, rows, k_bytes, transposed) for each in table[:, 0].tolist()]
     )
     # Each warp reads its own 16 rows of A, and all of B.
     _, lines, chunks = addresses.shape
-    warps = np.array([leaders, batch.clocks.async_authors("wgmma", leaders)])
+    warps = np.array([leaders, batch.clocks.async_agents("wgmma", leaders)])
     if not is_a:
         warps[1] |= WARPGROUP_LANE
-        ids, authors = warps[:, ::4].repeat(lines * chunks, axis=1)
+        ids, agents = warps[:, ::4].repeat(lines * chunks, axis=1)
     elif transposed:
-        ids, authors = warps.reshape(2, -1, 1, 4).repeat(lines, axis=2).repeat(2).reshape(2, -1)
+        ids, agents = warps.reshape(2, -1, 1, 4).repeat(lines, axis=2).repeat(2).reshape(2, -1)
     else:
-        ids, authors = warps.repeat(lines * chunks // 4, axis=1)
-    access = Access(authors=authors, async_proxy=True, by_warpgroup=not is_a)
+        ids, agents = warps.repeat(lines * chunks // 4, axis=1)
+    access = Access(agents=agents, async_proxy=True, by_warpgroup=not is_a)
     values, marks = batch.memory.fetch("shared", addresses.ravel(), CHUNK, ids, access)
     if marks is not None:
         if transposed:
@@ -134,12 +139,12 @@ def _multiply(ins: Instruction) -> None:
     m, n, k = fragments.shape(ins)
     d_type, a_type, b_type = (fragments.element(ins) for _ in range(3))
     saturates, bitwise = ins.flag("satfinite"), ins.choice("and") if ins.flag("popc") else ""
-    depth = k * b_type.bits // 8
+    k_bytes = k * b_type.bits // 8
     if (
         m != 64
         or n % 8
         or n > 256
-        or depth != 32 << sparse
+        or k_bytes != 32 << sparse
         or d_type.name not in (("f16", "f32") if a_type.is_float else ("s32",))
         or (a_type.bits, a_type.is_float) != (b_type.bits, b_type.is_float)
     ):
@@ -190,7 +195,7 @@ def _multiply(ins: Instruction) -> None:
         if batch.launch.checks_races:
             batch.unit(InFlight).issue(g, registers, a_registers)
         a, a_marks = operand_a(g)
-        b, b_marks = _shared_operand(g, read_b(g), n, depth, transposes_b, is_a=False)
+        b, b_marks = _shared_operand(g, read_b(g), n, k_bytes, transposes_b, is_a=False)
         total = _product_by_lane(a, b_type.values(b), transposes_b, bitwise)
         accumulators, kept = batch.unit(_Accumulators), keeps(g)
         if kept.any():

@@ -127,7 +127,7 @@ class Heap:
         ]
         return min(near)[2] if near and min(near)[0] < WINDOW_BYTES // 2 else None
 
-    def span(self, address: int, nbytes: int) -> tuple[Allocation | None, int]:
+    def locate(self, address: int, nbytes: int) -> tuple[Allocation | None, int]:
         """The allocation that holds a copy's range and the offset in it; None for the host's."""
         allocation = self.at_or_below(address)
         if allocation and address + nbytes <= allocation.end:

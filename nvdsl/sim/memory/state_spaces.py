@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from nvdsl.errors import KernelError
-from nvdsl.sim.checks.block_exit import Visitors
+from nvdsl.sim.checks.block_exit import BlockExitCheck
 from nvdsl.sim.checks.ordering import Access
-from nvdsl.sim.checks.races import ORDINARY, Touch
+from nvdsl.sim.checks.races import ORDINARY, RaceCheck
 from nvdsl.sim.checks.shadow import Shadow
 from nvdsl.sim.checks.undefined import place
 from nvdsl.sim.engine.lanes import LOCAL_START, Frame
@@ -101,8 +101,8 @@ class Memory:
             values = part.segment.data.view(UNITS[nbytes]).take(units)
             for start, size in _pieces(used, nbytes):
                 pieces = (part.offsets + start) // size if used else units
-                if touch := self.touch(part, pieces, size, ids, access):
-                    touch.read()
+                if check := self.race_check(part, pieces, size, ids, access):
+                    check.read()
             found = self._marks(part, units, nbytes, ids, used)
             if len(parts) == 1:
                 return values, found
@@ -131,14 +131,14 @@ class Memory:
     def _store(self, part: Part, values: Array, ids: Array, access: Access) -> None:
         nbytes = values.itemsize
         units, data = part.offsets >> nbytes.bit_length() - 1, part.segment.data.view(values.dtype)
-        touch = self.touch(part, units, nbytes, ids, access)
-        before = data.take(units) if touch or access.strength else values
+        check = self.race_check(part, units, nbytes, ids, access)
+        before = data.take(units) if check or access.strength else values
         data[units] = values
         if part.segment.written is not None:
             part.segment.written.view(values.dtype)[units] = _ONES[nbytes]
         self.batch.changes += not access.strength or not _same(before, values).all()
-        if touch:
-            touch.store(lambda: _same(before, values), lambda: _same(data.take(units), values))
+        if check:
+            check.store(lambda: _same(before, values), lambda: _same(data.take(units), values))
 
     def update(
         self, space: str, addresses: Array, nbytes: int, ids: Array, change: Update, access: Access
@@ -148,8 +148,8 @@ class Memory:
         for part in self.resolve(space, _each(addresses, len(ids)), nbytes, ids, "updates"):
             units = part.offsets >> nbytes.bit_length() - 1
             data = part.segment.data.view(UNITS[nbytes])
-            if touch := self.touch(part, units, nbytes, ids, access):
-                touch.update()
+            if check := self.race_check(part, units, nbytes, ids, access):
+                check.update()
             if (marks := self._marks(part, units, nbytes, ids)) is not None:
                 self.batch.undefined.report(marks)
             before = data.take(units)
@@ -157,22 +157,22 @@ class Memory:
             self.batch.changes += not _same(before, data.take(units)).all()
         return result
 
-    def touch(
+    def race_check(
         self, part: Part, units: Array, nbytes: int, ids: Array, access: Access
-    ) -> Touch | None:
+    ) -> RaceCheck | None:
         """Starts the race checks of a part, if it has any."""
         batch, launch, space = self.batch, self.launch, part.space
         if not launch.checks_races or space not in ("shared", "global"):
             return None
         shadow = self.shared_shadow if space == "shared" else launch.shadow_of(part.segment)
         if not isinstance(part.which, slice):
-            authors = None if access.authors is None else access.authors[part.which]
-            ids, access = ids[part.which], access._replace(authors=authors)
+            agents = None if access.agents is None else access.agents[part.which]
+            ids, access = ids[part.which], access._replace(agents=agents)
         batch.tick()
         if space == "shared" and launch.cluster_size > 1:
             blocks = _each(part.offsets, len(ids)) // self.shared_stride
-            batch.unit(Visitors).visit(blocks, ids, by_threads=access.authors is None)
-        return Touch(batch, shadow, _each(units, len(ids)), nbytes, ids, access, part.segment)
+            batch.unit(BlockExitCheck).check_access(blocks, ids, by_threads=access.agents is None)
+        return RaceCheck(batch, shadow, _each(units, len(ids)), nbytes, ids, access, part.segment)
 
     def _marks(
         self, part: Part, units: Array, nbytes: int, ids: Array, used: int = 0

@@ -15,7 +15,7 @@ ELEMENT_TYPES = [
     for name in ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16", "f32")
 ] + [SCALARS["tf32"]] * 2
 #: By `CUtensorMapSwizzle`.
-SWIZZLE_SPANS = (0, 32, 64, 128)
+SWIZZLE_WIDTHS = (0, 32, 64, 128)
 
 #: Each field's offset and format. Those with an entry for each axis are arrays of five.
 FIELDS = {
@@ -65,9 +65,9 @@ def fault_in(fields: TensorMapFields) -> str:
     rank = len(sizes)
     if not 1 <= rank <= MAX_RANK or {len(strides) + 1, len(box), len(steps)} != {rank}:
         return f"it needs 1 to {MAX_RANK} axes, each with a size, a box size and a stride"
-    if data_type not in range(len(ELEMENT_TYPES)) or swizzle not in range(len(SWIZZLE_SPANS)):
+    if data_type not in range(len(ELEMENT_TYPES)) or swizzle not in range(len(SWIZZLE_WIDTHS)):
         return f"an H100 lacks data type {data_type} or swizzle {swizzle}"
-    element, span = ELEMENT_TYPES[data_type], SWIZZLE_SPANS[swizzle]
+    element, width = ELEMENT_TYPES[data_type], SWIZZLE_WIDTHS[swizzle]
     row = box[0] * element.nbytes
     rules = {
         f"its address, {address:#x}, must be a multiple of 16": 0 < address < 2**64
@@ -80,8 +80,8 @@ def fault_in(fields: TensorMapFields) -> str:
         f"its element strides, {steps}, must be 1 to 8": all(0 < each <= 8 for each in steps),
         f"a row of its box has {row} bytes, which must be a multiple of 16": row % 16 == 0
         or bool(interleave),
-        f"a row of its box has {row} bytes, more than the swizzle's span of {span}": not span
-        or row <= span
+        f"a row of its box has {row} bytes, more than its {width}-byte swizzle": not width
+        or row <= width
         or bool(interleave),
         f"interleave {interleave} is not one of the driver's": interleave in range(3),
         "only floats can be filled with NaN": oob_fill in range(1 + (element.kind == "float")),

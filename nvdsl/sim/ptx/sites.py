@@ -1,4 +1,4 @@
-"""Where an instruction came from, in the terms that its author would use."""
+"""Where an instruction came from, in the terms that the programmer would use."""
 
 from __future__ import annotations
 

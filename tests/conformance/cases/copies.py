@@ -21,7 +21,7 @@ def swizzled(tile, swizzle, skip=0):
     """The bytes of a tile that lies `skip` bytes past a multiple of 1024.
 
     Within each line of 128 bytes, the number of a 16-byte chunk is xored with the line's number,
-    modulo the chunks in one span of the swizzle.
+    modulo the chunks in the swizzle width.
     """
     chunks = np.ascontiguousarray(tile).view(np.uint8).reshape(-1, 16)
     number = np.arange(len(chunks))
@@ -29,34 +29,36 @@ def swizzled(tile, swizzle, skip=0):
     return chunks[number ^ line % ((swizzle or 16) // 16)].ravel()
 
 
-def corner_record(corner):
-    return np.array([*reversed(corner), 0, 0, 0, 0][:5], np.int32).tobytes()
+def coordinates_record(coordinates):
+    return np.array([*reversed(coordinates), 0, 0, 0, 0][:5], np.int32).tobytes()
 
 
-def overlap(shape, box, corner):
+def overlap(shape, box, coordinates):
     """The part of a box that lies inside the array, as slices of the array and of the box."""
-    spans = [(max(c, 0), min(c + b, n), c) for n, b, c in zip(shape, box, corner, strict=True)]
-    in_array = tuple(slice(low, high) for low, high, _ in spans)
-    return in_array, tuple(slice(low - c, high - c) for low, high, c in spans)
+    ranges = [
+        (max(c, 0), min(c + b, n), c) for n, b, c in zip(shape, box, coordinates, strict=True)
+    ]
+    in_array = tuple(slice(low, high) for low, high, _ in ranges)
+    return in_array, tuple(slice(low - c, high - c) for low, high, c in ranges)
 
 
 def geometry(rng, rank, swizzle):
     """An array whose rows end 16 bytes before the box does, the box, and its inner coordinate."""
     kind, outer, box = GEOMETRY[rank]
-    itemsize, span = DTYPES[kind].itemsize, swizzle or 48
-    array = any_bits(rng, (*outer, (32 + span - 16) // itemsize), kind)
-    return array, (*box, span // itemsize), 32 // itemsize
+    itemsize, width = DTYPES[kind].itemsize, swizzle or 48
+    array = any_bits(rng, (*outer, (32 + width - 16) // itemsize), kind)
+    return array, (*box, width // itemsize), 32 // itemsize
 
 
-def load(array, box, corner, swizzle, skip=0):
+def load(array, box, coordinates, swizzle, skip=0):
     tile = np.zeros(box, array.dtype)
-    in_array, in_box = overlap(array.shape, box, corner)
+    in_array, in_box = overlap(array.shape, box, coordinates)
     tile[in_box] = array[in_array]
     raw = blank(tile.nbytes, "u8")
     source = nv.TensorMap(array, box=box, swizzle=swizzle)
     return Trial(
         f"load_{array.ndim}d",
-        (source, corner_record(corner), tile.nbytes, skip, raw),
+        (source, coordinates_record(coordinates), tile.nbytes, skip, raw),
         [Output(raw, swizzled(tile, swizzle, skip))],
         shared_bytes=skip + tile.nbytes + 8,
     )
@@ -77,24 +79,24 @@ def tma_load_off_the_pattern(rng, swizzle):
 @case("cuda/copies", where=["before", "outside", "ragged", "view"])
 def tma_load_at_an_edge(rng, where):
     array = normal(rng, (20, 40))
-    array, corner = {
+    array, coordinates = {
         "before": (array, (-3, -8)),
         "outside": (array, (20, 40)),
         "ragged": (array[:, :37], (15, 12)),
         "view": (array[3::2, 4:], (2, 0)),
     }[where]
-    return load(array, (8, 32), corner, 128)
+    return load(array, (8, 32), coordinates, 128)
 
 
 @case("cuda/copies", rank=GEOMETRY, swizzle=SWIZZLES)
 def tma_store(rng, rank, swizzle):
     array, box, inner = geometry(rng, rank, swizzle)
-    corner = (*[1, 0, 1, 6 if rank == 2 else 2][5 - rank :], inner)
+    coordinates = (*[1, 0, 1, 6 if rank == 2 else 2][5 - rank :], inner)
     tile, want = any_bits(rng, box, GEOMETRY[rank][0]), array.copy()
-    in_array, in_box = overlap(array.shape, box, corner)
+    in_array, in_box = overlap(array.shape, box, coordinates)
     want[in_array] = tile[in_box]
     target = nv.TensorMap(array, box=box, swizzle=swizzle)
-    args = (target, corner_record(corner), tile.nbytes, swizzled(tile, swizzle))
+    args = (target, coordinates_record(coordinates), tile.nbytes, swizzled(tile, swizzle))
     return Trial(f"store_{rank}d", args, [Output(array, want)], shared_bytes=tile.nbytes)
 
 
@@ -127,7 +129,7 @@ def tma_reduce(rng, form):
     want = array.copy()
     want[3:] = REDUCTIONS[op](array[3:], tile[:5])
     target = nv.TensorMap(array, box=tile.shape, swizzle=64)
-    args = (target, corner_record((3, 0)), 512, swizzled(tile, 64), list(REDUCTIONS).index(op))
+    args = (target, coordinates_record((3, 0)), 512, swizzled(tile, 64), list(REDUCTIONS).index(op))
     return Trial("reduce_2d", args, [Output(array, want)], shared_bytes=512)
 
 

@@ -20,7 +20,7 @@ Writers = dict[int, list["Instruction"]]
 _DEPTH = 8
 
 
-def relax_first_guesses(decoded: list[Instruction]) -> None:
+def relax_initial_loads(decoded: list[Instruction]) -> None:
     swaps = [x for x in decoded if x.opcode == "atom" and "cas" in x.site.statement.words]
     writers: Writers = {}
     for ins in decoded if swaps else ():
