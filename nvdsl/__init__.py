@@ -153,7 +153,7 @@ from nvdsl.language.inline_ptx import ptx
 from nvdsl.language.memory.allocation import Tile, local, shared
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma.accumulators import Accumulator, accumulator
-from nvdsl.language.mma.wgmma import wait_products
+from nvdsl.language.mma.completion import wait_products
 from nvdsl.language.pipelines import Pipeline, Slot, pipeline
 from nvdsl.language.random import philox, rand, randint, randn
 from nvdsl.language.target import target

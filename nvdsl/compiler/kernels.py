@@ -11,6 +11,7 @@ from nvdsl.compiler.options import Options
 from nvdsl.compiler.passes import (
     accesses,
     kernel_passes,
+    mma_sync,
     register_vectors,
     warp_passes,
     wgmma_chains,
@@ -45,6 +46,7 @@ KERNEL_STEPS = (
     Step("nvdsl-check-names", kernel_passes.check_names),
     Step("nvdsl-prepare-parameters", kernel_passes.prepare_parameters),
     Step("nvdsl-promote-printf", kernel_passes.promote_printf_arguments, ("gpu.printf",)),
+    Step("nvdsl-lower-bf16-mma", mma_sync.lower_bf16, (mma_sync.OP,)),
     Step("nvdsl-fuse-wgmma", wgmma_chains.fuse_chains, (wgmma_chains.OP,)),
     Step("nvdsl-spread-vectors", register_vectors.spread_vectors, register_vectors.OPS),
     Step("nvdsl-lower-zero-fills", accesses.lower_zero_fills, ("linalg.fill",)),

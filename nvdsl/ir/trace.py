@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from nvdsl.language.core.values import Scalar
     from nvdsl.language.fragments.state import FragmentState
     from nvdsl.language.memory.allocation import SharedPlan
-    from nvdsl.language.mma.wgmma import History
+    from nvdsl.language.mma.completion import InFlight
     from nvdsl.language.threads.registers import RegisterBudget
     from nvdsl.specialisation.builds import Build
 
@@ -110,7 +110,7 @@ class Trace:
     # Kernels. Each is made at its first use.
     shared_plan: SharedPlan | None = None
     register_budget: RegisterBudget | None = None
-    wgmma_history: History | None = None
+    products: InFlight | None = None
     #: Where it waits for the previous kernel, which it may overlap if there is any such place.
     dependency_waits: list[Scope] = field(default_factory=list)
     fragments: FragmentState | None = None

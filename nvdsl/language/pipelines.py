@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import nvvm, only_if
-from nvdsl.ir.trace import WARP, WARPGROUP, assigned_name, current
+from nvdsl.ir.trace import WARP, WARPGROUP, assigned_name
 from nvdsl.language.copy.tma import fence_async_proxy
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import where
@@ -19,7 +19,7 @@ from nvdsl.language.core.pytrees import PytreeNode, sketch
 from nvdsl.language.core.values import Scalar, raw
 from nvdsl.language.memory.allocation import Tile, shared_tiles, variable
 from nvdsl.language.memory.tensors import Tensor
-from nvdsl.language.mma import wgmma
+from nvdsl.language.mma.completion import Release, released_after_products
 from nvdsl.language.target import device_target, target
 from nvdsl.language.threads.clusters import cluster_size
 from nvdsl.language.threads.mbarriers import MBarrier, MBarriers, initialize
@@ -157,22 +157,15 @@ class Pipeline:
 
         If wgmmas are reading it, that is at the end of the next `consume` or at `acc.wait()`.
         """
-        slot, history = self.acquire(), wgmma.history()
-        first = len(history.events)
-        yield slot.tiles
-        scope, events = current().scope, history.events[first:]
-        if not any(is_commit for _, is_commit in events) or events[-1] == (scope, False):
-            slot.release()
-            return
-        newest = min(events.count((scope, True)), wgmma.MAX_PENDING) if self.stages > 1 else 0
-        wgmma.wait_products(newest)
-        if not newest:
-            slot.release()
-            return
-        self._release_held()
-        self._held[()] = slot.stage
-        if self._release_held not in history.after_full_wait:
-            history.after_full_wait.append(self._release_held)
+        slot = self.acquire()
+
+        def hold() -> None:
+            self._release_held()
+            self._held[()] = slot.stage
+
+        ways = Release(slot.release, hold if self.stages > 1 else None, self._release_held)
+        with released_after_products(ways):
+            yield slot.tiles
 
     def _release_held(self) -> None:
         stage = self._held[()]

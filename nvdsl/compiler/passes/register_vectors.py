@@ -16,6 +16,7 @@ from nvdsl.compiler.pipeline import Step, run_passes
 from nvdsl.ir.bindings import ir, llvm
 from nvdsl.ir.builder import before, create, emit, pack_struct, struct_type, unpack_struct
 from nvdsl.ir.rewriting import find_ops, replace
+from nvdsl.ir.tensor_cores import elements
 
 OPS = ("llvm.inline_asm", "builtin.unrealized_conversion_cast")
 _OPERAND = re.compile(r"\$(\$|\d+)")
@@ -35,7 +36,7 @@ def spread_vectors(module: Any) -> None:
                 if _is_struct_of(source.type, kind):
                     replace(op, _gather(source, kind))
                 elif _is_struct_of(kind, source.type):
-                    replace(op, pack_struct(_elements(source)))
+                    replace(op, pack_struct(elements(source)))
 
 
 def _gather(struct: Any, kind: Any) -> Any:
@@ -51,10 +52,6 @@ def _members(kind: Any) -> list[Any]:
 def _is_struct_of(struct: Any, vector: Any) -> bool:
     members = _members(vector) if isinstance(struct, llvm.StructType) else []
     return len(members) > 1 and struct == struct_type(members)
-
-
-def _elements(vector: Any) -> list[Any]:
-    return list(create("vector.to_elements", [vector], _members(vector.type)).results)
 
 
 def _spread_operands(op: Any) -> Any:
@@ -89,5 +86,5 @@ def _spread_operands(op: Any) -> Any:
     is_list = [len(own) > 1 for own in numbers]
     results = [struct_type(_members(r.type)) if is_list[0] else r.type for r in op.results]
     inputs = zip(op.operands, is_list[len(results) :], strict=True)
-    operands = [each for value, many in inputs for each in (_elements(value) if many else [value])]
+    operands = [each for value, many in inputs for each in (elements(value) if many else [value])]
     return create(op.name, operands, results, **attributes)

@@ -12,7 +12,7 @@ from typing import Any
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import before, cast
 from nvdsl.ir.rewriting import defining_op, find_ops, replace
-from nvdsl.ir.wgmma import Wgmma
+from nvdsl.ir.tensor_cores import Wgmma
 
 OP = "nvvm.wgmma.mma_async"
 _CAST = "builtin.unrealized_conversion_cast"

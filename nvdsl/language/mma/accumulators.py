@@ -1,26 +1,39 @@
-"""`acc += a @ b`, on a warpgroup's wgmma or on a warp's mma.sync."""
+"""`acc += a @ b`, by whichever instruction of `table.py` suits it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self
+
+from numpy.typing import DTypeLike
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.trace import current, user_place
+from nvdsl.ir.trace import WARP, current, user_place
 from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import convert, sized, static_integer
 from nvdsl.language.core.effects import impure_ops
 from nvdsl.language.core.pytrees import PytreeNode, sketch
+from nvdsl.language.fragments.conversion import convert_layout
 from nvdsl.language.fragments.fragment import Fragment
-from nvdsl.language.fragments.layouts import FragmentLayout, default_layout
+from nvdsl.language.fragments.layouts import (
+    FragmentLayout,
+    checked,
+    scope_threads,
+    static_shape,
+)
 from nvdsl.language.memory.tensors import Tensor
-from nvdsl.language.mma import mma_sync, wgmma
-from nvdsl.language.mma.operands import in_accumulator_layout
-from nvdsl.language.target import device_target
+from nvdsl.language.mma import table
 
 #: The starts of the ops and the PTX that a product is made of. None of them changes a tile.
-_PRODUCT_PARTS = ("nvvm.wgmma", "nvvm.ldmatrix", "mma.", "wgmma.")
+_PRODUCT_PARTS = (
+    "nvvm.wgmma",
+    "wgmma.",
+    "nvgpu.mma",
+    "nvvm.mma",
+    "nvgpu.ldmatrix",
+    "nvvm.ldmatrix",
+)
 
 
 class Product:
@@ -31,23 +44,22 @@ class Product:
         "print one, give it an accumulator of its own, and work on what .wait() returns."
     )
 
-    def __init__(self, a: Tensor | Fragment, b: Any) -> None:
-        if not isinstance(b, Tensor) or len(a.shape) != 2 or b.ndim != 2:
+    def __init__(self, a: Tensor | Fragment, b: Tensor | Fragment) -> None:
+        if not isinstance(b, Tensor | Fragment) or a.ndim != 2 or b.ndim != 2:
             raise CompileError(
                 f"this multiplies {sketch(a)} by {sketch(b)}",
-                "The left side is a matrix or a fragment, and the right side a matrix in memory.",
+                "Each operand is a tile in memory or a fragment, with two axes.",
             )
-        b = b._tile()
-        a = a._tile() if isinstance(a, Tensor) else convert(a, b.dtype) if a._weak else a
+        a = _typed(a, b)
+        b = _typed(b, a)
         m, k, b_rows, n = (
             static_integer(side, "a side of a matrix product", 1) for side in (*a.shape, *b.shape)
         )
         if k != b_rows:
             raise CompileError(
                 f"this multiplies {m}x{k} by {b_rows}x{n}",
-                "Make the inner sides agree; .T transposes.",
+                "Give the right operand as many rows as the left has columns; .T transposes.",
             )
-        a = in_accumulator_layout(a) if isinstance(a, Fragment) else a
         self.a, self.b, self.shape = a, b, (m, n)
         self._scope, self._place = current().scope, user_place()
         before = self._scope.insertion_point.block.operations
@@ -65,6 +77,8 @@ class Product:
     def _require_same_tiles(self) -> None:
         """The tiles are read only now, and must hold what they did where `@` was written."""
         values.check_in_scope(self._scope)
+        if isinstance(self.a, Fragment) and isinstance(self.b, Fragment):
+            return
         inner = list(takewhile(lambda s: s is not self._scope, current().scope.outwards()))
         since = [op for scope in inner for op in scope.insertion_point.block.operations]
         own = self._scope.insertion_point.block.operations
@@ -82,6 +96,14 @@ class Product:
 
 # As Python's own errors name it.
 Product.__name__ = "matrix product"
+
+
+def _typed(operand: Tensor | Fragment, other: Tensor | Fragment) -> Tensor | Fragment:
+    """A fragment of Python floats takes the other operand's type."""
+    if isinstance(operand, Tensor):
+        return operand._tile()
+    is_other_typed = isinstance(other, Tensor) or not other._weak
+    return convert(operand, other.dtype) if operand._weak and is_other_typed else sized(operand)
 
 
 def _may_change_tiles(op: Any) -> bool:
@@ -103,10 +125,11 @@ class Accumulator(PytreeNode):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self._sum.shape
+        m, n = self._sum.shape
+        return m, n
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> types.DType:
         return self._sum.dtype
 
     def __repr__(self) -> str:
@@ -119,15 +142,15 @@ class Accumulator(PytreeNode):
     def _tree_unflatten(cls, fixed: Any, parts: Sequence[Any]) -> Self:
         return cls(parts[0])
 
-    def __add__(self, product: Any) -> Accumulator:
+    def __add__(self, product: Product) -> Accumulator:
         return Accumulator(self._plus(product))
 
-    def __iadd__(self, product: Any) -> Self:
+    def __iadd__(self, product: Product) -> Self:
         """In place, as in NumPy: every name for this accumulator sees the product."""
         self._sum = self._plus(product)
         return self
 
-    def _plus(self, product: Any) -> Fragment:
+    def _plus(self, product: Product) -> Fragment:
         if not isinstance(product, Product):
             self._refuse_reading()
         if product.shape != self.shape:
@@ -135,26 +158,32 @@ class Accumulator(PytreeNode):
                 f"a product of {product.shape[0]}x{product.shape[1]} is added to {self!r}",
                 "Slice the tiles, or change the accumulator's shape.",
             )
-        layout: FragmentLayout = self._sum._layout
-        if isinstance(product.a, Fragment) and product.a._layout.scope != layout.scope:
-            raise CompileError(
-                f"the left side is {product.a._layout}, but the accumulator is a {layout.scope}'s",
-                "Give both the same scope.",
-            )
+        a, b, scope = product.a, product.b, self._sum._layout.scope
+        row = table.choose(scope, a.dtype, b.dtype, self.dtype, a.shape[1])
+        for side, operand, homes in ("left", a, row.a), ("right", b, row.b):
+            if isinstance(operand, Fragment) and operand._layout.scope != scope:
+                raise CompileError(
+                    f"the {side} operand is {operand._layout}, but the accumulator is a {scope}'s",
+                    "Give both the same scope.",
+                )
+            if isinstance(operand, Fragment) and homes.registers is None:
+                raise CompileError(
+                    f"{row.name} reads its {side} operand from shared memory, and this is "
+                    f"{operand._layout}",
+                    "Store it in a tile from nv.shared(shape, dtype, swizzle=128), call "
+                    "nv.fence_async_proxy() and a barrier, and multiply by the tile. Or compute "
+                    'the transpose, f.T @ a.T, or use scope="warp".',
+                )
         product._require_same_tiles()
-        if layout.scope == "warp":
-            return mma_sync.multiply_add(self._sum, product.a, product.b)
-        return wgmma.multiply_add(self._sum, product.a, product.b, self._sum is self._zeros)
+        return row.issue(row, self._sum, a, b, self._sum is self._zeros)
 
     def wait(self, pending: int = 0) -> Fragment:
         """Waits until all but the newest `pending` of this warpgroup's `+=` are done.
 
         This accumulator's own must be among those waited for.
         """
-        if self._sum._layout.scope == "warp":
-            return self._sum
-        wgmma.wait_products(pending)
-        return wgmma.pinned(self._sum)
+        row = table.available(self._sum._layout.scope)[0]
+        return row.completion.wait(self._sum, pending)
 
     def _refuse_reading(self, *operands: Any) -> NoReturn:
         if any(isinstance(operand, Product) for operand in operands):
@@ -170,22 +199,34 @@ class Accumulator(PytreeNode):
     __getitem__ = __matmul__ = store = astype = sum = max = min = map = _refuse_reading
 
 
-def accumulator(shape: Any, dtype: Any = types.f32, *, scope: str = "warpgroup") -> Accumulator:
+def accumulator(
+    shape: tuple[int, int] | Fragment,
+    dtype: DTypeLike = types.f32,
+    *,
+    scope: Literal["warp", "warpgroup"] = "warpgroup",
+) -> Accumulator:
     """A matrix of zeros to add products to; or, given a fragment, one that starts from it.
 
     A "warpgroup" uses Hopper's wgmma, and a "warp" uses mma.sync on sm_80 and later.
     """
-    is_zero = not isinstance(shape, Fragment)
-    layout = default_layout(shape, scope, 1) if is_zero else shape._layout
-    if layout.scope == "warp":
-        device_target("mma.sync", "mma.sync")
-    else:
-        device_target("wgmma (a warpgroup's accumulator)", "wgmma")
-    if 1 in layout.shape:
-        raise CompileError(f"an accumulator cannot be {layout}", "Give it whole rows and columns.")
-    start = (
-        values.broadcast(values.constant(0, types.as_dtype(dtype)), layout)
-        if is_zero
-        else sized(shape)
-    )
-    return Accumulator(in_accumulator_layout(start), is_zero)
+    if isinstance(shape, Fragment):
+        layout = _layout(shape.shape, shape._layout.scope)
+        return Accumulator(convert_layout(sized(shape), layout).copy())
+    zero = values.constant(0, types.as_dtype(dtype))
+    return Accumulator(values.broadcast(zero, _layout(static_shape(shape), scope)), is_zero=True)
+
+
+def _layout(shape: tuple[int, ...], scope: str) -> FragmentLayout:
+    if scope not in ("warp", "warpgroup"):
+        raise CompileError(
+            f"an accumulator's scope is {scope!r}",
+            'Give it, or the fragment that it starts from, scope="warp" or scope="warpgroup".',
+        )
+    threads = scope_threads(scope, "an accumulator")
+    rows = max(row.m for row in table.available(scope))
+    if len(shape) != 2 or shape[0] % rows or shape[1] % 8:
+        raise CompileError(
+            f"a {scope}'s accumulator cannot be {'x'.join(map(str, shape))}",
+            f"Make the rows a multiple of {rows}, and the columns a multiple of 8.",
+        )
+    return checked(FragmentLayout.accumulator(shape[0], shape[1], threads // WARP))

@@ -1,12 +1,59 @@
-"""Builds wgmma.mma_async on an accumulator that is one vector, for a trace and for its lowering."""
+"""Builds NVVM's tensor-core ops on whole vectors, for a trace and for its lowering."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import assembly, cast, nvvm, struct_type
+from nvdsl.ir.builder import (
+    assembly,
+    cast,
+    create,
+    emit,
+    named_type,
+    nvvm,
+    struct_type,
+    unpack_struct,
+)
+
+
+def elements(vector: Any) -> list[Any]:
+    kinds = [vector.type.element_type] * math.prod(vector.type.shape)
+    return list(create("vector.to_elements", [vector], kinds).results)
+
+
+def from_elements(scalars: Sequence[Any], shape: Sequence[int] = ()) -> Any:
+    kind = ir.VectorType.get(list(shape) or [len(scalars)], scalars[0].type)
+    return emit("vector.from_elements", scalars, kind)
+
+
+def words(vector: Any) -> Any:
+    """A vector of one axis, with its narrow elements packed into 32-bit registers."""
+    if (bits := vector.type.element_type.width) >= 32:
+        return vector
+    packed = ir.VectorType.get([vector.type.shape[0] * bits // 32], named_type("i32"))
+    return emit("llvm.bitcast", [vector], packed)
+
+
+def _shape(shape: Sequence[int]) -> Any:
+    return ir.Attribute.parse("#nvvm.shape<m = {}, n = {}, k = {}>".format(*shape))
+
+
+def nvvm_mma_sync(shape: Sequence[int], inputs: tuple[str, str], a: Any, b: Any, d: Any) -> Any:
+    """On the vectors that `nvgpu.mma.sync` takes, for sums of 32 bits. `inputs` are PTX's types."""
+    sums, is_integer = elements(d), isinstance(d.type.element_type, ir.IntegerType)
+    kinds = [each.type for each in sums]
+    result = nvvm.mma_sync(
+        *(struct_type(kinds), _shape(shape), nvvm.MMALayout.row, nvvm.MMALayout.col),
+        *(elements(words(from_elements(elements(operand)))) for operand in (a, b)),
+        sums,
+        int_overflow_behavior=nvvm.MMAIntOverflow.wrapped if is_integer else None,
+        multiplicand_a_ptx_type=nvvm.MMATypes[inputs[0]],
+        multiplicand_b_ptx_type=nvvm.MMATypes[inputs[1]],
+    )
+    return from_elements(unpack_struct(result, kinds), d.type.shape)
 
 
 class Wgmma(NamedTuple):
@@ -40,11 +87,10 @@ class Wgmma(NamedTuple):
 
     def as_nvvm(self, d: Any, sources: Sequence[tuple[Any, Any]], scale_d: bool) -> Any:
         """The same as `nvvm` ops, which take neither A in registers nor a sum of packed f16."""
-        shape = ir.Attribute.parse("#nvvm.shape<m = {}, n = {}, k = {}>".format(*self.shape))
         struct = cast(d, struct_type([d.type.element_type] * d.type.shape[0]))
         for step, (a, b) in enumerate(sources):
             struct = nvvm.wgmma_mma_async(
-                *(struct.type, struct, a, b, shape),
+                *(struct.type, struct, a, b, _shape(self.shape)),
                 type_a=nvvm.WGMMATypes[self.type_a],
                 type_b=nvvm.WGMMATypes[self.type_b],
                 type_d=nvvm.WGMMATypes[self.type_d],
