@@ -66,6 +66,22 @@ def test_it_points_at_the_slow_line_of_each_transpose(nvdsl):
     assert sum(attributes.get("class") == "flagged" for _, attributes in tags) == 2
 
 
+def test_it_points_at_a_layout_conversion_and_not_at_a_reduction(nvdsl):
+    lines = [
+        "import numpy as np, nvdsl as nv",
+        "@nv.kernel",
+        "def turn(x):",
+        "    f = nv.load_fragment(x[:64, :64], scope='block')",
+        "    f -= f.max(axis=0)",
+        "    x[:64, :64] = f.T",
+        "turn[1, 256](np.ones((64, 64), np.float32))",
+    ]
+    Path("script.py").write_text("\n".join(lines), "utf-8")
+    out = nvdsl("profile", "script.py").out
+    assert re.findall(r"py:(\d+): layout conversion.*: (\S+) bytes", out) == [("6", "16,384")]
+    assert "uncoalesced" not in out
+
+
 def test_a_line_has_its_code_and_counts_and_stays_text(nvdsl):
     Path("a b.py").write_text(SCRIPT, "utf-8")
     status, out, _ = nvdsl("profile", "-o", "page.html", "a b.py", 3)

@@ -31,7 +31,7 @@ def ordered(layout: FragmentLayout, tensor: Tensor, is_store: bool) -> Iterator[
     storage.mark((layout, is_store))
     state.accesses.add((layout, is_store))
     threads = max((_rivals((layout, is_store), access) for access in earlier), default=0)
-    with fenced(threads) if threads and _all_get_here(threads) else contextlib.nullcontext():
+    with fenced(threads) if threads and all_get_here(threads) else contextlib.nullcontext():
         yield
 
 
@@ -57,14 +57,14 @@ def fenced(threads: int) -> Iterator[None]:
 
 
 def require_all(threads: int, what: str) -> None:
-    if not _all_get_here(threads):
+    if not all_get_here(threads):
         raise CompileError(
             f"{what} takes all of its {threads} threads, and only some of them get here",
             "Move it out of the branch on the thread's index, or give it a narrower scope.",
         )
 
 
-def _all_get_here(threads: int) -> bool:
+def all_get_here(threads: int) -> bool:
     """Under a test such as `lane_idx == 0`, a barrier would wait for ever."""
     reaching, _ = threads_that_may_reach(current().scope)
     groups = reaching[: reaching.size // threads * threads].reshape(-1, threads)

@@ -27,9 +27,9 @@ from nvdsl.language.memory.allocation import reserve_shared
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.target import device_target
 from nvdsl.language.threads.warps import shuffle
+from nvdsl.layout.banks import padded_strides
 from nvdsl.layout.conversion import ByThread, Move, look_up, plan_moves, plan_permutation
 from nvdsl.runtime.spans import VECTOR_BYTES
-from nvdsl.runtime.views import row_major_strides
 
 #: Starts the comment that marks a conversion in the PTX, for its readers and for the profile.
 CONVERSION_MARK = "layout conversion through shared memory"
@@ -119,7 +119,7 @@ def through_shared(
     shape[longest] = -(-shape[longest] // rounds)
     if rounds > 1:
         shape[longest] += -shape[longest] % VECTOR_BYTES
-    tile = _scratch(source.threads, shape, value.dtype)
+    tile = _scratch(shape, value.dtype, [source, layout] if source_of is None else [source])
     if not is_inherent:
         assembly(f"// {CONVERSION_MARK}: {math.prod(source.shape) * size} bytes", "", [], [])
     result = values.broadcast(values.constant(0, value.dtype), layout)
@@ -146,13 +146,12 @@ def _pick(window: Window, fill: Value, source_of: SourceOf) -> Any:
     return for_each_run(layout.length, 1, load, fill)
 
 
-def _scratch(threads: int, shape: Sequence[int], dtype: DType) -> Tensor:
+def _scratch(shape: Sequence[int], dtype: DType, layouts: Sequence[FragmentLayout]) -> Tensor:
     """A tile for each group of threads. Every use ends in a barrier, so the next may reuse it."""
-    # Rows of an odd number of 16-byte chunks spread a column over the banks.
-    chunks = -(-shape[-1] * dtype.itemsize // VECTOR_BYTES)
-    is_wide = shape[-1] * dtype.itemsize >= 2 * VECTOR_BYTES
-    row = (chunks | 1) * VECTOR_BYTES // dtype.itemsize if is_wide else shape[-1]
-    needed = math.prod(shape[:-1]) * row * dtype.itemsize
+    threads, strides = layouts[0].threads, padded_strides(shape, dtype.itemsize, layouts)
+    needed = (
+        max(side * stride for side, stride in zip(shape, strides, strict=True)) * dtype.itemsize
+    )
     needed += -needed % VECTOR_BYTES
     buffers = fragment_state().scratch
     if not any(group == threads and size >= needed for group, size in buffers):
@@ -161,7 +160,6 @@ def _scratch(threads: int, shape: Sequence[int], dtype: DType) -> Tensor:
             memory = reserve_shared("conversion", (groups * needed,), types.u8, VECTOR_BYTES)
         buffers[threads, needed] = memory
     size = min(size for group, size in buffers if group == threads and size >= needed)
-    strides = row_major_strides((*shape[:-1], row))
     start = thread_rank // threads * (size // dtype.itemsize)
     return Tensor(buffers[threads, size], dtype, shape, strides, start=start)
 

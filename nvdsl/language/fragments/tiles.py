@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 
 from nvdsl.errors import CompileError
+from nvdsl.ir.trace import WARP
 from nvdsl.language.core import types, values
 from nvdsl.language.core.checks import OUT_OF_BOUNDS, check
 from nvdsl.language.core.conversion import convert, for_store, integer, typed
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Value
 from nvdsl.language.fragments import access
-from nvdsl.language.fragments.barriers import ordered
-from nvdsl.language.fragments.layouts import FragmentLayout, checked
+from nvdsl.language.fragments.barriers import all_get_here, ordered
+from nvdsl.language.fragments.layouts import FragmentLayout, checked, coalesced_layout
 from nvdsl.language.fragments.runs import Window
 from nvdsl.language.fragments.slicing import relabelled
 from nvdsl.language.memory.tensors import Tensor, require_tensor
+from nvdsl.runtime.spans import VECTOR_BYTES
 
 
 def fitted(value: Any, dtype: DType, layout: FragmentLayout) -> Any:
@@ -78,9 +80,28 @@ def store(fragment: Value, tensor: Any, origin: Any, mask: Any) -> None:
     mask = None if mask is None else as_mask(mask, value._layout)
     layout = _with_rank(value._layout, tensor.ndim)
     window = window_for(tensor, origin, layout.shape, mask is not None)
-    with ordered(layout, tensor, is_store=True):
-        mask = None if mask is None else relabelled(mask, layout)
-        access.write(window, relabelled(value, layout), mask)
+    stored = _coalesced(layout, window)
+    value = values.broadcast(relabelled(value, layout), stored)
+    mask = None if mask is None else values.broadcast(relabelled(mask, layout), stored)
+    with ordered(stored, tensor, is_store=True):
+        access.write(window, value, mask)
+
+
+def _coalesced(layout: FragmentLayout, window: Window) -> FragmentLayout:
+    """Another layout, if a warp would write under half of each sector, as for a transpose."""
+    tensor, (axis, vector) = window.tensor, window.contiguous_axis()
+    if tensor._memory.space != "global" or not tensor._is_contiguous(axis):
+        return layout
+    if layout.is_accumulator or layout.is_replicated or not all_get_here(layout.threads):
+        return layout
+
+    def bytes_in_a_row(each: FragmentLayout) -> int:
+        """How many neighbouring bytes one warp holds."""
+        held = np.unique(each.coordinates[:WARP, :, axis])
+        return int((held == np.arange(held.size)).sum()) * tensor.dtype.itemsize
+
+    better = coalesced_layout(layout.shape, layout.threads, vector, axis)
+    return better if bytes_in_a_row(layout) < VECTOR_BYTES < bytes_in_a_row(better) else layout
 
 
 def _with_rank(layout: FragmentLayout, rank: int) -> FragmentLayout:
