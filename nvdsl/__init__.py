@@ -34,6 +34,7 @@ from nvdsl.language.atomics import (
     atomic_xor,
 )
 from nvdsl.language.copy.cp_async import commit_copies, copy_async, wait_copies
+from nvdsl.language.copy.st_async import store_async
 from nvdsl.language.copy.tiles import copy, fill
 from nvdsl.language.copy.tma import TensorMap, fence_async_proxy, wait_stores
 from nvdsl.language.core.arithmetic import (
@@ -150,7 +151,8 @@ from nvdsl.language.fragments.creation import (
 from nvdsl.language.fragments.fragment import Fragment
 from nvdsl.language.fragments.gather import gather, scatter
 from nvdsl.language.inline_ptx import ptx
-from nvdsl.language.memory.allocation import Tile, local, shared
+from nvdsl.language.lifetimes import free_shared
+from nvdsl.language.memory.allocation import Tile, local, reinterpret, shared
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma.accumulators import Accumulator, accumulator
 from nvdsl.language.mma.completion import wait_products
@@ -325,6 +327,7 @@ __all__ = [
     "fmin",
     "fmod",
     "fragment",
+    "free_shared",
     "from_registers",
     "func",
     "funnel_shift",
@@ -367,6 +370,7 @@ __all__ = [
     "rand",
     "randint",
     "randn",
+    "reinterpret",
     "remote",
     "reverse_bits",
     "rint",
@@ -387,6 +391,7 @@ __all__ = [
     "sleep",
     "sqrt",
     "stack",
+    "store_async",
     "sync_cluster",
     "sync_grid",
     "sync_threads",

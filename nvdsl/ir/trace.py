@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from nvdsl.language.core.types import DType
     from nvdsl.language.core.values import Scalar
     from nvdsl.language.fragments.state import FragmentState
-    from nvdsl.language.memory.allocation import SharedPlan
+    from nvdsl.language.memory.shared_plan import SharedPlan
     from nvdsl.language.mma.completion import InFlight
     from nvdsl.language.threads.registers import RegisterBudget
     from nvdsl.specialisation.builds import Build
@@ -67,6 +67,11 @@ class Scope:
     place: Place | None = None
     #: For an arm of a branch: the condition, and the truth value that leads here.
     condition: tuple[Any, bool] | None = None
+
+    @property
+    def is_loop(self) -> bool:
+        """Of the regions that a user's code runs in, only a loop's body has no condition."""
+        return self.parent is not None and self.condition is None
 
     def outwards(self) -> Iterator[Scope]:
         scope: Scope | None = self

@@ -29,8 +29,8 @@ from nvdsl.language.core.bounds import MAX_SIZE, within
 from nvdsl.language.core.conversion import convert, from_index, raw_index
 from nvdsl.language.core.indices import Deferred
 from nvdsl.language.core.values import Value, describe, raw, wrap
-from nvdsl.language.memory.allocation import shared_plan
 from nvdsl.language.memory.buffers import Memory, Storage
+from nvdsl.language.memory.shared_plan import shared_plan
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.target import device_target
 from nvdsl.language.threads.grids import wait_before_exit

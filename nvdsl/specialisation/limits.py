@@ -8,7 +8,7 @@ from nvdsl.arch import ARCHITECTURES, MAX_PARAMETER_BYTES
 from nvdsl.errors import ArgumentError, CompileError, MissingFeature
 from nvdsl.ir.target import Target
 from nvdsl.ir.trace import WARP
-from nvdsl.language.memory.allocation import SharedPlan
+from nvdsl.language.memory.shared_plan import SharedPlan
 from nvdsl.language.target import device_target
 from nvdsl.runtime import abi
 from nvdsl.runtime.tensor_maps import TMA_ALIGNMENT

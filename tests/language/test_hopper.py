@@ -159,6 +159,40 @@ def test_distributed_shared_memory_and_remote_barriers(rng):
     np.testing.assert_array_equal(counts, [[128, 0, 0, 0]] * 2)
 
 
+def pass_round(x, out, width: nv.Const[int], waits: nv.Const[bool] = True):
+    """Each thread sends `width` elements to the next block of the cluster."""
+    i, inbox, arrived = nv.thread_idx.x, nv.shared((32, width), x.dtype), nv.mbarrier()
+    if i == 0:
+        arrived.arrive(expect_bytes=inbox.nbytes)
+    row = x[nv.block_idx.x, i, :width].load()
+    nv.store_async(inbox[i], row, arrived, block=(nv.cluster_rank + 1) % 4)
+    if waits:
+        arrived.wait(0, scope="cluster")
+    out[nv.block_idx.x, i, :width] = inbox[31 - i]
+    nv.sync_cluster()
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(nv.f32, 1), (nv.bf16, 4), (nv.i64, 4)], ids=str)
+def test_st_async_completes_on_the_other_blocks_barrier(rng, dtype, width):
+    x = rng.integers(-99, 99, (4, 32, width)).astype(dtype)
+    run(pass_round, x, out := np.zeros_like(x), width, grid=4, block=32, cluster=4)
+    np.testing.assert_array_equal(out, np.roll(x, 1, axis=0)[:, ::-1])
+
+
+@pytest.mark.nvdsl_sim
+def test_st_async_that_is_not_waited_for_races():
+    x = np.zeros((4, 32, 1), np.float32)
+    with refused("race.*inbox", error=nv.KernelError):
+        run(pass_round, x, x.copy(), 1, False, grid=4, block=32, cluster=4)
+
+
+@pytest.mark.parametrize(("cluster", "message"), [(1, "needs a cluster"), (4, "4, 8 or 16")])
+def test_st_async_refuses_what_the_hardware_cannot_do(cluster, message):
+    x = np.zeros((4, 32, 1), np.float16)
+    with refused(message, "nv.store_async"):
+        run(pass_round, x, x.copy(), 1, grid=4, block=32, cluster=cluster)
+
+
 @nv.kernel
 def split_registers(out, producer: nv.Const[int], consumer: nv.Const[int]):
     if nv.warpgroup_idx == 0:

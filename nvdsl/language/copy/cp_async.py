@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import nvvm
-from nvdsl.language.core import types
+from nvdsl.ir.builder import nvgpu, nvvm
 from nvdsl.language.core.arithmetic import maximum, minimum, where
-from nvdsl.language.core.conversion import integer, raw_integer, static_integer
+from nvdsl.language.core.conversion import integer, raw_index, static_integer
+from nvdsl.language.core.values import Scalar
 from nvdsl.language.memory.tensors import Tensor, require_tensor
 from nvdsl.language.memory.vector_access import chunks
 from nvdsl.language.memory.views import is_same
@@ -16,7 +14,7 @@ from nvdsl.language.target import device_target
 from nvdsl.runtime.spans import VECTOR_BYTES
 
 
-def copy_async(destination: Tensor, source: Tensor, *, count: Any = None) -> None:
+def copy_async(destination: Tensor, source: Tensor, *, count: int | Scalar | None = None) -> None:
     """Starts copying a short row. With `count`, only so many elements are read; the rest are zero.
 
     Rows that are not known to start on 4 bytes are refused.
@@ -56,20 +54,19 @@ def copy_async(destination: Tensor, source: Tensor, *, count: Any = None) -> Non
             "Pad the array's rows to 16 bytes and start on a multiple of them; nv.assume_multiple "
             "states what the compiler cannot see.",
         )
-    # Only whole 16-byte copies may pass by L1.
-    caching = nvvm.LoadCacheModifierKind["CG" if width * size == VECTOR_BYTES else "CA"]
     for first in range(0, length, width):
-        read = None
-        if count is not None:
-            elements = maximum(minimum(count - first, width), 0)
-            read = raw_integer(elements * size, "count", types.i32)
-        pointer = source._memory.global_pointer(source._byte_offset([first]))
-        nvvm.cp_async_shared_global(
-            destination.at(first)._pointer(), pointer, width * size, caching, cp_size=read
+        read = None if count is None else raw_index(maximum(minimum(count - first, width), 0))
+        nvgpu.device_async_copy(
+            *destination._memref_at([first], width),
+            *source._memref_at([first], width),
+            width,
+            src_elements=read,
+            # Only whole 16-byte copies may pass by L1.
+            bypass_l1=width * size == VECTOR_BYTES or None,
         )
 
 
-def _require_count(source: Tensor, count: Any) -> None:
+def _require_count(source: Tensor, count: int | Scalar) -> None:
     """Only the elements that are read need be in range, so a copy of none may start anywhere."""
     while source._checks:
         source._checks.pop(0).excuse(count <= 0)
@@ -80,10 +77,11 @@ def _require_count(source: Tensor, count: Any) -> None:
 def commit_copies() -> None:
     """Closes a group of this thread's `copy_async` calls."""
     device_target("nv.commit_copies", "cp.async")
-    nvvm.cp_async_commit_group()
+    nvgpu.device_async_create_group([])
 
 
 def wait_copies(pending: int = 0) -> None:
     """Waits for all but the newest `pending` of this thread's groups. Others need a barrier too."""
     device_target("nv.wait_copies", "cp.async")
+    # nvgpu's wait takes a group's token, which a loop would have to carry.
     nvvm.cp_async_wait_group(static_integer(pending, "pending", 0, 63))

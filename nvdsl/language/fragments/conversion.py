@@ -23,7 +23,7 @@ from nvdsl.language.fragments.barriers import fenced, require_all
 from nvdsl.language.fragments.layouts import FragmentLayout
 from nvdsl.language.fragments.runs import Window, for_each_run, registers
 from nvdsl.language.fragments.state import fragment_state
-from nvdsl.language.memory.allocation import reserve_shared
+from nvdsl.language.memory.shared_plan import reserve_shared
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.target import device_target
 from nvdsl.language.threads.warps import shuffle

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
@@ -55,12 +55,17 @@ class Storage:
         self.name = name
         self._marks: set[Hashable] = set()
         self._group = [self]
+        #: Set once the memory is freed. It raises, unless this path has not freed it.
+        self.on_use: Callable[[], None] | None = None
 
     def mark(self, use: Hashable) -> None:
         self._marks.add(use)
 
     def is_marked(self, use: Hashable) -> bool:
         return any(use in member._marks for member in self._group)
+
+    def may_be(self, other: Storage) -> bool:
+        return self._group is other._group
 
     def merge(self, other: Storage) -> None:
         """Once a variable may hold either of two arrays, what it does is done to both."""
@@ -102,6 +107,8 @@ class Memory:
     @property
     def mlir(self) -> Any:
         values.check_in_scope(self._scope)
+        if self.storage.on_use:
+            self.storage.on_use()
         return self._mlir
 
     def may_overlap(self, other: Memory) -> bool:

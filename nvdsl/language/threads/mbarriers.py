@@ -27,9 +27,9 @@ from nvdsl.language.core.conversion import (
 from nvdsl.language.core.indices import thread_rank, threads_that_may_reach
 from nvdsl.language.core.pytrees import PytreeNode, sketch
 from nvdsl.language.core.values import Scalar, raw, wrap
-from nvdsl.language.memory.allocation import reserve_shared
 from nvdsl.language.memory.buffers import Memory, Position
 from nvdsl.language.memory.indexing import Axis, select
+from nvdsl.language.memory.shared_plan import reserve_shared
 from nvdsl.language.target import device_target, target
 from nvdsl.language.threads.clusters import cluster_size, remote_memory, sync_cluster
 from nvdsl.language.threads.synchronization import sync_threads

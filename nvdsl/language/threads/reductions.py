@@ -20,7 +20,7 @@ from nvdsl.language.core.conversion import choice, convert, for_sum, raw_integer
 from nvdsl.language.core.indices import FULL_MASK, lane_idx, thread_rank
 from nvdsl.language.core.signatures import Number, Tree
 from nvdsl.language.core.values import Scalar, VectorLayout, raw, wrap
-from nvdsl.language.memory.allocation import reserve_shared
+from nvdsl.language.memory.shared_plan import reserve_shared
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.target import device_target
 from nvdsl.language.threads.synchronization import sync_threads
