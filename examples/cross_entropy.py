@@ -19,8 +19,8 @@ def cross_entropy(logits, labels, losses):
     row_max, total, picked = nv.f32(-3e38), nv.f32(0), nv.f32(row[label])
     for at in tiles:
         x = nv.f32(nv.load_fragment(row, at - first, TILE, scope="block", fill=-np.inf))
-        before, row_max = row_max, max(row_max, x.max())
-        total = total * nv.exp(before - row_max) + nv.exp(x - row_max).sum()
+        before, row_max = row_max, max(row_max, x.max(axis=None))
+        total = total * nv.exp(before - row_max) + nv.exp(x - row_max).sum(axis=None)
     for at in tiles:
         x = nv.f32(nv.load_fragment(row, at - first, TILE, scope="block"))
         is_label = at - first + x.indices[0] == label

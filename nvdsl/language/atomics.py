@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
@@ -17,6 +17,7 @@ from nvdsl.ir.builder import REGISTER_LETTERS, arith, assembly, memref, repeat
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import make_vector, maximum, minimum
 from nvdsl.language.core.conversion import bitcast, choice, for_store, truth, typed
+from nvdsl.language.core.signatures import Integer, Number, V
 from nvdsl.language.core.types import DType, bf16, f16, f32, f64, i32, i64, u32, u64
 from nvdsl.language.core.values import (
     Vector,
@@ -212,17 +213,21 @@ def _by_retrying(element: Tensor, update: Callable[[Any], Any], order: str, scop
     return wrap(repeat([first], attempt)[0], dtype)
 
 
+#: An index for each axis. With fragments among them, the operation is done for each element.
+Position: TypeAlias = V | Integer | tuple[V | Integer, ...]
+
+
 class _Update(Protocol):
     def __call__(
         self,
         array: Tensor,
-        index: Any,
-        value: Any,
+        index: Position[V],
+        value: V | Number,
         *,
-        mask: Any = None,
+        mask: V | Number | None = None,
         order: str = "relaxed",
         scope: str = "device",
-    ) -> Any: ...
+    ) -> V: ...
 
 
 def _update(
@@ -240,13 +245,13 @@ def _update(
 
     def update(
         array: Tensor,
-        index: Any,
-        value: Any,
+        index: Position[V],
+        value: V | Number,
         *,
-        mask: Any = None,
+        mask: V | Number | None = None,
         order: str = "relaxed",
         scope: str = "device",
-    ) -> Any:
+    ) -> V:
         several = (
             functools.partial(_add_vector, order=order, scope=scope) if name == "add" else None
         )
@@ -270,14 +275,14 @@ atomic_exchange = _update(
 
 def atomic_compare_exchange(
     array: Tensor,
-    index: Any,
-    expected: Any,
-    value: Any,
+    index: Position[V],
+    expected: V | Number,
+    value: V | Number,
     *,
-    mask: Any = None,
+    mask: V | Number | None = None,
     order: str = "relaxed",
     scope: str = "device",
-) -> Any:
+) -> V:
     """Stores `value` if the element has the bits of `expected`, and returns the old value."""
 
     def swap(element: Tensor, *operands: Any) -> Any:
@@ -286,13 +291,20 @@ def atomic_compare_exchange(
     return _for_each(swap, array, index, [expected, value], mask)
 
 
-def atomic_load(array: Tensor, index: Any, *, order: str = "relaxed", scope: str = "device") -> Any:
+def atomic_load(
+    array: Tensor, index: Position[V], *, order: str = "relaxed", scope: str = "device"
+) -> V:
     """Reads an element that other threads may be writing atomically."""
     return _for_each(lambda at: _instruction("ld", at, [], order, scope), array, index, [], None)
 
 
 def atomic_store(
-    array: Tensor, index: Any, value: Any, *, order: str = "relaxed", scope: str = "device"
+    array: Tensor,
+    index: Position[V],
+    value: V | Number,
+    *,
+    order: str = "relaxed",
+    scope: str = "device",
 ) -> None:
     """Writes an element that other threads may be reading atomically."""
 

@@ -17,11 +17,10 @@ from nvdsl.ir.builder import create
 from nvdsl.language.core import maths
 from nvdsl.language.core.arithmetic import make_vector, where
 from nvdsl.language.core.conversion import convert, static_integer, unify
+from nvdsl.language.core.signatures import Integer, V
 from nvdsl.language.core.types import f32, i32, u32, u64
-from nvdsl.language.core.values import Scalar, Value, Vector, describe, multiple_of, raw, wrap
+from nvdsl.language.core.values import Value, Vector, describe, multiple_of, raw, wrap
 from nvdsl.language.target import device_target
-
-Integer = int | np.integer[Any] | Value
 
 _ROUNDS = 10
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -30,7 +29,7 @@ _WORDS = 4
 _MAX_COUNT = 256
 
 
-def _as_u64(number: Integer, what: str) -> Value:
+def _as_u64(number: Value | Integer, what: str) -> Value:
     """A negative number counts as its two's complement."""
     if isinstance(number, int | np.integer):
         number = static_integer(number, what, -(2**63), 2**64 - 1) % 2**64
@@ -43,11 +42,11 @@ def _as_u64(number: Integer, what: str) -> Value:
     return result
 
 
-def _halves(number: Value) -> list[Value]:
+def _halves(number: Value) -> list[Any]:
     return [convert(number, u32), convert(number >> 32, u32)]
 
 
-def _wide_product(word: Value, multiplier: int) -> list[Value]:
+def _wide_product(word: Value, multiplier: int) -> list[Any]:
     """Its low and high halves."""
     operands = list(map(raw, unify([word, multiplier], u32)))
     halves = create("arith.mului_extended", operands, [operands[0].type] * 2).results
@@ -55,8 +54,8 @@ def _wide_product(word: Value, multiplier: int) -> list[Value]:
 
 
 def philox(
-    seed: Integer, counter: Integer, subsequence: Integer = 0
-) -> tuple[Value, Value, Value, Value]:
+    seed: V | Integer, counter: V | Integer, subsequence: V | Integer = 0
+) -> tuple[V, V, V, V]:
     """Four random u32. `seed` is the key, and the other two are the halves of a 128-bit counter."""
     device_target("a random number")
     key = _halves(_as_u64(seed, "the seed"))
@@ -87,27 +86,27 @@ def _normal(words: Sequence[Value]) -> list[Value]:
 
 class _Sampler(Protocol):
     @overload
-    def __call__(self, seed: Integer, offset: Integer, *, subsequence: Integer = 0) -> Value: ...
+    def __call__(
+        self, seed: V | Integer, offset: V | Integer, *, subsequence: V | Integer = 0
+    ) -> V: ...
     @overload
     def __call__(  # type: ignore[overload-overlap]
-        self, seed: int | Scalar, offset: int | Scalar, count: int, *, subsequence: int | Scalar = 0
+        self, seed: Integer, offset: Integer, count: int, *, subsequence: Integer = 0
     ) -> Vector: ...
     @overload
     def __call__(
-        self, seed: Integer, offset: Integer, count: int, *, subsequence: Integer = 0
-    ) -> tuple[Value, ...]: ...
+        self, seed: V | Integer, offset: V | Integer, count: int, *, subsequence: V | Integer = 0
+    ) -> tuple[V, ...]: ...
 
 
 def _sampler(name: str, what: str, transform: Callable[[Sequence[Value]], list[Value]]) -> _Sampler:
-    def sample(
-        seed: Integer, offset: Integer, count: int | None = None, *, subsequence: Integer = 0
-    ) -> Any:
+    def sample(seed: Any, offset: Any, count: int | None = None, *, subsequence: Any = 0) -> Any:
         device_target(f"nv.{name}")
         length = 1 if count is None else static_integer(count, "count", 1, _MAX_COUNT)
         start = _as_u64(offset, "the offset")
         # How far into a counter's words the first number can be.
         slack = _WORDS - math.gcd(multiple_of(start), _WORDS)
-        numbers = [
+        numbers: list[Any] = [
             number
             for step in range(0, length + slack, _WORDS)
             for number in transform(philox(seed, (start + step) // _WORDS, subsequence))

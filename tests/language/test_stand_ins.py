@@ -129,3 +129,21 @@ def test_dataclasses_compare_by_their_fields():
         return (one == other) + 2 * (one != other) + 4 * (one <= other) + 8 * min(one, other).note
 
     assert_agrees_on_pairs(compare, np.indices((3, 3)).reshape(2, -1).T)
+
+
+def test_is_on_arguments_is_answered_unless_they_overlap():
+    @nv.kernel
+    def compare(a, b, out):
+        out[0], out[1] = a is b, a is a
+
+    @nv.kernel
+    def compare_views(a, b, out):
+        out[0], out[1] = a[1:] is b, b is b
+
+    x, y, out = (nv.zeros(2, np.int32) for _ in range(3))
+    compare[1, 1](x, y, out)
+    assert out.numpy().tolist() == [0, 1]
+    compare_views[1, 1](x, x, out)
+    assert out.numpy().tolist() == [0, 1]
+    with refused("passed as one object", "a is b"):
+        compare[1, 1](x, x, out)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, cast
+from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -25,12 +25,13 @@ from nvdsl.language.core.conversion import (
     typed,
     unify,
 )
-from nvdsl.language.core.signatures import I, Integer, Number, V
+from nvdsl.language.core.signatures import Integer, Number, V
 from nvdsl.language.core.types import DType, bool_, f32, f64, i64
 from nvdsl.language.core.values import Value, Vector, VectorLayout, expr_of, is_literal, raw, wrap
 
 _EXACT_IN_F64 = 2**53
 
+T = TypeVar("T", bound=Value | int)
 Operation = Callable[[Any, Any], Any]
 
 
@@ -208,12 +209,18 @@ def saturate(value: V | Number, dtype: DTypeLike) -> V:
     return convert(value, target)
 
 
-def ceil_div(a: I | Integer, b: I | Integer) -> I:
+@overload
+def ceil_div(a: V, b: V | Integer) -> V: ...
+@overload
+def ceil_div(a: Integer, b: V) -> V: ...
+@overload
+def ceil_div(a: Integer, b: Integer) -> int: ...
+def ceil_div(a: Any, b: Any) -> Any:
     """`a / b` rounded up, for a positive `b`. It works on the host too."""
-    return a // b + (a % b != 0)  # type: ignore[operator, return-value]
+    return a // b + (a % b != 0)
 
 
-def assume_multiple(value: I, multiple: int) -> I:
+def assume_multiple(value: T, multiple: int) -> T:
     """Promises that an integer is a multiple of a power of two, which allows wider accesses."""
     if not isinstance(value, Value):
         if value % multiple:

@@ -22,8 +22,6 @@ Integer: TypeAlias = int | np.integer[Any]
 V = TypeVar("V", bound=Value, default=Scalar)
 #: The same, for what also takes a tuple of them.
 Tree = TypeVar("Tree", bound=Value | tuple[Any, ...], default=Scalar)
-#: The same, for what gives a Python int if all its operands are.
-I = TypeVar("I", bound=Value | int, default=int)  # noqa: E741
 
 
 class Unary(Protocol):

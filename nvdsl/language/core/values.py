@@ -28,7 +28,11 @@ if TYPE_CHECKING:
     class _AsNumber(int, float, metaclass=DType):  # type: ignore[misc]
         """Lets a scalar pass for a number, and its class for a dtype: see `types.py`."""
 
-        def __new__(cls, value: V | Number, /) -> V: ...  # type: ignore[misc]
+        @overload
+        def __new__(cls, value: Number, /) -> Self: ...
+        @overload
+        def __new__(cls, value: V, /) -> V: ...  # type: ignore[misc]
+        def __new__(cls, value: Any, /) -> Any: ...
 else:
     _AsNumber = object
 

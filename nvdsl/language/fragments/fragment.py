@@ -7,7 +7,8 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 import numpy as np
 
@@ -15,21 +16,22 @@ from nvdsl.errors import CompileError
 from nvdsl.language.core import types, values
 from nvdsl.language.core.arithmetic import maximum, minimum, where
 from nvdsl.language.core.conversion import convert, for_sum, integer, typed, unhoisted
-from nvdsl.language.core.values import Value, Vector, VectorLayout, raw, wrap
+from nvdsl.language.core.signatures import Number
+from nvdsl.language.core.values import Scalar, Value, Vector, VectorLayout, raw, wrap
 from nvdsl.language.fragments import gather, reductions, slicing, tiles
 from nvdsl.language.fragments.assignment import Identity, with_ellipsis
 from nvdsl.language.fragments.conversion import convert_layout
 from nvdsl.language.fragments.layouts import FragmentLayout
 from nvdsl.language.fragments.maps import map_fragment
 from nvdsl.language.fragments.state import fragment_state
-from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.memory.tensors import Slicing, Tensor
 from nvdsl.language.memory.views import _unpacked
 from nvdsl.language.threads.reductions import combiner
 
 if TYPE_CHECKING:
     from nvdsl.language.mma.accumulators import Product
 
-Axes = int | tuple[int, ...] | None
+Axes = int | tuple[int, ...]
 
 
 class Fragment(Value):
@@ -116,6 +118,10 @@ class Fragment(Value):
 
     # Views and copies
 
+    @overload
+    def __getitem__(self, subscript: Slicing | tuple[EllipsisType, slice]) -> Fragment: ...
+    @overload
+    def __getitem__(self, subscript: Any) -> Any: ...
     def __getitem__(self, subscript: Any) -> Any:
         """Integers and slices that are known at compile time. One element is a scalar."""
         return self._viewed(slicing.get(self, subscript), lambda a: a[with_ellipsis(subscript)])
@@ -153,7 +159,11 @@ class Fragment(Value):
 
     # Reductions
 
-    def reduce(self, op: Any, axis: Axes = -1, *, keepdims: bool = True) -> Any:
+    @overload
+    def reduce(self, op: Any, axis: Axes = -1, *, keepdims: bool = True) -> Fragment: ...
+    @overload
+    def reduce(self, op: Any, axis: None, *, keepdims: bool = True) -> Scalar: ...
+    def reduce(self, op: Any, axis: Axes | None = -1, *, keepdims: bool = True) -> Any:
         """Combines the elements along an axis, which stays as a side of 1. `op` must commute.
 
         With `axis=None`, or of a fragment that has one axis, the result is a scalar.
@@ -161,20 +171,40 @@ class Fragment(Value):
         combine, terms = combiner(op), for_sum(self) if op == "sum" else self
         return reductions.reduce((terms,), lambda a, b: (combine(*a, *b),), axis, keepdims)[0]
 
-    def sum(self, axis: Axes = -1, *, keepdims: bool = True) -> Any:
+    @overload
+    def sum(self, axis: Axes = -1, *, keepdims: bool = True) -> Fragment: ...
+    @overload
+    def sum(self, axis: None, *, keepdims: bool = True) -> Scalar: ...
+    def sum(self, axis: Axes | None = -1, *, keepdims: bool = True) -> Any:
         return self.reduce("sum", axis, keepdims=keepdims)
 
-    def max(self, axis: Axes = -1, *, keepdims: bool = True) -> Any:
+    @overload
+    def max(self, axis: Axes = -1, *, keepdims: bool = True) -> Fragment: ...
+    @overload
+    def max(self, axis: None, *, keepdims: bool = True) -> Scalar: ...
+    def max(self, axis: Axes | None = -1, *, keepdims: bool = True) -> Any:
         return self.reduce("max", axis, keepdims=keepdims)
 
-    def min(self, axis: Axes = -1, *, keepdims: bool = True) -> Any:
+    @overload
+    def min(self, axis: Axes = -1, *, keepdims: bool = True) -> Fragment: ...
+    @overload
+    def min(self, axis: None, *, keepdims: bool = True) -> Scalar: ...
+    def min(self, axis: Axes | None = -1, *, keepdims: bool = True) -> Any:
         return self.reduce("min", axis, keepdims=keepdims)
 
-    def argmax(self, axis: Axes = -1, *, keepdims: bool = True) -> Any:
+    @overload
+    def argmax(self, axis: Axes = -1, *, keepdims: bool = True) -> Fragment: ...
+    @overload
+    def argmax(self, axis: None, *, keepdims: bool = True) -> Scalar: ...
+    def argmax(self, axis: Axes | None = -1, *, keepdims: bool = True) -> Any:
         """The position of the first largest element, as an i32."""
         return reductions.arg_extreme(self, operator.gt, axis, keepdims)
 
-    def argmin(self, axis: Axes = -1, *, keepdims: bool = True) -> Any:
+    @overload
+    def argmin(self, axis: Axes = -1, *, keepdims: bool = True) -> Fragment: ...
+    @overload
+    def argmin(self, axis: None, *, keepdims: bool = True) -> Scalar: ...
+    def argmin(self, axis: Axes | None = -1, *, keepdims: bool = True) -> Any:
         """The position of the first smallest element, as an i32."""
         return reductions.arg_extreme(self, operator.lt, axis, keepdims)
 
@@ -194,6 +224,14 @@ class Fragment(Value):
 
     # The rest
 
+    @overload
+    def map(self, function: Callable[..., Number], *others: Fragment | Number) -> Fragment: ...
+    @overload
+    def map(
+        self, function: Callable[..., tuple[Any, ...]], *others: Fragment | Number
+    ) -> tuple[Fragment, ...]: ...
+    @overload
+    def map(self, function: Callable[..., None], *others: Fragment | Number) -> None: ...
     def map(self, function: Callable[..., Any], *others: Any) -> Any:
         """Applies a function of scalars, which may branch, to these and `others`' elements.
 

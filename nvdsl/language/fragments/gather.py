@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nvdsl.errors import CompileError
 from nvdsl.language.core import affine, types, values
@@ -25,6 +25,9 @@ from nvdsl.language.fragments.tiles import as_mask, fitted
 from nvdsl.language.memory import indexing
 from nvdsl.language.memory.indexing import Selection
 from nvdsl.language.memory.tensors import Tensor, require_tensor
+
+if TYPE_CHECKING:
+    from nvdsl.language.fragments.fragment import Fragment
 
 
 class Elements:
@@ -168,7 +171,7 @@ def _require_fragment(what: str, index: Any) -> None:
         raise CompileError(f"{what} has no fragment among its indices", "Write x[i], in an `if`.")
 
 
-def gather(tensor: Tensor, index: Any, *, mask: Any = None, fill: Any = 0) -> Any:
+def gather(tensor: Tensor, index: Any, *, mask: Any = None, fill: Any = 0) -> Fragment:
     """`tensor[index]` for index fragments. Where `mask` is false it is `fill`, unread."""
     _require_fragment("this gather", index)
     elements = Elements(tensor, index, mask, [fill])

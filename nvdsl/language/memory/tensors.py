@@ -4,14 +4,30 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, overload
+
+from typing_extensions import TypeVar
 
 from nvdsl.errors import CompileError
 from nvdsl.language.core import types, values
 from nvdsl.language.core.conversion import convert, for_store
-from nvdsl.language.core.values import Value, VectorLayout
+from nvdsl.language.core.signatures import Integer
+from nvdsl.language.core.values import Value, Vector, VectorLayout
 from nvdsl.language.memory import indexing, vector_access
-from nvdsl.language.memory.views import View, is_same
+from nvdsl.language.memory.views import Index, View, is_same
+
+if TYPE_CHECKING:
+    from nvdsl.language.fragments.fragment import Fragment
+    from nvdsl.language.mma.accumulators import Product
+
+#: What `load` gives. A type checker does not know a tensor's rank, but a slice has an axis.
+Loaded = TypeVar("Loaded", covariant=True, default=Any)
+Slicing: TypeAlias = (
+    slice
+    | tuple[slice, *tuple[Index, ...]]
+    | tuple[Integer, slice, *tuple[Index, ...]]
+    | tuple[Integer, Integer, slice, *tuple[Index, ...]]
+)
 
 
 def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -29,7 +45,7 @@ def _refuse_arithmetic(self: Tensor, other: Any = None) -> NoReturn:
     )
 
 
-class Tensor(View):
+class Tensor(View, Generic[Loaded]):
     """A view of memory. An index for every axis reads or writes an element; less gives a view."""
 
     _not_a_number = (
@@ -54,6 +70,14 @@ class Tensor(View):
             return None
         return [indexing.select(part, self._axis(axis)).start for axis, part in enumerate(parts)]
 
+    @overload
+    def __getitem__(self, subscript: Slicing) -> Tensor[Vector]: ...
+    @overload
+    def __getitem__(
+        self, subscript: Fragment | tuple[Fragment, *tuple[Any, ...]] | tuple[Integer, Fragment]
+    ) -> Fragment: ...
+    @overload
+    def __getitem__(self, subscript: Any) -> Any: ...
     def __getitem__(self, subscript: Any) -> Any:
         if (fragment := values.fragment_among(subscript)) is not None:
             return fragment._gather(self, subscript)
@@ -84,7 +108,7 @@ class Tensor(View):
         stored = convert(value, types.storage_dtype(self.dtype))
         self._memory.write(self._position(indices), stored, self._alignment(indices), cache)
 
-    def load(self, *, cache: str | None = None) -> Any:
+    def load(self, *, cache: str | None = None) -> Loaded:
         """Reads a short row as a vector, with the widest accesses that are aligned."""
         return vector_access.load(self._tile(), cache) if self.ndim else self._read([], cache=cache)
 
@@ -121,7 +145,7 @@ class Tensor(View):
     __eq__ = __ne__ = __bool__ = _refuse_arithmetic
     __hash__ = object.__hash__
 
-    def __matmul__(self, other: Tensor) -> Any:
+    def __matmul__(self, other: Tensor) -> Product:
         from nvdsl.language.mma.accumulators import Product
 
         return Product(self._tile(), other._tile() if isinstance(other, Tensor) else other)

@@ -64,7 +64,7 @@ class View(PytreeNode):
         self.shape: tuple[Any, ...] = tuple(shape)
         #: In elements.
         self.strides: tuple[Any, ...] = tuple(strides)
-        self._memory = memory
+        self._memory, self._whole = memory, whole
         #: The offset of the first element, in elements.
         self._start = start
         #: Of a swizzled tile, for this view's axes.
@@ -87,7 +87,7 @@ class View(PytreeNode):
 
     def _with(self, **changes: Any) -> Self:
         """A view that differs from this one in some fields, named without their underscore."""
-        own = vars(self) | {"_checks": []}
+        own: dict[str, Any] = vars(self) | {"_checks": [], "_whole": False}
         if changes.keys() & {"memory", "strides", "start"}:
             own["_subview"] = None
         if "shape" in changes:
