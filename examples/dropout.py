@@ -25,13 +25,14 @@ def dropout(x: np.ndarray, p: float, seed: int) -> np.ndarray:
 def uniform_by_numpy(seed: int, count: int) -> np.ndarray:
     """What `nv.rand(seed, i)` is for each `i` below `count`."""
     mask = 0xFFFFFFFF
-    a, b, c, d = np.zeros((4, nv.ceil_div(count, 4)), np.uint64)
-    a[:] = np.arange(len(a))
+    a: np.ndarray = np.arange(nv.ceil_div(count, 4), dtype=np.uint64)
+    b = c = d = a * 0
     for n in range(10):
         low, high = (seed + n * 0x9E3779B9) & mask, ((seed >> 32) + n * 0xBB67AE85) & mask
         p, q = a * 0xD2511F53, c * 0xCD9E8D57
         a, b, c, d = q >> 32 ^ b ^ low, q & mask, p >> 32 ^ d ^ high, p & mask
-    return (np.stack([a, b, c, d], axis=1).ravel()[:count] >> 8) / 2**24
+    words = np.stack([a, b, c, d], axis=1).astype(np.uint32).ravel()
+    return (words[:count] >> 8) / 2**24
 
 
 def main() -> None:
