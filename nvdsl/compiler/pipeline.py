@@ -69,6 +69,13 @@ def verify(module: Any) -> None:
         module.operation.verify()
 
 
+def tidy(module: Any) -> None:
+    """Leaves out of a trace what is constant, repeated or unused. Its branches and loops stay."""
+    verify(module)
+    folds = Step("canonicalize{enable-patterns=none region-simplify=disabled}")
+    run_passes(module, [folds, Step("cse")])
+
+
 def refuse_unlowered(module: Any, lowered: tuple[str, ...], where: str) -> None:
     """Raises at the first op whose name does not start with one of `lowered`."""
     left = [op for op in all_ops(module) if not op.name.startswith((*lowered, "builtin.module"))]

@@ -96,11 +96,10 @@ class Buffer(Memory):
 
     def _staging(self, position: Position, count: int | None) -> tuple[Memory, Any]:
         """Bytes on the host's stack, and those of the device that they stand for."""
-        size = position.dtype.itemsize
-        kind = named_type(f"memref<{size * (count or 1)}xi8>")
+        kind = named_type(f"memref<{position.dtype.itemsize * (count or 1)}xi8>")
         with current().prologue():
             staging = memref.alloca(kind, [], [], alignment=VECTOR_BYTES)
-        return Memory(staging, "local", VECTOR_BYTES), self.view(kind, position.start * size)
+        return Memory(staging, "local", VECTOR_BYTES), self.view(kind, position.offset)
 
     def read(
         self, position: Position, count: int | None = None, alignment: int = 1, cache: Any = None

@@ -15,7 +15,7 @@ from nvdsl.compiler.kernels import compile_to_ptx
 from nvdsl.device import Dim3, Image, SharedRegion
 from nvdsl.errors import KernelError
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.rewriting import defining_op, find_ops, module_of
+from nvdsl.ir.rewriting import find_ops, module_of
 from nvdsl.ir.target import Target
 from nvdsl.language.core.bounds import Region
 from nvdsl.language.core.checks import CHECK_FUNCTION, Check, is_check
@@ -49,7 +49,8 @@ class CheckedKernel:
     ) -> None:
         """Takes the checks out of `gpu_module`. `inputs` has each parameter's integer, or None."""
         self._module = module_of([gpu_module], gpu_module.location)
-        _remove_checks(gpu_module)
+        for call in filter(is_check, find_ops(gpu_module, "llvm.call")):
+            call.erase()
         self._target, self._checks, self._regions = target, checks, regions
         self._inputs = {
             position: (unknown, value.dtype.is_signed)
@@ -95,16 +96,3 @@ class CheckedKernel:
         for definition in definitions.body.operations:
             definition.operation.clone(ir.InsertionPoint(unit.regions[0].blocks[0]))
         return Image(compile_to_ptx(unit, Options(self._target.arch.name)), None, self._regions)
-
-
-def _remove_checks(gpu_module: Any) -> None:
-    """Erases the calls, and the arithmetic that only they use."""
-    unused = list(filter(is_check, find_ops(gpu_module, "llvm.call")))
-    while unused:
-        operation = unused.pop()
-        operands = set(operation.operands)
-        operation.erase()
-        for operand in operands:
-            source = defining_op(operand) if next(iter(operand.uses), None) is None else None
-            if source is not None and source.name.startswith("arith."):
-                unused.append(source)

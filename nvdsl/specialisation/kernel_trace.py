@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from nvdsl.compiler.pipeline import tidy
 from nvdsl.device import SharedRegion
 from nvdsl.errors import CompileError, Place
 from nvdsl.frontend.captured_state.guards import Guards
@@ -103,6 +104,7 @@ def trace_kernel(
         if checks:
             regions = {name: plan.regions}
             checked = CheckedKernel(module.body.operations[0], target, checks, inputs, regions)
+        tidy(module)
     written, stored_by_tma = (
         tuple(position for position, storage in enumerate(storages) if storage.is_marked(use))
         for use in ("written", "stored by TMA")

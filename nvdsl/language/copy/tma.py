@@ -157,11 +157,12 @@ class TensorMap(MappedArray, PytreeNode):
             yield column, [inner + column, *outer[::-1]]
 
     def _copies(self, tile: Tensor, coordinates: Coordinates) -> Iterator[tuple[Any, list[Any]]]:
-        """For each instruction, the byte offset in the tile's memory, and the coordinates."""
+        """For each instruction, its first element in the tile, and the coordinates."""
         tile = require_tensor(tile, "the tile")._tile()
         self._check_tile(tile)
         for column, at in self._boxes(coordinates):
-            yield tile._logical_offset([0] * (tile.ndim - 1) + [column]), at
+            start = tile._unswizzled_start([0] * (tile.ndim - 1) + [column])
+            yield Position(types.storage_dtype(self.dtype), start), at
 
     def _check_tile(self, tile: Tensor) -> None:
         """Axes of one element may be left out, of the box or of the tile."""
@@ -199,10 +200,6 @@ class TensorMap(MappedArray, PytreeNode):
                 "Make the tiles with nv.shared(tensor_map.tile, stages=n).",
             )
 
-    def _window(self, tile: Tensor, offset: Any) -> Any:
-        first = Position(types.storage_dtype(self.dtype), offset // self.dtype.itemsize)
-        return tile._memory.window(first, self._layout.copy_box)
-
     def load(
         self,
         tile: Tensor,
@@ -225,14 +222,22 @@ class TensorMap(MappedArray, PytreeNode):
                 static_integer(multicast, "the multicast mask", 1, (1 << cluster_size()) - 1)
             mask = raw_integer(multicast, "the multicast mask", types.u16)
         barrier._expect_load(self.tile.nbytes, mask is not None)
-        for offset, at in self._copies(tile, coordinates):
+        for first, at in self._copies(tile, coordinates):
             if policy is None:
                 group, index = barrier._group_and_index()
-                operands = self._window(tile, offset), group, descriptor.mlir, _indices(at), index
+                operands = (
+                    tile._memory.window(first, self._layout.copy_box),
+                    group,
+                    descriptor.mlir,
+                    _indices(at),
+                    index,
+                )
                 nvgpu.tma_async_load(*operands, multicast_mask=mask)
             else:
                 in_cluster = pointer_type(SHARED_CLUSTER)
-                target = emit("llvm.addrspacecast", [tile._memory.pointer(offset)], in_cluster)
+                target = emit(
+                    "llvm.addrspacecast", [tile._memory.pointer(first.offset)], in_cluster
+                )
                 nvvm.cp_async_bulk_tensor_shared_cluster_global(
                     *(target, descriptor.pointer(), _words(at), barrier._pointer(), []),
                     multicast_mask=mask,
@@ -270,11 +275,13 @@ class TensorMap(MappedArray, PytreeNode):
                 "Map whole multiples of that, or use ordinary stores.",
                 row_bytes,
             )
-        for offset, at in self._copies(tile, coordinates):
+        for first, at in self._copies(tile, coordinates):
             if reduce is None and policy is None:
-                nvgpu.tma_async_store(self._window(tile, offset), descriptor.mlir, _indices(at))
+                nvgpu.tma_async_store(
+                    tile._memory.window(first, self._layout.copy_box), descriptor.mlir, _indices(at)
+                )
                 continue
-            ends = descriptor.pointer(), tile._memory.pointer(offset)
+            ends = descriptor.pointer(), tile._memory.pointer(first.offset)
             if reduce is None:
                 nvvm.cp_async_bulk_tensor_global_shared_cta(*ends, _words(at), l2_cache_hint=policy)
             else:

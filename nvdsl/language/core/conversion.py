@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import arith, assembly, emit, intrinsic, named_type
+from nvdsl.ir.rewriting import defining_op
 from nvdsl.ir.trace import current
 from nvdsl.language.core import affine, types, values
 from nvdsl.language.core.types import DType, bool_, f16, f32, f64, i64
@@ -291,7 +292,10 @@ def raw_index(value: Any) -> Any:
     """An integer as MLIR's `index` type."""
     index = named_type("index")
     if isinstance(value, Value):
-        return emit("arith.index_cast", [raw(convert(value, i64))], index)
+        mlir = raw(convert(value, i64))
+        source = defining_op(mlir)
+        is_cast = source is not None and source.name == "arith.index_cast"
+        return source.operands[0] if is_cast else emit("arith.index_cast", [mlir], index)
     make = functools.partial(
         emit, "arith.constant", [], index, value=ir.IntegerAttr.get(index, value)
     )

@@ -84,6 +84,11 @@ class Position(NamedTuple):
     #: The same place along the axes of the buffer's own memref, if that is known.
     coordinates: Sequence[Any] | None = None
 
+    @property
+    def offset(self) -> Any:
+        """In bytes."""
+        return self.start * self.dtype.itemsize
+
 
 class Memory:
     """A memref whose offset is 0. A global one is left generic: LLVM sees where it comes from."""
@@ -150,8 +155,7 @@ class Memory:
         plain = ir.MemRefType.get(shape, element, None, source.type.memory_space)
         if source.type.element_type != element:
             if _is_bytes(source.type):
-                offset = raw_index(position.start * position.dtype.itemsize)
-                return memref.view(plain, source, offset, [])
+                return memref.view(plain, source, raw_index(position.offset), [])
             source = self.carried(_scalar_memref(plain, element))
         strides, dynamic = plain.get_strides_and_offset()[0], ir.ShapedType.get_dynamic_size()
         layout = ir.StridedLayoutAttr.get(dynamic, strides)
@@ -196,7 +200,8 @@ class Memory:
     ) -> dict[str, Any]:
         attributes = {}
         # It lets LLVM merge neighbouring scalars. Without it, an i64 is taken to lie on 4 bytes.
-        if count or alignment > dtype.itemsize or dtype.bits == 64:
+        may_merge = alignment > dtype.itemsize and self.space != "local"
+        if count or may_merge or dtype.bits == 64:
             attributes["alignment"] = integer_attribute(max(alignment, dtype.itemsize))
         if cache is not None:
             attributes["nvdsl.cache"] = ir.StringAttr.get(choice(cache, "cache", operators))

@@ -329,7 +329,7 @@ class View(PytreeNode):
         return self._unswizzled_start(indices) * self.dtype.itemsize
 
     def _byte_offset(self, indices: Sequence[Any]) -> Any:
-        return self._position(indices).start * self.dtype.itemsize
+        return self._position(indices).offset
 
     def _pointer(self) -> Any:
         return self._memory.pointer(self._byte_offset([0] * self.ndim))
