@@ -5,12 +5,14 @@ See the PTX manual's "Matrix Descriptor Format" and "Strides".
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeVar
+import math
+from typing import Any, NamedTuple, TypeVar
 
 from nvdsl.errors import CompileError
+from nvdsl.ir.rewriting import defining_op
 from nvdsl.language.core import types
 from nvdsl.language.core.conversion import convert
-from nvdsl.language.core.values import Scalar, expr_of, multiple_of
+from nvdsl.language.core.values import Scalar, constant, expr_of, multiple_of, raw, wrap
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.memory.views import is_same
 from nvdsl.layout.shared import ATOM_ROWS
@@ -98,4 +100,31 @@ def _strides(k_major: bool, swizzle_width: int, atom_stride: int) -> tuple[int, 
 def _in_address_units(offset: int | Scalar) -> int | Scalar:
     if not (expr := expr_of(offset)).terms:
         return expr.constant >> START_ADDRESS.dropped
-    return convert(convert(offset, types.i32) >> START_ADDRESS.dropped, types.u32)
+    exact = _divided(raw(convert(offset, types.i64)), 1 << START_ADDRESS.dropped)
+    return convert(offset >> START_ADDRESS.dropped, types.u32) if exact is None else exact
+
+
+def _divided(mlir: Any, divisor: int) -> Scalar | None:
+    """An i64 sum of multiples of `divisor`, divided, as a u32. None if it is no such sum.
+
+    LLVM would shift each term left and the sum right, in every step of a main loop.
+    """
+    if divisor == 1:
+        return convert(wrap(mlir, types.i64), types.u32)
+    if (op := defining_op(mlir)) is None:
+        return None
+    if op.name == "arith.addi":
+        left, right = (_divided(term, divisor) for term in op.operands)
+        return None if left is None or right is None else left + right
+    if (factor := _constant(mlir)) is not None:
+        return None if factor % divisor else constant(factor // divisor % 2**32, types.u32)
+    if op.name == "arith.muli" and (factor := _constant(op.operands[1])):
+        common = math.gcd(factor, divisor)
+        rest = _divided(op.operands[0], divisor // common)
+        return None if rest is None else rest * (factor // common % 2**32)
+    return None
+
+
+def _constant(mlir: Any) -> int | None:
+    op = defining_op(mlir)
+    return op.attributes["value"].value if op is not None and op.name == "arith.constant" else None
