@@ -29,14 +29,6 @@ def free_shared(*owners: Tensor | Pipeline) -> None:
     target, scope = device_target("nv.free_shared"), current().scope
     buffers = dict.fromkeys(buffer for owner in owners for buffer in _buffers_of(owner))
     threads = int(threads_that_may_reach(scope)[0].sum()) or target.threads
-    for buffer in buffers:
-        _require_same_loop(buffer, scope)
-        # Only the simulator reads this. It then reports what is read there before any write.
-        text = f'.pragma "nvdsl.free [$0], {buffer.nbytes}, {threads}";'
-        assembly(text, "r", [raw(buffer.memory.shared_address(0))], [])
-        buffer.frees[scope] = user_place()
-    for buffer in buffers:
-        buffer.memory.storage.on_use = functools.partial(_refuse_if_freed, buffer)
     if target.arch.has("tma"):
         # TMA may overwrite what threads have stored.
         fence_async_proxy()
@@ -44,6 +36,13 @@ def free_shared(*owners: Tensor | Pipeline) -> None:
         sync_threads()
     else:
         internal_barriers("free_shared", 1, threads)[0]._sync()
+    for buffer in buffers:
+        _require_same_loop(buffer, scope)
+        # A comment for the simulator, which then reports what is read there before any write.
+        address = raw(buffer.memory.shared_address(0))
+        assembly(f"// nvdsl.free [$0], {buffer.nbytes};", "r", [address], [])
+        buffer.frees[scope] = user_place()
+        buffer.memory.storage.on_use = functools.partial(_refuse_if_freed, buffer)
 
 
 def _buffers_of(owner: Tensor | Pipeline) -> list[SharedBuffer]:

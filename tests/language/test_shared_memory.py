@@ -120,13 +120,15 @@ def test_freeing_what_a_product_still_reads_races(rng):
 def test_reused_memory_starts_undefined():
     def stale(x):
         first = nv.shared(64, nv.i32)
+        if nv.warp_idx == 2:
+            return
         first[nv.thread_idx.x] = 0
         nv.free_shared(first)
         second = nv.shared(64, nv.i32)
         x[nv.thread_idx.x] = second[nv.thread_idx.x]
 
     with refused("which nothing has written", "= second[", nv.KernelError):
-        run(stale, np.zeros(64, np.int32), block=64)
+        run(stale, np.zeros(64, np.int32), grid=2, block=96)
 
 
 def view_after_free(x):

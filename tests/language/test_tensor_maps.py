@@ -65,6 +65,21 @@ def test_a_map_is_chosen_at_run_time(rng, choose):
         np.testing.assert_array_equal(y, np.pad(x, [(0, 8 - len(x)), (0, 0)]))
 
 
+def test_a_host_program_chooses_among_pairs_of_maps(rng):
+    @nv.kernel
+    def copy(source, destination):
+        copy_box(source, destination)
+
+    @nv.host
+    def one_way(x, y, i):
+        copy[1, 32](*((x, y), (y, x))[i])
+
+    x, y = rng.standard_normal((2, *BOX), np.float32)
+    expected = y.copy()
+    one_way(mapped(x), mapped(y), 1)
+    np.testing.assert_array_equal([x, y], [expected] * 2)
+
+
 def test_tensors_are_chosen_by_index_too():
     @nv.kernel
     def number(arrays):

@@ -31,6 +31,8 @@ class _Items:
 
 def _is_handle(item: Any) -> bool:
     """Whether a copy of it means the same as the object itself."""
+    if isinstance(item, tuple):
+        return all(map(_is_handle, item))
     return isinstance(item, PytreeNode) and not item._is_mutable
 
 

@@ -107,12 +107,18 @@ class TensorMap(MappedArray, PytreeNode):
 
     def _tree_flatten(self) -> tuple[Any, Sequence[Any]]:
         if self._descriptor is None:
-            return self, ()
+            # A host program's map holds a tensor. Any other is the same object on every path.
+            is_traced = isinstance(self._source, Tensor)
+            return (self._layout, (self._source, self.shape)) if is_traced else (self, ())
         is_empty = False if self._is_empty is None else self._is_empty
         return self._layout, (self._descriptor, self.shape, is_empty)
 
     @classmethod
     def _tree_unflatten(cls, static: Any, children: Sequence[Any]) -> Self:
+        if isinstance(children[0], Tensor):
+            self = cls(children[0], static.box, static.swizzle)
+            self.shape = children[1]
+            return self
         descriptor, shape, is_empty = children
         sizes = [within(size, 0, MAX_SIDE) for size in shape]
         return cls._in_kernel(static, descriptor, sizes, None if is_empty is False else is_empty)

@@ -73,6 +73,8 @@ def _tiles(
         sides, swizzle = _static_shape(shape), swizzle or None
         if swizzle:
             outer, sides = (*outer, *sides[:-2]), sides[-2:]
+    if not sides:
+        raise CompileError("a tile needs at least one axis", "Use the shape 1.")
     element = types.as_dtype(dtype)
     choice(swizzle, "swizzle", SWIZZLE_MODES)
     if swizzle and (row_bytes := sides[-1] * element.itemsize) % swizzle:

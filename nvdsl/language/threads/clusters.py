@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import nvvm, pointer_type
 from nvdsl.ir.memrefs import SHARED_CLUSTER
 from nvdsl.language.core.conversion import integer, raw_integer, static_integer
+from nvdsl.language.core.values import Scalar
 from nvdsl.language.memory.buffers import Memory
 from nvdsl.language.memory.tensors import Tensor, require_tensor
 from nvdsl.language.target import device_target
@@ -40,7 +40,7 @@ def sync_cluster(*, relaxed: bool = False) -> None:
     nvvm.cluster_wait()
 
 
-def remote_memory(memory: Memory, block: Any) -> Memory:
+def remote_memory(memory: Memory, block: int | Scalar) -> Memory:
     device_target("another block's shared memory", "clusters")
     if isinstance(integer(block, "the block's rank"), int):
         static_integer(block, "the block's rank in its cluster", 0, cluster_size() - 1)
@@ -49,7 +49,7 @@ def remote_memory(memory: Memory, block: Any) -> Memory:
     return Memory.remote(pointer, memory)
 
 
-def remote(tensor: Tensor, block: Any) -> Tensor:
+def remote(tensor: Tensor, block: int | Scalar) -> Tensor:
     """The same shared tensor in another block of the cluster, which must be known to be running."""
     if require_tensor(tensor, "the first argument")._memory.space != "shared":
         raise CompileError(f"{tensor!r} has no copy in another block", "Pass a shared tensor.")

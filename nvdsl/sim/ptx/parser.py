@@ -41,8 +41,8 @@ _TOKEN = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _USED_BYTES = re.compile(r'"used_bytes_mask +(0[xX][0-9a-fA-F]{1,8}|[1-9][0-9]{0,9}) *"')
-#: A pragma that the simulator runs as an instruction: see `isa/lifetimes.py`.
-_OWN_PRAGMA = re.compile(r'\.pragma "(nvdsl\.[^"\n]*)"')
+#: A comment that the simulator runs as an instruction: see `isa/lifetimes.py`.
+_MARKER = re.compile(r"^[ \t]*// (?=nvdsl\.free \[)", re.MULTILINE)
 _IDENTIFIER = re.compile(r"[A-Za-z_$%]")
 _NUMBERS: list[tuple[re.Pattern[str], Callable[[str], Number]]] = [
     (re.compile(r"([1-9][0-9]{0,19}|0)U?"), lambda digits: Number(int(digits))),
@@ -88,8 +88,8 @@ def parse(text: str) -> Module:
 class _Parser:
     def __init__(self, text: str) -> None:
         self.module = Module(text.split("\n"))
+        text = _MARKER.sub("", text)
         bare = _COMMENT.sub(lambda found: found[1] or " " + "\n" * found[0].count("\n"), text)
-        bare = _OWN_PRAGMA.sub(r"\1", bare)
         self.tokens: list[str] = []
         self.lines: list[int] = []
         for number, line in enumerate(bare.rstrip("\0").split("\n"), 1):
