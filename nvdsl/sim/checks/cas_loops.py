@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from nvdsl.sim.engine.decoder import Instruction
 
 Writers = dict[int, list["Instruction"]]
-#: How many copies and additions an address is followed back through.
+#: How many instructions an address is followed back through.
 _DEPTH = 8
+#: A compiler may compute one address twice, in 32 and in 64 bits, and adds with `or` where it can.
+_LINEAR = ("mov", "cvt", "cvta", "add", "or", "shl", "mul")
 
 
 def relax_initial_loads(decoded: list[Instruction]) -> None:
@@ -52,13 +54,23 @@ def _sources(register: int | None, writers: Writers) -> list[Instruction]:
 def _sum(
     ins: Instruction, operand: Operand, writers: Writers, depth: int = _DEPTH
 ) -> tuple[Counter[object], int]:
-    """An address as the registers and variables that add up to it, and a constant."""
+    """An address as a sum of multiples of registers and variables, and a constant."""
     operand = operand.base if isinstance(operand, Address) else operand
     if isinstance(operand, Number):
         return Counter(), int(operand.value)
     symbol, offset = ins.symbol(operand), operand.offset if isinstance(operand, Name) else 0
     sources = writers.get(symbol.index, []) if isinstance(symbol, Register) else []
-    if not depth or len(sources) != 1 or sources[0].opcode not in ("mov", "cvt", "cvta", "add"):
+    if not depth or len(sources) != 1 or sources[0].opcode not in _LINEAR:
         return Counter([symbol or operand]), offset
-    parts = [_sum(sources[0], each, writers, depth - 1) for each in sources[0].operands[1:]]
-    return sum((terms for terms, _ in parts), Counter()), offset + sum(n for _, n in parts)
+    source = sources[0]
+    parts = [_sum(source, each, writers, depth - 1) for each in source.operands[1:]]
+    if source.opcode in ("shl", "mul"):
+        (terms, constant), (variable, factor) = parts
+        if variable or "hi" in source.site.statement.words:
+            return Counter([symbol]), offset
+        factor = 1 << factor % 64 if source.opcode == "shl" else factor
+        parts = [(Counter({term: n * factor for term, n in terms.items()}), constant * factor)]
+    total: Counter[object] = Counter()
+    for terms, _ in parts:
+        total.update(terms)
+    return total, offset + sum(n for _, n in parts)
