@@ -48,6 +48,7 @@ def assigned(f, xp):
     f[3:11, 5] = -1
     f[::-1, 8:16] += f[:, 16:17]
     f[2] = f[7] + 1
+    f[f % 5 == 0] = 3
     return f
 
 
@@ -93,6 +94,16 @@ def test_any_type_changes_layout(start, dtype):
 
 def test_a_large_fragment_passes_through_shared_memory_in_rounds():
     check(lambda f, xp: f - f.T + f[::-1], ((128, 128), "warpgroup", 128, False))
+
+
+@pytest.mark.parametrize("start", ["warp", "transposed"])
+def test_run_time_subscripts(start):
+    def picked(f, xp):
+        ids = f[:, :8].astype(np.int32) % 20 - 10
+        i = ids[1, 1]
+        return f[ids, ids[:, :1]] + f[i, :8] * f[i, i]
+
+    check(picked, start)
 
 
 def test_a_nan_is_the_largest_and_the_least():

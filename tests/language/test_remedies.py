@@ -20,19 +20,17 @@ def whole(tensor, columns=16):
     return nv.load_fragment(tensor, (0, 0), (16, columns), scope="warp")
 
 
-def staged(f):
-    tile = nv.shared(f.shape, f.dtype)
-    f.store(tile)
-    nv.sync_threads()
-    return tile
+def with_a_row_cleared(f):
+    f[nv.block_idx.x + 3] = 0
+    return f
 
 
 CASES = {
-    "run-time index": (
-        lambda f: f[nv.block_idx.x + 3],
-        "index that",
-        lambda f: nv.load_fragment(staged(f), (nv.block_idx.x + 3, 0), (1, 16), scope="warp"),
-        X[3:4],
+    "run-time part": (
+        with_a_row_cleared,
+        "Choose by position",
+        lambda f: nv.where(f.row_indices == nv.block_idx.x + 3, 0, f),
+        X * (np.arange(16) != 3)[:, None],
     ),
     "any": (
         lambda f: any(f == 0),

@@ -150,6 +150,32 @@ def test_atomics_take_fragments(rng, dtype, arch, instruction):
     assert instruction in kernel.compile(x, ids, totals, block=64, arch=arch).ptx
 
 
+def test_a_copied_tile_is_multiplied_and_added_to_a_ragged_one(rng):
+    def split_k(a, b, c):
+        tile_a, tile_b = (nv.shared((64, 64), nv.f16, swizzle=128) for _ in (a, b))
+        k = nv.block_idx.x * 64
+        nv.copy(tile_a, a[:64, k : k + 64])
+        nv.copy(tile_b, b[k : k + 64, :64])
+        nv.atomic_add(c[:64, :64], ..., (nv.accumulator((64, 64)) + tile_a @ tile_b).wait())
+
+    a, b = small_integers(rng, (50, 104), np.float16), small_integers(rng, (104, 37), np.float16)
+    c = np.zeros((50, 37), np.float32)
+    run(split_k, a, b, c, grid=2, block=128)
+    assert_array_equal(c, a.astype(float) @ b)
+
+
+def test_a_tensor_is_permuted_and_updated_in_place(rng):
+    def kernel(x, order):
+        ids = nv.load_fragment(order[:256], scope="block")
+        x[ids] = x[ids.indices[0]]
+        x[:256] += x[ids] * 2
+
+    x, order = small_integers(rng, 256, np.int32), rng.permutation(256)
+    expected = x[np.argsort(order)] + 2 * x
+    run(kernel, x, order, block=64)
+    assert_array_equal(x, expected)
+
+
 def test_an_atomic_happens_once_for_an_element_that_several_threads_hold():
     def kernel(counter, out):
         f = nv.fragment((64, 8), nv.i32)

@@ -11,6 +11,7 @@ from typing import Any
 from nvdsl.errors import CompileError
 from nvdsl.language.copy.cp_async import commit_copies, copy_async, wait_copies
 from nvdsl.language.copy.instructions import candidates
+from nvdsl.language.copy.tma import fence_async_proxy
 from nvdsl.language.core import values
 from nvdsl.language.core.conversion import for_store
 from nvdsl.language.core.indices import thread_rank
@@ -28,6 +29,7 @@ from nvdsl.language.fragments.runs import (
     when,
 )
 from nvdsl.language.memory.tensors import Tensor, require_tensor
+from nvdsl.language.target import target
 from nvdsl.layout.digits import along, apply, size_of, split
 
 #: A thread with more runs than this keeps its loop.
@@ -50,7 +52,7 @@ def copy(
     """
     destination = require_tensor(destination, "the destination")
     if isinstance(source, Fragment):
-        with _waiting(source._layout.threads, wait):
+        with _waiting(source._layout.threads, destination, wait):
             tiles.assign(source, destination)
         return
     source = require_tensor(source, "the source")
@@ -59,7 +61,7 @@ def copy(
     gap = _number(fill, source)
     # Global memory needs coalesced accesses more than shared memory does.
     axis, vector = contiguous_axis(source if source._memory.space == "global" else destination)
-    with _waiting(threads, wait):
+    with _waiting(threads, destination, wait):
         if _is_zero(fill) and (width := _async_width(source, writes, shape)):
             _copy_async(reads, destination, _Runs(shape, threads, width, axis))
             if wait:
@@ -85,18 +87,21 @@ def fill(
     writes, number = Window(destination, (0,) * len(shape), shape), _number(value, destination)
     axis, vector = contiguous_axis(destination)
     runs = _Runs(shape, threads, vector, axis)
-    with _waiting(threads, wait):
+    with _waiting(threads, destination, wait):
         numbers = values.broadcast(number, VectorLayout(runs.width))
         _write_all(writes, runs, lambda *_: numbers, writes.is_inside)
 
 
 @contextlib.contextmanager
-def _waiting(threads: int, wait: bool) -> Iterator[None]:
+def _waiting(threads: int, destination: Tensor, wait: bool) -> Iterator[None]:
     if isinstance(wait, Value):
         raise CompileError("wait must be known at compile time", "Pass True or False.")
     require_all(threads, "a copy or a fill")
     with fenced(threads) if wait else contextlib.nullcontext():
         yield
+        # So that wgmma and TMA may read the tile too.
+        if wait and destination._memory.space == "shared" and target().has("tma"):
+            fence_async_proxy()
 
 
 def _number(value: Any, tensor: Tensor) -> Value:

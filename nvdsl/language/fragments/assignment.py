@@ -16,10 +16,13 @@ from numpy.typing import NDArray
 
 from nvdsl.errors import CompileError, Place
 from nvdsl.ir.trace import Scope, current, user_place
+from nvdsl.language.core.arithmetic import where
 from nvdsl.language.core.conversion import convert, for_store
-from nvdsl.language.core.values import Value
+from nvdsl.language.core.types import bool_
+from nvdsl.language.core.values import is_fragment
 from nvdsl.language.fragments import slicing
 from nvdsl.language.fragments.state import fragment_state
+from nvdsl.language.fragments.tiles import as_mask
 
 
 class _Write(NamedTuple):
@@ -43,6 +46,20 @@ class Identity:
 
     def view(self, take: Callable[[Any], Any]) -> Identity:
         return Identity(take(self.elements), self.family)
+
+    def assigned(self, subscript: Any) -> Identity:
+        """Notes an assignment in all that it outdates, and gives the new fragment's identity."""
+        state, changed = fragment_state(), self.elements[with_ellipsis(subscript)]
+        stale = [other for other in self.family if np.shares_memory(other.elements, changed)]
+        # Which of those that went into a merge came out of it is known only at run time.
+        for mine, theirs in (state.merged, state.crossed), (state.crossed, state.merged):
+            shapes = {each.elements.shape for each in self.family if each in mine}
+            for each in theirs:
+                if each.elements.shape in shapes and each.family is not self.family:
+                    stale += each.family
+        for other in stale:
+            other.missed.append(_Write(current().scope, user_place()))
+        return self.view(lambda elements: elements)
 
     @contextlib.contextmanager
     def crossing(self) -> Iterator[None]:
@@ -83,24 +100,18 @@ class Variable:
         return self._fragment[subscript]
 
     def __setitem__(self, subscript: Any, part: Any) -> None:
-        old, state = self._fragment, fragment_state()
-        whole: Value = convert(old, old.dtype)
-        new = slicing.with_part(whole, subscript, for_store(part, old.dtype))
-        own, write = old._identity, _Write(current().scope, user_place())
-        changed = own.elements[with_ellipsis(subscript)]
-        stale = [other for other in own.family if np.shares_memory(other.elements, changed)]
-        # Which of those that went into a merge came out of it is known only at run time.
-        for mine, theirs in (state.merged, state.crossed), (state.crossed, state.merged):
-            sizes = {each.elements.shape for each in own.family if each in mine}
-            stale += [
-                o
-                for each in theirs
-                if each.elements.shape in sizes and each not in own.family
-                for o in each.family
-            ]
-        for other in stale:
-            other.missed.append(write)
-        new._identity = own.view(lambda elements: elements)
+        old = self._fragment
+        whole, part = convert(old, old.dtype), for_store(part, old.dtype)
+        if is_fragment(subscript) and subscript.dtype is bool_ and part._layout is None:
+            new, subscript = where(as_mask(subscript, old._layout), part, whole), ...
+        elif slicing.is_static(subscript):
+            new = slicing.with_part(whole, subscript, part)
+        else:
+            raise CompileError(
+                "the part of a fragment that is assigned to must be known at compile time",
+                "Choose by position, as in f = nv.where(f.row_indices == i, g, f).",
+            )
+        new._identity = old._identity.assigned(subscript)
         self._rebind(new)
 
 

@@ -14,7 +14,7 @@ from nvdsl.errors import CompileError
 from nvdsl.ir.trace import WARP, WARPGROUP, current
 from nvdsl.language.core.indices import thread_rank, threads_that_may_reach
 from nvdsl.language.fragments.layouts import FragmentLayout
-from nvdsl.language.fragments.state import fragment_state
+from nvdsl.language.fragments.state import Access, fragment_state
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.target import device_target
 from nvdsl.language.threads.mbarriers import internal_barriers
@@ -22,28 +22,32 @@ from nvdsl.language.threads.synchronization import sync_threads, sync_warp
 
 
 @contextlib.contextmanager
-def ordered(layout: FragmentLayout, tensor: Tensor, is_store: bool) -> Iterator[None]:
+def ordered(
+    layout: FragmentLayout, tensor: Tensor, is_store: bool, is_indexed: bool = False
+) -> Iterator[None]:
     """Orders an access with the others that this kernel's fragments make to the same memory."""
     state, storage = fragment_state(), tensor._memory.storage
     if storage.is_marked("overlapping"):
         storage = state.overlapping_arguments
-    earlier = [access for access in state.accesses if storage.is_marked(access)]
-    storage.mark((layout, is_store))
-    state.accesses.add((layout, is_store))
-    threads = max((_rivals((layout, is_store), access) for access in earlier), default=0)
+    access = Access(layout, is_store, is_indexed)
+    threads = max((_rivals(access, a) for a in state.accesses if storage.is_marked(a)), default=0)
+    storage.mark(access)
+    state.accesses.add(access)
     with fenced(threads) if threads and all_get_here(threads) else contextlib.nullcontext():
         yield
 
 
-def _rivals(new: tuple[FragmentLayout, bool], old: tuple[FragmentLayout, bool]) -> int:
-    """How many threads must meet between two accesses, each a layout and whether it stores."""
-    (layout, is_store), (other, was_store) = new, old
-    if not (is_store or was_store) or layout.threads != other.threads:
+def _rivals(new: Access, old: Access) -> int:
+    """How many threads must meet between two accesses."""
+    layout = new.layout
+    if not (new.is_store or old.is_store) or layout.threads != old.layout.threads:
         return 0
-    if layout != other:
+    if new.is_indexed or old.is_indexed:
+        return layout.threads
+    if layout != old.layout:
         # Tensor cores fix these layouts, and their kernels place their own barriers.
-        return 0 if layout.is_accumulator and other.is_accumulator else layout.threads
-    if is_store == was_store or not layout.is_replicated:
+        return 0 if layout.is_accumulator and old.layout.is_accumulator else layout.threads
+    if new.is_store == old.is_store or not layout.is_replicated:
         return 0
     return WARP if all(any(digit.step) for digit in layout.warp) else layout.threads
 

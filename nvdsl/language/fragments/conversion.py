@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,7 @@ def convert_layout(value: Value, layout: FragmentLayout, is_inherent: bool = Fal
     if source == layout:
         return value
     if (remake := getattr(value, "_remake", None)) is not None:
+        raw(value)  # It counts as used.
         return remake(layout)
     if source.shape == layout.shape:
         return rearrange(value, layout, None, is_inherent)
@@ -121,7 +123,7 @@ def through_shared(
         shape[longest] += -shape[longest] % VECTOR_BYTES
     tile = _scratch(shape, value.dtype, [source, layout] if source_of is None else [source])
     if not is_inherent:
-        assembly(f"// {CONVERSION_MARK}: {math.prod(source.shape) * size} bytes", "", [], [])
+        _mark(value)
     result = values.broadcast(values.constant(0, value.dtype), layout)
     for start in range(0, source.shape[longest], shape[longest]):
         origin = [-start * (axis == longest) for axis in range(source.rank)]
@@ -134,6 +136,24 @@ def through_shared(
                 else _pick(window, result, source_of)
             )
     return result
+
+
+@contextlib.contextmanager
+def in_shared(value: Value) -> Iterator[Tensor]:
+    """The whole fragment as a tile, which its threads may read."""
+    layout: FragmentLayout = value._layout
+    require_all(layout.threads, f"a run-time subscript of {layout}")
+    tile = _scratch(layout.shape, value.dtype, [layout])
+    _mark(value)
+    access.write(Window(tile, [0] * layout.rank, layout.shape), value)
+    with fenced(layout.threads):
+        yield tile
+
+
+def _mark(value: Value) -> None:
+    """Only inline PTX can put a comment there."""
+    nbytes = math.prod(value._layout.shape) * value.dtype.itemsize
+    assembly(f"// {CONVERSION_MARK}: {nbytes} bytes", "", [], [])
 
 
 def _pick(window: Window, fill: Value, source_of: SourceOf) -> Any:

@@ -123,7 +123,9 @@ class Fragment(Value):
     @overload
     def __getitem__(self, subscript: Any) -> Any: ...
     def __getitem__(self, subscript: Any) -> Any:
-        """Integers and slices that are known at compile time. One element is a scalar."""
+        """As in NumPy. One element is a scalar."""
+        if not slicing.is_static(subscript):
+            return gather.from_fragment(self, subscript)
         return self._viewed(slicing.get(self, subscript), lambda a: a[with_ellipsis(subscript)])
 
     def __setitem__(self, subscript: Any, value: Any) -> None:
@@ -258,7 +260,7 @@ class Fragment(Value):
         tiles.assign(self, view)
 
     def _load_beside(self, view: Tensor) -> Fragment:
-        layout = tiles.layout_over(self, view)
+        layout = tiles.layout_over(self._layout, view)
         return tiles.load(tiles.window_for(view, None, layout.shape, has_mask=False), layout)
 
     _gather, _scatter = staticmethod(gather.gather), staticmethod(gather.scatter)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nvdsl.errors import CompileError
 from nvdsl.language.core import affine, types, values
-from nvdsl.language.core.conversion import convert, integer, typed
+from nvdsl.language.core.bounds import at_least
+from nvdsl.language.core.conversion import convert, integer, python_float
 from nvdsl.language.core.values import Value, is_fragment, raw, wrap
-from nvdsl.language.fragments.access import reordered
+from nvdsl.language.fragments.access import read, reordered
 from nvdsl.language.fragments.barriers import ordered
+from nvdsl.language.fragments.conversion import in_shared
 from nvdsl.language.fragments.layouts import FragmentLayout, checked, coalesced_layout
 from nvdsl.language.fragments.runs import (
     Run,
+    Window,
     all_of,
     contiguous_axis,
     for_each_run,
@@ -21,7 +25,7 @@ from nvdsl.language.fragments.runs import (
     when,
 )
 from nvdsl.language.fragments.slicing import indices, relabelled
-from nvdsl.language.fragments.tiles import as_mask, fitted
+from nvdsl.language.fragments.tiles import as_mask, fitted, layout_over
 from nvdsl.language.memory import indexing
 from nvdsl.language.memory.indexing import Selection
 from nvdsl.language.memory.tensors import Tensor, require_tensor
@@ -36,6 +40,8 @@ class Elements:
     def __init__(self, tensor: Any, subscript: Any, mask: Any, operands: Sequence[Any]) -> None:
         tensor = require_tensor(tensor, "what is indexed")
         parts = indexing.expand(subscript, tensor.ndim)
+        if not any(map(is_fragment, parts)) and (view := tensor.at(*parts)).ndim:
+            tensor, parts = view, [slice(None)] * view.ndim
         picked = [axis for axis, part in enumerate(parts) if not isinstance(part, slice)]
         if picked and (picked[-1] - picked[0] >= len(picked) or any(p is None for p in parts)):
             raise CompileError(
@@ -43,51 +49,55 @@ class Elements:
                 "Give every axis an index fragment, such as f.row_indices.",
             )
         for axis in picked:
-            is_integers = is_fragment(parts[axis]) and parts[axis].dtype.is_integer
-            if is_fragment(parts[axis]) and not is_integers:
-                raise CompileError(
-                    f"an index is {values.describe(parts[axis])}",
-                    "Give integers. To leave elements out, pass mask= to nv.gather or nv.scatter.",
-                )
-            parts[axis] = parts[axis] if is_integers else _scalar_index(parts[axis])
+            _require_integers(parts[axis])
         self.tensor = tensor.at(*(p if isinstance(p, slice) else slice(None) for p in parts))
-        if len(picked) < len(parts):
-            self.layout = self._with_slices(parts, picked, operands)
+        self._indices, others = parts, [*filter(is_fragment, (*operands, mask))]
+        conditions = []
+        if len(picked) == len(parts):
+            self.layout = values.common_layout([*others, *parts])
         else:
-            self.layout = values.common_layout([*filter(is_fragment, (*operands, *parts, mask))])
-        self._indices = parts
-        # A slice that its axis has clamped is ragged, as a tile is.
-        clamped = [
-            parts[a] < self.tensor.shape[a]
-            for a in range(len(parts))
-            if a not in picked and not isinstance(self.tensor.shape[a], int)
-        ]
-        mask = all_of([as_mask(mask, self.layout) if mask is not None else True, *clamped])
-        self._mask = None if mask is True else values.broadcast(typed(mask), self.layout)
+            self.layout = self._layout_with_slices(picked, others)
+            conditions = self._index_slices(picked)
+        conditions += [] if mask is None else [as_mask(mask, self.layout)]
+        self._mask = all_of(conditions) if conditions else None
 
-    def _with_slices(self, parts: list[Any], picked: list[int], operands: Sequence[Any]) -> Any:
-        """Turns each slice into an index fragment along an axis of its own."""
-        block = values.common_layout([parts[axis] for axis in picked])
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the indices alone."""
+        return values.common_layout(self._indices).shape
+
+    def _layout_with_slices(self, picked: list[int], others: Sequence[Value]) -> FragmentLayout:
+        """The slices' axes stay on either side of those that the index fragments have."""
+        block = values.common_layout([self._indices[axis] for axis in picked])
         extents = self.tensor._extents
-        before, after = (extents[: picked[0]], extents[picked[-1] + 1 :]) if picked else ((), ())
-        if block is None or None in (*before, *after):
+        if picked:
+            shape = (*extents[: picked[0]], *block.shape, *extents[picked[-1] + 1 :])
+        else:
+            block = values.common_layout(others)
+            shape = layout_over(block, self.tensor).shape
+        if None in shape:
             raise CompileError(
-                f"this takes whole rows of {self.tensor!r}, by index fragments or with a fragment",
+                f"this takes whole rows of {self.tensor!r} by an index fragment",
                 "Give each slice a length that is known at compile time, as in x[ids, c : c + 64].",
             )
-        shape = (*before, *block.shape, *after)
-        given = [x._layout for x in operands if is_fragment(x) and x._layout.shape == shape]
+        given = [x._layout for x in others if x._layout.shape == shape]
         vector = contiguous_axis(self.tensor)[1]
-        layout = given[0] if given else checked(coalesced_layout(shape, block.threads, vector, -1))
+        return given[0] if given else checked(coalesced_layout(shape, block.threads, vector, -1))
+
+    def _index_slices(self, picked: list[int]) -> list[Any]:
+        """Turns each slice into an index fragment. Gives the masks of those that may be clamped."""
+        parts, masks = self._indices, []
+        after = len(parts) - 1 - max(picked, default=-1)
         for axis, part in enumerate(parts):
             if isinstance(part, slice):
-                parts[axis] = indices(
-                    layout, axis if axis < picked[0] else axis - len(parts) + len(shape)
-                )
+                own = axis if axis < len(parts) - after else axis - len(parts) + self.layout.rank
+                parts[axis] = indices(self.layout, own)
+                if not at_least(self.tensor.shape[axis], self.layout.shape[own]):
+                    masks.append(parts[axis] < self.tensor.shape[axis])
             elif is_fragment(part):
-                axes = [*range(part._layout.rank), *[None] * len(after)]
+                axes = [*range(part._layout.rank), *[None] * after]
                 parts[axis] = relabelled(part, part._layout.transposed(axes))
-        return layout
+        return masks
 
     def visit(
         self,
@@ -125,6 +135,9 @@ class Elements:
         )
         return None if fill is None else reordered(found, self.layout)
 
+    def load(self, fill: Value) -> Any:
+        return self.visit(lambda row: row.load(), [], fill, in_owners=False)
+
     def _vectorized(self, axis: int, most: int) -> tuple[int, FragmentLayout]:
         """Runs lie along an axis of the result where only the index of `axis` varies."""
         rank = self.layout.rank
@@ -161,9 +174,14 @@ class Elements:
         return Run(all_of([*wanted, *tests]), lambda: row(0, aligned), parts)
 
 
-def _scalar_index(part: Any) -> Any:
-    integer(part, "an index beside a fragment")
-    return part
+def _require_integers(part: Any) -> None:
+    if not is_fragment(part):
+        integer(part, "an index beside a fragment")
+    elif not part.dtype.is_integer:
+        raise CompileError(
+            f"an index is {values.describe(part)}",
+            "Give integers. To leave elements out, pass mask= to nv.gather or nv.scatter.",
+        )
 
 
 def _require_fragment(what: str, index: Any) -> None:
@@ -175,15 +193,43 @@ def gather(tensor: Tensor, index: Any, *, mask: Any = None, fill: Any = 0) -> Fr
     """`tensor[index]` for index fragments. Where `mask` is false it is `fill`, unread."""
     _require_fragment("this gather", index)
     elements = Elements(tensor, index, mask, [fill])
-    with ordered(elements.layout, tensor, is_store=False):
-        gaps = fitted(fill, tensor.dtype, elements.layout)
-        return elements.visit(lambda row: row.load(), [], gaps, in_owners=False)
+    gaps = fitted(fill, tensor.dtype, elements.layout)
+    with ordered(elements.layout, tensor, is_store=False, is_indexed=True):
+        return elements.load(gaps)
 
 
 def scatter(tensor: Tensor, index: Any, value: Any, *, mask: Any = None) -> None:
     """`tensor[index] = value` for index fragments, leaving out where `mask` is false."""
     _require_fragment("this scatter", index)
     elements = Elements(tensor, index, mask, [value])
+    if math.prod(elements.shape) < math.prod(elements.layout.shape):
+        raise CompileError(
+            f"this stores {elements.layout} at indices of the shape {elements.shape}",
+            "Give each element a place of its own, or combine them with nv.atomic_add.",
+        )
     stored = fitted(value, tensor.dtype, elements.layout)
-    with ordered(elements.layout, tensor, is_store=True):
+    with ordered(elements.layout, tensor, is_store=True, is_indexed=True):
         elements.visit(lambda row, vector: row.store(vector), [stored], None)
+
+
+def from_fragment(value: Value, subscript: Any) -> Any:
+    """A part that is chosen at run time. Registers cannot be indexed, so it goes through a tile."""
+    layout: FragmentLayout = value._layout
+    if value._weak:
+        return python_float(from_fragment(convert(value, value.dtype), subscript))
+    with in_shared(value) as tile:
+        if values.fragment_among(subscript) is not None:
+            elements = Elements(tile, subscript, None, [])
+            return elements.load(fitted(0, value.dtype, elements.layout))
+        part = tile[subscript]
+        if not isinstance(part, Tensor):
+            return part
+        if None in part._extents:
+            raise CompileError(
+                f"the length of this slice of {layout} is not known at compile time",
+                "Write it as f[a : a + 8], with a constant after the plus.",
+            )
+        part = part._tile()
+        axis, vector = contiguous_axis(part)
+        found = checked(coalesced_layout(part.shape, layout.threads, vector, axis))
+        return read(Window(part, [0] * part.ndim, part.shape), fitted(0, value.dtype, found))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from nvdsl.errors import CompileError
 from nvdsl.language.core import types, values
 from nvdsl.language.core.arithmetic import where
-from nvdsl.language.core.conversion import common_dtype, convert, static_integer
+from nvdsl.language.core.conversion import common_dtype, convert, python_float, static_integer
 from nvdsl.language.core.values import Value, raw, wrap
 from nvdsl.language.fragments.conversion import rearrange
 from nvdsl.language.fragments.layouts import FragmentLayout, checked, static_shape
@@ -60,6 +61,14 @@ def reshape(value: Value, sides: Sequence[Any]) -> Any:
     return rearrange(value, checked(source.blocked(shape, source.warps, 1)), source_of)
 
 
+def is_static(subscript: Any) -> bool:
+    parts = subscript if isinstance(subscript, tuple) else (subscript,)
+    bounds = (
+        b for p in parts for b in ((p.start, p.stop, p.step) if isinstance(p, slice) else [p])
+    )
+    return all(b is None or b is ... or type(b) is int or isinstance(b, np.integer) for b in bounds)
+
+
 def parse(layout: FragmentLayout, subscript: Any) -> tuple[list[range], list[int | None]]:
     """The positions that a subscript takes along each axis, and the axes that its result has."""
     cuts: list[range] = []
@@ -69,16 +78,6 @@ def parse(layout: FragmentLayout, subscript: Any) -> tuple[list[range], list[int
             axes.append(None)
             continue
         side = layout.shape[len(cuts)]
-        bounds = (part.start, part.stop, part.step) if isinstance(part, slice) else (part,)
-        if not all(
-            b is None or (isinstance(b, int | np.integer) and not isinstance(b, bool))
-            for b in bounds
-        ):
-            raise CompileError(
-                "a fragment's subscript takes integers and slices that are known at compile time",
-                "Unroll the loop with nv.unroll, choose with nv.where and f.indices, or store the "
-                "fragment in a tile from nv.shared and index that.",
-            )
         if isinstance(part, slice):
             axes.append(len(cuts))
             cuts.append(range(side)[part] if part.step != 0 else range(0))
@@ -162,25 +161,21 @@ def indices(layout: FragmentLayout, axis: int, start: Any = None) -> Any:
 
 
 def concatenate(parts: Sequence[Value], axis: Any) -> Any:
-    first: FragmentLayout = parts[0]._layout
-    axis = axis_of(first, axis)
-    for other in (part._layout for part in parts):
-        if other.rank != first.rank or any(
-            a != axis and n != m
-            for a, (n, m) in enumerate(zip(first.shape, other.shape, strict=True))
-        ):
+    layouts: list[FragmentLayout] = [part._layout for part in parts]
+    axis = axis_of(layouts[0], axis)
+    for other in layouts:
+        sides = [
+            (each.shape[:axis], each.shape[axis + 1 :], each.rank) for each in (layouts[0], other)
+        ]
+        if sides[0] != sides[1]:
             raise CompileError(
-                f"{first} and {other} cannot be joined along axis {axis}",
+                f"{layouts[0]} and {other} cannot be joined along axis {axis}",
                 "Make their other sides equal.",
             )
-    ends = np.cumsum([0, *(part._layout.shape[axis] for part in parts)]).tolist()
-    layout = checked(
-        max((part._layout for part in parts), key=lambda each: each.shape[axis]).resized(
-            axis, ends[-1]
-        )
-    )
-    dtype = common_dtype(parts)[0]
-    whole = values.broadcast(values.constant(0, dtype), layout)
-    for part, start, stop in zip(parts, ends, ends[1:], strict=False):
+    ends = list(itertools.accumulate(layout.shape[axis] for layout in layouts))
+    longest = max(layouts, key=lambda layout: (not layout.is_weak, layout.shape[axis]))
+    dtype, is_weak = common_dtype(parts)
+    whole = values.broadcast(values.constant(0, dtype), checked(longest.resized(axis, ends[-1])))
+    for part, start, stop in zip(parts, [0, *ends], ends, strict=False):
         whole = with_part(whole, (*[slice(None)] * axis, slice(start, stop)), convert(part, dtype))
-    return whole
+    return python_float(whole) if is_weak else whole

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from nvdsl.ir.trace import current
 from nvdsl.language.fragments.layouts import FragmentLayout
@@ -11,10 +11,18 @@ from nvdsl.language.memory.buffers import Memory, Storage
 from nvdsl.language.threads.mbarriers import MBarriers
 
 
+class Access(NamedTuple):
+    """A load or a store of a fragment."""
+
+    layout: FragmentLayout
+    is_store: bool
+    #: A gather or a scatter, which may give any element to any thread.
+    is_indexed: bool
+
+
 @dataclass
 class FragmentState:
-    #: Each layout that has been loaded (False) or stored (True).
-    accesses: set[tuple[FragmentLayout, bool]] = field(default_factory=set)
+    accesses: set[Access] = field(default_factory=set)
     overlapping_arguments: Storage = field(default_factory=Storage)
     warpgroup_barriers: MBarriers | None = None
     #: For changes of layout, by the threads in a group and the bytes for each group.

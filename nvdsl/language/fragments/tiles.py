@@ -115,12 +115,12 @@ def _with_rank(layout: FragmentLayout, rank: int) -> FragmentLayout:
 def assign(fragment: Value, view: Tensor) -> None:
     """`view[...] = fragment`, which broadcasts. A slice that its axis has clamped takes less."""
     value = relabelled(fragment, _with_rank(fragment._layout, view.ndim))
-    store(values.broadcast(value, layout_over(fragment, view)), view, None, None)
+    store(values.broadcast(value, layout_over(fragment._layout, view)), view, None, None)
 
 
-def layout_over(fragment: Value, view: Tensor) -> FragmentLayout:
-    """The fragment's layout, broadcast to a view's shape."""
-    layout = _with_rank(fragment._layout, view.ndim)
+def layout_over(layout: FragmentLayout, view: Tensor) -> FragmentLayout:
+    """A layout, broadcast to a view's shape."""
+    layout = _with_rank(layout, view.ndim)
     for axis, (side, extent) in enumerate(zip(layout.shape, view._extents, strict=False)):
         if side == 1 and extent:
             layout = layout.resized(axis, extent)
