@@ -7,7 +7,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import nvdsl as nv
-from tests.language.support import run
 from tutorials import ch5_warp_specialised_gemm as chapter5
 
 
@@ -64,6 +63,7 @@ def test_an_i64_takes_one_access():
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_variable_holds_views_of_arrays_of_other_ranks_and_types(rng, order):
+    @nv.kernel
     def kernel(x, y, out):
         t = nv.thread_idx.x
         row = x[t, ::-1] if t % 2 else y.view(nv.i32)[t : t + 4]
@@ -72,5 +72,5 @@ def test_a_variable_holds_views_of_arrays_of_other_ranks_and_types(rng, order):
 
     x = rng.integers(99, size=(8, 4), dtype=np.int32)[::order]
     y, out = rng.integers(99, size=24, dtype=np.int16), np.zeros((8, 4), np.int32)
-    run(kernel, x, y, out, block=8)
+    kernel[1, 8](x, y, out)
     assert_array_equal(out, [x[t, ::-1] if t % 2 else y.view("i4")[t : t + 4] for t in range(8)])

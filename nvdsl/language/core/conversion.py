@@ -192,9 +192,9 @@ def bitcast(value: Any, dtype: DTypeLike) -> Any:
             )
         layout = VectorLayout(bits // target.bits) if bits > target.bits else None
     mlir, result = raw(value), mlir_type(target, layout)
-    return wrap(
-        mlir if mlir.type == result else emit("llvm.bitcast", [mlir], result), target, layout
-    )
+    # `vector.bitcast` neither takes nor gives a scalar.
+    name = "arith.bitcast" if layout == value._layout else "llvm.bitcast"
+    return wrap(mlir if mlir.type == result else emit(name, [mlir], result), target, layout)
 
 
 def unhoisted(word: Value) -> Any:
