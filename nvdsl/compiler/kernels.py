@@ -37,7 +37,7 @@ _COMPOUND_VECTOR_OPS = tuple(
     for name in (
         *("broadcast", "constant_mask", "contract", "create_mask", "deinterleave"),
         *("extract_strided_slice", "fma", "gather", "insert_strided_slice", "interleave", "mask"),
-        *("outerproduct", "shape_cast", "step", "transfer_", "transpose", "bitcast"),
+        *("outerproduct", "shape_cast", "step", "transfer_", "transpose", "bitcast", "to_elements"),
     )
 )
 
@@ -61,7 +61,7 @@ KERNEL_STEPS = (
     Step("expand-strided-metadata", only_for=_VIEWS),
     Step("lower-affine", only_for=("affine.", "vector.transfer_", *_VIEWS)),
     Step("convert-scf-to-cf"),
-    Step("convert-vector-to-llvm", only_for=_COMPOUND_VECTOR_OPS),
+    Step("convert-vector-to-llvm", only_for=(*_COMPOUND_VECTOR_OPS, mma_sync.OP)),
     Step("nvdsl-mark-signed-strides", mark_signed_strides),
     Step("convert-gpu-to-nvvm", anchor="gpu.module"),
     Step("convert-math-to-llvm", only_for=("math.ct", "math.trunc")),

@@ -32,6 +32,7 @@ _PRODUCT_PARTS = (
     "nvgpu.mma",
     "nvvm.mma",
     "nvgpu.ldmatrix",
+    "nvvm.shfl",
     "nvvm.ldmatrix",
 )
 
