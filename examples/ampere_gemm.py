@@ -1,6 +1,7 @@
 """A tensor-core GEMM for sm_80 and later: four warps fill a ring with cp.async, and run mma.sync.
 
 Any size works. The copies fill with zeros what lies past an edge, and the store leaves it out.
+Rows that do not start on 16 bytes take ordinary loads in place of cp.async, and are slower.
 """
 
 import numpy as np
