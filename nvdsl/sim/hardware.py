@@ -34,7 +34,7 @@ CONST_START = 0x100
 #: Device addresses lie above all that a host process can have, so the two cannot be confused.
 DEVICE_START = 1 << 48
 WINDOW_BYTES = 1 << 32
-#: Where each state space appears among generic addresses.
+#: Each state space's window among generic addresses (PTX manual, "Generic Addressing").
 WINDOWS = {
     space: DEVICE_START + WINDOW_BYTES * index
     for index, space in enumerate(("shared", "local", "param", "const"), 1)

@@ -1,7 +1,7 @@
 """Programs that are correct by construction.
 
-A story passes some cells from one group of threads to the next, each time by a random mechanism.
-A program interleaves a few stories.
+A chain passes some cells from one group of threads to the next, each time by a random mechanism.
+A program interleaves a few chains.
 """
 
 from dataclasses import replace
@@ -13,7 +13,7 @@ _NAMED_BARRIERS = 15
 
 
 class Writer:
-    """Stories yield runs of statements. No thread can hang, however the runs are interleaved."""
+    """Chains yield runs of statements. No thread can hang, however the runs are interleaved."""
 
     def __init__(self, rng):
         self.rng = rng
@@ -266,7 +266,7 @@ class Writer:
         expect = Statement("expect", at, "release", scope, phase)
         return [expect, replace(copy, mbarrier=barrier, value=phase)]
 
-    def story(self):
+    def chain(self):
         level = self.rng.choice(("warp", "cta", "cta", "cluster", "cluster", "gpu", "gpu"))
         cast = self.shape.around(level, [self.rng.choice(self.shape.threads)])
         space = "shared" if level != "gpu" and self.rng.random() < 0.7 else "global"
@@ -330,12 +330,12 @@ class Writer:
 
 def correct_program(rng):
     writer, statements = Writer(rng), []
-    kinds = rng.choices((writer.story, writer.pipeline), (4, 1), k=rng.choice((1, 1, 2, 2, 3)))
-    stories = [each() for each in kinds]
-    while stories:
-        story = rng.choice(stories)
-        if (run := next(story, None)) is None:
-            stories.remove(story)
+    kinds = rng.choices((writer.chain, writer.pipeline), (4, 1), k=rng.choice((1, 1, 2, 2, 3)))
+    chains = [each() for each in kinds]
+    while chains:
+        chain = rng.choice(chains)
+        if (run := next(chain, None)) is None:
+            chains.remove(chain)
         statements += run or []
     shape, roles = writer.shape, rng.choice((1, 2, 4))
     roles = [rng.randrange(roles) for _ in range(shape.blocks * shape.warps)]

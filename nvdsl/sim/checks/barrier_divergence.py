@@ -1,7 +1,8 @@
-"""Tells a barrier in divergent code from an early exit, which hardware treats alike.
+"""Reports barrier divergence: a barrier of the block that some of its threads branch around.
 
-A thread skipped the barrier if, while others wait there, it writes memory in the code that follows
-the barrier and then exits, or waits at a later barrier instead.
+A thread that has exited counts as arrived (PTX manual, "bar"), and an early exit is right. So a
+thread has skipped the barrier only if, while others wait there, it writes memory in the code after
+the barrier and then exits, or it waits at a later barrier instead.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ class BarrierDivergence:
         #: Where each `.aligned` barrier is, and the pairs of those in which one leads to the other.
         self.aligned: dict[int, tuple[Frame, int]] = {}
         self.sequences: list[tuple[int, int]] = []
-        #: For each lane, as an index in `sites`: where it waits, and what it has gone past.
+        #: For each lane, as indices in `sites`: the barrier that it waits at, and one it skipped.
         self.waits_at, self.skipped = np.full((2, batch.size), _NONE)
         batch.exit_checks.append(self.check_exit)
         batch.store_checks.append(self.note_store)

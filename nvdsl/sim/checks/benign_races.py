@@ -1,7 +1,7 @@
-"""A race that harms nothing, and that Triton emits for a tensor with fewer elements than threads.
+"""A benign race, which Triton emits for a tensor with fewer elements than threads.
 
 To update such a tensor in place, several threads load each element, and a guard lets one of them
-store it. The others' loads race with the store, but their values go nowhere.
+store it. The others' loads race with the store, but their values are never used.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def are_benign(batch: Batch, reads: Array, writes: Array, writers: Array) -> Array:
     """For each read and the write that it races with, whether the reader drops its value.
 
-    `writers` are the stamps of the running store: a thread that takes part in it is no replica.
+    `writers` are the epochs of the running store. A thread among them does use what it read.
     """
     timeline = batch.launch.timeline
     read, write = timeline.unpack(reads), timeline.unpack(writes)

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 class BlockExitCheck:
-    """For each block, the last epoch at which each thread or copy of its cluster used it."""
+    """For each block, the last epoch at which each thread or copy of its cluster used its memory.
+
+    When the block exits, all of those must happen before one of its own threads.
+    """
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
@@ -25,7 +28,7 @@ class BlockExitCheck:
         batch.exit_checks.append(self.check_exit)
 
     def check_access(self, blocks: Array, ids: Array, by_threads: bool = True) -> None:
-        """The lanes, or copies that they issue, are using the shared memory of these blocks."""
+        """Records accesses to these blocks' shared memory. Each must follow its block's start."""
         batch, clocks = self.batch, self.batch.clocks
         if not len(remote := np.flatnonzero(blocks != batch.block_of.take(ids))):
             return

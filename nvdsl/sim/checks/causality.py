@@ -1,7 +1,8 @@
 """Sparse vector clocks, as a graph that is only evaluated when a check needs it.
 
-A flag can order any two threads of a launch, and an atomic can join a million clocks in turn. So a
-clock is a node: some entries of its own, and all those of its two parents. Node 0 is empty.
+A release and an acquire can order any two threads of a launch, and one atomic can join a million
+clocks in turn. So a join only makes a node, which has some entries of its own and all those of its
+two parents. Node 0 is the empty clock.
 """
 
 from __future__ import annotations
@@ -94,7 +95,7 @@ class Graph:
         return np.asarray(self.scan(nodes, starts)[:, np.append(starts[1:], nodes.shape[1]) - 1])
 
     def covers(self, nodes: Array, epochs: Array) -> Array:
-        """Whether each node has reached the epoch beside it."""
+        """Whether the epoch beside each node happens before that node's clock."""
         timeline, bits = self.timeline, self.tick_bits
         agents, ticks = epochs & timeline.agent_mask, timeline.tick_of(epochs)
         wanted = np.stack((agents, agents & -32 | ALL_LANES)) << bits | ticks
@@ -107,10 +108,10 @@ class Graph:
         return np.asarray(((found >= wanted) & (found >> bits == wanted >> bits)).any(axis=0))
 
     def _evaluate(self, root: int, shares: bool = True) -> Array:
-        """Sorted, with one entry for each agent.
+        """A node's whole clock: sorted entries, one for each agent.
 
-        The walk takes the newest node first. So it meets an evaluated node before that one's
-        ancestors, and need not go through those again.
+        The walk takes the newest node first. So it meets a cached node before that one's ancestors,
+        and need not go through those again.
         """
         if root in self.cache:
             self.cache.move_to_end(root)

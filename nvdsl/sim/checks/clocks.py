@@ -1,8 +1,10 @@
-"""Each thread's vector clock: for every agent, the last tick that happens before the thread.
+"""Each thread's vector clock: for every agent, its last tick that happens before the thread.
 
-A clock has two parts. What all the lanes of a warp know about whole columns of their cluster is a
-row of a table, which is all that most kernels need. What only some lanes know, or what is known of
-only some lanes or of other clusters, is a node of a `Graph`.
+A clock is stored in two pieces. Its row is a dense table of what a whole warp knows about whole
+warps of its own cluster, which is all that most kernels need. Its node, in a `Graph`, has the rest:
+what only some lanes know, and what is known of single lanes or of other clusters.
+
+To synchronise, one side `publish`es its clock and the other `learn`s it, which joins the two.
 """
 
 from __future__ import annotations
@@ -22,7 +24,7 @@ from nvdsl.sim.ptx.scalars import Array
 if TYPE_CHECKING:
     from nvdsl.sim.engine.batch import Batch
 
-#: Asynchronous work that each thread waits for by itself.
+#: The asynchronous work that each thread commits and waits for by itself.
 _THREAD_WORK = ("cp.async", "bulk read", "bulk write")
 _LANES = np.arange(32)
 _NEVER = np.iinfo(np.int32).max
@@ -45,6 +47,7 @@ class Clock(NamedTuple):
         self.rows[index], self.nodes[:, index] = other.rows[source], other.nodes[:, source]
 
     def hide_writes(self, index: Array | slice) -> None:
+        """Keeps only `COMPLETED`, as an arrival that is no release does."""
         self.rows[index, COMPLETED + 1 :] = self.nodes[COMPLETED + 1 :, index] = 0
 
 
@@ -64,21 +67,22 @@ class Clocks:
         self.threads = timeline.agent(self.block[:, None], self.own[:, None], _LANES).ravel()
         self._last_ids = batch.everyone.ids if batch.live == batch.size else None
         self._last_agents = self.threads
-        #: The proxies that a thread's own accesses are in, before any proxy fence.
+        #: The parts of a clock that a thread's accesses enter with no proxy fence.
         self.unfenced = slice(timeline.generic_proxy + 1)
         self.rows = self.empty(len(warps)).rows
         self.rows[warps, COMPLETED, self.rank, timeline.start_column] = 1
         self.nodes: Array = np.zeros((timeline.proxies, batch.size), np.int32)
         #: The warps whose lanes may have different nodes.
         self.divergent = np.zeros(len(warps), bool)
-        #: What each lane knows of each lane of its warp, from barriers of only some lanes.
+        #: By lane and by each lane of its warp, the tick of their last partial `bar.warp.sync`.
         self.lane_syncs: Array | None = None
         #: By kind of work and lane: the tick of its last issue, and up to which it has waited.
         #: And by warp, the tick up to which the work of all lanes is waited for.
         work = [feature for feature in _THREAD_WORK if feature in timeline.first_column]
         self.issued, self.waited = ({k: np.zeros(batch.size, int) for k in work} for _ in range(2))
         self.all_waited = {feature: np.zeros(len(warps), int) for feature in work}
-        #: For each block, the last epoch before a barrier of all its threads; and the least.
+        #: For each block, the last epoch before a barrier of all its threads. `settled` is the
+        #: least of them: no access to shared memory up to there can race with a later one.
         self.barriers = np.zeros(batch.blocks, int)
         self.settled = 0
         self._prerequisites: Array | None = None
@@ -98,7 +102,7 @@ class Clocks:
         return Clock(rows, self.graph.reduce(clock.nodes, starts))
 
     def as_nodes(self, clock: Clock, warps: Array) -> Array:
-        """Clocks of these warps' clusters, wholly in the graph."""
+        """Converts clocks of these warps' clusters into nodes alone, which any cluster can join."""
         rows = clock.rows.swapaxes(0, 1).reshape(-1, *clock.rows.shape[2:])
         owners, ranks, columns = where = np.nonzero(rows)
         blocks = self.cluster_start[warps[owners % len(warps)]] + ranks
@@ -106,7 +110,7 @@ class Clocks:
         return self.graph.extend(clock.nodes, owners, agents, rows[where])
 
     def with_entries(self, nodes: Array, agents: Array, ticks: Array, proxies: int = 0) -> Array:
-        """Adds a row of entries to each node, in the plain proxies or in the first so many."""
+        """Adds a row of entries to each node, in the unfenced proxies or the first `proxies`."""
         owners, _ = where = np.nonzero(ticks)
         proxies, count = proxies or self.unfenced.stop, nodes.shape[1]
         owners = (np.arange(proxies)[:, None] * count + owners).ravel()
@@ -114,7 +118,7 @@ class Clocks:
         return self.graph.extend(nodes, owners, *entries)
 
     def agents(self, ids: Array) -> Array:
-        """A group's accesses share one array, which listed reads keep alive."""
+        """The lanes' agents. Deferred reads keep this array, so a group's accesses share one."""
         if ids is not self._last_ids:
             self._last_ids, self._last_agents = ids, self.threads.take(ids)
         return self._last_agents
@@ -124,7 +128,7 @@ class Clocks:
         return self.timeline.agent(self.block[ids >> 5], columns, ids & 31)
 
     def async_agents(self, feature: str, ids: Array) -> Array:
-        """For work that the lanes are about to issue."""
+        """The agents of asynchronous work that the lanes are about to issue."""
         if feature in self.issued:
             self.issued[feature][ids] = self.timeline.now + 1
         return ASYNC | self.work_agents(feature, ids)
@@ -164,7 +168,7 @@ class Clocks:
         return ~self.graph.covers(self.nodes[self.timeline.generic_proxy, ids], epochs)
 
     def _add_own(self, rows: Array, index: Array, warps: Array) -> None:
-        """Enters all that the lanes of these warps have done, or waited for."""
+        """Adds to rows the warps' own accesses, and the asynchronous work that they waited for."""
         ranks, own = self.rank[warps], self.own[warps]
         rows[index, self.unfenced, ranks, own] = self.timeline.now
         for feature, ticks in self.all_waited.items():
@@ -172,7 +176,7 @@ class Clocks:
             rows[at] = np.maximum(rows[at], ticks[warps, None])
 
     def lane_nodes(self, nodes: Array, ids: Array, itself: bool = True) -> Array:
-        """Adds what each lane knows that is in neither its row nor its node."""
+        """Adds to nodes what is kept by lane: waits, partial warp barriers, own accesses."""
         agents = [self.work_agents(feature, ids)[:, None] for feature in self.waited]
         ticks = [waited[ids, None] for waited in self.waited.values()]
         if self.lane_syncs is not None:
@@ -184,7 +188,7 @@ class Clocks:
         return self.with_entries(nodes, np.hstack(agents), np.hstack(ticks)) if ticks else nodes
 
     def snapshot(self, ids: Array, itself: bool = True) -> Array:
-        """Each lane's clock, wholly in the graph."""
+        """Each lane's whole clock, as a node."""
         warps, index = np.unique(ids >> 5, return_inverse=True)
         rows = self.as_nodes(Clock(self.rows[warps], self.empty(len(warps)).nodes), warps)
         return self.lane_nodes(self.graph.join(rows[:, index], self.nodes[:, ids]), ids, itself)
@@ -197,12 +201,12 @@ class Clocks:
         return nodes
 
     def publish_warps(self, warps: Array) -> Clock:
-        """What a barrier learns from each warp. Lanes that have exited count as arrived."""
+        """Each warp's clock, for a barrier. Lanes that have exited count as arrived."""
         self._add_own(rows := self.rows[warps], np.arange(len(warps)), warps)
         return Clock(rows, self._warp_nodes(warps))
 
     def publish(self, ids: Array, groups: Array) -> Clock:
-        """What is learnt from each run of equal `groups`, and from no other lane of their warps."""
+        """One clock for each run of equal `groups`: the join of just those lanes' clocks."""
         starts = run_starts(groups * self.batch.size + (ids >> 5))
         warps, counts = ids[starts] >> 5, lengths(starts, len(ids))
         whole = counts == self.width[warps]
@@ -216,7 +220,7 @@ class Clocks:
         return Clock(np.maximum.reduceat(rows, first), self.graph.reduce(nodes, starts[first]))
 
     def learn(self, ids: Array, clock: Clock, index: Array) -> None:
-        """Each lane learns the clock that `index` names."""
+        """Joins into each lane's clock the one that `index` names."""
         starts = run_starts(index * self.batch.size + (ids >> 5))
         warps, counts = ids[starts] >> 5, lengths(starts, len(ids))
         rows, nodes = clock.take(index[starts])
@@ -259,7 +263,7 @@ class Clocks:
             fences.sync(ids, starts)
 
     def of_blocks(self, blocks: Array) -> Clock:
-        """All that any thread of each block knows or has done."""
+        """For each block, the join of its threads' clocks."""
         count = self.timeline.warps
         rows, nodes = self.publish_warps((blocks[:, None] * count + np.arange(count)).ravel())
         rows = rows.reshape(-1, count, *rows.shape[1:]).max(axis=1)
@@ -281,6 +285,7 @@ class Clocks:
             self.settled = int(self.barriers[self.batch.running > 0].min())
 
     def proxy_fence(self, lanes: Lanes, spaces: tuple[str, ...]) -> None:
+        """`fence.proxy.async`: the writes that the lanes can see, the async proxy now can too."""
         generic, whole = (
             self.timeline.generic_proxy,
             lanes.present == self.batch.everyone.present[lanes.warps],
@@ -330,7 +335,7 @@ class Clocks:
         return self._by_runs(partial(self._precede, proxy=proxy), epochs, ids)
 
     def _by_runs(self, precede: Precede, epochs: Array, ids: Array) -> Array:
-        """Asks once for each run of a tile's cells, and for each warp that has read wgmma's B."""
+        """Calls `precede` once for a run of equal epochs, and for each warp that read wgmma's B."""
         if epochs.max(initial=0) < ASYNC:
             return precede(epochs, ids)
         timeline, count = self.timeline, len(ids)
@@ -363,7 +368,7 @@ class Clocks:
         return self._or_in_graph(ordered, self.nodes[proxies, ids], epochs)
 
     def precede_all(self, ids: Array) -> Precede:
-        """A `precede` that knows only what all of a block's lanes among `ids` do."""
+        """A quick `precede` that uses only what all of a block's lanes among `ids` know."""
         ids = np.unique(ids)
         warps = np.unique(ids >> 5)
         rows = np.minimum.reduceat(self.rows[warps], run_starts(self.block[warps]))

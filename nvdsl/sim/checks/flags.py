@@ -1,8 +1,8 @@
-"""Release and acquire patterns (PTX manual, sections 8.8 and 8.9.4).
+"""Release and acquire patterns on flags in memory (PTX manual, sections 8.8 and 8.9.4).
 
 A strong store starts a release sequence, and atomics continue it. A release and an acquire of one
 sequence synchronise if each one's scope includes the other's thread. So a sequence has a clock for
-each level of scope, and there for each block or cluster.
+each block, one for each cluster and one for the GPU: these are its levels.
 """
 
 from __future__ import annotations
@@ -38,30 +38,33 @@ class NodeMap(dict[int, bytes]):
 
 
 def empty_patterns(timeline: Timeline, count: int) -> Array:
-    """Room for what so many barriers pass on of `Fences`."""
+    """Room for so many barriers to pass on `Fences.patterns`."""
     return np.zeros((2 * len(timeline.levels) * timeline.proxies, count), np.int32)
 
 
 class Fences:
-    """The patterns of patterns that a batch's threads have begun, for each level of scope.
+    """The release and acquire patterns that a batch's threads have begun, at each level.
 
-    The manual keeps a pattern within one thread. CUDA's samples put a barrier between the fence and
-    another thread's access to the flag, so barriers pass the patterns on.
+    A fence begins a release pattern, which a relaxed write completes. A relaxed read begins an
+    acquire pattern, which a fence completes. The manual keeps a pattern within one thread, but
+    CUDA's samples put a barrier between the fence and another thread's access to the flag, so
+    barriers pass begun patterns on.
     """
 
     def __init__(self, batch: Batch) -> None:
         self.clocks = clocks = batch.clocks
         self.levels = levels = clocks.timeline.levels
         self.can_acquire = "acquiring fence" in batch.launch.kernel.features
-        #: The clock and the tick of the last releasing fence, and what a fence would acquire.
+        #: By lane: `released` is its clock at its last releasing fence, and `observed` what its
+        #: next acquiring fence will learn.
         self.patterns = empty_patterns(clocks.timeline, batch.size)
         tables = self.patterns.reshape(2, len(levels), *clocks.nodes.shape)
         self.released, self.observed = (dict(zip(levels, each, strict=True)) for each in tables)
         self.ticks = {level: np.zeros(batch.size, int) for level in levels}
         #: The warps with patterns that the rest of their block may lack.
         self.ahead = np.zeros(batch.size >> 5, bool)
-        #: The same for patterns of two accesses to one location. By its memory and the level, and
-        #: then by the location and the thread.
+        #: Patterns may also be two accesses to one location, with no fence. These are by the
+        #: segment and the level, and then by the location and the thread.
         self.releases: defaultdict[tuple[ReleaseSequences, int], NodeMap] = defaultdict(NodeMap)
         self.reads: defaultdict[tuple[ReleaseSequences, int], NodeMap] = defaultdict(NodeMap)
 

@@ -1,4 +1,4 @@
-"""Any number of accesses to each cell of memory, for the cells that have more than one."""
+"""An overflow table for shadow memory: any number of epochs for each cell."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from nvdsl.sim.ptx.scalars import Array
 if TYPE_CHECKING:
     from nvdsl.sim.checks.clocks import Clocks
 
-#: How many accesses are kept before any work is spent on them.
+#: How many accesses are buffered before they are sorted and pruned.
 BUDGET = 1 << 21
 _PAIRS_AT_ONCE = 1 << 18
 #: Takes earlier epochs, and beside each the position of a new access to its cell. One access's
@@ -33,7 +33,7 @@ def _by_cell(parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
 
 
 class History:
-    """Sorted runs that are merged as they grow, so that a search costs little at any size."""
+    """A log-structured merge of sorted runs, so that a search costs little at any size."""
 
     def __init__(self, timeline: Timeline, is_live: Callable[[Array, Array], Array]) -> None:
         self.timeline = timeline
@@ -94,7 +94,8 @@ class History:
     def _thinned(self, cells: Array, epochs: Array) -> tuple[Array, Array]:
         """Keeps each agent's last access of each kind.
 
-        Without flags, nothing ever follows a block that has exited, so all those are one agent.
+        With no releases, nothing can follow a block that has exited, so all those count as one
+        agent.
         """
         timeline = self.timeline
         keys = epochs & (1 << timeline.tick_shift) - 1
@@ -112,7 +113,7 @@ class History:
         return self.occupied.take(cells)
 
     def find(self, cells: Array) -> tuple[Array, Array]:
-        """The accesses to these cells that matter, by cell and then oldest first."""
+        """The live accesses to these cells, by cell and then oldest first."""
         cells, parts = np.sort(cells), []
         cells = cells[run_starts(cells)]
         for keys, epochs in self.runs:
@@ -144,7 +145,8 @@ class History:
 
         suspects = np.arange(len(at))
         if counts.sum() > 4 * len(found) + 4096:
-            # Many lanes meet many accesses. A barrier mostly settles it for a whole block.
+            # There are too many pairs. Try one lane for each block first: a barrier mostly orders
+            # them all.
             keys = wanted * clocks.batch.blocks + clocks.batch.block_of[ids[at]]
             _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
             doubted = np.zeros(len(first), bool)

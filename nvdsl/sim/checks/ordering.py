@@ -1,9 +1,11 @@
 """The terms of PTX's memory consistency model (chapter 8 of its manual), and a launch's clock.
 
-Every access gets an epoch: an integer that packs its column, the tick of the clock, its scope and
-its operation. An column is a warp or a source of asynchronous work: a warp's `cp.async` copies, its
-bulk stores or its wgmmas, or the copies that complete on an mbarrier. With a block and a lane, an
-column makes an agent.
+An agent is whatever accesses memory: a thread, or its `cp.async` copies, its bulk stores, its
+warp's wgmmas, or the copies that complete on one mbarrier. It is named by a block, a lane, and a
+column of the vector clocks, which is one for each warp and each kind of asynchronous work.
+
+As in FastTrack, an access is recorded as an epoch: one integer that packs its agent, the tick of
+the launch's clock, its scope and its operation.
 """
 
 from __future__ import annotations
@@ -15,21 +17,22 @@ import numpy as np
 from nvdsl.sim.ptx.scalars import Array
 from nvdsl.sim.ptx.sites import Site
 
-#: An access's strength: weak, or the scope of a strong one. With one GPU, `.sys` is `.gpu`.
+#: Weak, or the scope of a strong access (sections 8.4 and 8.5). With one GPU, `.sys` is `.gpu`.
 WEAK, CTA, CLUSTER, GPU = range(4)
 SCOPES = {"cta": CTA, "cluster": CLUSTER, "gpu": GPU, "sys": GPU}
 LOAD, STORE, ATOM, RED = range(4)
 
-#: Set in the epochs of asynchronous work, which so compare above all others.
+#: Set in the epochs of asynchronous work, so that they compare above all others.
 ASYNC = 1 << 62
 #: In a clock's entry, the lane that stands for all 32.
 ALL_LANES = 32
 #: In an epoch of a wgmma, the lane that stands for this warp and the next three.
 WARPGROUP_LANE = 1
 LANE_BITS = 6
-#: The first proxy of a clock: reads and copies that are over. See `Timeline.generic_proxy`.
+#: A clock has a part for each proxy (section 8.6). This first part says only that an access is
+#: complete, which is enough for a later write to follow a read or a copy.
 COMPLETED = 0
-#: So many mbarriers of a block have a column in the clocks, and the others an column for each 32.
+#: A block's first 16 mbarriers have a column each. Later ones go 32 to a column, in the graph.
 _MBARRIER_DENSE_COLUMNS, _MBARRIER_SPARSE_COLUMNS = 16, 32
 
 
@@ -43,7 +46,7 @@ class Access(NamedTuple):
     returns: bool = False
     #: For asynchronous work, its agents. The lanes are then those that issued it.
     agents: Array | None = None
-    #: By TMA or wgmma, which follow threads' writes only after a proxy fence.
+    #: By TMA or wgmma, which see threads' writes only after a proxy fence (section 8.6).
     async_proxy: bool = False
     #: By each warp of the lane's warpgroup, as wgmma's B is.
     by_warpgroup: bool = False
@@ -61,7 +64,7 @@ class Epochs(NamedTuple):
 
 
 class Timeline:
-    """A launch's clock, and the format of its epochs and its vector clocks."""
+    """A launch's clock, which ticks at each access, and the bit layout of its epochs."""
 
     def __init__(
         self, blocks: int, warps: int, cluster_size: int, features: set[str], start: Site
@@ -85,10 +88,12 @@ class Timeline:
         #: An epoch that no access has. It stands for the end of the kernels that this one overlaps.
         self.prerequisites_done = 2 << self.tick_shift | int(self.agent(0, self.start_column, 1))
 
-        #: The proxy of threads' writes that are visible. Arrivals that are relaxed, or too narrow
-        #: in scope, pass on the first proxy alone: CUTLASS frees a stage with one.
+        #: The part of a clock for writes that are visible through the generic proxy. An arrival
+        #: that is relaxed, or too narrow in scope, passes on only `COMPLETED`, as when CUTLASS
+        #: frees a stage. In a kernel that can have no such arrival the two are one part, and this
+        #: is 0.
         self.generic_proxy = int(cluster_size > 1 or "relaxed barrier" in features)
-        #: By state space, the proxy of the writes that have also passed a proxy fence.
+        #: By state space, the part for writes that have also passed a `fence.proxy.async`.
         fenced = [space for space in ("shared", "global") if f"{space} proxy fence" in features]
         self.async_proxies = {
             space: proxy for proxy, space in enumerate(fenced, self.generic_proxy + 1)
@@ -99,7 +104,8 @@ class Timeline:
             found = (SCOPES[s] for s in SCOPES for use in uses if f"{use} {s}" in features)
             return sorted(set(found))
 
-        #: The scopes at which flags synchronise. Without any, clusters are never in order.
+        #: The scopes at which this kernel's releases and acquires synchronise. With none, no access
+        #: is ordered with one of another cluster.
         has_patterns = scopes("release") or "acquiring fence" in features
         self.levels = scopes("release", "acquire") if has_patterns else []
         self.narrowest_scope = min(scopes("strong"), default=GPU)
@@ -147,7 +153,7 @@ class Timeline:
         return np.array([self.sites[tick].words for tick in ticks.tolist()])[index]
 
     def domain(self, blocks: Array, scope: int) -> Array:
-        """A number that the blocks within one scope share."""
+        """A number that two blocks share if this scope includes them both."""
         return blocks // {CTA: 1, CLUSTER: self.cluster_size, GPU: self.blocks}[scope]
 
     def distance(self, one: Array, other: Array) -> Array:
@@ -170,7 +176,7 @@ class Timeline:
         return np.asarray(generic)
 
     def mbarrier_agent(self, block: int, number: int) -> int:
-        """For the copies that complete on one of a block's mbarriers."""
+        """The agent of the copies that complete on one of a block's mbarriers."""
         column, lane = number, 0
         if number >= _MBARRIER_DENSE_COLUMNS:
             column, lane = divmod(number - _MBARRIER_DENSE_COLUMNS, 32)

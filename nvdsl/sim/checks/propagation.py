@@ -19,7 +19,7 @@ from nvdsl.sim.ptx.scalars import PRED, UNITS, Array, Scalar, join, split
 if TYPE_CHECKING:
     from nvdsl.sim.engine.decoder import Instruction
 
-#: From the undefined bits of each source register to those of each target, as rows of bytes.
+#: Maps the undefined bits of each source register to those of each result, as rows of bytes.
 Reach = Callable[[Group, dict[int, Array]], list[Array]]
 
 

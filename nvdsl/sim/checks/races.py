@@ -1,8 +1,8 @@
 """Checks each access against the earlier ones to its bytes (PTX manual, section 8.7.1).
 
-Two accesses race if one is a write, neither happens before the other, and they are not both strong,
-of one size, and with scopes that include each other. Compilers rely on two exceptions: weak writes
-of one value, and the loads in `replicas`.
+Two accesses race if one is a write, neither happens before the other, and they are not morally
+strong (section 8.7): both strong, of one size, and with scopes that include each other. Compilers
+rely on two exceptions: weak writes of one value, and the loads in `benign_races.py`.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ _SHORT = 256
 
 @dataclass
 class RaceCheck:
-    """One instruction's accesses to one segment."""
+    """The race check of one instruction's accesses to one segment of memory."""
 
     batch: Batch
     shadow: Shadow
@@ -56,7 +56,7 @@ class RaceCheck:
         self.settled = self.clocks.settled if self.space == "shared" else 0
 
     def _begin(self, operation: int) -> tuple[Array, int]:
-        """The agents, and the rest of their epochs."""
+        """Checks against other kernels and copies. Gives the agents, and the timestamp."""
         self.operation, agents = operation, self.access.agents
         if isinstance(self.segment, Allocation) and (task := self.batch.launch.task):
             self._check_streams(task, self.segment)
@@ -91,7 +91,7 @@ class RaceCheck:
         self.batch.fault(error)
 
     def _spread(self, agents: Array, timestamp: int) -> None:
-        """From here on there is a position for each cell."""
+        """Expands the accesses into shadow cells, and looks up each cell's last write."""
         spread = self.shadow.cells(self.units, self.nbytes, self.ids, agents | timestamp)
         self.cells, self.lanes, self.epochs = spread
         self.written = self.shadow["write"].take(self.cells)
@@ -128,7 +128,7 @@ class RaceCheck:
         self._strong(ATOM if self.access.returns else RED)
 
     def store(self, unchanged: Callable[[], Array], kept: Callable[[], Array]) -> None:
-        """For each unit, whether memory held its value before the instruction, and does after."""
+        """For each unit, `unchanged` says that it held the value before, and `kept` after."""
         if self.access.strength:
             return self._strong(STORE)
         shadow = self.shadow
@@ -173,6 +173,7 @@ class RaceCheck:
             self._synchronise()
 
     def _synchronise(self) -> None:
+        """Adds a strong access to its cell's release sequence, and releases or acquires."""
         shadow, flags, timeline = self.shadow, self.shadow.sequences, self.timeline
         table, step = shadow["sequence"], self.nbytes // shadow.cell
         cells, epochs = self.cells[::step], self.epochs[::step]
@@ -193,12 +194,12 @@ class RaceCheck:
             flags.write(*where, sequences, self.access)
 
     def _unordered(self, earlier: Array) -> Array:
-        """The positions at which a table's access does not happen before this one."""
+        """The positions at which `earlier` does not happen before this access."""
         if earlier.max() <= self.settled:
             return _NONE
         clocks, ids, starts = self.clocks, self.lanes, None
         if len(ids) > _SHORT and (self.access.agents is not None or self.nbytes > self.shadow.cell):
-            # A tile is mostly one long run of the same question.
+            # A tile's cells mostly repeat one pair of epoch and lane, so ask once for each run.
             differs = (earlier[1:] != earlier[:-1]) | (ids[1:] != ids[:-1])
             starts = np.append(0, np.flatnonzero(differs) + 1)
             earlier, ids = earlier.take(starts), ids.take(starts)
@@ -213,7 +214,7 @@ class RaceCheck:
     def _search(
         self, history: History, is_fault: FaultTest, at: Array | None = None
     ) -> tuple[Array, Array]:
-        """The first faults that the is_fault finds, as positions and as the earlier epochs."""
+        """The first faults in a history, as positions and as the earlier epochs."""
         cells, ids = (each if at is None else each[at] for each in (self.cells, self.lanes))
 
         def among(earlier: Array, positions: Array, precede: Precede) -> Array:
@@ -232,7 +233,7 @@ class RaceCheck:
         self._report(bad, self.written[bad])
 
     def _follow_no_duplicate(self, bad: Array) -> Array:
-        """A read may follow any one of the writes of its value."""
+        """Keeps the reads that follow none of the writes of their value: any one is enough."""
         duplicates, timeline = self.shadow.duplicates, self.timeline
         if not duplicates.has(self.cells[bad]).all():
             return bad[~duplicates.has(self.cells[bad])]
@@ -297,7 +298,7 @@ class RaceCheck:
             self._report(*self._search(self.shadow.readers, is_fault))
 
     def _check_strong(self, positions: Array | None = None, by_size: bool = False) -> None:
-        """Against earlier strong accesses: those of another size, or else those out of scope."""
+        """Checks against earlier strong accesses: of another size (8.7.2), or out of scope."""
         timeline, strength = self.timeline, self.access.strength
 
         def is_fault(earlier: Array, at: Array, precede: Precede) -> Array:
@@ -332,6 +333,7 @@ class RaceCheck:
             self._report(*self._search(self.shadow.strong, is_fault, positions), "size" * by_size)
 
     def _check_proxy_fence(self) -> None:
+        """The async proxy must not use a generic write with no proxy fence between (8.9.5)."""
         if not self.access.async_proxy:
             return
         timeline, proxy = self.timeline, self.timeline.async_proxies.get(self.space)
@@ -351,7 +353,7 @@ class RaceCheck:
             self._report(*self._search(self.shadow.strong, is_fault), "proxy")
 
     def _report(self, bad: Array, earlier: Array, lack: str = "") -> None:
-        """`earlier` has an epoch for each position in `bad`."""
+        """`earlier` has an epoch for each position in `bad`. `lack` is as for `race_report`."""
         if not len(bad):
             return
         site, offsets = self.batch.site, self.cells[bad] * self.shadow.cell

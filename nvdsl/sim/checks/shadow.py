@@ -1,7 +1,7 @@
-"""Shadow memory: the accesses to each cell that a later one could race with.
+"""Shadow memory: for each cell of a segment, the accesses that a later one could race with.
 
-A weak write that races with nothing follows all earlier accesses to its cell, and so stands for
-them. What is kept is that write, and every access since.
+A weak write that races with nothing follows all earlier accesses to its cell, so they can be
+dropped. What is kept is that write, and every access since.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ from nvdsl.sim.checks.history import BUDGET, History
 from nvdsl.sim.checks.ordering import CLUSTER, GPU, Timeline
 from nvdsl.sim.ptx.scalars import Array
 
-#: What a listed instruction takes, in the size of one access.
+#: What one deferred instruction counts for against `BUDGET`, in accesses.
 _ENTRY_COST = 32
-#: From this many accesses on, to compare two instructions' costs less than to keep both.
+#: From this many accesses on, it pays to look for an earlier read's pattern in a new one.
 _LONG = 4096
 
 
@@ -31,7 +31,7 @@ class _Read(NamedTuple):
     timestamp: int
 
     def sharing_arrays_of(self, other: _Read) -> _Read | None:
-        """Most reads are an earlier one's, moved along the array and to other blocks."""
+        """The same read as `other` shifted, if it is that, so that the two can share arrays."""
         if len(self.units) != len(other.units):
             return None
         units, agents = self.units - other.units, self.agents - other.agents
@@ -49,12 +49,12 @@ class Shadow:
         self.barriers = barriers
         #: Cells are as wide as the narrowest access so far.
         self.cell = 0
-        #: Epochs: "write" is the last weak write, "overwritten" the last of another value, "reader"
-        #: a weak read, and "remote reader" one from another cluster. "sequence" numbers the release
-        #: sequence for `flags`, and "sequence end" is its last write.
+        #: Epochs by cell: "write" is the last weak write, "overwritten" the last of another value,
+        #: "reader" a weak read, and "remote reader" one from another cluster. "sequence" is the
+        #: number of the cell's release sequence, and "sequence end" its last write.
         self.tables: dict[str, Array] = {}
-        #: Weak reads are only listed until a write asks for them. Then the table "reader" takes
-        #: one for each cell, and `readers` the others.
+        #: Most memory that is read is never written, so weak reads are only listed until a write
+        #: comes. Then the table "reader" takes one for each cell, and `readers` the others.
         self.deferred: list[_Read] = []
         self.deferred_count = 0
         #: The same, after a loop's reads have been made to share their arrays.
@@ -68,7 +68,8 @@ class Shadow:
         #: Unordered weak writes of the value that the table "write" stored.
         self.duplicates = History(timeline, self.is_live)
         self.sequences = ReleaseSequences()
-        #: A bit for each `Site.words` so far. Once there are two, "words" has the same by cell.
+        #: A bit for each size of strong access so far. With two, the table "words" has them by
+        #: cell.
         self.words = 0
 
     def __getitem__(self, name: str) -> Array:
@@ -163,7 +164,7 @@ class Shadow:
         at = at[self.is_live(cells.take(at), epochs.take(at))]
         cells, epochs = cells.take(at), epochs.take(at)
         if self.barriers is None and not timeline.levels:
-            # With no flags, any write races with one of two clusters' reads. Those two will do.
+            # With no releases, any write races with one of two clusters' reads, so keep just two.
             both = timeline.block_of(epochs), timeline.block_of(self["reader"].take(cells))
             if (far := timeline.distance(*both) == GPU).any():
                 self["remote reader"][cells[far]] = epochs[far]
@@ -171,7 +172,7 @@ class Shadow:
         self.readers.add(cells, epochs)
 
     def add_strong(self, cells: Array, epochs: Array) -> Array:
-        """Gives the positions of those that an earlier strong access may be out of scope for."""
+        """Records strong accesses. Gives the positions of those whose scope needs checking."""
         timeline = self.timeline
         self.strong.add(cells, epochs)
         widest = GPU if self.barriers is None else min(timeline.cluster_size, CLUSTER)

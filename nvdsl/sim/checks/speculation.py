@@ -56,7 +56,7 @@ class Speculation:
                     self.batch.fault(explain(int(hit.argmax())))
 
     def postpone(self, reads: Array, explain: Callable[[int], KernelError]) -> Array:
-        """Takes over the reports on reads whose values are not taken yet. Says which those are."""
+        """Defers the reports on reads that no `selp` has taken yet. Says which those are."""
         batch, timeline = self.batch, self.batch.launch.timeline
         ticks, blocks, warps, lanes = timeline.unpack(reads)
         lanes += (blocks - batch.first_block) * batch.stride + warps * 32
@@ -74,8 +74,9 @@ class Speculation:
 
 
 def _selects(load: Instruction, users: dict[int, list[Instruction]]) -> dict[Instruction, bool]:
-    """Each `selp` that the value reaches, and whether as its first choice. None, if it can also
-    reach anything else.
+    """Each `selp` that a load's value reaches, and whether as its first operand.
+
+    It is empty if the value can also reach an instruction with side effects.
     """
     found: dict[Instruction, bool] = {}
     registers = [index for index in load.registers(0) if index is not None]

@@ -34,6 +34,8 @@ _ORDINARY_LOAD = "Use an ordinary load: one with `.nc` may be moved above the wa
 
 
 class Kind(NamedTuple):
+    """A kind of access."""
+
     writes: bool
     #: Strong at the scope of the GPU, which includes other kernels.
     is_atomic: bool = False
@@ -50,7 +52,7 @@ class Footprint:
     def __init__(self, task: Task, kind: Kind, size: int) -> None:
         self.stream, self.number, self.name = task.stream, task.number, task.name
         self.kind, self.size = kind, size
-        #: What follows from acquiring one of the task's flags.
+        #: The stream clock that another task learns by acquiring one of this task's flags.
         self.released = task.clock if task.releases else {}
         #: While a kernel runs: by the width of an access, which units it has touched.
         self.units: dict[int, Array] = {}
@@ -139,7 +141,7 @@ class Task:
         return found
 
     def finish(self) -> None:
-        """A footprint takes the place of an equal one from earlier on its stream."""
+        """Compacts the footprints: each replaces an equal one from earlier on its stream."""
         for (allocation, kind), footprint in self.footprints.items():
             key = kind, footprint.ranges().tobytes()
             footprint.units = {}

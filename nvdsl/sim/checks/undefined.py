@@ -94,7 +94,7 @@ class UndefinedValues:
         return np.arange(start, start + count) << 8 | ALL_BITS
 
     def report(self, marks: Array) -> None:
-        """The running instruction cannot do with undefined values, if it has any."""
+        """Reports the first undefined value, if any, as used by the running instruction."""
         if marks.any():
             number = int(marks[marks != 0][0]) >> 8
             index = bisect_right(self._starts, number) - 1
@@ -120,7 +120,7 @@ class UndefinedValues:
         return table.reshape(g.size, -1)
 
     def read(self, g: Group, registers: Sequence[int | None], nbytes: int) -> Array | None:
-        """As `table`, but quick to give None."""
+        """As `table`, but None if no byte is marked."""
         if not g.frame.marked or g.frame.marks.keys().isdisjoint(registers):
             return None
         return table if (table := self.table(g, registers, nbytes)).any() else None

@@ -39,7 +39,7 @@ class Batch:
         self.running = np.full(blocks, launch.threads)
         self.alive = self.everyone.present.copy()
         self.steps = 0
-        #: Counts what a waiting thread might be waiting for.
+        #: Counts the events that could wake a waiting thread, such as stores and arrivals.
         self.changes = 0
         #: Counts reads of memory that another block or another launch might change.
         self.memory_polls = 0
@@ -52,7 +52,7 @@ class Batch:
         self.undefined = UndefinedValues(self)
         self.exit_checks: list[Callable[[Group], None]] = []
         self.store_checks: list[Callable[[Array], None]] = []
-        #: Each may end a deadlock that hardware would not have, and says whether it did.
+        #: Each tries to end a deadlock that hardware would not have, and says whether it did.
         self.deadlock_recoveries: list[Callable[[], bool]] = []
         self._units: dict[Callable[[Batch], Any], Any] = {}
 

@@ -343,7 +343,7 @@ class Instruction:
         self.do(run)
 
     def carry(self, *operands: int, rule: Rule | None = None) -> None:
-        """Says that these operands are only data, so that an undefined one is no fault yet.
+        """Says that these operands are only moved, so that an undefined one is no fault yet.
 
         `rule` gives the marks of the result. With none, the step's action must pass them on.
         """

@@ -22,13 +22,13 @@ Rule = Callable[[Group], dict[int, Array]]
 
 
 class Gate(NamedTuple):
-    """Holds lanes back until they may go on."""
+    """A step that blocks lanes, such as a barrier's wait."""
 
     #: A mask of the lanes that may, or None for all.
     ready: Callable[[Group], Array | None]
     #: The report if they never can.
     explain: Callable[[Group], KernelError]
-    #: Hardware would most likely let them through in the end.
+    #: Hardware would most likely let them through, so a lenient run may too.
     yields: bool = False
 
 
@@ -165,7 +165,7 @@ class Routine:
 
 
 def build_blocks(steps: list[Step]) -> list[BasicBlock]:
-    """Jumps name steps on the way in, and the last step must leave the function."""
+    """Orders the basic blocks. Jumps give indices in `steps`, whose last must be a `Return`."""
     leaders = {0}
     for index, step in enumerate(steps):
         if isinstance(step.action, Gate):

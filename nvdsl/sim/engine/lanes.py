@@ -43,7 +43,7 @@ class Frame:
         own = [(name, self.base + start, size) for name, start, size in routine.stack]
         self.layout: Layout = Layout([*(caller.layout.ranges if caller else []), *own])
         self.registers: dict[int, Array] = {}
-        #: Which lanes hold undefined values, by register; and those registers, a bit for each.
+        #: By register, the marks of its undefined bytes; and those registers, a bit for each.
         self.marks: dict[int, Array] = {}
         self.marked = 0
         self.callees: dict[tuple[int, Routine], Frame] = {}
@@ -123,7 +123,7 @@ class Group(dict[int, Array]):
         self.pc = pc
         #: Values as they came from the frame, which need not go back.
         self.fetched: dict[int, Array] = {}
-        #: Set when the lanes looked at something that another thread may change; says what.
+        #: Set when the lanes read what another thread may change. Gives the report of a deadlock.
         self.poll: Callable[[Group], KernelError] | None = None
         self.polled_at = 0
         #: The poll that the group was parked for.
@@ -137,7 +137,7 @@ class Group(dict[int, Array]):
         return values
 
     def spread(self, values: Array) -> Array:
-        """One value for each lane."""
+        """Broadcasts a uniform value to one for each lane."""
         return values if len(values) == self.size else values.repeat(self.size, axis=0)
 
     def polls(self, explain: Callable[[Group], KernelError]) -> None:

@@ -59,10 +59,10 @@ class Launch:
         self.step_limit = config.sim_step_limit()
         self.checks_races = config.sim_checks()
         self.schedule = Schedule()
-        #: Its place among the work of all streams.
+        #: For the races with other kernels and copies.
         self.task: Task | None = None
         #: For a cooperative launch, the address of the words that hold its grid barrier.
-        self.grid_workspace = 0
+        self.grid_workspace: int = 0
         self.threads = math.prod(shape.block)
         self.warps_per_block: int = -(-self.threads // 32)
         self.blocks = math.prod(shape.grid)
@@ -77,7 +77,7 @@ class Launch:
             self.blocks, self.warps_per_block, self.cluster_size, kernel.features, start
         )
         self.graph = Graph(self.timeline)
-        #: Held back for a while: if the write comes later, a race is the better report.
+        #: The report of a read of unwritten memory. It waits, since a later write makes it a race.
         self.unwritten_read: KernelError | None = None
         self._shadows: dict[Segment, Shadow] = {}
         self._started = 0
@@ -198,7 +198,7 @@ class Launch:
         return True
 
     def report_deadlock(self) -> None:
-        """Nothing will change any more. Raises, unless some wait could be passed with a report."""
+        """No thread can run. Raises, unless a lenient run can report some wait and pass it."""
         if any(each.force() for each in self._resident):
             return
         by_place: dict[Place | None, KernelError] = {}

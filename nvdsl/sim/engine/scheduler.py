@@ -1,10 +1,12 @@
-"""Runs a batch's groups, earliest in the program first, so that diverged lanes meet again.
+"""Runs a batch's groups, earliest in the program first, so that diverged lanes reconverge.
 
-A group that cannot go on is parked: at a gate, or at the head of a loop that polls. When nothing
-else can run, all parked groups are tried again. If such a round changes nothing at all, no later
-one will either. Under a seed, warps are also held back at random, within a round. Without one, the
-first block is late at writing a flag, since lockstep hides a grid barrier that opens early,
-and a writer then waits a round, so that pollers see each value.
+A group that cannot go on is parked: at a gate, such as a barrier, or at the head of a spin loop.
+When nothing else can run, all parked groups are tried again, which is a round. If a round changes
+nothing at all, no later one will either, and that is a deadlock.
+
+Under a seed, warps are also held back at random. Without one, the first block is delayed before it
+writes a flag, since lockstep would hide a grid barrier that opens early. Any writer of a flag then
+waits a round, so that spinning threads see each of its values.
 """
 
 from __future__ import annotations
@@ -25,10 +27,10 @@ from nvdsl.sim.ptx.scalars import Array
 _POLLS_PER_TURN = 16
 #: Rounds of polling after which other batches and streams get a turn.
 _ROUNDS_PER_TURN = 256
-#: One for the other blocks' wait after their own writes, and one for their polls.
+#: The first block's delay: a round for the others to wait after their writes, and one to poll.
 _ROUNDS_LATE = 2
 _STEPS_PER_WATCHDOG = 2000
-#: How long a report on unwritten memory waits for the write that would make it a race.
+#: A read of unwritten memory is reported this late, in case a write comes that makes it a race.
 _WATCHDOGS_FOR_A_LATE_WRITE = 25
 _MAX_CALL_DEPTH = 1024
 
@@ -48,7 +50,7 @@ def _key(g: Group) -> Key:
 
 
 def _checksum(g: Group) -> int:
-    """Of the lanes, and of all the registers that they may yet read."""
+    """A checksum of the lanes, and of their live registers."""
     checksum, frame = zlib.crc32(g.ids.tobytes()), g.frame
     for register in members(frame.routine.blocks[g.pc].live):
         checksum = zlib.crc32(g.spread(g[register]).tobytes(), checksum)
@@ -94,7 +96,7 @@ class Scheduler:
         while True:
             changes, polls = batch.changes, batch.memory_polls
             self.ready, self.parked = self.ready or self.parked, {}
-            # Idle rounds must repeat themselves, or no deadlock would be found.
+            # No shuffling in idle rounds: a deadlock is found by two of them being equal.
             self.shuffles = self.launch.schedule.seed is not None and not idle
             self.idle_at, self.due = (changes, {}) if idle else (-1, self.due)
             self.round += 1
@@ -144,7 +146,9 @@ class Scheduler:
         return True
 
     def _lets_pollers_see(self) -> bool:
-        """Else a thread that waits for too low a count would always be given the last."""
+        """Whether a flag's writer yields. If not, a wait for too low a count would see only the
+        last.
+        """
         return self.launch.schedule.random.random() < 0.5 if self.shuffles else self.delays
 
     def _resume(self, changes: int) -> bool:
@@ -247,7 +251,7 @@ class Scheduler:
         elif (state := (_key(g), _checksum(g))) not in self.states:
             self.states.add(state)
         elif not g.poll:
-            # It has come full circle, so only another thread can end its loop.
+            # The same state has come round again, so only another thread can end this loop.
             g.polls(_endless_loop)
         self.watchdog_at = min(batch.steps + _STEPS_PER_WATCHDOG, launch.step_limit)
         launch.show_progress()

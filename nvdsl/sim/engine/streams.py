@@ -105,7 +105,7 @@ class Streams:
             self.run_until(lambda: self.is_idle(stream), parks=True)
 
     def run_until(self, finished: Callable[[], bool], parks: bool = False) -> None:
-        """With `parks`, a launch that waits for memory to change is left for later."""
+        """With `parks`, a launch that spins on memory stays queued: another stream may free it."""
         while not finished():
             moved = [self._step(stream) for stream in list(self._queues)]
             if Outcome.DONE in moved:

@@ -1,4 +1,4 @@
-"""Loads, stores, fences, and conversions between state spaces."""
+"""Loads, stores, and conversions between state spaces."""
 
 from __future__ import annotations
 

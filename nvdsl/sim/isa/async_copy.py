@@ -1,4 +1,4 @@
-"""`cp.async`, and the groups in which asynchronous work is waited for.
+"""`cp.async`, and commit groups (PTX manual, "Async-group mechanism").
 
 Data moves when a copy is issued. A kernel that fails to wait is caught by the race checks.
 """

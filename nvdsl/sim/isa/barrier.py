@@ -1,4 +1,4 @@
-"""A block's sixteen named barriers, and the cluster barrier."""
+"""A block's 16 named barriers, and the cluster barrier (PTX manual, "bar", "barrier.cluster")."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ class NamedBarriers:
             self._release(full)
 
     def _check_excess_arrivals(self, full: Array) -> None:
-        """Hardware would let the first warps through together, whichever those were."""
+        """Reports more warps than a barrier counts: which of them pass together would be chance."""
         expected = self.expected[full]
         if len(excess := full[(expected > 1) & (self.arrived[full] > expected)]):
             barrier, batch = excess[0], self.batch
@@ -209,7 +209,7 @@ class ClusterBarrier:
         #: The phase that each lane has arrived for, plus one; and the same for its last wait.
         self.arrivals, self.waits = np.zeros((2, batch.size), int)
         self.pending, self.done = batch.clocks.empty(clusters), batch.clocks.empty(clusters)
-        #: The same by block, for relaxed arrivals after a fence that reaches no further.
+        #: By block, what relaxed arrivals release through an earlier fence of the block's scope.
         self.fenced, self.fenced_done = np.zeros((2, len(self.done.nodes), batch.blocks), np.int32)
         self.patterns, self.patterns_done = (
             empty_patterns(batch.launch.timeline, clusters) for _ in range(2)

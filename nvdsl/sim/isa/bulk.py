@@ -24,7 +24,7 @@ COMPLETE_TX = "mbarrier::complete_tx::bytes"
 
 
 class BulkGroups(CommitGroups):
-    """Also sees to it that no block ends while a bulk store reads its shared memory."""
+    """Commit groups of bulk stores. Reports a block that exits while one still reads its tile."""
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
@@ -109,7 +109,7 @@ class MbarrierCopies:
             self.agents = self.unit.agents(self.barriers)[self.index]
 
     def spread(self, addresses: Array) -> Array:
-        """From each issuer's shared address to each copy's."""
+        """Maps each issuer's shared address into each block that its multicast reaches."""
         if self.ranks is None:
             return addresses
         return np.asarray(

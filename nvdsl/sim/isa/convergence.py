@@ -132,10 +132,10 @@ def _members(g: Group, mask: Array) -> Array:
 
 
 class _Rendezvous:
-    """Lanes in the two arms of a branch may meet at two instructions of the same kind.
+    """Lanes in two arms of a branch may meet at two instructions of one kind.
 
-    Hardware would also pair an instruction with one that comes after it, but that is a lane that
-    skipped the first, and is reported.
+    The PTX manual allows that under "shfl.sync". Hardware would also pair an instruction with one
+    that comes after it, but that is a lane that skipped the first, and is reported.
     """
 
     def __init__(self, batch: Batch) -> None:
@@ -152,7 +152,7 @@ class _Rendezvous:
         return bool(self.waits_at.take(g.ids).max() >= 0)
 
     def arrive(self, g: Group, compute: Exchange, operands: list[Array]) -> Array:
-        """Serves the lanes whose partners all wait somewhere, and says which of `g` may go."""
+        """Runs the exchange for lanes whose partners have all arrived. Says which of `g` may go."""
         batch, opcode, warps = self.batch, self.batch.site.opcode, g.lanes.warps
         if (position := (opcode, g.frame, g.pc)) not in self.positions:
             self.positions.append(position)

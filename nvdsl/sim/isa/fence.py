@@ -62,7 +62,7 @@ def _proxy_fence(ins: Instruction) -> None:
 
 
 class TensorMapFences:
-    """TMA reads tensor maps through a cache, which a block must clear of each new map."""
+    """A block must fence a new tensor map before TMA uses it (PTX manual, "membar")."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch

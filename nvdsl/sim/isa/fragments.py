@@ -1,6 +1,7 @@
 """How the lanes of a warp hold a matrix, and the arithmetic of the tensor cores.
 
-Lane `4q + p` holds part of row `q` of each tile of 8 rows: the `p`th quarter of it.
+Lane `4q + p` holds the `p`th quarter of row `q` of each tile of 8 rows. The PTX manual calls `q`
+groupID and `p` threadID_in_group, under "Matrix Fragments for mma.m16n8k16".
 """
 
 from __future__ import annotations
@@ -76,7 +77,7 @@ def shape(ins: Instruction) -> tuple[int, int, int]:
 
 
 def operand_matrix(registers: Array, type_: Element, rows: int) -> Array:
-    """From a row of registers for each lane to a matrix for each warp, with K along its rows.
+    """From a row of registers for each lane to a K-major matrix for each warp.
 
     The registers go down the tiles of 8 rows first, then along K.
     """
@@ -121,7 +122,7 @@ def pack_accumulators(elements: Array, type_: Element, saturates: bool = False) 
 
 
 def product(a: Array, b: Array, bitwise: str = "") -> Array:
-    """`a` times `b`, both with K along their rows. For bits, `xor` counts those that differ.
+    """`a` times `b`, both K-major. For bits, `xor` counts those that differ.
 
     The order of BLAS's sums depends on the place in the matrix, and the tensor cores' does not. So
     the sums are made in f64, where that order is all but lost in the one rounding.
@@ -162,9 +163,9 @@ def undefined_sums(
 
 
 def expand_sparse(kept: Array, metadata: Array, selector: int, type_: Element) -> Array:
-    """Spreads each warp's 16 rows to twice the width, as the lanes' metadata says.
+    """Expands each warp's 16 rows of a 2:4 sparse A (PTX manual, "Sparse matrix storage").
 
-    Each 4 bits name the two quarters of a piece of a row that are not zero.
+    Each 4 bits of metadata name the two quarters of a piece of a row that are not zero.
     """
     warps, rows, width = kept.shape
     # A quarter is a pair of 4-bit elements, and half of a tf32 one.

@@ -1,4 +1,8 @@
-"""mbarriers. Their state is kept beside shared memory, which holds only a mark."""
+"""mbarriers (PTX manual, "mbarrier").
+
+Their state is kept in Python objects. Shared memory holds only a magic number, which shows whether
+a barrier was overwritten.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +39,7 @@ class Mbarrier:
     #: The epochs of its initialisation, and of the `fence.mbarrier_init` after that.
     initialised: int
     fenced: int = 0
-    #: The bytes of this phase: expected_tx by threads, and completed_tx by copies.
+    #: This phase's tx-count is the difference of these two, in bytes.
     expected_tx: int = 0
     completed_tx: int = 0
     phase: int = 0
@@ -53,7 +57,7 @@ class Mbarriers:
         self.order = MbarrierOrder(batch)
         #: A number for each place in a block at which copies have completed.
         self.numbers: dict[int, int] = {}
-        #: Barriers that some thread has waited for in vain since their last phase ended.
+        #: For a deadlock's report: the barriers whose current phase some thread is waiting for.
         self.awaited: dict[Mbarrier, tuple[Site, int]] = {}
         batch.deadlock_recoveries.append(self.recover_from_low_tx_count)
 
@@ -64,7 +68,7 @@ class Mbarriers:
         return parts[0].offsets
 
     def check_as_data(self, offsets: Array, ids: Array, writes: bool) -> None:
-        """Where memory is both an mbarrier and data, `init` and `inval` write it, and uses read."""
+        """Checks races with other uses of the 8 bytes: `init` and `inval` write, the rest read."""
         memory = self.batch.memory
         if "mbarrier.inval" in self.batch.launch.kernel.features:
             part = Part(memory.shared, "shared", slice(None), offsets)
@@ -186,7 +190,7 @@ class Mbarriers:
                 yield barriers[index[at[0]]], at
 
     def agents(self, barriers: list[Mbarrier]) -> Array:
-        """Who makes the accesses of a copy that completes on each barrier."""
+        """The agent of the copies that complete on each barrier."""
         batch, found = self.batch, []
         for each in barriers:
             number = self.numbers.setdefault(
@@ -215,6 +219,7 @@ class Mbarriers:
             self.settle(barrier)
 
     def settle(self, barrier: Mbarrier) -> None:
+        """Ends the phase, if it is due (PTX manual, "Phase Completion of the mbarrier object")."""
         self.batch.changes += 1
         if barrier.pending == 0 and barrier.expected_tx == barrier.completed_tx:
             barrier.phase += 1
@@ -241,7 +246,7 @@ class Mbarriers:
         return self.batch.error("deadlock", cause, remedy, lane, buffer, site)
 
     def recover_from_low_tx_count(self) -> bool:
-        """Hardware ends a phase that expects too few bytes partway through the copy."""
+        """Reports a phase that expects too few bytes, and ends it, as hardware does mid-copy."""
         for barrier, (site, lane) in self.awaited.items():
             if barrier.pending == 0 and barrier.completed_tx > barrier.expected_tx:
                 self.batch.fault(self.explain(barrier, site, lane))

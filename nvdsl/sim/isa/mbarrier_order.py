@@ -1,4 +1,4 @@
-"""What arrivals at an mbarrier pass on to the threads that wait for it."""
+"""The happens-before edges from an mbarrier's arrivals to its waits (PTX manual, 8.9.4)."""
 
 from __future__ import annotations
 
@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 
 
 class MbarrierOrder:
-    """A barrier has two clocks: at its slot what a wait learns at the block's scope, and at the
-    next what other blocks have released to the cluster.
+    """The clocks of a batch's mbarriers.
+
+    The one at a barrier's slot is what a wait at the block's scope learns. In a cluster, the next
+    slot has what other blocks have released, which a wait at the cluster's scope learns too.
     """
 
     def __init__(self, batch: Batch) -> None:
@@ -46,7 +48,7 @@ class MbarrierOrder:
         self.published.put(both, self.pending, both)
 
     def arrive(self, ids: Array, slots: Array, remote: Array, access: Access) -> None:
-        """The lanes of a barrier come together. `remote` says which are of another block."""
+        """The lanes are grouped by barrier. `remote` says which are of another block."""
         if remote.any() and not remote.all():
             for part in remote, ~remote:
                 self.arrive(ids[part], slots[part], remote[part], access)

@@ -24,7 +24,7 @@ class _RegisterFile:
     """The registers for each thread of each warp.
 
     Only ptxas knows how many a thread starts with. This assumes the most that the kernel's
-    directives and its block allow, so what cannot be served here cannot be on a GPU.
+    directives and its block allow, so a request that hangs here also hangs on a GPU.
     """
 
     def __init__(self, batch: Batch) -> None:

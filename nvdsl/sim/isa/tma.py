@@ -1,4 +1,4 @@
-"""Tensor copies: a box of a tensor, to or from a dense and perhaps swizzled tile."""
+"""TMA: a box of a tensor, to or from a tile of shared memory (PTX manual, "Tiled Mode")."""
 
 from __future__ import annotations
 
@@ -199,7 +199,7 @@ def _write_box(
     ids: Array,
     reduce: bulk.Reduce | None,
 ) -> None:
-    """The engine writes whole chunks, so a row that ends inside one is overrun to its end."""
+    """TMA writes whole 16-byte chunks, so it overruns a row that ends inside one."""
     addresses, sizes = box.locate(coordinates)
     sources, ids = box.tile(starts), ids.repeat(box.chunks)
     agents = batch.clocks.async_agents("bulk write", ids)

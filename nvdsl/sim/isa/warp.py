@@ -165,7 +165,7 @@ def _sync_warp(ins: Instruction) -> None:
             g.batch.unit(_awaited_masks)[g.ids] = masks(g) | g.lanes.bits
 
     def absent(g: Group) -> Array:
-        """Releases every lane of these warps that can go, and says whom the group's rest await."""
+        """Releases these warps' lanes whose masks are complete. Gives those that the rest await."""
         batch, warps = g.batch, g.lanes.warps
         table = batch.unit(_awaited_masks).reshape(-1, 32)
         awaited, alive = table[warps], batch.alive[warps, None]

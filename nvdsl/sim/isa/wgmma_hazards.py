@@ -1,8 +1,8 @@
-"""The rules for registers that a wgmma uses: fence before it, and keep away until it is waited for.
+"""Checks that a wgmma's registers are fenced before it, and left alone until it is waited for.
 
-Compilers copy an accumulator in flight from one register to another, and ptxas removes the copy,
-so a copy only hands on the state. They also move arithmetic past a fence, and ptxas moves it back,
-so any fence since the last commit will do.
+The rules are in the PTX manual, under "wgmma.fence". Compilers copy an accumulator in flight from
+one register to another, and ptxas removes the copy, so a copy only hands on the state. They also
+move arithmetic past a fence, and ptxas moves it back, so any fence since the last commit will do.
 """
 
 from __future__ import annotations

@@ -24,7 +24,7 @@ class Fragment(NamedTuple):
     #: "a", "b", or "c" for an accumulator.
     role: str
     type: Element
-    #: An operand has K along its rows, even B.
+    #: Both A and B are taken as K-major.
     rows: int
     width: int
 

@@ -31,7 +31,7 @@ _WINDOW_SPACES = {
 #: Takes the units of a segment, the indices to change and which accesses these are. Changes them,
 #: and returns what each access saw.
 Update = Callable[[Array, Array, Array | slice], Array]
-#: What an access adds to the count of steps, in line with what it costs to check.
+#: What an access counts for against the step limit, in line with what it costs to check.
 _STEPS_PER_ACCESS = 16
 
 
@@ -76,7 +76,7 @@ class Memory:
     def load(
         self, space: str, addresses: Array, nbytes: int, ids: Array, access: Access = ORDINARY
     ) -> Array:
-        """As `fetch`, for an instruction that cannot do with undefined values."""
+        """As `fetch`, but an undefined value is reported at once."""
         values, marks = self.fetch(space, addresses, nbytes, ids, access)
         if marks is not None:
             self.batch.undefined.report(marks)
@@ -160,7 +160,7 @@ class Memory:
     def race_check(
         self, part: Part, units: Array, nbytes: int, ids: Array, access: Access
     ) -> RaceCheck | None:
-        """Starts the race checks of a part, if it has any."""
+        """Ticks the clock and makes the race check of a part, if its memory can race."""
         batch, launch, space = self.batch, self.launch, part.space
         if not launch.checks_races or space not in ("shared", "global"):
             return None
