@@ -38,8 +38,7 @@ def _as_u64(number: Value | Integer, what: str) -> Value:
             f"{what} must be an integer, and is {describe(number)}",
             "Pass an integer of up to 64 bits, or a vector or fragment of them.",
         )
-    result: Value = convert(number, u64)
-    return result
+    return convert(number, u64)
 
 
 def _halves(number: Value) -> list[Any]:

@@ -64,27 +64,29 @@ def _lexicographic(function: Any, old: Any, new: Any) -> Any:
     is_better: Any = False
     for a, b in reversed(pairs):
         is_better = where(a == b, is_better, b > a if function is max else b < a)
-    return _choose(is_better, new, old)
+    return _select(is_better, new, old)
 
 
-def _prepared(value: Any, op: str | Combine) -> Any:
+def _promoted(value: Any, op: str | Combine) -> Any:
+    """Gives literals a type, and widens what is summed or multiplied."""
+
     def prepare(number: Any) -> Any:
         return for_sum(typed(number)) if op in ("sum", "product") else typed(number)
 
     return map_numbers(prepare, value)
 
 
-def _choose(condition: Any, if_true: Any, if_false: Any) -> Any:
+def _select(condition: Any, if_true: Any, if_false: Any) -> Any:
     return map_numbers(lambda a, b: where(condition, a, b), if_true, if_false)
 
 
 def _live_lanes() -> Any:
-    """How many lanes this warp has, which is under 32 only at the end of an odd block."""
+    """How many lanes this warp has: under 32 only in a block's last, partial warp."""
     threads = device_target("a reduction or scan").threads
     return WARP if threads % WARP == 0 else minimum(threads - (thread_rank - lane_idx), WARP)
 
 
-def _hardware_reduction(value: Any, op: Any) -> Any:
+def _try_redux(value: Any, op: Any) -> Any:
     """`redux.sync`, which does 32-bit integers in one instruction; None where it cannot."""
     fits = isinstance(value, Scalar) and not value.dtype.is_float and value.dtype.bits <= 32
     if (
@@ -95,7 +97,7 @@ def _hardware_reduction(value: Any, op: Any) -> Any:
     ):
         return None
     if op == "sum" and value.dtype.bits == 32:
-        # The sums of the halves cannot overflow.
+        # The result has 64 bits and `redux.sync` wraps at 32, so sum each 16-bit half alone.
         return (for_sum(_redux(value >> 16, op)) << 16) + for_sum(_redux(value & 0xFFFF, op))
     if op == "sum":
         return for_sum(_redux(convert(value, types.i32), op))
@@ -113,16 +115,18 @@ def warp_reduce(value: Tree | Number, op: str | Combine = "sum", *, width: int =
     """Combines the values of each group of `width` lanes. Every lane gets its group's result."""
     combine, live = combiner(op), _live_lanes()
     if not isinstance(live, int):
+        # A butterfly would read lanes that a partial warp lacks, and a scan does not.
         last = minimum(lane_idx | segment_width(width) - 1, live - 1)
         return shuffle(warp_scan(value, op, width=width), last)
-    if width == WARP and (result := _hardware_reduction(value, op)) is not None:
+    if width == WARP and (result := _try_redux(value, op)) is not None:
         return result
-    value = _prepared(value, op)
+    value = _promoted(value, op)
     for step in range(segment_width(width).bit_length() - 1):
         other = shuffle_xor(value, 1 << step)
         if callable(op):
+            # It may not commute, so the lower lane's value goes on the left in both lanes.
             upper = lane_idx & 1 << step != 0
-            value, other = _choose(upper, other, value), _choose(upper, value, other)
+            value, other = _select(upper, other, value), _select(upper, value, other)
         value = combine(value, other)
     return value
 
@@ -138,18 +142,18 @@ def warp_scan(
 
     With `initial` the scan is exclusive: it starts from that, and leaves out this lane's own.
     """
-    combine, value = combiner(op), _prepared(value, op)
+    combine, value = combiner(op), _promoted(value, op)
     position = lane_idx % segment_width(width)
     for step in range(width.bit_length() - 1):
         below = shuffle_up(value, 1 << step, width=width)
-        value = _choose(position >= 1 << step, combine(below, value), value)
+        value = _select(position >= 1 << step, combine(below, value), value)
     if initial is None:
         return value
-    return _choose(position == 0, initial, combine(initial, shuffle_up(value, 1, width=width)))
+    return _select(position == 0, initial, combine(initial, shuffle_up(value, 1, width=width)))
 
 
-def _share_warp_totals(total: Any, writer: Any, warps: int) -> Callable[[Any], Any]:
-    """Publishes one value for each warp, and returns a reader of them by warp number."""
+def _share_warp_totals(total: Any, is_leader: Any, warps: int) -> Callable[[Any], Any]:
+    """Each warp's leader stores its total in shared memory. Gives a reader of them by warp."""
 
     def publish(number: Any) -> Tensor:
         if number._layout and not isinstance(number._layout, VectorLayout):
@@ -157,7 +161,7 @@ def _share_warp_totals(total: Any, writer: Any, warps: int) -> Callable[[Any], A
         shape = (warps, number._layout.length) if number._layout else (warps,)
         memory = reserve_shared("warp_totals", shape, number.dtype, VECTOR_BYTES)
         totals = Tensor(memory, number.dtype, shape, (*shape[1:], 1), whole=True)
-        with only_if(raw(writer)):
+        with only_if(raw(is_leader)):
             totals.at(thread_rank // WARP).store(number)
         return totals
 
@@ -166,26 +170,26 @@ def _share_warp_totals(total: Any, writer: Any, warps: int) -> Callable[[Any], A
     return lambda warp: map_numbers(lambda table: table.at(warp).load(), tables)
 
 
-def _scan_of_warp_totals(total: Any, op: str | Combine, writer: Any, warps: int) -> Any:
+def _scan_of_warp_totals(total: Any, op: str | Combine, is_leader: Any, warps: int) -> Any:
     """In lane `w` of every whole warp, the combination of the totals of warps 0 to `w`."""
-    read = _share_warp_totals(total, writer, warps)
+    read = _share_warp_totals(total, is_leader, warps)
     own = read(minimum(lane_idx, warps - 1))
     # The next round of a loop must not overwrite the totals before every warp has read them.
     sync_threads()
     return warp_scan(own, op, width=1 << (warps - 1).bit_length())
 
 
-def _warp_prefixes(total: Any, op: str | Combine, writer: Any, warp: Any) -> Any:
+def _warp_prefixes(total: Any, op: str | Combine, is_leader: Any, warp: Any) -> Any:
     """The combination of the totals of warps 0 to `warp`."""
     threads = device_target("a reduction or scan").threads
     warps = -(-threads // WARP)
     if threads % WARP == 0:
-        return shuffle(_scan_of_warp_totals(total, op, writer, warps), warp)
+        return shuffle(_scan_of_warp_totals(total, op, is_leader, warps), warp)
     # The last warp may have fewer lanes than the block has warps, so each thread works alone.
-    read, combine = _share_warp_totals(total, writer, warps), combiner(op)
+    read, combine = _share_warp_totals(total, is_leader, warps), combiner(op)
     prefix = read(0)
     for other in range(1, warps):
-        prefix = _choose(other <= warp, combine(prefix, read(other)), prefix)
+        prefix = _select(other <= warp, combine(prefix, read(other)), prefix)
     sync_threads()
     return prefix
 
@@ -206,8 +210,8 @@ def block_scan(
         return warp_scan(value, op, initial=initial)
     combine, within, warp = combiner(op), warp_scan(value, op), thread_rank // WARP
     before = _warp_prefixes(within, op, lane_idx == _live_lanes() - 1, maximum(warp - 1, 0))
-    inclusive = _choose(warp == 0, within, combine(before, within))
+    inclusive = _select(warp == 0, within, combine(before, within))
     if initial is None:
         return inclusive
-    previous = _choose(lane_idx == 0, before, shuffle_up(inclusive, 1))
-    return _choose(thread_rank == 0, initial, combine(initial, previous))
+    previous = _select(lane_idx == 0, before, shuffle_up(inclusive, 1))
+    return _select(thread_rank == 0, initial, combine(initial, previous))

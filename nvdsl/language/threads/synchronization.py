@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import assembly, gpu, named_type, nvvm
+from nvdsl.ir.builder import gpu, llvm, named_type, nvvm
 from nvdsl.ir.trace import WARP
 from nvdsl.language.core import types
 from nvdsl.language.core.conversion import (
@@ -17,10 +17,11 @@ from nvdsl.language.core.conversion import (
     truth,
 )
 from nvdsl.language.core.indices import FULL_MASK
-from nvdsl.language.core.signatures import Number
+from nvdsl.language.core.signatures import Integer, Number
 from nvdsl.language.core.values import Scalar, wrap
 from nvdsl.language.target import device_target
 
+#: As PTX spells each (PTX manual, section 8.5).
 SCOPES = {"block": "cta", "cluster": "cluster", "device": "gpu", "system": "sys"}
 NAMED_BARRIERS = 16
 
@@ -47,13 +48,13 @@ def sync_threads_count(predicate: Number) -> Scalar:
     return convert(wrap(count, types.u32), types.i64)
 
 
-def sync_warp(mask: Any = FULL_MASK) -> None:
+def sync_warp(mask: Integer = FULL_MASK) -> None:
     """Waits for the lanes in `mask`, and makes their writes visible to one another."""
     device_target("nv.sync_warp")
     nvvm.bar_warp_sync(raw_integer(mask, "the mask", types.u32))
 
 
-def _named_barrier(barrier: Any, threads: int) -> dict[str, Any]:
+def _named_barrier(barrier: Integer, threads: int) -> dict[str, Any]:
     target = device_target("a named barrier")
     if isinstance(integer(barrier, "the barrier's number"), int):
         # Barrier 0 is the one that sync_threads uses.
@@ -69,23 +70,25 @@ def _named_barrier(barrier: Any, threads: int) -> dict[str, Any]:
     }
 
 
-def barrier_sync(barrier: Any, threads: int) -> None:
+def barrier_sync(barrier: Integer, threads: int) -> None:
     """Waits at a named barrier, 1 to 15, until `threads` threads have arrived."""
     nvvm.barrier(None, **_named_barrier(barrier, threads))
 
 
-def barrier_arrive(barrier: Any, threads: int) -> None:
+def barrier_arrive(barrier: Integer, threads: int) -> None:
     """Counts this warp at a named barrier, without waiting."""
     nvvm.barrier_arrive(**_named_barrier(barrier, threads))
 
 
 def fence(scope: str = "device", order: str = "acq_rel") -> None:
     """Orders this thread's memory accesses, as seen by the threads within `scope`."""
-    semantics = choice(order, "order", {"acq_rel": "acq_rel", "seq_cst": "sc"})
-    assembly(f"fence.{semantics}.{ptx_scope(scope)};", "", [], [])
+    orderings = {each: llvm.AtomicOrdering[each] for each in ("acq_rel", "seq_cst")}
+    # LLVM's scopes have our names, but for the system's, which has none.
+    syncscope = None if ptx_scope(scope) == "sys" else scope
+    llvm.fence(choice(order, "order", orderings), syncscope=syncscope)
 
 
-def sleep(nanoseconds: Any) -> None:
+def sleep(nanoseconds: Integer) -> None:
     """Lets other warps run for about so long, as a polling loop should."""
     device_target("nv.sleep")
     nvvm.nanosleep(raw_integer(nanoseconds, "the duration", types.u32))

@@ -34,7 +34,7 @@ def map_numbers(function: Callable[..., Any], *trees: Any) -> Any:
 
 
 def by_words(function: Callable[[Any], Any], value: Any) -> Any:
-    """Passes a number of any type through a function of 32-bit words."""
+    """Splits a number of any type into 32-bit words, maps them, and joins the results."""
 
     def scalar(x: Any) -> Any:
         if x._weak:
@@ -59,6 +59,7 @@ def segment_width(width: int) -> int:
 
 def _shuffle(kind: str, value: Any, operand: Any, width: int, mask: Any) -> Any:
     device_target("a shuffle")
+    # The segment mask above the clamp value: operand `c` in the PTX manual's "shfl.sync".
     clamp = (WARP - segment_width(width)) << 8 | (0 if kind == "up" else WARP - 1)
     lanes, source = raw_integer(mask, "the mask", u32), raw_integer(operand, "the lane")
     operands = source, raw_integer(clamp, "the clamp"), nvvm.ShflKind[kind]
@@ -111,10 +112,12 @@ def ballot(predicate: Number, *, mask: Integer = FULL_MASK) -> Scalar:
 
 
 def warp_any(predicate: Number, *, mask: Integer = FULL_MASK) -> Scalar:
+    """Whether the predicate is true in any lane."""
     return _vote("any", predicate, mask)
 
 
 def warp_all(predicate: Number, *, mask: Integer = FULL_MASK) -> Scalar:
+    """Whether the predicate is true in every lane."""
     return _vote("all", predicate, mask)
 
 
