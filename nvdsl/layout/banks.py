@@ -23,7 +23,11 @@ def padded_strides(
         # Short rows are not worth the memory.
         if padding % itemsize == 0 and 4 * padding <= shape[axis] * itemsize
     ]
-    return min(options, key=lambda o: sum(_wavefronts(each, *o, itemsize) for each in layouts))[1]
+
+    def cost(option: tuple[int, tuple[int, ...]]) -> int:
+        return sum(_wavefronts(layout, option[0], option[1], itemsize) for layout in layouts)
+
+    return min(options, key=cost)[1]
 
 
 def _strides(shape: Sequence[int], contiguous: int, padding: int) -> tuple[int, ...]:

@@ -32,8 +32,8 @@ from nvdsl.language.memory.tensors import Tensor, require_tensor
 from nvdsl.language.target import target
 from nvdsl.layout.digits import along, apply, size_of, split
 
-#: A thread with more runs than this keeps its loop.
-_MOST_UNROLLED = 32
+#: With more runs than this, a thread keeps its loop, or else their addresses would spill.
+_MOST_UNROLLED = 16
 
 
 def copy(
