@@ -1,4 +1,4 @@
-"""Times source to cubin, beside Triton.
+"""Times source to cubin, beside Triton, in CPU time with that of ptxas.
 
     python -m benchmarks.compile_time        (needs Triton; no GPU)
 
@@ -8,31 +8,37 @@ count all that a new process does, its imports included, except for importing Nu
 
 import importlib
 import os
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 
 ROUNDS = 5
-#: Ours and Triton's.
+SIDES = "own", "triton"
 PAIRS = {
     "saxpy": ("saxpy", "saxpy"),
     "GEMM, chapter 5": ("chapter_5", "gemm"),
     "GEMM, `matmul`": ("matmul", "gemm"),
-    "`attention`": ("attention", "attention"),
+    "causal `attention`": ("attention", "causal_attention"),
+    "causal `attention`, Triton's with no mask": ("attention", "attention"),
 }
+
+
+def cpu_milliseconds() -> float:
+    used = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return 1000 * sum(each.ru_utime + each.ru_stime for each in used)
 
 
 def in_this_process(side: str, *kernels: str) -> None:
     """Prints the milliseconds of each compile. The first includes the imports."""
     importlib.import_module("numpy")
-    start = time.perf_counter()
+    start = cpu_milliseconds()
     module = importlib.import_module(f"benchmarks.{side}_kernels")
     for name in kernels:
         assert module.cubin(name) if side == "triton" else getattr(module, name)().cubin
-        print(1000 * (time.perf_counter() - start))
-        start = time.perf_counter()
+        print(cpu_milliseconds() - start)
+        start = cpu_milliseconds()
 
 
 def in_new_process(cache: str, side: str, *kernels: str) -> float:
@@ -40,32 +46,38 @@ def in_new_process(cache: str, side: str, *kernels: str) -> float:
         "NVDSL_CACHE_DIR": cache,
         "TRITON_CACHE_DIR": cache,
         "TRITON_DEFAULT_FP_FUSION": "1",
+        # NumPy's idle threads spin, and would be counted.
+        "OMP_NUM_THREADS": "1",
     }
     command = [sys.executable, "-m", __spec__.name, side, *kernels]
     return float(subprocess.check_output(command, env=os.environ | settings).split()[-1])
 
 
-def one_round(side: str, column: int) -> dict[str, float]:
-    times = {}
-    for label, pair in PAIRS.items():
-        with tempfile.TemporaryDirectory() as cache:
-            times[f"{label}, cold"] = in_new_process(cache, side, "fill", pair[column])
+def measure(side: str, *kernels: str, is_cached: bool = False) -> float:
     with tempfile.TemporaryDirectory() as cache:
-        times["saxpy, cold in a new process"] = in_new_process(cache, side, "saxpy")
-        times["saxpy, from disk in a new process"] = in_new_process(cache, side, "saxpy")
-        for _ in range(2):
-            times["`attention`, from disk in a new process"] = in_new_process(
-                cache, side, "attention"
-            )
-    return times
+        return [in_new_process(cache, side, *kernels) for _ in range(1 + is_cached)][-1]
+
+
+def report(label: str, pair: tuple[str, str], *first: str, is_cached: bool = False) -> None:
+    """The sides take turns, so that a change in the machine's load falls on both."""
+    rounds = [
+        [
+            measure(side, *first, kernel, is_cached=is_cached)
+            for side, kernel in zip(SIDES, pair, strict=True)
+        ]
+        for _ in range(ROUNDS)
+    ]
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    print(f"| {label} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} |", flush=True)
 
 
 def main() -> None:
-    rounds = [(one_round("own", 0), one_round("triton", 1)) for _ in range(ROUNDS)]
     print("| Compile | nvdsl, ms | Triton, ms | Ratio |\n|---|--:|--:|--:|")
-    for label in rounds[0][0]:
-        ours, theirs = (statistics.median(each[side][label] for each in rounds) for side in (0, 1))
-        print(f"| {label} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} |")
+    for label, pair in PAIRS.items():
+        report(f"{label}, cold", pair, "fill")
+    report("saxpy, cold in a new process", PAIRS["saxpy"])
+    for label in "saxpy", "causal `attention`":
+        report(f"{label}, from disk in a new process", PAIRS[label], is_cached=True)
 
 
 if __name__ == "__main__":

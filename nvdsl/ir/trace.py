@@ -228,13 +228,14 @@ def current() -> Trace:
     return trace
 
 
+@functools.cache
 def is_own_file(filename: str) -> bool:
     return filename.startswith(_OWN_FILES)
 
 
 def _user_frame() -> FrameType:
     frame = sys._getframe(2)
-    while frame.f_code.co_filename.startswith(_OWN_FILES) and frame.f_back:
+    while is_own_file(frame.f_code.co_filename) and frame.f_back:
         frame = frame.f_back
     return frame
 
