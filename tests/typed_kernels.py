@@ -9,7 +9,7 @@ THREADS = 64
 
 
 @nv.func
-def leaky(x: nv.f32, slope: float = 0.5) -> nv.Scalar:
+def leaky(x: nv.f32, slope: float = 0.5) -> float:
     return x if x > 0 else slope * x
 
 

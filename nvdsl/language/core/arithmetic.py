@@ -210,9 +210,9 @@ def saturate(value: V | Number, dtype: DTypeLike) -> V:
 
 
 @overload
-def ceil_div(a: V, b: V | Integer) -> V: ...
+def ceil_div(a: V, b: V | Integer) -> V: ...  # type: ignore[overload-overlap]
 @overload
-def ceil_div(a: Integer, b: V) -> V: ...
+def ceil_div(a: Integer, b: V) -> V: ...  # type: ignore[overload-overlap]
 @overload
 def ceil_div(a: Integer, b: Integer) -> int: ...
 def ceil_div(a: Any, b: Any) -> Any:

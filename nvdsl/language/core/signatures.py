@@ -6,8 +6,7 @@ variable that starts as `0.0`.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias, overload
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from typing_extensions import TypeVar
@@ -15,8 +14,8 @@ from typing_extensions import TypeVar
 from nvdsl.language.core.values import Scalar, Value
 
 #: A Python number, a NumPy scalar or a `Scalar`.
-Number: TypeAlias = float | np.number[Any] | np.bool_
-Integer: TypeAlias = int | np.integer[Any]
+Number: TypeAlias = Scalar | float | np.number[Any] | np.bool_
+Integer: TypeAlias = Scalar | int | np.integer[Any]
 
 #: `f(x: V | Number) -> V` gives a vector or a fragment if any operand is one, and else a scalar.
 V = TypeVar("V", bound=Value, default=Scalar)
@@ -34,16 +33,3 @@ class Binary(Protocol):
 
 class Ternary(Protocol):
     def __call__(self, a: V | Number, b: V | Number, c: V | Number, /) -> V: ...
-
-
-class BinaryMethod(Protocol):
-    """An operator of `Value`."""
-
-    @overload
-    def __get__(self, instance: Scalar, owner: Any = None, /) -> Unary: ...
-    @overload
-    def __get__(self, instance: V, owner: Any = None, /) -> Callable[[V | Number], V]: ...
-
-
-class UnaryMethod(Protocol):
-    def __get__(self, instance: V, owner: Any = None, /) -> Callable[[], V]: ...

@@ -18,18 +18,19 @@ from nvdsl.ir.trace import Scope, Trace, current
 from nvdsl.language.core import affine, types
 from nvdsl.language.core.in_place import note_update
 from nvdsl.language.core.kinds import is_library
+from nvdsl.language.core.overloading import Operation, Operators
 from nvdsl.language.core.types import DType
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
-    from nvdsl.language.core.signatures import BinaryMethod, Number, UnaryMethod, V
+    from nvdsl.language.core.signatures import Number, V
 
     class _AsNumber(int, float, metaclass=DType):  # type: ignore[misc]
         """Lets a scalar pass for a number, and its class for a dtype: see `types.py`."""
 
         @overload
-        def __new__(cls, value: Number, /) -> Self: ...
+        def __new__(cls, value: Number, /) -> Self: ...  # type: ignore[overload-overlap]
         @overload
         def __new__(cls, value: V, /) -> V: ...  # type: ignore[misc]
         def __new__(cls, value: Any, /) -> Any: ...
@@ -71,37 +72,7 @@ def check_in_scope(scope: Scope) -> Trace:
     )
 
 
-def _binary(operation: Callable[[Any, Any], Any], reflected: bool = False) -> BinaryMethod:
-    def method(self: Value, other: Any) -> Any:
-        from nvdsl.language.core.operators import binary
-
-        if not is_number(other):
-            return NotImplemented
-        return binary(operation, other, self) if reflected else binary(operation, self, other)
-
-    return method
-
-
-def _in_place(operation: Callable[[Any, Any], Any]) -> BinaryMethod:
-    def method(self: Value, other: Any) -> Any:
-        result = operation(self, other)
-        if self._layout and isinstance(result, Value) and result is not self:
-            note_update(self, result)
-        return result
-
-    return method
-
-
-def _unary(operation: Callable[[Any], Any]) -> UnaryMethod:
-    def method(self: Value) -> Any:
-        from nvdsl.language.core.operators import unary
-
-        return unary(operation, self)
-
-    return method
-
-
-class Value:
+class Value(Operators):
     """A number, or several, that exists only when the kernel runs."""
 
     dtype: DType
@@ -117,44 +88,32 @@ class Value:
     _mlir: Any
     _scope: Scope
 
-    # Makes NumPy's scalars leave an operation to the reflected methods below.
-    __array_ufunc__ = None
+    def _unary(self, operation: Operation) -> Any:
+        from nvdsl.language.core.operators import unary
 
-    __add__, __radd__ = _binary(operator.add), _binary(operator.add, True)
-    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, True)
-    __mul__, __rmul__ = _binary(operator.mul), _binary(operator.mul, True)
-    __truediv__, __rtruediv__ = _binary(operator.truediv), _binary(operator.truediv, True)
-    __floordiv__, __rfloordiv__ = _binary(operator.floordiv), _binary(operator.floordiv, True)
-    __mod__, __rmod__ = _binary(operator.mod), _binary(operator.mod, True)
-    __pow__, __rpow__ = _binary(operator.pow), _binary(operator.pow, True)
-    __lshift__, __rlshift__ = _binary(operator.lshift), _binary(operator.lshift, True)
-    __rshift__, __rrshift__ = _binary(operator.rshift), _binary(operator.rshift, True)
-    __and__, __rand__ = _binary(operator.and_), _binary(operator.and_, True)
-    __or__, __ror__ = _binary(operator.or_), _binary(operator.or_, True)
-    __xor__, __rxor__ = _binary(operator.xor), _binary(operator.xor, True)
-    __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
-    __imul__, __itruediv__ = _in_place(operator.mul), _in_place(operator.truediv)
-    __ifloordiv__, __imod__ = _in_place(operator.floordiv), _in_place(operator.mod)
-    __ilshift__, __irshift__ = _in_place(operator.lshift), _in_place(operator.rshift)
-    __iand__, __ior__ = _in_place(operator.and_), _in_place(operator.or_)
-    __ixor__, __ipow__ = _in_place(operator.xor), _in_place(operator.pow)
-    __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
-    __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
-    __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)  # type: ignore[assignment]
-    __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
-    __abs__, __invert__ = _unary(operator.abs), _unary(operator.invert)
+        return unary(operation, self)
 
-    def __divmod__(self, other: Self | Number) -> tuple[Self, Self]:
-        return self // other, self % other
+    def _binary(self, operation: Operation, other: Any) -> Any:
+        from nvdsl.language.core.operators import binary
 
-    def __rdivmod__(self, other: Number) -> tuple[Self, Self]:
-        return other // self, other % self
+        return binary(operation, self, other) if is_number(other) else NotImplemented
+
+    def _reflected(self, operation: Operation, other: Any) -> Any:
+        from nvdsl.language.core.operators import binary
+
+        return binary(operation, other, self) if is_number(other) else NotImplemented
+
+    def _in_place(self, operation: Operation, other: Any) -> Any:
+        result = operation(self, other)
+        if self._layout and isinstance(result, Value) and result is not self:
+            note_update(self, result)
+        return result
 
     def astype(self, dtype: DTypeLike) -> Self:
         """The value converted to another type; the same as `dtype(value)`."""
         return types.as_dtype(dtype)(self)
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> bool:
         raise CompileError(
             "Python needs the truth of this value now, but it is known only at run time",
             "If this line is in a helper, put @nv.func on it. Functions such as sorted() and a "
@@ -168,7 +127,7 @@ class Value:
             "with run-time indices use nv.local(...). In a helper, `range` needs @nv.func.",
         )
 
-    def __float__(self) -> NoReturn:
+    def __float__(self) -> float:
         raise CompileError(
             "this needs a compile-time number, and got a run-time value",
             "Use nvdsl's own function or type, such as nv.sqrt or nv.f32, or put @nv.func on "
@@ -188,14 +147,14 @@ class Value:
             "Compare it with each case, or index an array with it.",
         )
 
-    def __format__(self, spec: str) -> NoReturn:
+    def __format__(self, spec: str) -> str:
         raise CompileError(
             "a run-time value has no text while the kernel is being compiled",
             "Give it to print() directly or in an f-string, in a kernel or an @nv.func.",
         )
 
-    def __str__(self) -> NoReturn:
-        self.__format__("")
+    def __str__(self) -> str:
+        return self.__format__("")
 
     def __repr__(self) -> str:
         return f"<run-time {describe(self)}>"

@@ -145,7 +145,7 @@ class Tensor(View, Generic[Loaded]):
     __eq__ = __ne__ = __bool__ = _refuse_arithmetic
     __hash__ = object.__hash__
 
-    def __matmul__(self, other: Tensor) -> Product:
+    def __matmul__(self, other: Tensor | Fragment) -> Product:
         from nvdsl.language.mma.accumulators import Product
 
         return Product(self._tile(), other._tile() if isinstance(other, Tensor) else other)
