@@ -38,6 +38,7 @@ from nvdsl.language.copy.st_async import store_async
 from nvdsl.language.copy.tiles import copy, fill
 from nvdsl.language.copy.tma import TensorMap, fence_async_proxy, wait_stores
 from nvdsl.language.core.arithmetic import (
+    arange,
     assume_multiple,
     ceil_div,
     fmax,
@@ -247,6 +248,7 @@ __all__ = [
     "accumulator",
     "acos",
     "acosh",
+    "arange",
     "asin",
     "asinh",
     "assume_multiple",

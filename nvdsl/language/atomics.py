@@ -16,6 +16,7 @@ from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import REGISTER_LETTERS, arith, assembly, memref, repeat
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import make_vector, maximum, minimum
+from nvdsl.language.core.conditions import when
 from nvdsl.language.core.conversion import bitcast, choice, for_store, truth, typed
 from nvdsl.language.core.signatures import Integer, Number, V
 from nvdsl.language.core.types import DType, bf16, f16, f32, f64, i32, i64, u32, u64
@@ -30,7 +31,6 @@ from nvdsl.language.core.values import (
 )
 from nvdsl.language.fragments.conversion import from_owners
 from nvdsl.language.fragments.gather import Elements
-from nvdsl.language.fragments.runs import when
 from nvdsl.language.fragments.tiles import fitted
 from nvdsl.language.memory.tensors import Tensor, require_tensor
 from nvdsl.language.target import device_target

@@ -26,7 +26,7 @@ def copy_async(destination: Tensor, source: Tensor, *, count: int | Scalar | Non
     )
     if count is not None:
         count = integer(count, "count")
-        _require_count(source, count)
+        source = _counted(source, count)
     destination, source = (t if t.ndim else t.at(None) for t in (destination, source))
     destination, source = destination._tile(), source._tile(checked=count is None)
     # A slice that counts from the end may lose its alignment, which is then a fault on a GPU too.
@@ -66,12 +66,12 @@ def copy_async(destination: Tensor, source: Tensor, *, count: int | Scalar | Non
         )
 
 
-def _require_count(source: Tensor, count: int | Scalar) -> None:
+def _counted(source: Tensor, count: int | Scalar) -> Tensor:
     """Only the elements that are read need be in range, so a copy of none may start anywhere."""
-    while source._checks:
-        source._checks.pop(0).excuse(count <= 0)
+    source = source._excused(count <= 0)
     if source.ndim == 1 and (extent := source._extents[0]) is not None:
         source._require_length(0, minimum(count, extent), exactly=False)
+    return source
 
 
 def commit_copies() -> None:

@@ -13,6 +13,7 @@ from nvdsl.language.copy.cp_async import commit_copies, copy_async, wait_copies
 from nvdsl.language.copy.instructions import candidates
 from nvdsl.language.copy.tma import fence_async_proxy
 from nvdsl.language.core import values
+from nvdsl.language.core.conditions import all_of, when
 from nvdsl.language.core.conversion import for_store
 from nvdsl.language.core.indices import thread_rank
 from nvdsl.language.core.values import Value, VectorLayout
@@ -20,14 +21,7 @@ from nvdsl.language.fragments import tiles
 from nvdsl.language.fragments.barriers import fenced, require_all
 from nvdsl.language.fragments.fragment import Fragment
 from nvdsl.language.fragments.layouts import ThreadScope, scope_threads
-from nvdsl.language.fragments.runs import (
-    Window,
-    all_of,
-    contiguous_axis,
-    for_each_run,
-    row_at,
-    when,
-)
+from nvdsl.language.fragments.runs import Window, contiguous_axis, for_each_run, row_at
 from nvdsl.language.memory.tensors import Tensor, require_tensor
 from nvdsl.language.target import target
 from nvdsl.layout.digits import along, apply, size_of, split

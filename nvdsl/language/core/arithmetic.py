@@ -18,8 +18,10 @@ from nvdsl.language.core.checks import check
 from nvdsl.language.core.conversion import (
     common_dtype,
     convert,
+    integer,
     python_float,
     sized,
+    static_integer,
     to_fp8,
     truth,
     typed,
@@ -27,7 +29,16 @@ from nvdsl.language.core.conversion import (
 )
 from nvdsl.language.core.signatures import Integer, Number, V
 from nvdsl.language.core.types import DType, bool_, f32, f64, i64
-from nvdsl.language.core.values import Value, Vector, VectorLayout, expr_of, is_literal, raw, wrap
+from nvdsl.language.core.values import (
+    MAX_VECTOR_LENGTH,
+    Value,
+    Vector,
+    VectorLayout,
+    expr_of,
+    is_literal,
+    raw,
+    wrap,
+)
 
 _EXACT_IN_F64 = 2**53
 
@@ -230,6 +241,31 @@ def assume_multiple(value: T, multiple: int) -> T:
     check(operator.mod(value, multiple) == 0, cause, "Correct the promise.")
     expr = affine.with_multiple(expr_of(value), values.multiple_of(multiple))
     return wrap(raw(value), value.dtype, value._layout, expr=expr)
+
+
+def arange(start: Integer, stop: Integer | None = None, step: int = 1) -> Vector:
+    """The numbers of `range(...)` as a vector of i64. The text must show how many they are."""
+    first, last = (0, start) if stop is None else (start, stop)
+    distance = affine.subtract(expr_of(_bound(last)), expr_of(_bound(first)))
+    if distance.terms:
+        raise CompileError(
+            "the length of this nv.arange is not known at compile time",
+            "Write it as nv.arange(i, i + 8), with a constant after the plus.",
+        )
+    if (step := static_integer(step, "the step", -(2**31), 2**31)) == 0:
+        raise CompileError("the step is 0", "Use any other step.")
+    length = max(-(-distance.constant // step), 0)
+    layout = VectorLayout(static_integer(length, "the vector's length", 1, MAX_VECTOR_LENGTH))
+    kind = values.mlir_type(i64, layout)
+    steps = ir.DenseElementsAttr.get(np.arange(length, dtype=np.int64) * step, type=kind)
+    constant = wrap(emit("arith.constant", [], kind, value=steps), i64, layout)
+    return integer(first, "the start") + constant
+
+
+def _bound(end: Any) -> Any:
+    """In its own type, since a conversion would hide that `i + 8` is 8 more than `i`."""
+    position = integer(end, "a bound of nv.arange")
+    return position if isinstance(position, int) else end
 
 
 def make_vector(items: Iterable[Number], dtype: DTypeLike | None = None) -> Vector:

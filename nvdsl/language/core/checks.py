@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from nvdsl.errors import KernelError, Place
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import create
-from nvdsl.ir.trace import Scope, current, user_place
+from nvdsl.ir.trace import current, user_place
 from nvdsl.language.core import bounds, types, values
 from nvdsl.language.core.affine import AffineExpr
 from nvdsl.language.core.conversion import convert, typed
@@ -49,16 +49,9 @@ class Emitted(NamedTuple):
     """A check in the trace."""
 
     operation: Any
-    scope: Scope
     holds: Any
     arguments: tuple[Any, ...]
     buffer: str | None
-
-    def excuse(self, condition: Any) -> None:
-        """Moves the check to the insertion point, and skips it where `condition` is true."""
-        if self.scope is current().scope:
-            self.operation.erase()
-            check(self.holds | condition, *self.arguments, buffer=self.buffer)
 
 
 def is_check(operation: Any) -> bool:
@@ -95,4 +88,4 @@ def check(
             operandSegmentSizes=ir.DenseI32ArrayAttr.get([4, 0]),
             op_bundle_sizes=ir.DenseI32ArrayAttr.get([]),
         )
-    return Emitted(operation, trace.scope, holds, (cause, remedy, *numbers), buffer)
+    return Emitted(operation, holds, (cause, remedy, *numbers), buffer)

@@ -194,6 +194,9 @@ class Scalar(Value, _AsNumber):  # type: ignore[misc]
         return types.python_type(self.dtype)
 
 
+MAX_VECTOR_LENGTH = 256
+
+
 @dataclass(frozen=True)
 class VectorLayout:
     length: int

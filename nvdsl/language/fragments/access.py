@@ -6,9 +6,10 @@ from typing import Any
 
 from nvdsl.language.copy import matrices
 from nvdsl.language.core import values
+from nvdsl.language.core.conditions import when
 from nvdsl.language.core.values import Value
 from nvdsl.language.fragments.layouts import FragmentLayout
-from nvdsl.language.fragments.runs import Window, for_each_run, registers, when
+from nvdsl.language.fragments.runs import Window, for_each_run, registers
 
 
 def reordered(value: Value, layout: FragmentLayout) -> Any:

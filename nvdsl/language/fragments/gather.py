@@ -9,21 +9,14 @@ from typing import TYPE_CHECKING, Any
 from nvdsl.errors import CompileError
 from nvdsl.language.core import affine, types, values
 from nvdsl.language.core.bounds import at_least
+from nvdsl.language.core.conditions import all_of, when
 from nvdsl.language.core.conversion import convert, integer, python_float
 from nvdsl.language.core.values import Value, is_fragment, raw, wrap
 from nvdsl.language.fragments.access import read, reordered
 from nvdsl.language.fragments.barriers import ordered
 from nvdsl.language.fragments.conversion import in_shared
 from nvdsl.language.fragments.layouts import FragmentLayout, checked, coalesced_layout
-from nvdsl.language.fragments.runs import (
-    Run,
-    Window,
-    all_of,
-    contiguous_axis,
-    for_each_run,
-    registers,
-    when,
-)
+from nvdsl.language.fragments.runs import Run, Window, contiguous_axis, for_each_run, registers
 from nvdsl.language.fragments.slicing import indices, relabelled
 from nvdsl.language.fragments.tiles import as_mask, fitted, layout_over
 from nvdsl.language.memory import indexing

@@ -7,15 +7,15 @@ vector access, and one that is cut by an edge or a mask goes element by element.
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import create, either, inside, vector
+from nvdsl.ir.builder import create, inside, vector
 from nvdsl.language.core import affine, types, values
 from nvdsl.language.core.arithmetic import where
 from nvdsl.language.core.bounds import at_least
+from nvdsl.language.core.conditions import all_of, when
 from nvdsl.language.core.conversion import convert, raw_index
 from nvdsl.language.core.values import Value, VectorLayout, multiple_of, raw, wrap
 from nvdsl.language.memory.indexing import Selection
@@ -47,27 +47,6 @@ class Run(NamedTuple):
                 return values.from_elements([part[0] for part in found], fill._layout)
 
         return when(self.is_whole, lambda: move(self.whole(), first), one_by_one, fill)
-
-
-def when(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any], like: Any) -> Any:
-    """A branch whose arms give a value like `like`, or nothing if that is None."""
-    if isinstance(condition, bool):
-        return then() if condition else otherwise()
-
-    def arm(body: Callable[[], Any]) -> list[Any]:
-        result = body()
-        return [] if like is None else [raw(result)]
-
-    kinds = [] if like is None else [raw(like).type]
-    results = either(raw(condition), lambda: arm(then), lambda: arm(otherwise), kinds)
-    return wrap(results[0], like.dtype, like._layout) if results else None
-
-
-def all_of(conditions: Iterable[Any]) -> Any:
-    undecided = [condition for condition in conditions if condition is not True]
-    if any(condition is False for condition in undecided):
-        return False
-    return functools.reduce(operator.and_, undecided) if undecided else True
 
 
 def for_each_run(

@@ -6,7 +6,8 @@ they would change nothing.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from nvdsl.language.core import affine, types
 from nvdsl.language.core.arithmetic import ceil_div, maximum, minimum, where
 from nvdsl.language.core.bounds import MAX_SIZE, at_least, counts_from_start, equals
 from nvdsl.language.core.checks import OUT_OF_BOUNDS, Emitted, check
+from nvdsl.language.core.conditions import all_of
 from nvdsl.language.core.conversion import convert, integer, static_integer
 from nvdsl.language.core.values import Value, Vector, describe, expr_of
 
@@ -43,6 +45,29 @@ class Selection(NamedTuple):
     #: What divides `start` unless it was counted from the end or clamped at run time.
     multiple: int | None = None
     check: Emitted | None = None
+
+
+class Subscript:
+    """What made a view. A masked access waives its checks, and a later use makes them again."""
+
+    def __init__(self, checks: Iterable[Emitted] = ()) -> None:
+        #: For a row, its slice as it was written.
+        self.slice: slice | None = None
+        self._checks = list(checks)
+        self._state: Literal["unused", "relied on", "waived"] = "unused"
+
+    def is_in_range(self) -> Any:
+        return all_of(each.holds for each in self._checks)
+
+    def use(self, excused: Any = False) -> None:
+        """Its indices must be in range here, unless `excused` is true."""
+        if self._state == "unused":
+            self._state = "relied on" if excused is False else "waived"
+            for each in self._checks if self._state == "waived" else ():
+                each.operation.erase()
+        if self._state == "waived" and excused is not True:
+            for each in self._checks:
+                check(each.holds | excused, *each.arguments, buffer=each.buffer)
 
 
 def expand(subscript: Any, rank: int, what: str = "tensor") -> list[Any]:

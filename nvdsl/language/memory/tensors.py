@@ -10,10 +10,12 @@ from typing_extensions import TypeVar
 
 from nvdsl.errors import CompileError
 from nvdsl.language.core import types, values
-from nvdsl.language.core.conversion import convert, for_store
-from nvdsl.language.core.signatures import Integer
-from nvdsl.language.core.values import Value, Vector, VectorLayout
+from nvdsl.language.core.conversion import choice, convert, for_store
+from nvdsl.language.core.signatures import Integer, Number
+from nvdsl.language.core.values import Scalar, Value, Vector, VectorLayout
 from nvdsl.language.memory import indexing, vector_access
+from nvdsl.language.memory.buffers import LoadHint, StoreHint
+from nvdsl.language.memory.masked_access import MaskedRow
 from nvdsl.language.memory.views import Index, View, is_same
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 #: What `load` gives. A type checker does not know a tensor's rank, but a slice has an axis.
 Loaded = TypeVar("Loaded", covariant=True, default=Any)
+Mask: TypeAlias = bool | Scalar | Vector
 Slicing: TypeAlias = (
     slice
     | tuple[slice, *tuple[Index, ...]]
@@ -108,25 +111,60 @@ class Tensor(View, Generic[Loaded]):
         stored = convert(value, types.storage_dtype(self.dtype))
         self._memory.write(self._position(indices), stored, self._alignment(indices), cache)
 
-    def load(self, *, cache: str | None = None) -> Loaded:
-        """Reads a short row as a vector, with the widest accesses that are aligned."""
-        return vector_access.load(self._tile(), cache) if self.ndim else self._read([], cache=cache)
+    def load(
+        self,
+        *,
+        mask: Mask | None = None,
+        fill: Number | Vector | None = None,
+        cache: LoadHint | None = None,
+    ) -> Loaded:
+        """Reads a short row as a vector, with the widest accesses that are aligned.
 
-    def store(self, value: Any, *, cache: str | None = None) -> None:
-        """Writes a vector, or one number repeated, to a short row."""
+        Elements that `mask` has off are not read, may be out of range, and give `fill` or else 0.
+        With a `fill` and no mask, that is so for just the elements that are out of range.
+        """
+        if mask is None and fill is None:
+            return vector_access.load(self._tile(), cache)
+        return MaskedRow(self, mask, clip=mask is None).load(0 if fill is None else fill, cache)
+
+    def store(
+        self,
+        value: Number | Value | Tensor | Sequence[Number],
+        *,
+        mask: Mask | None = None,
+        clip: bool = False,
+        cache: StoreHint | None = None,
+    ) -> None:
+        """Writes a vector, or one number repeated, to a short row.
+
+        Elements that `mask` has off are not written, and may be out of range. With `clip`, those
+        that are out of range are left out.
+        """
+        is_masked = choice(clip, "clip", (False, True)) or mask is not None
         if values.is_fragment(value):
-            if cache is not None:
-                raise CompileError("a fragment's store takes no cache hint", "Leave it out.")
+            if cache is not None or is_masked:
+                raise CompileError(
+                    "this stores a fragment with a cache hint, a mask or `clip`",
+                    "Write f.store(x, origin, mask=m), which is clipped to a global tensor.",
+                )
             value._assign_to(self)
             return
         if isinstance(value, Tensor):
             if self._is_same_view(value):
                 return
+            if is_masked:
+                raise CompileError(
+                    f"a masked or clipped store takes a vector or a number, and got {value!r}",
+                    "Read it first: y[i : i + 8].store(x[i : i + 8].load(fill=0), clip=True).",
+                )
             value = value.load()
         elif isinstance(value, tuple | list):
             scalars = [for_store(item, self.dtype) for item in value]
             value = values.from_elements(scalars, VectorLayout(len(scalars)))
-        vector_access.store(self._tile(), for_store(value, self.dtype), cache)
+        if is_masked:
+            MaskedRow(self, mask, clip).store(for_store(value, self.dtype), cache)
+        else:
+            vector_access.store(self._tile(), for_store(value, self.dtype), cache)
 
     def _is_same_view(self, other: Tensor) -> bool:
         mine, theirs = ((t._start, *t.shape, *t.strides) for t in (self, other))

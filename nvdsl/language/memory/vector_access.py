@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nvdsl.errors import CompileError
@@ -10,27 +10,50 @@ from nvdsl.ir.builder import either
 from nvdsl.ir.trace import current
 from nvdsl.language.core import values
 from nvdsl.language.core.conversion import static_integer
-from nvdsl.language.core.values import Value, VectorLayout, raw, wrap
+from nvdsl.language.core.values import MAX_VECTOR_LENGTH, Value, VectorLayout, raw, wrap
+from nvdsl.language.memory.buffers import LoadHint, StoreHint
 
 if TYPE_CHECKING:
     from nvdsl.language.memory.tensors import Tensor
 
-MAX_VECTOR_LENGTH = 256
 
-
-def chunks(row: Tensor) -> list[tuple[int, int]]:
-    """The widest accesses, as (first element, count), that cover a one-dimensional view."""
+def length_of(row: Tensor, length: Any) -> int:
+    """Checks that a view is a row, and that a vector can have this length."""
     if row.ndim != 1:
         raise CompileError(
             f"this reads or writes all of {row!r} at once, which only a row allows",
             "Take it a row at a time, with `for row in x` or as in x[i, j : j + 4].",
         )
-    if isinstance(row.shape[0], Value):
+    if length is None:
         raise CompileError(
             "this slice's length is not known at compile time",
             "Write it as x[a : a + 4], with a constant after the plus, or loop over its elements.",
         )
-    length = static_integer(row.shape[0], "the vector's length", 1, MAX_VECTOR_LENGTH)
+    return static_integer(length, "the vector's length", 1, MAX_VECTOR_LENGTH)
+
+
+def _layout_of(row: Tensor) -> VectorLayout | None:
+    return VectorLayout(length_of(row, row._extents[0])) if row.ndim else None
+
+
+def fitted(value: Value, row: Tensor, what: str) -> Any:
+    """A number or a vector, with the shape of a row or of one element."""
+    if value._layout not in (None, layout := _layout_of(row)):
+        raise CompileError(f"{what} {values.describe(value)} in {row!r}", "Give both one length.")
+    return values.broadcast(value, layout)
+
+
+def joined(parts: Sequence[Value]) -> Any:
+    """One vector of the elements of these numbers and vectors."""
+    if len(parts) == 1 and parts[0]._layout:
+        return parts[0]
+    scalars = [scalar for part in parts for scalar in values.elements(part)]
+    return values.from_elements(scalars, VectorLayout(len(scalars)))
+
+
+def chunks(row: Tensor) -> list[tuple[int, int]]:
+    """The widest accesses, as (first element, count), that cover a one-dimensional view."""
+    length = length_of(row, row._extents[0])
     widest = row._alignment() // row.dtype.itemsize if row._is_contiguous(0) else 1
     found, first = [], 0
     while first < length:
@@ -49,32 +72,25 @@ def _by_alignment(row: Tensor, move: Callable[[Tensor], list[Any]], kinds: list[
     return either(is_aligned, lambda: move(aligned), lambda: move(row), kinds)
 
 
-def load(row: Tensor, cache: str | None) -> Any:
-    layout = VectorLayout(sum(count for _, count in chunks(row)))
+def load(row: Tensor, cache: LoadHint | None) -> Any:
+    """`row` may also be one element."""
+    if (layout := _layout_of(row)) is None:
+        return row._read([], cache=cache)
 
     def read(view: Tensor) -> list[Any]:
         parts = [view._read([first], n if n > 1 else None, cache) for first, n in chunks(view)]
-        if len(parts) == 1 and parts[0]._layout:
-            return [raw(parts[0])]
-        scalars = [scalar for part in parts for scalar in values.elements(part)]
-        return [raw(values.from_elements(scalars, layout))]
+        return [raw(joined(parts))]
 
     (loaded,) = _by_alignment(row, read, [values.mlir_type(row.dtype, layout)])
     return wrap(loaded, row.dtype, layout)
 
 
-def store(row: Tensor, value: Any, cache: str | None) -> None:
+def store(row: Tensor, value: Value, cache: StoreHint | None) -> None:
     """`row` may also be one element."""
-    layout = VectorLayout(sum(count for _, count in chunks(row))) if row.ndim else None
-    if value._layout not in (None, layout):
-        raise CompileError(
-            f"this stores {values.describe(value)} in {row!r}",
-            "Give both one length.",
-        )
+    vector = fitted(value, row, "this stores")
     if not row.ndim:
-        row._write([], value, cache)
+        row._write([], vector, cache)
         return
-    vector = values.broadcast(value, layout)
 
     def write(view: Tensor) -> list[Any]:
         for first, n in chunks(view):

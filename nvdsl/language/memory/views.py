@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, Self, SupportsIndex, TypeAlias
 from nvdsl.errors import CompileError
 from nvdsl.language.core import affine, types
 from nvdsl.language.core.arithmetic import require
-from nvdsl.language.core.checks import OUT_OF_BOUNDS, Emitted, check
+from nvdsl.language.core.checks import OUT_OF_BOUNDS, check
 from nvdsl.language.core.conversion import integer, static_integer
 from nvdsl.language.core.pytrees import PytreeNode
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Value, expr_of, multiple_of, raw, wrap
 from nvdsl.language.memory import indexing
 from nvdsl.language.memory.buffers import Memory, Position
-from nvdsl.language.memory.indexing import Axis, Selection
+from nvdsl.language.memory.indexing import Axis, Selection, Subscript
 from nvdsl.layout.shared import SharedLayout
 from nvdsl.runtime.spans import VECTOR_BYTES
 
@@ -82,12 +82,20 @@ class View(PytreeNode):
         #: What divides `_start` unless a run-time index was negative. It is only a guess, and is
         #: tested before it is used.
         self._usual_multiple = multiple_of(start)
-        #: Those of the subscript that made this view.
-        self._checks: list[Emitted] = []
+        self._subscript = Subscript()
 
     def _with(self, **changes: Any) -> Self:
         """A view that differs from this one in some fields, named without their underscore."""
-        own: dict[str, Any] = vars(self) | {"_checks": [], "_whole": False}
+        self._subscript.use()
+        return self._copy(changes)
+
+    def _excused(self, condition: Any) -> Self:
+        """The view, whose own subscript need not be in range where `condition` is true."""
+        self._subscript.use(excused=condition)
+        return self._copy({})
+
+    def _copy(self, changes: dict[str, Any]) -> Self:
+        own: dict[str, Any] = vars(self) | {"_subscript": Subscript(), "_whole": False}
         if changes.keys() & {"memory", "strides", "start"}:
             own["_subview"] = None
         if "shape" in changes:
@@ -141,7 +149,10 @@ class View(PytreeNode):
         """Like `x[...]`, but always a view: `x.at(i).load(cache="streaming")`."""
         axes = map(self._axis, range(self.ndim))
         parts = indexing.expand(subscript, self.ndim)
-        return self._view([None if p is None else indexing.select(p, next(axes)) for p in parts])
+        view = self._view([None if p is None else indexing.select(p, next(axes)) for p in parts])
+        if view.ndim == 1:
+            view._subscript.slice = next((p for p in parts if isinstance(p, slice)), None)
+        return view
 
     def _view(self, selections: Sequence[Selection | None]) -> Self:
         """None adds an axis."""
@@ -175,7 +186,7 @@ class View(PytreeNode):
         numbers = iter(range(self.ndim))
         kept = [(next(numbers), each) if each else (None, _NEW_AXIS) for each in selections]
         view = moved._along([(axis, each.step) for axis, each in kept if each.length is not None])
-        view._checks = [each.check for each in given if each.check]
+        view._subscript = Subscript(each.check for each in given if each.check)
         return view
 
     def _along(self, axes: Sequence[tuple[int | None, int]]) -> Self:
@@ -221,7 +232,7 @@ class View(PytreeNode):
             length == needed if exactly else length >= needed,
             f"{OUT_OF_BOUNDS} in a slice{f' of `{name}`' * bool(name)} that is moved whole: "
             "it needs {} elements, and its axis leaves it {}",
-            "Guard it with `if`, and take the last elements one at a time.",
+            "Guard it with `if`, or clip it: .load(fill=0) and .store(v, clip=True).",
             *(needed, length),
             buffer=name or None,
         )
@@ -308,6 +319,7 @@ class View(PytreeNode):
 
     def _unswizzled_start(self, indices: Sequence[Any]) -> Any:
         """An element's offset in elements, before any swizzle."""
+        self._subscript.use()
         if self._shared_layout:
             coordinates = [a + b for a, b in zip(self._origin, indices, strict=True)]
             return self._start + self._shared_layout.offset(coordinates)

@@ -57,9 +57,4 @@ def _store_vector(
         columns = [min(column + i, n - 1) for i in range(_VECTOR)]
         results = [epilogue.of_element(acc[i], batch, row, columns[i]) for i in range(_VECTOR)]
         acc = nv.vector(results)
-    if column + _VECTOR <= n:
-        line[column : column + _VECTOR] = acc
-    else:
-        for i in nv.unroll(range(_VECTOR - 1)):
-            if column + i < n:
-                line[column + i] = acc[i]
+    line[column : column + _VECTOR].store(acc, clip=True)

@@ -103,6 +103,10 @@ class _StagedRow(Row):
     def _is_edge(self, at: nv.Scalar) -> Any:
         return self._ragged and (at < self._shift) | (at + self._vector_width > self._end)
 
+    def _in_row(self, at: nv.Scalar) -> nv.Vector:
+        positions = at + nv.i32(nv.arange(self._vector_width))
+        return (positions >= self._shift) & (positions < self._end)
+
     def start_loading(self) -> None:
         def load(vector: nv.Tensor, at: nv.Scalar, _: None) -> None:
             count = self._end - at if self._ragged else None
@@ -116,9 +120,7 @@ class _StagedRow(Row):
 
         def overwrite(vector: nv.Tensor, at: nv.Scalar, _: None) -> None:
             if self._is_edge(at):
-                for i in nv.unroll(range(self._vector_width)):
-                    if not self._shift <= at + i < self._end:
-                        vector[i] = padding
+                vector.store(padding, mask=~self._in_row(at))
 
         self._for_each_vector(overwrite)
 
@@ -134,17 +136,15 @@ class _StagedRow(Row):
         def store(vector: nv.Tensor, at: nv.Scalar, _: None) -> None:
             x, column = self.dtype(vector.load()), at - self._shift
             if self._is_edge(at):
+                # A slice cannot start before its axis, so these are gathered.
                 columns = [min(max(column + i, 0), self.width - 1) for i in range(vector_width)]
-                edges = ([line[nv.u32(c)] for c in columns] for line in per_column)
-                y = result(x, *(nv.vector(edge, x.dtype) for edge in edges))
-                for i in nv.unroll(range(vector_width)):
-                    if columns[i] == column + i:
-                        self._out[at + i] = y[i]
+                others = [nv.vector([line[nv.u32(c)] for c in columns]) for line in per_column]
+                mask: nv.Vector | bool = self._in_row(at)
             else:
-                others = (
-                    self.dtype(line[column : column + vector_width].load()) for line in per_column
-                )
-                self._out[at : at + vector_width] = result(x, *others)
+                others = [line[column : column + vector_width].load() for line in per_column]
+                mask = True
+            y = result(x, *map(self.dtype, others))
+            self._out[at : at + vector_width].store(y, mask=mask)
 
         self._for_each_vector(store)
 

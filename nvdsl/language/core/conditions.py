@@ -1,0 +1,32 @@
+"""Conditions in library code, each of which is a Python bool or a run-time one."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from nvdsl.ir.builder import either
+from nvdsl.language.core.values import raw, wrap
+
+
+def when(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any], like: Any) -> Any:
+    """A branch whose arms give a value like `like`, or nothing if that is None."""
+    if isinstance(condition, bool):
+        return then() if condition else otherwise()
+
+    def arm(body: Callable[[], Any]) -> list[Any]:
+        result = body()
+        return [] if like is None else [raw(result)]
+
+    kinds = [] if like is None else [raw(like).type]
+    results = either(raw(condition), lambda: arm(then), lambda: arm(otherwise), kinds)
+    return wrap(results[0], like.dtype, like._layout) if results else None
+
+
+def all_of(conditions: Iterable[Any]) -> Any:
+    undecided = [condition for condition in conditions if condition is not True]
+    if any(condition is False for condition in undecided):
+        return False
+    return functools.reduce(operator.and_, undecided) if undecided else True
