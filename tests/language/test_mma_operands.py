@@ -120,6 +120,7 @@ def zeros(shape, dtype=nv.f16, scope="warp"):
             "the right operand is a warpgroup's",
         ),
         (lambda: zeros((16, 16)) @ zeros(16), "with two axes"),
+        (lambda: nv.accumulator((64, 8), nv.f64), "(?s)wgmma cannot sum in f64.*f32, f16 or i32"),
         (lambda: nv.accumulator((48, 8)), "rows a multiple of 64"),
         (lambda: nv.accumulator(zeros((16, 1))), "cannot be 16x1"),
         (lambda: nv.accumulator((64, 8), scope="block"), "scope is 'block'"),

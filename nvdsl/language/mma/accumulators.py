@@ -27,13 +27,8 @@ from nvdsl.language.mma import table
 
 #: The starts of the ops and the PTX that a product is made of. None of them changes a tile.
 _PRODUCT_PARTS = (
-    "nvvm.wgmma",
-    "wgmma.",
-    "nvgpu.mma",
-    "nvvm.mma",
-    "nvgpu.ldmatrix",
-    "nvvm.shfl",
-    "nvvm.ldmatrix",
+    *("nvvm.wgmma", "wgmma.", "nvgpu.mma", "nvvm.mma"),
+    *("nvgpu.ldmatrix", "nvvm.ldmatrix", "nvvm.shfl"),
 )
 
 
@@ -211,19 +206,22 @@ def accumulator(
     A "warpgroup" uses Hopper's wgmma, and a "warp" uses mma.sync on sm_80 and later.
     """
     if isinstance(shape, Fragment):
-        layout = _layout(shape.shape, shape._layout.scope)
-        return Accumulator(convert_layout(sized(shape), layout).copy())
+        start = sized(shape)
+        layout = _layout(start.shape, start.dtype, start._layout.scope)
+        return Accumulator(convert_layout(start, layout).copy())
     zero = values.constant(0, types.as_dtype(dtype))
-    return Accumulator(values.broadcast(zero, _layout(static_shape(shape), scope)), is_zero=True)
+    layout = _layout(static_shape(shape), zero.dtype, scope)
+    return Accumulator(values.broadcast(zero, layout), is_zero=True)
 
 
-def _layout(shape: tuple[int, ...], scope: str) -> FragmentLayout:
+def _layout(shape: tuple[int, ...], dtype: types.DType, scope: str) -> FragmentLayout:
     if scope not in ("warp", "warpgroup"):
         raise CompileError(
             f"an accumulator's scope is {scope!r}",
             'Give it, or the fragment that it starts from, scope="warp" or scope="warpgroup".',
         )
     threads = scope_threads(scope, "an accumulator")
+    table.require_sums(scope, dtype)
     rows = max(row.m for row in table.available(scope))
     if len(shape) != 2 or shape[0] % rows or shape[1] % 8:
         raise CompileError(

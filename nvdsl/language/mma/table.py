@@ -95,6 +95,15 @@ def available(scope: str) -> list[Instruction]:
     return found
 
 
+def require_sums(scope: str, total: DType) -> None:
+    rows = available(scope)
+    if not any(total in row.sums for row in rows):
+        raise CompileError(
+            f"{rows[0].name} cannot sum in {total}",
+            f"Make the accumulator {_listed(row.sums for row in rows)}.",
+        )
+
+
 def choose(scope: str, a: DType, b: DType, total: DType, k: int) -> Instruction:
     rows = available(scope)
     if not (taking := [row for row in rows if a in row.inputs and b in row.inputs]):
