@@ -83,6 +83,8 @@ class Image:
     shared_regions: Mapping[str, tuple[SharedRegion, ...]] = field(default_factory=dict)
     #: The simulator tries each launch with it first.
     checked: CheckedBuild | None = None
+    #: By kernel name, each thread's registers, which PTX does not state and occupancy needs.
+    registers: Mapping[str, int] = field(default_factory=dict)
     #: Whether a kernel that has `griddepcontrol.wait` may start early.
     dependent_launch: bool = True
 

@@ -58,6 +58,10 @@ class Binary:
         """By kernel name."""
         return {name: _resources(report) for name, report in _KERNEL_REPORT.findall(self.log)}
 
+    @property
+    def registers(self) -> Mapping[str, int]:
+        return {name: used.registers for name, used in self.resources.items()}
+
     @cached_property
     def performance_notes(self) -> tuple[str, ...]:
         """Where the code is slower than it was written to be."""

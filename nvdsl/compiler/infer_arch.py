@@ -15,7 +15,8 @@ _USES: dict[Feature, str] = {
     "mma.sync": r"mma\.(?:sp\.)?sync|tf32|mma_matrix<\w+f64|wmma.*f64",
     "bf16": r"bf16",
     "fp8": r"e4m3|e5m2|f8E4M3|f8E5M2",
-    "clusters": r"cluster_(?:id|dim|block|size)|clusters in|[.%]n?cluster|mapa|fence\.mbarrier",
+    "clusters": r"cluster_(?:id|dim|block|size)|clusters in|[.%]n?cluster|mapa|fence\.mbarrier"
+    r'|syncscope\("cluster',
     "tma": r"nvgpu\.tma|cp\.async\.bulk|tensormap|fence\.proxy",
     "mbarrier.try_wait": r"try_wait",
     "mbarrier.expect_tx": r"expect_tx|complete_tx",

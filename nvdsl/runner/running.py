@@ -108,7 +108,9 @@ class Program:
         self._images = {}
         for unit in children(module, "gpu.module"):
             binary = compile_gpu_module(unit, Options(arch))
-            self._images[symbol_name(unit)] = Image(binary.ptx, binary.cubin)
+            self._images[symbol_name(unit)] = Image(
+                binary.ptx, binary.cubin, registers=binary.registers
+            )
             if config.dump_folder():
                 dump(symbol_name(unit), module.operation.get_asm(enable_debug_info=True), binary)
         self._host = HostProgram(module, self._signature.symbol)

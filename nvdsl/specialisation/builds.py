@@ -47,7 +47,7 @@ class Build:
                     RuntimeWarning,
                 )
             regions = {self.traced.name: self.traced.shared_regions}
-            self._image = Image(binary.ptx, binary.cubin, regions, self._checked)
+            self._image = Image(binary.ptx, binary.cubin, regions, self._checked, binary.registers)
         return self._image
 
     def _warn(self, text: str, category: type[Warning]) -> None:

@@ -81,6 +81,21 @@ def test_the_largest_grid_runs_and_one_more_block_is_refused():
         count.configure(grid=most + 1, **shape)(arrived, seen)
 
 
+def test_registers_limit_the_largest_grid():
+    @nv.kernel
+    def hungry(x):
+        row = x[nv.thread_idx.x, :96].load()
+        nv.sync_grid()
+        x[nv.thread_idx.x, :96] = row[::-1]
+
+    x, info = np.zeros((128, 96), np.float32), nv.device_info()
+    registers = hungry.compile(
+        x, arch="sm_{}{}".format(*info.compute_capability)
+    ).resources.registers
+    assert 96 < registers <= 128
+    assert hungry.max_resident_blocks(x, block=128) == info.sm_count * 4
+
+
 def test_misuse_is_refused():
     @nv.kernel
     def in_one_warp():

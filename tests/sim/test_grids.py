@@ -42,6 +42,20 @@ def test_faults_around_a_grid_barrier(fault, kind):
     assert ("every block must arrive" in str(raised.value)) == (kind == "deadlock")
 
 
+def test_indices_are_checked_after_the_barrier_in_a_grid_of_several_batches():
+    @nv.kernel
+    def overruns(x, columns):
+        nv.sync_grid()
+        if nv.thread_idx.x == 0:
+            x[nv.block_idx.x, columns[nv.block_idx.x]] = 1
+
+    columns = np.zeros(40, int)
+    columns[20] = 2
+    with pytest.raises(nv.KernelError, match=r"block \(20, 0, 0\)") as raised:
+        overruns[40, 1024](np.zeros((40, 2)), columns)
+    assert raised.value.kind == "out-of-bounds"
+
+
 @nv.kernel
 def copy(source, target, how: nv.Const[str]):
     i = nv.thread_idx.x

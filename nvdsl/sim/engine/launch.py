@@ -184,7 +184,7 @@ class Launch:
         stack = self.kernel.entry.stack_bytes * stride
         wanted = min(_BATCH_LANES // stride, _BATCH_BYTES // (shared + stack // 8))
         size = max(wanted // self.cluster_size, 1) * self.cluster_size
-        wave = resident_blocks(self.kernel, self.shape)
+        wave = max(resident_blocks(self.kernel, self.shape), self.cluster_size)
         if not self._unstarted and self._started < self.blocks:
             blocks = range(self._started, min(self._started + wave, self.blocks))
             self._unstarted = self.schedule.batches(blocks, size)
@@ -220,11 +220,10 @@ def resident_blocks(kernel: Kernel, shape: LaunchShape) -> int:
     shape = _checked_shape(kernel, shape)
     warps, cluster = -(-math.prod(shape.block) // 32), math.prod(shape.cluster)
     shared = round_up(SHARED_START + kernel.static_shared_bytes + shape.dynamic_shared_bytes, 128)
-    per_sm = min(
-        MAX_BLOCKS_PER_SM,
-        H100.max_threads_per_sm // 32 // warps,
-        H100.shared_bytes_per_sm // shared,
-    )
+    # A warp takes its registers from one quarter of an SM, 8 a thread at a time.
+    registers = 32 * round_up(kernel.program.image.registers.get(kernel.name) or 1, 8)
+    most_warps = min(H100.max_threads_per_sm // 32, H100.registers_per_sm // 4 // registers * 4)
+    per_sm = min(MAX_BLOCKS_PER_SM, most_warps // warps, H100.shared_bytes_per_sm // shared)
     return H100.sm_count * per_sm // cluster * cluster
 
 
