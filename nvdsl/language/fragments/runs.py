@@ -137,14 +137,17 @@ class Window:
             fits = axis not in ragged or _within(start, size)
 
         def parts() -> Iterator[Run]:
+            # A flat address, made ahead of the elements' branches, which would each repeat it.
+            row = row_at(tensor, position, axis, width)._with(subview=None)
             for i in range(width):
                 wanted = is_in_row, _within(start + i, size) if may_be_cut else fits
-                place = [*position[:axis], start + i, *position[axis + 1 :]]
-                view = functools.partial(row_at, tensor, place, axis, 1)
+                view = functools.partial(row_at, row, [i], 0, 1)
                 yield Run(all_of([*wanted, mask is None or mask[i]]), view)
 
+        # At an edge, testing for a whole pair costs more code than its vector access saves.
+        is_worth_testing = not may_be_cut or width != 2
         return Run(
-            all_of([is_in_row, fits, *(() if mask is None else mask)]),
+            all_of([is_worth_testing, is_in_row, fits, *(() if mask is None else mask)]),
             lambda: row_at(tensor, position, axis, width),
             parts if width > 1 and (may_be_cut or mask is not None) else None,
         )
