@@ -30,7 +30,7 @@ def assemble(ptx: str, options: Options, place: Place | None = None) -> Binary:
     `place` is blamed for an error that has no line of its own.
     """
     version = architecture(options.arch).ptx_version
-    # Of the escapes in a path, ptxas misreads the one for a quote.
+    # ptxas misreads \" in a path, so a quote is written in octal.
     ptx = _FILE.sub(lambda file: f'\t.file\t{file[1]} "{file[2].replace(*_QUOTE)}"', ptx)
     with tempfile.TemporaryDirectory(prefix="nvdsl-") as folder:
         while True:

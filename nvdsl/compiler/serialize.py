@@ -16,7 +16,7 @@ from nvdsl.ir.rewriting import children, symbol_name
 # ptxas of CUDA 13 know. `ptxas.assemble` then lowers the version to what the code needs.
 _PTX_FEATURE = "+ptx90"
 # Given no toolkit, MLIR links the libdevice of one that it finds on the system. Given a path that
-# is no folder, it notes the fact and carries on.
+# is no folder, it only emits a remark.
 _NO_TOOLKIT = os.devnull
 
 
@@ -27,7 +27,7 @@ def serialize(module: Any, options: Options, form: str = "isa") -> bytes:
     try:
         run_steps(module, [Step(f"gpu-module-to-binary{{format={form} toolkit={_NO_TOOLKIT}}}")])
     except CompileError:
-        # Looked for only now: the search is slow, and translation fails on any such op.
+        # Translation fails on any unlowered op. The search for one is slow, so it waits till now.
         refuse_unlowered(module, ("llvm.", "nvvm.", "gpu.module"), "the GPU")
         raise
     (binary,) = children(module, "gpu.binary")

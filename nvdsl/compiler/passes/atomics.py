@@ -1,4 +1,4 @@
-"""Mends the stock lowering of `memref.generic_atomic_rmw`, on the GPU and on the host."""
+"""`memref.generic_atomic_rmw` lowers to a `cmpxchg` of floats, and LLVM takes only integers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""nvdsl's own passes on a `gpu.module`. Each mends something that the stock lowering gets wrong."""
+"""Fixes to MLIR's lowering of a kernel's names, parameters, attributes and shared memory."""
 
 from __future__ import annotations
 

@@ -21,10 +21,10 @@ from nvdsl.ir.rewriting import (
 
 _WARP = 32
 
-# Lanes that are `stride` apart form clusters of `size`. A whole warp takes the butterfly. With
-# lanes missing, that would lose the partial results which pass through them, so each lane reads
-# every present lane of its cluster in turn. f32 and addf stand for the op's type and operator,
-# which are put in after parsing: a shuffle of another type is not valid until it is split.
+# Reduces each cluster of lanes that are `stride` apart. A full warp uses butterfly shuffles. Those
+# would lose the partial results of inactive lanes, so otherwise each lane reads every active lane
+# of its cluster. f32 and addf are placeholders for the op's type and operator, replaced after
+# parsing, because a shuffle of another type does not verify until it is split.
 _SUBGROUP_REDUCE = """
 func.func @reduce(%x: f32) -> f32 {{
   %zero = arith.constant 0 : i32
@@ -71,7 +71,7 @@ func.func @reduce(%x: f32) -> f32 {{
 }}
 """
 _WITHIN_THE_WARP = "return %result : f32"
-# The second barrier lets a loop come round to the same slots.
+# The second barrier lets the next iteration of a loop reuse the slots.
 _ACROSS_WARPS = """
   %slots = builtin.unrealized_conversion_cast to !llvm.ptr<3>
   %width = arith.constant 32 : i32
@@ -99,7 +99,7 @@ _DECLARE_SLOTS = f"""
 llvm.mlir.global internal @{_SLOTS}() {{addr_space = 3 : i32}} : !llvm.array<32 x i64>
 """
 _LANES_HERE = '%members = llvm.call_intrinsic "llvm.nvvm.activemask"() : () -> i32'
-# `activemask` may leave out lanes that are merely late, so a uniform op counts the warp's lanes.
+# `activemask` may omit lanes that have not yet converged, so a uniform op computes its mask.
 _LANES_OF_THE_WARP = """
   %tx = nvvm.read.ptx.sreg.tid.x : i32
   %ty = nvvm.read.ptx.sreg.tid.y : i32
