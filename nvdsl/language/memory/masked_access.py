@@ -34,8 +34,9 @@ class MaskedRow:
     def __init__(self, view: Tensor, mask: Any, clip: bool) -> None:
         self._layout = VectorLayout(_length(view)) if view.ndim else None
         mask = _checked_mask(mask, self._layout)
-        #: A condition for the whole row, and a vector with one for each element, or None.
+        #: A condition for the whole row; a vector of them; how many elements are in range.
         self._is_on, self._elements = (True, mask) if isinstance(mask, Vector) else (mask, None)
+        self._count: Any = None
         each = [] if self._elements is None else list(self._elements)
         is_wanted = functools.reduce(operator.or_, each) if each else self._is_on
         if clip:
@@ -45,8 +46,7 @@ class MaskedRow:
         self._is_whole = all_of([self._is_on, *each])
         if self._layout and not at_least(count := view.shape[0], length := self._layout.length):
             if clip:
-                inside = _first(count, self._layout)
-                self._elements = inside if self._elements is None else self._elements & inside
+                self._count = count
                 self._is_whole = all_of([self._is_whole, count == length])
             else:
                 ends = [where(on, number + 1, 0) for number, on in enumerate(each)]
@@ -62,9 +62,8 @@ class MaskedRow:
             return when(is_on, lambda: row._read([number], cache=cache), lambda: other, other)
 
         def in_part() -> Any:
-            if self._elements is None:
+            if (mask := self._mask()) is None:
                 return fill
-            mask = self._mask()
             if not self._has_masked_ops(cache):
                 return vector_access.joined(list(map(one, range(len(mask)), mask, fill)))
             stored, parts = convert(fill, types.storage_dtype(row.dtype)), []
@@ -83,9 +82,8 @@ class MaskedRow:
         value = vector_access.fitted(value, row, "this stores")
 
         def in_part() -> None:
-            if self._elements is None:
+            if (mask := self._mask()) is None:
                 return
-            mask = self._mask()
             if not self._has_masked_ops(cache):
                 for i, (on, scalar) in enumerate(zip(mask, values.elements(value), strict=True)):
                     when(on, functools.partial(row._write, [i], scalar, cache), lambda: None, None)
@@ -98,7 +96,13 @@ class MaskedRow:
         when(self._is_whole, lambda: row.store(value, cache=cache), in_part, None)
 
     def _mask(self) -> Any:
-        return self._elements if self._is_on is True else self._elements & self._is_on
+        """None if the row is on or off as a whole. Built where it is used, off the usual path."""
+        masks = [] if self._elements is None else [self._elements]
+        if self._count is not None:
+            kind = values.mlir_type(types.bool_, self._layout)
+            inside = emit("vector.create_mask", [raw_index(self._count)], kind)
+            masks.append(wrap(inside, types.bool_, self._layout))
+        return all_of([*masks, self._is_on]) if masks and self._is_on is not False else None
 
     def _has_masked_ops(self, cache: Any) -> bool:
         """MLIR's take no cache operator, and would keep a local array out of registers."""
@@ -152,12 +156,6 @@ def _checked_mask(mask: Any, layout: VectorLayout | None) -> Any:
             ),
         )
     return mask
-
-
-def _first(count: Any, layout: VectorLayout) -> Any:
-    """The mask whose first `count` elements are on."""
-    kind = values.mlir_type(types.bool_, layout)
-    return wrap(emit("vector.create_mask", [raw_index(count)], kind), types.bool_, layout)
 
 
 def _require_one_direction(row: Tensor, is_wanted: Any) -> None:

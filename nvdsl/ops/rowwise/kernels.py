@@ -135,16 +135,16 @@ class _StagedRow(Row):
 
         def store(vector: nv.Tensor, at: nv.Scalar, _: None) -> None:
             x, column = self.dtype(vector.load()), at - self._shift
+            out = self._out[at : at + vector_width]
             if self._is_edge(at):
                 # A slice cannot start before its axis, so these are gathered.
                 columns = [min(max(column + i, 0), self.width - 1) for i in range(vector_width)]
-                others = [nv.vector([line[nv.u32(c)] for c in columns]) for line in per_column]
-                mask: nv.Vector | bool = self._in_row(at)
+                edges = ([line[nv.u32(c)] for c in columns] for line in per_column)
+                y = result(x, *(nv.vector(edge, x.dtype) for edge in edges))
+                out.store(y, mask=self._in_row(at))
             else:
-                others = [line[column : column + vector_width].load() for line in per_column]
-                mask = True
-            y = result(x, *map(self.dtype, others))
-            self._out[at : at + vector_width].store(y, mask=mask)
+                others = (line[column : column + vector_width].load() for line in per_column)
+                out.store(result(x, *map(self.dtype, others)))
 
         self._for_each_vector(store)
 
