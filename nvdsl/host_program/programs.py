@@ -31,6 +31,13 @@ def placement_of(arguments: Arguments) -> tuple[Any, ...]:
 class Program:
     def __init__(self, traced: TracedProgram) -> None:
         self.traced = traced
+        # Its own guards miss a kernel that it captured as `kernel[grid, block]`. They do cover what
+        # its trace changed after a launch, for which that kernel's guards would always fail.
+        kernels = (build.traced.guards for build in traced.kernels if build.is_current())
+        self._guards = traced.guards, *kernels
+
+    def is_current(self) -> bool:
+        return all(guards.hold() for guards in self._guards)
 
     @functools.cached_property
     def _compiled(self) -> HostProgram:

@@ -62,7 +62,7 @@ class EntryPoint(Traceable):
 
     def _cached(self, key: Hashable, make: Callable[[], T]) -> T:
         known = self._specialisations.get(key)
-        if known is None or not known.traced.guards.hold():
+        if known is None or not known.is_current():
             # A new lambda in every call would otherwise fill the memory.
             for oldest in list(self._specialisations)[: -MAX_SPECIALISATIONS + 1]:
                 self._specialisations.pop(oldest, None)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn, overload
+from types import MethodType
+from typing import Any, NoReturn, Self, overload
 
 from nvdsl import config
 from nvdsl.arch import DEFAULT, architecture
@@ -19,7 +20,7 @@ from nvdsl.ir.target import Target
 from nvdsl.ir.trace import current, tracing
 from nvdsl.jit.compiled import CompiledKernel
 from nvdsl.jit.entry_points import EntryPoint, on_some_device
-from nvdsl.jit.fast_path import Shortcuts
+from nvdsl.jit.fast_path import Config, KernelCache
 from nvdsl.language.core.conversion import integer, static_integer
 from nvdsl.language.printing.printf import has_run_time_part
 from nvdsl.runtime import launch
@@ -46,16 +47,21 @@ class Kernel(EntryPoint):
     ) -> None:
         super().__init__(function, "kernel")
         self._check_bounds = check_bounds
-        self._shortcuts = Shortcuts(self._launch_anew)
+        self._reset_fast_path()
         self._hints = (
             _option(blocks_per_sm, "blocks_per_sm", 1, 32),
             _option(max_registers, "max_registers", 24, 255),
         )
 
-    def __copy__(self) -> Kernel:
-        duplicate = object.__new__(type(self))
-        duplicate.__dict__ = vars(self) | {"_shortcuts": Shortcuts(duplicate._launch_anew)}
+    def __copy__(self) -> Self:
+        duplicate = super().__copy__()
+        duplicate._reset_fast_path()
         return duplicate
+
+    def _reset_fast_path(self) -> None:
+        self._cache = KernelCache(self._launch, lambda: self._parameters)
+        #: What `kernel[grid, block]` gives, by the subscript, with the one that was checked.
+        self._configured: dict[Any, tuple[Callable[..., None], Any]] = {}
 
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}>"
@@ -66,8 +72,8 @@ class Kernel(EntryPoint):
 
     def __getitem__(self, subscript: Any) -> Callable[..., None]:
         try:
-            known, same = self._shortcuts.configured[subscript]
-            if (subscript is same or _are_plain(*subscript)) and not self._bound:
+            known, same = self._configured[subscript]
+            if subscript is same or _are_plain(*subscript):
                 return known
         # In a host program, hashing a run-time grid is an Error.
         except (KeyError, TypeError, Error):
@@ -77,8 +83,8 @@ class Kernel(EntryPoint):
         except Error as error:
             raise for_the_caller(error) from None
         configured = self.configure(grid=grid, block=block)
-        if self._shortcuts.first and _are_plain(grid, block) and not (self._bound or tracing()):
-            keep(self._shortcuts.configured, subscript, (configured, subscript))
+        if self._cache.binders and _are_plain(grid, block) and not (self._bound or tracing()):
+            keep(self._configured, subscript, (configured, subscript))
         return configured
 
     def configure(
@@ -95,13 +101,12 @@ class Kernel(EntryPoint):
             return functools.partial(
                 self._emit, _traced_shape(grid, block, cluster, stream, shared_bytes)
             )
-        owner, geometry = (
-            self._method if self._bound else self,
-            _geometry(grid, block, cluster, shared_bytes),
-        )
-        return functools.partial(
-            owner._shortcuts.first or owner._launch, geometry, stream, *self._bound
-        )
+        launch_config = _geometry(grid, block, cluster, shared_bytes), stream
+        call = self._cache.call if self._cache.binders else self._dispatch
+        if self._bound or not self._cache.binders:
+            return functools.partial(call, launch_config, *self._bound)
+        # Python calls a method more quickly than a partial.
+        return MethodType(call, launch_config)
 
     def compile(
         self,
@@ -160,16 +165,17 @@ class Kernel(EntryPoint):
             build.compile()
         return build
 
-    def _launch(self, /, *args: Any, **kwargs: Any) -> None:
+    def _dispatch(self, launch_config: Config, /, *args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
         try:
-            (self._shortcuts.first or self._launch_anew)(*args, **kwargs)
+            self._cache.dispatch(launch_config, args, kwargs)
         except Error as error:
             raise error.with_traceback(None) from error.__cause__
 
-    def _launch_anew(self, geometry: Geometry, stream: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _launch(self, launch_config: Config, args: Any, kwargs: Any) -> None:
         """The general path."""
         __tracebackhide__ = True
+        geometry, stream = launch_config
         if tracing():
             grid, block, cluster, shared_bytes = geometry.shape
             self._emit(_traced_shape(grid, block, cluster, stream, shared_bytes), *args, **kwargs)
@@ -213,8 +219,6 @@ class Kernel(EntryPoint):
             device.synchronize(handle)
         if observer:
             observer.launched(device, build, arguments, shape)
-        else:
-            self._shortcuts.learn(geometry, arguments, device, build)
 
     def _emit(self, shape: LaunchShape, /, *args: Any, **kwargs: Any) -> None:
         arguments, arch = self._bind(args, kwargs), current().launch_arch

@@ -62,20 +62,18 @@ def _for_axes(role: Role, axes: Iterable[int], dtype: np.dtype[Any] = _I64) -> F
     return tuple(Field(role, dtype, axis) for axis in axes)
 
 
-@functools.cache
-def memref(rank: int) -> Fields:
+def memref_values(address: T, offset: T, sizes: Iterable[T], strides: Iterable[T]) -> list[T]:
     """MLIR's memref descriptor, unpacked. Its offset and strides count elements.
 
     The allocated and the aligned pointer are the same, as no callee frees an argument.
     """
-    axes = range(rank)
-    return (
-        POINTER,
-        POINTER,
-        Field("offset", _I64),
-        *_for_axes("size", axes),
-        *_for_axes("stride", axes),
-    )
+    return [address, address, offset, *sizes, *strides]
+
+
+@functools.cache
+def memref(rank: int) -> Fields:
+    sizes, strides = _for_axes("size", range(rank)), _for_axes("stride", range(rank))
+    return tuple(memref_values(POINTER, Field("offset", _I64), sizes, strides))
 
 
 def memref_struct(rank: int) -> tuple[str, list[tuple[int, ...]]]:
@@ -122,10 +120,6 @@ def declare(fields: Fields, make: Callable[[Field], T]) -> dict[Role, list[T]]:
     """The reverse: makes each field's parameter in turn, and sorts them by role."""
     made = [(field.role, make(field)) for field in fields]
     return {role: [value for its, value in made if its == role] for role in get_args(Role)}
-
-
-def memref_values(address: Any, offset: Any, sizes: Sequence[Any], strides: Any) -> list[Any]:
-    return fill(memref(len(sizes)), address=address, offset=offset, size=sizes, stride=strides)
 
 
 def parameter_bytes(fields: Iterable[Field]) -> int:

@@ -7,7 +7,7 @@ import math
 import operator
 import sys
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from nvdsl.arch import MAX_BLOCK, MAX_CLUSTER_BLOCKS, MAX_GRID, MAX_THREADS
 from nvdsl.device import Device, Dim3, LaunchShape
@@ -15,10 +15,12 @@ from nvdsl.errors import ArgumentError
 from nvdsl.runtime.devices import describe
 from nvdsl.runtime.views import ArrayView
 
+T = TypeVar("T")
+
 MAX_REMEMBERED = 4096
 
 
-def keep(table: dict[Any, Any], key: Hashable, value: Any) -> Any:
+def keep(table: dict[Any, Any], key: Hashable, value: T) -> T:
     """Adds to a bounded table that threads may share. A plain dict is the quickest to read."""
     if len(table) >= MAX_REMEMBERED:
         table.clear()

@@ -139,30 +139,42 @@ def encoded_extents(view: ArrayView) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return view.shape, (*(stride if size > 1 else neutral for size, stride in outer), 1)
 
 
-_encoders: dict[Any, Any] = {}
+class EncodedMaps:
+    """One layout's tensor maps. It is encoded once, and then has only its address patched."""
+
+    def __init__(self, device: Device, fields: TensorMapFields) -> None:
+        self._device, self._first = device, device.encode_tensor_map(fields)
+        self.by_address: dict[int, bytes] = {}
+
+    def at(self, address: int) -> bytes:
+        if known := self.by_address.get(address):
+            return known
+        if len(_filled) >= MAX_REMEMBERED:
+            for maps in set(_filled):
+                maps.by_address.clear()
+            _filled.clear()
+        _filled.append(self)
+        self.by_address[address] = encoded = self._device.replace_map_address(self._first, address)
+        return encoded
 
 
-def encoder(device: Device, fields: TensorMapFields) -> Callable[[int], bytes]:
-    """Gives the map for an address. A layout is encoded once, and then only has that patched."""
+_by_layout: dict[Hashable, EncodedMaps] = {}
+#: Each once for every map that it holds, so that they share one limit.
+_filled: list[EncodedMaps] = []
+
+
+def encoded_maps(device: Device, fields: TensorMapFields) -> EncodedMaps:
     key = device, fields._replace(address=0)
-    known: Callable[[int], bytes] = _encoders.get(key) or keep(
-        _encoders, key, functools.partial(_patched, device, device.encode_tensor_map(fields))
-    )
-    return known
+    return _by_layout.get(key) or keep(_by_layout, key, EncodedMaps(device, fields))
 
 
-@functools.lru_cache(maxsize=MAX_REMEMBERED)
-def _patched(device: Device, encoded: bytes, address: int) -> bytes:
-    return device.replace_map_address(encoded, address)
-
-
-def map_encoder(
+def encoded_maps_of(
     device: Device, layout: BoxLayout, view: ArrayView, address: int
-) -> Callable[[int], bytes]:
+) -> EncodedMaps:
     """For arrays that are laid out as `view`, of which one is at `address` on the device."""
     check_map_address(address)
     fields = _fields(layout, *encoded_extents(view))
-    return encoder(device, fields._replace(address=address))
+    return encoded_maps(device, fields._replace(address=address))
 
 
 @functools.lru_cache(maxsize=MAX_REMEMBERED)
@@ -180,7 +192,7 @@ def _fields(layout: BoxLayout, sizes: tuple[int, ...], strides: tuple[int, ...])
 
 
 def encode(device: Device, layout: BoxLayout, view: ArrayView, address: int) -> bytes:
-    return map_encoder(device, layout, view, address)(address)
+    return encoded_maps_of(device, layout, view, address).at(address)
 
 
 class MappedArray:
@@ -196,7 +208,7 @@ class MappedArray:
     def _map(self, array: Any, box: Any, swizzle: Any, check: Callable[..., BoxLayout]) -> None:
         view = require_view(array, "the tensor map's array")
         self.shape: tuple[Any, ...] = view.shape
-        if view.low == view.high:
+        if not view.reach[1]:
             self._layout = box_layout(view.dtype, len(view.shape), box, swizzle)
             # The driver refuses an empty array, whose every load gives zeros.
             zeros = np.zeros(TMA_ALIGNMENT // view.dtype.itemsize, view.dtype)
@@ -211,10 +223,10 @@ class MappedArray:
         """PyTorch's tensors of one layout on a GPU are checked once, as that takes long."""
         try:
             address, storage = x.data_ptr(), x.untyped_storage()
-            facts = x.dtype, x.shape, x.stride(), x.get_device(), x.is_neg()
+            setting = config.raw(b"NVDSL_DEVICE")
+            key = x.dtype, x.shape, x.stride(), x.get_device(), x.is_neg(), box, swizzle, setting
         except RuntimeError:
             return self._map(x, box, swizzle, _known_mapping)
-        key = facts, box, swizzle, config.raw(b"NVDSL_DEVICE")
         if address and not address % TMA_ALIGNMENT and (known := _mapped_tensors.get(key)):
             self.shape, self._layout, view = known
             self._source = view.moved_to(x, storage, address - storage.data_ptr())

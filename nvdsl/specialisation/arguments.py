@@ -41,8 +41,8 @@ class Parameters:
 
     def __init__(self, function: Callable[..., Any], is_bound: bool = False) -> None:
         self._name = function.__name__
-        self._signature = inspect.signature(function)
-        listed = list(self._signature.parameters.values())
+        self.signature = inspect.signature(function)
+        listed = list(self.signature.parameters.values())
         self.names = [parameter.name for parameter in listed]
         namespace = inspect.unwrap(function).__globals__
         self.meanings = [meaning_of(parameter.annotation, namespace) for parameter in listed]
@@ -58,7 +58,7 @@ class Parameters:
     @functools.cached_property
     def _binder(self) -> Any:
         """A function of the same parameters that returns them: far quicker than Signature.bind."""
-        listed = self._signature.parameters.values()
+        listed = self.signature.parameters.values()
         bare = [p.replace(annotation=p.empty, default=p.empty) for p in listed]
         returned = "".join(f"{name}," for name in self.names)
         binder = eval(f"lambda {str(inspect.Signature(bare))[1:-1]}: ({returned})", {})
@@ -82,7 +82,7 @@ class Parameters:
 
     def call(self, function: Callable[..., Any], in_order: Sequence[Any]) -> Any:
         given: Any = dict(zip(self.names, in_order, strict=True))
-        bound = inspect.BoundArguments(self._signature, given)
+        bound = inspect.BoundArguments(self.signature, given)
         return function(*bound.args, **bound.kwargs)
 
 
@@ -96,7 +96,6 @@ class Arguments:
         #: The array in each array or tensor map, by its position in those lists.
         self.arrays: dict[int, Any] = {}
         self.spans: list[Span] = []
-        self.parameters, self.as_given = parameters, (args, kwargs)
         given = parameters.in_order(args, kwargs)
         self.structure = tuple(map(self._add, given, parameters.names, parameters.meanings))
         for position, spec in self._traced_specs() if tracing() else self._specs():

@@ -26,6 +26,10 @@ class Build:
         self._image: Image | None = None
         self._functions: dict[Device, Any] = {}
 
+    def is_current(self) -> bool:
+        """Whether the state that the trace captured is unchanged."""
+        return self.traced.guards.hold()
+
     @property
     def binary(self) -> Binary:
         """Compiled at first use. Autotuning asks from its threads, and is told of no slowness."""

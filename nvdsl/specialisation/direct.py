@@ -13,14 +13,8 @@ from nvdsl.specialisation.builds import Build
 from nvdsl.specialisation.specs import Spec
 
 
-def extent_parameters(array: ArrayView | MappedArray) -> list[bytes]:
-    fields = (abi.memref if isinstance(array, ArrayView) else abi.tensor_map)(len(array.shape))
-    strides = getattr(array, "strides", None)
-    values = abi.fill(fields, offset=0, size=array.shape, map_size=array.shape, stride=strides)
-    return [f.pack(value) for f, value in zip(fields, values, strict=True) if value is not None]
-
-
-def _values(device: Device, spec: Spec, value: Any) -> list[Any]:
+def field_values(device: Device, spec: Spec, value: Any) -> list[Any]:
+    """For each of the `spec.fields` of an argument."""
     if isinstance(value, ArrayView):
         return abi.memref_values(value.address, 0, value.shape, value.strides)
     if isinstance(value, MappedArray):
@@ -29,18 +23,14 @@ def _values(device: Device, spec: Spec, value: Any) -> list[Any]:
     return [value]
 
 
-def parameters(device: Device, build: Build, arguments: Arguments) -> list[list[bytes]]:
-    """For each run-time argument, the values of its `.param`s."""
-    return [
-        list(map(abi.Field.pack, spec.fields, _values(device, spec, value)))
-        for spec, value in zip(build.traced.specs, arguments.values, strict=True)
-    ]
-
-
 def launch_directly(
     device: Device, build: Build, arguments: Arguments, shape: LaunchShape, stream: int
 ) -> None:
     packed = abi.PackedParameters(
-        [p for each in parameters(device, build, arguments) for p in each]
+        [
+            parameter
+            for spec, value in zip(build.traced.specs, arguments.values, strict=True)
+            for parameter in map(abi.Field.pack, spec.fields, field_values(device, spec, value))
+        ]
     )
     device.launch(build.function_on(device), shape, packed.address, stream)

@@ -1,4 +1,4 @@
-"""A repeated launch takes a shortcut, which must do just what the general path would."""
+"""A repeated launch takes the fast path, which must do just what the general path would."""
 
 import collections
 import ctypes
@@ -52,7 +52,7 @@ def numbers(count=8, dtype=np.float32):
     return nv.to_device(np.arange(count, dtype=dtype))
 
 
-def test_other_arrays_sizes_and_numbers_take_the_shortcut(watch):
+def test_other_arrays_sizes_and_numbers_take_the_fast_path(watch):
     kernel = nv.kernel(add)
     for size in range(2, 9):
         y = nv.zeros(size, nv.f32)
@@ -123,8 +123,8 @@ def test_it_packs_what_the_general_path_packs(pool, first, second, real, small, 
     configured = kernel[3, 32]
     geometry = nv.runtime.launch.geometry_of(3, 32, None, 0)
     quick = outcome(configured, args, {"last": large})
-    assert quick == outcome(kernel._launch_anew, (geometry, None, *args), {"last": large})
-    assert kernel._shortcuts.first or isinstance(quick, str) or not memory[first].size
+    assert quick == outcome(kernel._launch, ((geometry, None), args, {"last": large}), {})
+    assert kernel._cache.entries or isinstance(quick, str) or not memory[first].size
 
 
 def test_overlap_is_looked_at_in_each_call(watch):
@@ -141,6 +141,34 @@ def test_overlap_is_looked_at_in_each_call(watch):
         write_then_read[1, 1](x, x[:4], out)
         assert out.numpy()[0] == 5
     assert watch.general == 2
+
+
+@pytest.mark.parametrize("count", [2, 9])
+def test_overlapping_arrays_each_keep_their_own_address(watch, count):
+    @nv.kernel
+    def mark(*arrays):
+        for number, array in enumerate(arrays):
+            array[0] += 1 << number
+
+    for step in [0, 1, 2, 20] * 2:
+        x, expected = nv.zeros(1024, nv.i32), np.zeros(1024, np.int32)
+        mark[1, 1](*(x[4 * step * at :][:80] for at in range(count)))
+        np.add.at(expected, 4 * step * np.arange(count), 1 << np.arange(count))
+        assert_array_equal(x, expected)
+    assert watch.general == 2
+
+
+def test_a_number_that_does_not_fit_is_refused_after_one_that_did():
+    @nv.kernel
+    def kernel(out, small: nv.u8):
+        out[0] = small
+
+    out = nv.zeros(1, nv.i32)
+    for refused in 256, -1:
+        kernel[1, 1](out, 255)
+        with pytest.raises(nv.ArgumentError, match="does not fit"):
+            kernel[1, 1](out, refused)
+        assert out.numpy()[0] == 255
 
 
 def test_alignment_and_strides_are_looked_at_in_each_call(watch):
@@ -197,6 +225,27 @@ def test_what_the_kernel_read_is_checked_in_each_call(watch, monkeypatch):
         result()
 
 
+@pytest.mark.parametrize("earlier_launches", [0, 2])
+def test_a_host_program_checks_what_a_configured_kernel_read(earlier_launches):
+    value, out = 0, nv.zeros(1, nv.i32)
+
+    @nv.kernel
+    def kernel(out):
+        out[0] = value
+
+    for _ in range(earlier_launches):
+        kernel[1, 1](out)
+    configured = kernel[1, 1]
+
+    @nv.host
+    def program(out):
+        configured(out)
+
+    for value in range(4):
+        program(out)
+        assert out.numpy()[0] == value
+
+
 def test_constants_that_python_finds_equal_stay_apart(watch):
     @nv.kernel
     def measure(out, value: nv.Const):
@@ -211,7 +260,7 @@ def test_constants_that_python_finds_equal_stay_apart(watch):
     assert (out.numpy()[0], watch.general) == (len("[1, 2]"), 8)
 
 
-def test_each_form_of_call_gets_its_own(watch):
+def test_each_pattern_of_arguments_gets_its_own_binder(watch):
     @nv.kernel
     def kernel(out, tens=1, *, ones=2, function=None):
         out[0] = (function or nv.f32)(10 * tens + ones)

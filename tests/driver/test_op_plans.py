@@ -169,7 +169,7 @@ def test_a_plan_holds_the_tuned_choice_and_not_the_trials(driver, tmp_path):
 
 
 @on_stand_in()
-def test_plans_and_shortcuts_tell_autograd(driver):
+def test_the_fast_path_tells_autograd(driver):
     pytest.importorskip("torch")
     torch = pytorch_on_the_stand_in()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,19 +29,14 @@ def hold():
 class Guards:
     def __init__(self, captured: CapturedState) -> None:
         self._contents = [(holder, holder.read()) for holder in captured.guarded()]
-        #: Every launch calls this.
-        self.hold: Callable[[], bool] = self._hold_at_first
-
-    def _hold_at_first(self) -> bool:
-        self.hold = self._compile()
-        return self.hold()
 
     def _compare(self) -> bool:
         """The slow path, by equality: a name may be bound to a new but equal object."""
         return all(holder.holds(contents) for holder, contents in self._contents)
 
-    def _compile(self) -> Callable[[], bool]:
-        """The fast path: one generated expression of `is` tests, at a third of a loop's cost."""
+    @functools.cached_property
+    def hold(self) -> Callable[[], bool]:
+        """Every launch calls this: one generated expression of `is` tests, quicker than a loop."""
         objects: dict[str, Any] = {}
 
         def named(value: Any) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from nvdsl.device import TENSOR_MAP_BYTES, Device, LaunchShape, TensorMapFields
 from nvdsl.errors import ArgumentError, Error, KernelError, Place
 from nvdsl.runtime import printing
-from nvdsl.runtime.tensor_maps import encoder
+from nvdsl.runtime.tensor_maps import encoded_maps
 
 #: Further chains share a stream. That is always right, as program order respects every token.
 MAX_SIDE_STREAMS = 16
@@ -131,7 +131,7 @@ class Runtime:
     ) -> None:
         sizes, strides, box = map(tuple, (ctypes.c_int64 * rank * 3).from_address(axes))
         fields = TensorMapFields(data_type, address, sizes, strides[1:], box, (1,) * rank, *modes)
-        ctypes.memmove(out, encoder(self._device, fields)(address), TENSOR_MAP_BYTES)
+        ctypes.memmove(out, encoded_maps(self._device, fields).at(address), TENSOR_MAP_BYTES)
 
     def launch(self, kernel: int, *arguments: int) -> None:
         gx, gy, gz, bx, by, bz, cx, cy, cz, shared_bytes, parameters, stream = arguments

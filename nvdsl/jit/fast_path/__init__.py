@@ -1,12 +1,13 @@
-"""Repeating a launch, or all the launches of an op, on device arrays at little cost.
+"""The launch fast path: repeating a kernel's launch, or all of an op's, on device arrays.
 
-What the general path did for a call is kept as a plan, under the call's constants and its arrays'
-layouts. A later call with those fills in its own addresses, whether they are new or not. Whatever
-is in any way unusual is left to the general path, which alone decides what a kernel is specialised
-on, and words every refusal.
+A generated binder turns a call into a cache key: its constants and its arrays' layouts. The cache
+holds a plan of what the general path launched for that key, into which the binder packs this call's
+addresses and numbers. All else goes to the general path, which alone decides what a kernel is
+specialised on, and reports every error.
 """
 
-from nvdsl.jit.fast_path.kernels import Shortcuts
+from nvdsl.jit.fast_path.cache import Config
+from nvdsl.jit.fast_path.kernels import KernelCache
 from nvdsl.jit.fast_path.ops import planned
 
-__all__ = ["Shortcuts", "planned"]
+__all__ = ["Config", "KernelCache", "planned"]

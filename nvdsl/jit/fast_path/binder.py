@@ -1,278 +1,309 @@
-"""Reading one form of call, written out as straight-line Python.
+"""The binder: straight-line Python for the calls that have the same argument types and keywords.
 
-The form is the arguments' types, and which of them go by keyword. A loop over the arguments, with
-a call for each, would take twice as long.
+A loop over the arguments, with a call for each, would take twice as long.
 """
 
 from __future__ import annotations
 
-import itertools
+import functools
+import inspect
 import sys
 import textwrap
-import threading
-from collections.abc import Callable, Iterable, Sequence
-from types import FunctionType
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from nvdsl import config
 from nvdsl.errors import Error
 from nvdsl.frontend.diagnosis import for_the_caller
-from nvdsl.frontend.functions import Func
 from nvdsl.ir import trace
 from nvdsl.jit.dynamo import hidden_from_dynamo
-from nvdsl.jit.fast_path.constants import constant_token
-from nvdsl.language.core.types import as_dtype
+from nvdsl.jit.fast_path import overlap
+from nvdsl.jit.fast_path.constants import constant_key
+from nvdsl.jit.fast_path.plans import Frame, Unsupported
 from nvdsl.language.core.values import is_number
 from nvdsl.runtime.allocations import note_use, settled_queue
 from nvdsl.runtime.arrays import DeviceArray, require_view
-from nvdsl.runtime.launch import is_plain_tensor, keep
+from nvdsl.runtime.launch import is_plain_tensor
 from nvdsl.runtime.observers import current_observer
-from nvdsl.runtime.ordering import common_stream, in_order, ops_stream
-from nvdsl.runtime.spans import VECTOR_BYTES, overlapping
+from nvdsl.runtime.ordering import ops_stream
+from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.runtime.streams import stream_handle
 from nvdsl.runtime.tensor_maps import MappedArray
 from nvdsl.runtime.torch_tensors import void_history
 from nvdsl.runtime.views import ArrayView, default_stream
 from nvdsl.specialisation.annotations import COMPILE_TIME
-from nvdsl.specialisation.arguments import ALWAYS_CONSTANT, group_members, meanings_in
+from nvdsl.specialisation.arguments import Parameters, group_members, meanings_in
 
-MAX_FORMS = 64
-#: With more arrays than this, sorting their ranges is quicker than comparing each pair.
-_MOST_COMPARED = 8
+if TYPE_CHECKING:
+    from nvdsl.jit.fast_path.cache import LaunchCache
 
-_VIEW_FACTS = "{0}.shape, {0}.strides, {0}.device, {0}.writable, type({0}.owner)"
-# PyTorch's tensors change in place, so all is asked anew.
-_TENSOR_FACTS = "{0}.dtype, {0}.shape, {0}.stride(), {0}.get_device(), {0}.is_neg()"
-
-_TAKE_APART = """
-def take_apart(args, kwargs):
-{reading}
-    return ({constants}), ({constants}{facts}), ({arrays}), ({numbers})
-
-def overlap_key(known, {addresses}):
-{lookup_alone}
-    return overlap
+# The fallback runs outside the handler, so that its errors are not chained to ours.
+_TEMPLATE = """
+def call(config, {arguments}):
+    __tracebackhide__ = True
+    geometry, stream = config
+    try:
+        fallback = next_binder
+{match_types}
+        fallback, arrays = general, None
+{read_arrays}
+        if tracing() or observer() or {is_differentiated} or not ({are_plain}):
+            raise Unsupported
+        key = {constants}{layouts}
+        entry = entries.get(key) or add_entry(key, arrays := with_views({arrays}))
+        plans, {bounds} = entry
+        plan = plans.get(overlap := {overlap})
+        if not (plan and {is_current}):
+            miss = Miss(binder, ({constants}), arrays or with_views({arrays}), plans, overlap)
+            fallback = partial(on_miss, miss)
+            raise Unsupported
+        frame = plan.frames.pop() if plan.frames else Frame(plan)
+        plan.pack_into(frame.memory, 0, {addresses}{numbers}plan.constants)
+    except Exception:
+        frame = None
+    if frame is None:
+        return fallback(config, args, kwargs)
+    try:
+        new = plan.complete(frame.memory, {like}, ({addresses})) if plan.is_incomplete else ()
+        current_stream = plan.current_stream
+        if current_stream and not ({are_elsewhere}) and (
+            stream is None or stream_handle(stream, plan.device) == current_stream()
+        ):
+            key = geometry, current_stream()
+            (frame.launchers.get(key) or frame.prepare(key))()
+{note_writes}
+        elif current_stream is default_stream and (queue := settled_queue(stream, {owners})):
+            frame.launch(geometry, queue.handle)
+            note_use(queue, {owners})
+        else:
+            new = plan.launch_in_order(frame, geometry, stream, {like}, ({arrays}), new)
+    except Error as error:
+        raise for_the_caller(error) from error.__cause__
+    plan.frames.append(frame)
+    return new[0] if plan.has_result else {out}
 """
+# A PyTorch tensor's layout can change in place, so each call reads all of it.
+_TENSOR_LAYOUT = "{0}.dtype, {0}.shape, {0}.stride(), {0}.get_device()"
+_VIEW_LAYOUT = "{0}.shape, {0}.strides, {0}.device, {0}.writable, type({0}.owner)"
 
 
-class Unusual(Exception):
-    """The call has an argument that only the general path takes."""
+class Miss(NamedTuple):
+    """A call that has no plan, as its binder read it."""
 
-
-class Code(str):
-    """An expression, where a value could also stand."""
+    binder: Binder
+    constants: tuple[Hashable, ...]
+    arrays: list[ArrayView | MappedArray]
+    #: The plan belongs at `plans[overlap]`.
+    plans: dict[Hashable, Any]
+    overlap: Hashable
 
 
 class _Array(NamedTuple):
-    """The names of what the code holds of an array. One of `tensor` and `view` is empty."""
+    """The variables that hold an array argument. PyTorch's tensors have no `view`."""
 
-    whole: str
+    name: str
     address: str
-    tensor: str
-    view: str
-    is_map: bool
+    view: str = ""
+    is_map: bool = False
+    #: Whether autograd may follow it.
+    may_be_torch: bool = True
 
 
-def overlaps(reaches: Sequence[int], *addresses: int) -> tuple[Any, ...]:
-    """Which arrays overlap, and how far apart they start."""
-    ranges = [(at + reaches[2 * i], at + reaches[2 * i + 1]) for i, at in enumerate(addresses)]
-    groups = [group for group in overlapping(ranges) if len(group) > 1]
-    return tuple(
-        (i, first, addresses[i] - addresses[first]) for first, *rest in groups for i in rest
-    )
+class Binder:
+    """Made from one call, whose types and keywords the generated `call` then matches."""
 
-
-#: By the code that is written out.
-_CALLED: tuple[Any, ...] = (
-    *(Error, Unusual, constant_token, default_stream, for_the_caller, group_members, in_order),
-    *(note_use, overlaps, require_view, settled_queue, stream_handle, void_history),
-)
-
-
-def _overlaps_written_out(arrays: Sequence[_Array]) -> str:
-    """An expression that tells as much as `overlaps`."""
-    if len(arrays) > _MOST_COMPARED:
-        return f"overlaps(known[2:], {listed(array.address for array in arrays)})"
-    tests, distances = [], []
-    for first, second in itertools.combinations(arrays, 2):
-        a, b = first.address, second.address
-        # A tensor starts at its first element, as it has no negative strides.
-        tests.append(
-            f"({a} - {b} < {b}_high if {a} > {b} else {b} - {a} < {a}_high)"
-            if first.tensor and second.tensor
-            else f"{b}_low - {a}_high < {a} - {b} < {b}_high - {a}_low"
-        )
-        distances.append(f"{a} - {b} if {tests[-1]} else None")
-    return f"({listed(distances)}) if {' or '.join(tests) or False} else None"
-
-
-def listed(expressions: Iterable[str]) -> str:
-    return "".join(f"{expression}, " for expression in expressions)
-
-
-class Form:
-    """A subclass gives the text of a function `call`, around the parts that `_parts` lists."""
-
-    #: Gives the key of the constants alone, the key of `layouts`, the arrays and the run-time
-    #: numbers. It raises at a call of another form.
-    take_apart: Callable[[Sequence[Any], dict[str, Any]], Any]
     call: Callable[..., Any]
 
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        #: For the calls that differ only in their addresses and run-time numbers: their plans by
-        #: `overlaps`, what `common_stream` gave, and the reach of each array in turn.
-        self.layouts: dict[Any, Any] = {}
-        self._namespace: dict[str, Any] = {
-            **{each.__name__: each for each in _CALLED},
-            "layouts": self.layouts,
-            "observer": current_observer,
-            "ops_stream": ops_stream,
-            "setting": config.raw,
-            "tracing": trace._current.get,
-        }
-        self._constants = [f"setting({name!r})" for name in config.LAUNCH_VARIABLES]
-        self._facts: list[str] = []
-        self._numbers: list[str] = []
-        self._arrays: list[_Array] = []
+    def __init__(
+        self, cache: LaunchCache, parameters: Parameters, args: Sequence[Any], kwargs: Any
+    ) -> None:
+        self._is_op = cache.is_op
+        self._globals: dict[str, Any] = {}
+        self._matches: list[str] = []
         self._reads: list[str] = []
-        self._args = [Code(f"arg{position}") for position in range(len(args))]
-        self._kwargs = {key: Code(f"keyword{position}") for position, key in enumerate(kwargs)}
-        self._checks = [f"({listed(self._args)}) = args"]
-        self._require("len(kwargs)", "!=", len(kwargs))
-        self._checks += [f"{name} = kwargs[{key!r}]" for key, name in self._kwargs.items()]
-
-    def pass_others_to(self, call: Callable[..., Any]) -> None:
-        self._namespace["otherwise"] = call
-
-    def plans_for(self, key: Any, views: Sequence[ArrayView]) -> tuple[dict[Any, Any], Any]:
-        """The table that holds the plan for a call with these arrays, and its key there."""
-        if any(view.device is None or not view.reach[1] for view in views):
-            raise Unusual
-        if (known := self.layouts.get(key)) is None:
-            reaches = (end for view in views for end in view.reach)
-            known = keep(self.layouts, key, ({}, common_stream(views), *reaches))
-        return known[0], self._namespace["overlap_key"](known, *[view.address for view in views])
-
-    def _define(self, template: str, **parts: str) -> None:
+        self._constants = [str(len(cache.binders)), *([] if cache.is_op else ["geometry.kind"])]
+        self._constants += [f"setting({name!r})" for name in config.LAUNCH_VARIABLES]
+        self._layouts: list[str] = []
+        self._arrays: list[_Array] = []
+        self._numbers: list[str] = []
+        #: The type of each run-time number, and the parameter that each array belongs to.
+        self.number_types: list[type] = []
+        self.array_parameters: list[str] = []
+        #: An op's traces capture state that may change only if it is passed the caller's code.
+        self.is_guarded = not cache.is_op
+        self._add_call(parameters, args, kwargs)
         if not self._arrays:
-            raise Unusual
-        source = (_TAKE_APART + template).format(**self._parts(), **parts)
-        # The name puts it among nvdsl's own files, so that errors are placed at its caller.
-        exec(compile(source, f"{__file__} (written out)", "exec"), self._namespace)
-        self.take_apart = self._namespace["take_apart"]
-        self.call = hidden_from_dynamo(self._namespace["call"])
+            raise Unsupported
+        self._generate(cache)
 
-    def _parts(self) -> dict[str, str]:
-        addresses = [array.address for array in self._arrays]
-        reading = [*self._checks, *self._reads]
-        shifts = listed(f"{address} & {VECTOR_BYTES - 1}" for address in addresses)
-        alignments = f"({' | '.join(addresses)}) & {VECTOR_BYTES - 1} and ({shifts})"
-        lookup = [
-            f"if not ({' and '.join(addresses)}): raise Unusual",
-            f"plans, ask, {listed(f'{a}_low, {a}_high' for a in addresses)} = known",
-            f"overlap = {_overlaps_written_out(self._arrays)}",
-        ]
-        elsewhere = " or ".join(f"{a.view}.owner.is_elsewhere" for a in self._arrays if a.view)
-        is_unsettled = f"ask is default_stream and (ops_stream() or {elsewhere})"
-        return {
-            "reading": indented(reading, 1),
-            "reading_in_try": indented(reading, 2),
-            "constants": listed(self._constants),
-            "facts": listed([*self._facts, alignments]),
-            "lookup": indented([*lookup, "plan = plans[overlap]"], 2),
-            "lookup_alone": indented(lookup, 1),
-            "owners": listed(f"{a.view}.owner" for a in self._arrays if a.view),
-            "arrays": listed(array.whole for array in self._arrays),
-            "addresses": listed(addresses),
-            "numbers": listed(self._numbers),
-            "views": listed(a.view or f"require_view({a.tensor})" for a in self._arrays),
-            "needs_no_ordering": f"ask and not ({is_unsettled})" if elsewhere else "ask",
-        }
+    def chain_to(self, call: Callable[..., Any]) -> None:
+        """Sets what takes the calls of other types."""
+        self._globals["next_binder"] = call
 
-    def _note_write(self, array: _Array) -> list[str]:
-        """`ArrayView.note_write`, with no view made for it."""
-        if array.view:
-            return [f"{array.view}.note_write()"]
-        # What the public `increment_version` calls, at half its cost.
-        torch, tensor = sys.modules["torch"], array.tensor
-        forward_mode = f"{self._named(torch.autograd.forward_ad)}._current_level >= 0"
-        return [
-            f"{self._named(torch._C._increment_version)}(({tensor},))",
-            f"if {tensor}.requires_grad or {forward_mode}: void_history({tensor})",
-        ]
+    def _add_call(self, parameters: Parameters, args: Sequence[Any], kwargs: Any) -> None:
+        positional = [(f"arg{at}", value) for at, value in enumerate(args)]
+        keywords = {key: (f"keyword{at}", kwargs[key]) for at, key in enumerate(kwargs)}
+        self._matches.append(f"({_listed(name for name, _ in positional)}) = args")
+        self._matches.append(f"if len(kwargs) != {len(kwargs)}: raise Unsupported")
+        self._matches += [f"{name} = kwargs[{key!r}]" for key, (name, _) in keywords.items()]
+        self._out = keywords["out"][0] if self._is_op and "out" in keywords else None
+        given = parameters.signature.bind(*positional, **keywords).arguments
+        listed = parameters.signature.parameters.values()
+        for parameter, meaning in zip(listed, parameters.meanings, strict=True):
+            for name, value in self._given_for(parameter, given.get(parameter.name), kwargs):
+                self._add(name, value, meaning)
+            self.array_parameters += [
+                parameter.name for _ in self._arrays[len(self.array_parameters) :]
+            ]
+
+    def _given_for(self, parameter: inspect.Parameter, given: Any, kwargs: Any) -> Iterable[Any]:
+        """The variable and the value of each argument that a parameter takes."""
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            return given or ()
+        if parameter.kind is parameter.VAR_KEYWORD:
+            # A kernel can see their order.
+            self._require("tuple(kwargs)", "!=", tuple(kwargs))
+            return (given or {}).values()  # type: ignore[no-any-return]
+        if given is None:
+            return [] if self._is_op else [(self._named(parameter.default), parameter.default)]
+        return [given]
+
+    def _add(self, name: str, value: Any, meaning: Any) -> None:
+        """Follows `Arguments._add`, so that arrays and numbers come in the same order."""
+        if meaning is COMPILE_TIME:
+            self._constants.append(f"{name} if type({name}) is int else constant_key({name})")
+            return
+        self._require(f"type({name})", "is not", type(value))
+        if is_number(value):
+            self._add_number(name, type(value))
+        elif is_plain_tensor(value):
+            self._arrays.append(_Array(name, f"{name}_at"))
+            self._reads.append(f"{name}_at = {name}.data_ptr()")
+            self._layouts.append(_TENSOR_LAYOUT.format(name))
+        elif get_view := _view_getter(type(value)):
+            view, is_map = f"{name}_view", isinstance(value, MappedArray)
+            self._arrays.append(
+                _Array(name, f"{name}_at", view, is_map, type(value) is not DeviceArray)
+            )
+            self._reads += [f"{view} = {get_view.format(name)}", f"{name}_at = {view}.address"]
+            self._layouts.append(_VIEW_LAYOUT.format(view))
+            self._layouts.append(f"{name}._layout" if is_map else f"{view}.dtype")
+        elif isinstance(value, tuple | list):
+            self._require(f"len({name})", "!=", len(value))
+            self._add_members(name, name, enumerate(value), value)
+        elif not callable(value) and (members := group_members(value)) is not None:
+            self._require(f"tuple({name}_all := group_members({name}))", "!=", tuple(members))
+            self._add_members(name, f"{name}_all", members.items(), value)
+        elif value is not None:
+            self.is_guarded |= callable(value)
+            self._constants.append(f"constant_key({name})")
+
+    def _add_members(self, name: str, container: str, members: Iterable[Any], group: Any) -> None:
+        meanings = meanings_in(type(group))
+        for at, (key, value) in enumerate(members):
+            self._matches.append(f"{name}_{at} = {container}[{self._named(key)}]")
+            field = group._fields[at] if hasattr(group, "_fields") else key
+            self._add(f"{name}_{at}", value, meanings.get(field))
+
+    def _add_number(self, name: str, kind: type) -> None:
+        if not (kind in (bool, int, float) or issubclass(kind, np.generic)):
+            raise Unsupported
+        value = f"{name}.tobytes()" if issubclass(kind, np.generic) else name
+        if self._is_op:
+            # An op may compute with it on the host. 0.0 and -0.0 are equal, and their text is not.
+            self._constants.append(f"{value} or repr({name})")
+        else:
+            self._numbers.append(value)
+            self.number_types.append(kind)
 
     def _named(self, value: Any) -> str:
-        self._namespace[name := f"known{len(self._namespace)}"] = value
+        self._globals[name := f"global{len(self._globals)}"] = value
         return name
 
     def _require(self, expression: str, differs: str, expected: Any) -> None:
-        self._checks.append(f"if {expression} {differs} {self._named(expected)}: raise Unusual")
+        self._matches.append(
+            f"if {expression} {differs} {self._named(expected)}: raise Unsupported"
+        )
 
-    def _take(
-        self, stem: str, spelled: Iterable[str], values: Iterable[Any], meanings: Iterable[Any]
-    ) -> None:
-        parts = zip(spelled, values, meanings, strict=True)
-        for position, (name, value, meaning) in enumerate(parts):
-            if not isinstance(name, Code):
-                self._checks.append(f"{stem}_{position} = {name}")
-                name = f"{stem}_{position}"
-            if meaning is COMPILE_TIME:
-                self._constants.append(f"{name} if type({name}) is int else constant_token({name})")
-            else:
-                self._require(f"type({name})", "is not", type(value))
-                self._add(name, value, meaning)
+    def _generate(self, cache: LaunchCache) -> None:
+        arrays, low_bits = self._arrays, VECTOR_BYTES - 1
+        addresses = [array.address for array in arrays]
+        owners = [f"{array.view}.owner" for array in arrays if array.view]
+        misalignments = _listed(f"{address} & {low_bits}" for address in addresses)
+        alignment = f"({' | '.join(addresses)}) & {low_bits} and ({misalignments})"
+        elsewhere = " or ".join(["ops_stream()", *(f"{owner}.is_elsewhere" for owner in owners)])
+        unnegated = [f"not {array.name}.is_neg()" for array in arrays if not array.view]
+        bounds, overlap_key = overlap.key_source(addresses)
+        # The user calls a kernel's first binder itself, with no frame between.
+        is_entry = not (cache.is_op or cache.binders)
+        source = _TEMPLATE.format(
+            arguments="/, *args, **kwargs" if is_entry else "args, kwargs",
+            match_types=_indented(self._matches, 2),
+            read_arrays=_indented(self._reads, 2),
+            is_differentiated=self._is_differentiated() if self._is_op else False,
+            are_plain=" and ".join([*addresses, *unnegated]),
+            constants=_listed(self._constants),
+            layouts=_listed([*self._layouts, alignment]),
+            bounds=_listed(bounds),
+            arrays=_listed(a.name if a.is_map else a.view or a.name for a in arrays),
+            overlap=overlap_key,
+            addresses=_listed(addresses),
+            numbers=_listed(self._numbers),
+            is_current="plan.is_current()" if self.is_guarded else True,
+            like=arrays[0].name,
+            out=self._out,
+            owners=_listed(owners),
+            are_elsewhere=bool(owners) and f"current_stream is default_stream and ({elsewhere})",
+            note_writes=_indented(self._note_writes(), 3),
+        )
+        self._globals |= _GLOBALS | {
+            "binder": self,
+            "entries": cache.entries,
+            "add_entry": cache.add_entry,
+            "on_miss": cache.on_miss,
+            "general": cache.general,
+        }
+        # The file's name is one of nvdsl's own, so that errors are placed at the caller.
+        exec(compile(source, f"{__file__} (generated)", "exec"), self._globals)
+        self.call = hidden_from_dynamo(self._globals["call"])
 
-    def _add(self, name: str, value: Any, meaning: Any) -> None:
-        if type(value) in (bool, int, float):
-            self._add_number(name, is_bytes=False)
-        elif is_number(value):
-            if not isinstance(value, np.generic) or meaning not in (None, as_dtype(value.dtype)):
-                raise Unusual
-            self._add_number(f"{name}.tobytes()", is_bytes=True)
-        elif is_plain_tensor(value):
-            self._arrays.append(_Array(name, f"{name}_at", name, "", False))
-            self._reads.append(f"{name}_at = {name}.data_ptr()")
-            self._facts.append(_TENSOR_FACTS.format(name))
-        elif isinstance(value, np.ndarray):
-            raise Unusual
-        elif reading := _view_reading(type(value)):
-            view, is_map = f"{name}_view", isinstance(value, MappedArray)
-            self._arrays.append(_Array(name if is_map else view, f"{name}_at", "", view, is_map))
-            self._reads += [f"{view} = {reading.format(name)}", f"{name}_at = {view}.address"]
-            self._facts += [
-                _VIEW_FACTS.format(view),
-                f"{name}._layout" if is_map else f"{view}.dtype",
-            ]
-        elif value is not None:
-            self._add_other(name, value)
+    def _is_differentiated(self) -> str:
+        """Whether autograd may want an op's gradient."""
+        terms = [
+            f"{array.view}.is_differentiated"
+            for array in self._arrays
+            if array.view and array.may_be_torch
+        ]
+        if wanted := [f"{array.name}.requires_grad" for array in self._arrays if not array.view]:
+            is_enabled = self._named(sys.modules["torch"].is_grad_enabled)
+            terms += [f"({' or '.join(wanted)}) and {is_enabled}()", self._in_forward_mode()]
+        return " or ".join(terms) or "False"
 
-    def _add_number(self, expression: str, is_bytes: bool) -> None:
-        self._numbers.append(expression)
+    def _in_forward_mode(self) -> str:
+        return f"{self._named(sys.modules['torch'].autograd.forward_ad)}._current_level >= 0"
 
-    def _add_other(self, name: str, value: Any) -> None:
-        if isinstance(value, (*ALWAYS_CONSTANT, FunctionType, Func, type)):
-            self._constants.append(f"constant_token({name})")
-        elif (members := group_members(value)) is None or callable(value):
-            raise Unusual
-        elif isinstance(value, tuple):
-            self._add_sequence(name, value, map(meanings_in(type(value)).get, members))
-        else:
-            self._require(f"tuple({name} := group_members({name}))", "!=", tuple(members))
-            spelled = [f"{name}[{self._named(key)}]" for key in members]
-            self._take(name, spelled, members.values(), map(meanings_in(type(value)).get, members))
-
-    def _add_sequence(self, name: str, values: Sequence[Any], meanings: Iterable[Any]) -> None:
-        self._require(f"len({name})", "!=", len(values))
-        self._take(name, [f"{name}[{at}]" for at in range(len(values))], values, meanings)
+    def _note_writes(self) -> Iterable[str]:
+        """`ArrayView.note_write` for each written array, with no view made of a tensor."""
+        yield f"{_listed(f'{array.name}_written' for array in self._arrays)} = plan.writes"
+        for array in self._arrays:
+            name, is_written = array.name, f"{array.name}_written"
+            if not array.view:
+                # What the public `increment_version` calls, at half its cost.
+                increment = self._named(sys.modules["torch"]._C._increment_version)
+                yield f"if {is_written}: {increment}(({name},))"
+                if not self._is_op:
+                    has_history = f"{name}.requires_grad or {self._in_forward_mode()}"
+                    yield f"if {is_written} and ({has_history}): void_history({name})"
+            elif array.may_be_torch:
+                yield f"if {is_written}: {array.view}.note_write()"
 
 
-def indented(lines: Iterable[str], depth: int) -> str:
-    return textwrap.indent("\n".join(lines), "    " * depth)
-
-
-def _view_reading(kind: type) -> str | None:
+def _view_getter(kind: type) -> str | None:
+    """For a type of array, the expression that gives its view."""
+    if issubclass(kind, np.ndarray):
+        raise Unsupported
     if issubclass(kind, MappedArray):
         return "{}._source"
     if issubclass(kind, ArrayView):
@@ -283,37 +314,26 @@ def _view_reading(kind: type) -> str | None:
     return "require_view({})" if is_foreign else None
 
 
-F = TypeVar("F", bound=Form)
-_adding = threading.Lock()
+def with_views(*arrays: Any) -> list[ArrayView | MappedArray]:
+    return [each if isinstance(each, MappedArray) else require_view(each) for each in arrays]
 
 
-class Chain(Generic[F]):
-    """A call that one form does not take goes to the next, and from the last to `general`."""
+def _listed(expressions: Iterable[str]) -> str:
+    return "".join(f"{expression}, " for expression in expressions)
 
-    def __init__(self, general: Callable[..., Any]) -> None:
-        self._general = general
-        self._forms: list[F] = []
-        #: Where calls start, once there is a form.
-        self.first: Callable[..., Any] | None = None
 
-    def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[F, Any] | None:
-        """The form of a call, and what its `take_apart` gives."""
-        for form in self._forms:
-            try:
-                return form, form.take_apart(args, kwargs)
-            except Exception:
-                continue
-        return None
+def _indented(lines: Iterable[str], depth: int) -> str:
+    return textwrap.indent("\n".join(lines), "    " * depth)
 
-    def add(self, make: Callable[[], F], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if len(self._forms) >= MAX_FORMS:
-            raise Unusual
-        form = make()
-        parts = form.take_apart(args, kwargs)
-        form.pass_others_to(self._general)
-        with _adding:
-            if self._forms:
-                self._forms[-1].pass_others_to(form.call)
-            self._forms.append(form)
-            self.first = self._forms[0].call
-        return form, parts
+
+_CALLED: tuple[Any, ...] = (
+    *(Error, Frame, Miss, Unsupported, constant_key, default_stream, for_the_caller),
+    *(functools.partial, group_members, note_use, overlap.sorted_key, require_view, settled_queue),
+    *(stream_handle, void_history, with_views),
+)
+_GLOBALS = {each.__name__: each for each in _CALLED} | {
+    "observer": current_observer,
+    "ops_stream": ops_stream,
+    "setting": config.raw,
+    "tracing": trace._current.get,
+}

@@ -1,7 +1,4 @@
-"""The general path's verdict on a constant, asked for once and kept as a token.
-
-A token is a number that is never used for anything else, and so is quick to hash and compare.
-"""
+"""Constants in a cache key. Each is interned as a number, which is quick to hash and compare."""
 
 from __future__ import annotations
 
@@ -14,14 +11,10 @@ from nvdsl.language.core.pytrees import named_children
 from nvdsl.runtime.launch import keep
 from nvdsl.specialisation.specs import Constant
 
-_new_tokens = itertools.count(1)
-_tokens: dict[Hashable, int] = {}
-_frozen_constants: dict[int, tuple[Hashable, Any]] = {}
-
-
-def _token(meaning: Hashable) -> int:
-    token: int = _tokens.get(meaning) or keep(_tokens, meaning, next(_new_tokens))
-    return token
+_unused_numbers = itertools.count(1)
+_numbers: dict[Constant, int] = {}
+#: By id, the key of each immutable constant, with the object to keep that id from being reused.
+_frozen: dict[int, tuple[Hashable, Any]] = {}
 
 
 def _is_frozen(value: Any) -> bool:
@@ -33,13 +26,12 @@ def _is_frozen(value: Any) -> bool:
     return not isinstance(value, list | dict | set | slice)
 
 
-def constant_token(value: Any) -> Hashable:
-    """It comes in a tuple, since a `Const` int stands for itself."""
-    if known := _frozen_constants.get(id(value)):
-        token: Hashable = known[0]
-        return token
-    token = (_token(Constant(value, "the argument")),)
+def constant_key(value: Any) -> Hashable:
+    """The same for constants that share a trace. It is a tuple, as an int is its own key."""
+    if known := _frozen.get(id(value)):
+        return known[0]
+    constant = Constant(value, "the argument")
+    key = (_numbers.get(constant) or keep(_numbers, constant, next(_unused_numbers)),)
     if _is_frozen(value):
-        # Holding the value keeps its id from being used again.
-        keep(_frozen_constants, id(value), (token, value))
-    return token
+        keep(_frozen, id(value), (key, value))
+    return key

@@ -1,106 +1,126 @@
-"""The shortcut of a whole op: finding a call's plan, and telling autograd of the call."""
+"""Planning an op's allocations and launches, and telling autograd of the call."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-import struct
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from nvdsl.errors import Error
-from nvdsl.ir.trace import tracing
 from nvdsl.jit.dynamo import hidden_from_dynamo
-from nvdsl.jit.fast_path.binder import Chain, Form, Unusual, indented
-from nvdsl.jit.fast_path.plans import Plan, Recorder
+from nvdsl.jit.fast_path.binder import Miss
+from nvdsl.jit.fast_path.cache import Config, LaunchCache, Recorder
+from nvdsl.jit.fast_path.plans import Plan, Unsupported, view_in
 from nvdsl.runtime import torch_tensors
-from nvdsl.runtime.arrays import require_view, view_of
+from nvdsl.runtime.arrays import view_of
 from nvdsl.runtime.frameworks import is_torch
 from nvdsl.runtime.launch import keep
-from nvdsl.runtime.observers import current_observer, observed_by
-from nvdsl.runtime.ordering import on_stream_of
+from nvdsl.runtime.observers import observed_by
+from nvdsl.runtime.ordering import common_stream, on_stream_of
+from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.runtime.torch_tensors import TorchView
 from nvdsl.runtime.views import ArrayView
+from nvdsl.specialisation.arguments import Parameters
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_CALL = """
-def call(args, kwargs):
-    try:
-{reading_in_try}
-        known = layouts[{constants}{facts}]
-{lookup}
-        if observer() or {is_differentiated}: raise Unusual
-        for guards in plan.guards:
-            if not guards.hold(): raise Unusual
-    except Exception:
-        plan = None
-    if plan is None:
+#: The driver's own unit. A kernel may touch a whole vector at an array's end.
+_ALLOCATION_BYTES = 256
+# What stands in the place of a plan that is not made yet, or that cannot be.
+_SEEN_ONCE, _NO_PLAN = None, False
+_NO_CONFIG = None, None
+
+
+def planned(function: F) -> F:
+    """For an op that allocates with `empty_like` of its first argument, and launches kernels.
+
+    What it does may depend on its arrays only by their layouts, their alignment to 16 bytes and
+    their overlaps. It writes no argument but the keyword `out`, which it then returns. It has no
+    gradient.
+    """
+    cache = _OpCache(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        return otherwise(args, kwargs)
-    try:
-        if not (plan.needs_no_ordering and {needs_no_ordering}):
-            return plan.run_in_order({like}, {out}, ({views}))
-        result = plan.run(ask(), {like}, {addresses})
-{note_write}
-        return {result}
-    except Error as error:
-        raise for_the_caller(error) from error.__cause__
-"""
+        return cache.call(_NO_CONFIG, args, kwargs)
+
+    return cast(F, hidden_from_dynamo(call))
 
 
-class _OpForm(Form):
-    """All that is not an array is a constant, numbers too."""
+class _OpCache(LaunchCache):
+    is_op = True
 
-    def __init__(
-        self, signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> None:
-        super().__init__(args, kwargs)
-        #: Whether a constant is the caller's own code, which may read what changes.
-        self.is_guarded = False
-        #: The keys of the calls so far.
-        self.seen: dict[Any, None] = {}
-        spelled = signature.bind(*self._args, **self._kwargs).arguments
-        values = signature.bind(*args, **kwargs).arguments
-        starts = {}
-        for name, value in values.items():
-            starts[name] = len(self._arrays)
-            self._take(name, [spelled[name]], [value], [None])
-        has_out = values.get("out") is not None
-        self._define(
-            _CALL,
-            like=next(iter(spelled.values())),
-            out=spelled["out"] if has_out else "None",
-            result=spelled["out"] if has_out else "result",
-            note_write=indented(
-                self._note_write(self._arrays[starts["out"]]) if has_out else [], 2
-            ),
-            is_differentiated=self._is_differentiated(),
-        )
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(self._run, functools.cache(lambda: Parameters(function)))
+        self._function, self._name = function, f"nvdsl.ops.{function.__name__}"
 
-    def _is_differentiated(self) -> str:
-        wants = [f"{array.tensor}.requires_grad" for array in self._arrays if array.tensor]
-        views = [f"{array.view}.is_differentiated" for array in self._arrays if array.view]
-        if wants:
-            torch = sys.modules["torch"]
-            views += [
-                f"({' or '.join(wants)}) and {self._named(torch.is_grad_enabled)}()",
-                f"{self._named(torch.autograd.forward_ad)}._current_level >= 0",
-            ]
-        return " or ".join(views)
+    def _run(self, config: Config, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        leaves = list(_leaves([*args, *kwargs.values()]))
+        tensors = _tensors_in(leaves)
+        if inputs := tensors and torch_tensors.differentiated(tensors, self._name):
+            out = next(iter(_tensors_in([kwargs.get("out")])), None)
+            run = functools.partial(self.call, config, args, kwargs)
+            return torch_tensors.without_gradient(self._name, run, inputs, out)
+        # Temporaries that are like a tensor name their stream themselves.
+        with on_stream_of([] if args and is_torch(args[0]) else _views_in(leaves)):
+            return self._function(*args, **kwargs)
 
-    def _add_number(self, expression: str, is_bytes: bool) -> None:
-        # 0.0 and -0.0 are equal.
-        self._constants.append(expression if is_bytes else f"{expression} or repr({expression})")
+    def on_miss(self, miss: Miss, config: Config, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        # Planning costs as much as several calls, so it waits for the key to come again.
+        if miss.overlap not in miss.plans:
+            keep(miss.plans, miss.overlap, _SEEN_ONCE)
+        elif miss.plans.get(miss.overlap) is not _NO_PLAN:
+            with observed_by(Recorder()) as recorder:
+                result = self._run(config, args, kwargs)
+            if not recorder.is_provisional:
+                plan: Any = _NO_PLAN
+                with contextlib.suppress(Unsupported):
+                    plan = _plan(miss, recorder, result if kwargs.get("out") is None else None)
+                keep(miss.plans, miss.overlap, plan)
+            return result
+        return self._run(config, args, kwargs)
 
-    def _add_other(self, name: str, value: Any) -> None:
-        if isinstance(value, tuple | list):
-            self._add_sequence(name, value, [None] * len(value))
-        else:
-            self.is_guarded |= callable(value)
-            self._constants.append(f"constant_token({name})")
+
+def _plan(miss: Miss, recorder: Recorder, result: Any) -> Plan:
+    if not recorder.saw_only_launches:
+        raise Unsupported
+    launches, given = recorder.launches, list(map(view_in, miss.arrays))
+    used = [view for launch in launches for view in launch.views]
+    new = _new_arrays(given, used, result)
+    slots = {address: at for at, address in enumerate([*(view.address for view in given), *new])}
+    return Plan(
+        launches,
+        slots=[slots[view.address] for view in used],
+        current_stream=common_stream([*given, *used]),
+        writes=[parameter == "out" for parameter in miss.binder.array_parameters],
+        guards=[launch.build.traced.guards for launch in launches if miss.binder.is_guarded],
+        new=list(new.values()),
+        has_result=result is not None,
+    )
+
+
+def _new_arrays(
+    given: Sequence[ArrayView], used: Sequence[ArrayView], result: Any
+) -> dict[int, tuple[tuple[int, ...], np.dtype[Any]]]:
+    """By address, the shape and type of a new result, then of each temporary as plain bytes."""
+    results = [] if result is None else [view_in(result)]
+    if not {view.address for view in results} <= {view.address for view in used}:
+        raise Unsupported
+    known, sizes = {view.address for view in (*results, *given)}, dict[int, int]()
+    for view in used:
+        if view.address not in known:
+            if view.reach[0] or view.address % VECTOR_BYTES or any(map(view.overlaps, given)):
+                raise Unsupported
+            size = view.reach[1] + -view.reach[1] % _ALLOCATION_BYTES
+            sizes[view.address] = max(size, sizes.get(view.address, 0))
+    temporaries = {address: ((size,), np.dtype(np.uint8)) for address, size in sizes.items()}
+    return {view.address: (view.shape, view.dtype) for view in results} | temporaries
 
 
 def _leaves(values: Iterable[Any]) -> Iterator[Any]:
@@ -118,78 +138,3 @@ def _views_in(values: Sequence[Any]) -> list[ArrayView]:
     with contextlib.suppress(Error):
         return [view for value in values if (view := view_of(value, "an argument"))]
     return []
-
-
-class _Op(Chain[_OpForm]):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(self._call_anew)
-        self._function, self._signature = function, inspect.signature(function)
-        self._name = f"nvdsl.ops.{function.__name__}"
-        self.first = self._call_anew
-
-    def _call_anew(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        __tracebackhide__ = True
-        leaves = list(_leaves([*args, *kwargs.values()]))
-        tensors = _tensors_in(leaves)
-        if inputs := tensors and torch_tensors.differentiated(tensors, self._name):
-            out = next(iter(_tensors_in([kwargs.get("out")])), None)
-            run = functools.partial(cast(Any, self.first), args, kwargs)
-            return torch_tensors.without_gradient(self._name, run, inputs, out)
-        found = not (tracing() or current_observer()) and self._worth_planning(args, kwargs)
-        # Temporaries that are like a tensor name their stream themselves.
-        with on_stream_of([] if args and is_torch(args[0]) else _views_in(leaves)):
-            if found:
-                return self._call_and_plan(args, kwargs, *found)
-            return self._function(*args, **kwargs)
-
-    def _worth_planning(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Planning costs several calls, so it waits until the same layouts come a second time."""
-        # Whatever is wrong with the call, the op itself will say.
-        with contextlib.suppress(Exception):
-            make = functools.partial(_OpForm, self._signature, args, kwargs)
-            form, (_, key, arrays, _) = self.find(args, kwargs) or self.add(make, args, kwargs)
-            if key not in form.seen:
-                keep(form.seen, key, None)
-                return None
-            views = list(map(require_view, arrays))
-            plans, overlaps = form.plans_for(key, views)
-            known = plans.get(overlaps)
-            if known is None or (known and not all(guards.hold() for guards in known.guards)):
-                return form, views, functools.partial(keep, plans, overlaps)
-        return None
-
-    def _call_and_plan(
-        self,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        form: _OpForm,
-        views: list[ArrayView],
-        remember: Callable[[Any], Any],
-    ) -> Any:
-        with observed_by(Recorder()) as recorder:
-            result = self._function(*args, **kwargs)
-        if not recorder.is_provisional:
-            like = next(iter(self._signature.bind(*args, **kwargs).arguments.values()))
-            new = result if kwargs.get("out") is None else None
-            try:
-                remember(Plan(recorder, like, views, new, form.is_guarded))
-            except (Unusual, struct.error):
-                # Not to be tried again.
-                remember(False)
-        return result
-
-
-def planned(function: F) -> F:
-    """For an op that allocates with `empty_like` of its first argument, and launches kernels.
-
-    What it does may depend on its arrays only by their layouts, their alignment to 16 bytes and
-    their overlaps. It writes no argument but the keyword `out`. It has no gradient.
-    """
-    op = _Op(function)
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        return op.first(args, kwargs)  # type: ignore[misc]
-
-    return cast(F, hidden_from_dynamo(call))
