@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -115,7 +116,13 @@ def named_type(spelling: str) -> Any:
 
 def enum_attribute(kind: str, member: enum.Enum) -> Any:
     """For `create`, or for a type. `kind` is the attribute's name in MLIR's ODS."""
-    return ir.AttrBuilder.get(kind)(member, None)
+    return _enum_attribute(kind, member, ir.Context.current)
+
+
+# The bindings parse text to make one, and every float operation has one.
+@functools.lru_cache(maxsize=16)
+def _enum_attribute(kind: str, member: enum.Enum, context: Any) -> Any:
+    return ir.AttrBuilder.get(kind)(member, context)
 
 
 def linkage(member: enum.Enum) -> Any:
