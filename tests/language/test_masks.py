@@ -124,9 +124,10 @@ def reads_a_row_afterwards(x, i):
         (lambda x, i: x[0, i : i + 4].load(mask=nv.arange(4) < 3), 4, "needs 3 .* leaves it 2"),
         (lambda x, i: x[i, :4].load(mask=nv.arange(4) == 2), 2, "the index is 2"),
         (lambda x, i: x[0, i : i + 4].load(fill=0), -1, "counts from the end.*-1:3"),
+        (lambda x, i: x[:, i : i + 4][0].load(fill=0), -1, "counts from the end"),
+        (lambda x, i: x[0, (j := nv.u32(i)) : j + 4].load(fill=0), -1, "wrapped: it is 4294967295"),
         (reads_a_row_afterwards, 2, "the index is 2"),
     ],
-    ids=["past the end", "no such row", "before the start", "a later plain load"],
 )
 def test_an_element_that_is_on_must_be_in_range(read, i, message):
     def kernel(x, out, i):

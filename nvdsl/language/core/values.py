@@ -7,7 +7,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, overload
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeGuard, overload
 
 import numpy as np
 
@@ -281,7 +281,7 @@ def is_number(value: Any) -> bool:
     return isinstance(value, Value | int | float)
 
 
-def is_fragment(value: Any) -> bool:
+def is_fragment(value: Any) -> TypeGuard[Any]:
     return isinstance(value, Value) and not isinstance(value._layout, VectorLayout | None)
 
 

@@ -51,8 +51,8 @@ class Subscript:
     """What made a view. A masked access waives its checks, and a later use makes them again."""
 
     def __init__(self, checks: Iterable[Emitted] = ()) -> None:
-        #: For a row, its slice as it was written.
-        self.slice: slice | None = None
+        #: By the view's axes, the slices as they were written.
+        self.slices: dict[int, slice] = {}
         self._checks = list(checks)
         self._state: Literal["unused", "relied on", "waived"] = "unused"
 

@@ -34,13 +34,15 @@ class MaskedRow:
     def __init__(self, view: Tensor, mask: Any, clip: bool) -> None:
         self._layout = VectorLayout(_length(view)) if view.ndim else None
         mask = _checked_mask(mask, self._layout)
-        #: A condition for the whole row; a vector of them; how many elements are in range.
-        self._is_on, self._elements = (True, mask) if isinstance(mask, Vector) else (mask, None)
+        #: One condition for the whole row, and one for each of its elements.
+        self._is_on: Any = True if isinstance(mask, Vector) else mask
+        self._elements = mask if isinstance(mask, Vector) else None
+        #: How many elements are in range, where that may be fewer than all.
         self._count: Any = None
         each = [] if self._elements is None else list(self._elements)
         is_wanted = functools.reduce(operator.or_, each) if each else self._is_on
         if clip:
-            _require_one_direction(view, is_wanted)
+            _require_unwrapped(view, is_wanted)
             self._is_on = all_of([self._is_on, view._subscript.is_in_range()])
         row = view._excused(True if clip else logical_not(is_wanted))
         self._is_whole = all_of([self._is_on, *each])
@@ -67,8 +69,8 @@ class MaskedRow:
             if not self._has_masked_ops(cache):
                 return vector_access.joined(list(map(one, range(len(mask)), mask, fill)))
             stored, parts = convert(fill, types.storage_dtype(row.dtype)), []
-            for span, operands in self._spans(mask):
-                other = stored[span]
+            for run, operands in self._runs(mask):
+                other = stored[run]
                 loaded = emit(
                     "vector.maskedload", [*operands, raw(other)], raw(other).type, **_aligned(row)
                 )
@@ -90,8 +92,8 @@ class MaskedRow:
                 return
             row._memory.storage.mark("written")
             stored = convert(value, types.storage_dtype(row.dtype))
-            for span, operands in self._spans(mask):
-                create("vector.maskedstore", [*operands, raw(stored[span])], **_aligned(row))
+            for run, operands in self._runs(mask):
+                create("vector.maskedstore", [*operands, raw(stored[run])], **_aligned(row))
 
         when(self._is_whole, lambda: row.store(value, cache=cache), in_part, None)
 
@@ -109,15 +111,15 @@ class MaskedRow:
         in_kernel, row = current().target is not None, self._row
         return in_kernel and row._is_contiguous(0) and row._memory.space != "local" and not cache
 
-    def _spans(self, mask: Any) -> list[tuple[slice, list[Any]]]:
+    def _runs(self, mask: Any) -> list[tuple[slice, list[Any]]]:
         """Each run of neighbours, with a masked op's memref, indices and mask."""
         row = self._row
         runs = vector_access.chunks(row) if row._shared_layout else [(0, len(mask))]
-        spans = []
+        found = []
         for first, count in runs:
-            (buffer, indices), span = row._memref_at([first], count), slice(first, first + count)
-            spans.append((span, [buffer, *indices, raw(mask[span])]))
-        return spans
+            (buffer, indices), run = row._memref_at([first], count), slice(first, first + count)
+            found.append((run, [buffer, *indices, raw(mask[run])]))
+        return found
 
 
 def _aligned(row: Tensor) -> dict[str, Any]:
@@ -127,7 +129,7 @@ def _aligned(row: Tensor) -> dict[str, Any]:
 
 def _length(row: Tensor) -> int:
     """What the slice says, also where the axis is known at compile time to end sooner."""
-    part = row._subscript.slice or slice(None)
+    part = row._subscript.slices.get(0, slice(None))
     ends = 0 if part.start is None else part.start, part.stop
     if (step := part.step or 1) < 0:
         raise CompileError(
@@ -141,35 +143,24 @@ def _length(row: Tensor) -> int:
 def _checked_mask(mask: Any, layout: VectorLayout | None) -> Any:
     if mask is None or isinstance(mask, bool | np.bool_):
         return mask is None or bool(mask)
-    if (
-        not isinstance(mask, Value)
-        or mask.dtype is not types.bool_
-        or mask._layout not in (None, layout)
-    ):
-        raise CompileError(
-            f"the mask is {describe(mask)}",
-            "Give one bool"
-            + (
-                f", or {layout} of them, such as nv.arange(i, i + {layout.length}) < n."
-                if layout
-                else "."
-            ),
-        )
-    return mask
+    if isinstance(mask, Value) and mask.dtype is types.bool_ and mask._layout in (None, layout):
+        return mask
+    each = f", or {layout} of them, as nv.arange(i, i + {layout.length}) < n is" if layout else ""
+    raise CompileError(f"the mask is {describe(mask)}", f"Give one bool{each}.")
 
 
-def _require_one_direction(row: Tensor, is_wanted: Any) -> None:
+def _require_unwrapped(row: Tensor, is_wanted: Any) -> None:
     """`x[-1:7]` is empty in Python, so clipping would quietly skip all of a row's first vector."""
-    part = row._subscript.slice
-    if part is None or not isinstance(part.start, Value) or part.stop is None:
+    part = row._subscript.slices.get(0, slice(None))
+    if not isinstance(part.start, Value) or part.stop is None:
         return
-    if not at_least(part.start, 0):
+    if not (at_least(part.start, 0) and at_least(part.stop, part.start)):
         start, stop = (integer(end, "a slice's bound") for end in (part.start, part.stop))
         name = row._memory.storage.name
         check(
-            (start >= 0) | (stop < 0) | logical_not(is_wanted),
-            f"{OUT_OF_BOUNDS} in a clipped slice{f' of `{name}`' * bool(name)}, whose start counts "
-            "from the end and whose stop does not: it is {}:{}",
+            (start <= stop) & ((start >= 0) | (stop < 0)) | logical_not(is_wanted),
+            f"{OUT_OF_BOUNDS} in a clipped slice{f' of `{name}`' * bool(name)}, of which one bound "
+            "counts from the end or has wrapped: it is {}:{}",
             "A slice is clipped only at the end of its axis. Start it at 0 or later.",
             *(start, stop),
             buffer=name or None,

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple, Self, SupportsIndex, TypeAlias
 
+from numpy.typing import DTypeLike
+
 from nvdsl.errors import CompileError
 from nvdsl.language.core import affine, types
 from nvdsl.language.core.arithmetic import require
@@ -150,8 +152,14 @@ class View(PytreeNode):
         axes = map(self._axis, range(self.ndim))
         parts = indexing.expand(subscript, self.ndim)
         view = self._view([None if p is None else indexing.select(p, next(axes)) for p in parts])
-        if view.ndim == 1:
-            view._subscript.slice = next((p for p in parts if isinstance(p, slice)), None)
+        numbers = iter(range(self.ndim))
+        given = [(None if p is None else next(numbers), p) for p in parts]
+        for new, (old, part) in enumerate(g for g in given if isinstance(g[1], slice | None)):
+            if old is not None:
+                is_all = part.start is None and part.stop is None and part.step is None
+                view._subscript.slices[new] = (
+                    self._subscript.slices.get(old, part) if is_all else part
+                )
         return view
 
     def _view(self, selections: Sequence[Selection | None]) -> Self:
@@ -274,12 +282,12 @@ class View(PytreeNode):
         strides = [step * math.prod(sides[axis + 1 :]) for axis in range(len(sides))]
         return self._with(shape=tuple(sides), strides=tuple(strides))
 
-    def view(self, dtype: Any) -> Self:
+    def view(self, dtype: DTypeLike) -> Self:
         """The same bytes as another type. If its size differs, so does the last axis."""
-        dtype = types.as_dtype(dtype)
-        old, new = self.dtype.itemsize, dtype.itemsize
+        target = types.as_dtype(dtype)
+        old, new = self.dtype.itemsize, target.itemsize
         if old == new:
-            return self._with(dtype=dtype)
+            return self._with(dtype=target)
         self._require_unswizzled("viewed as a type of another size")
         tile = self._tile()
         if new > old and (aligned := tile._as_usually_aligned(new)) is not tile:
@@ -291,15 +299,15 @@ class View(PytreeNode):
         if not self.ndim or not is_same(self.strides[-1], 1) or self._row_alignment() % new:
             raise CompileError(
                 f"{self!r} is not known to have contiguous rows that start on {new} bytes",
-                f"Pass an aligned array, or .load() a vector and nv.bitcast it to {dtype}.",
+                f"Pass an aligned array, or .load() a vector and nv.bitcast it to {target}.",
             )
-        _require_equal(self.shape[-1] * old % new, 0, f"a row must be a whole number of {dtype}")
+        _require_equal(self.shape[-1] * old % new, 0, f"a row must be a whole number of {target}")
 
         def rescaled(count: Any) -> Any:
             return count // (new // old) if new > old else count * (old // new)
 
         return self._with(
-            dtype=dtype,
+            dtype=target,
             shape=(*self.shape[:-1], rescaled(self.shape[-1])),
             strides=(*map(rescaled, self.strides[:-1]), 1),
             start=rescaled(self._start),
