@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nvdsl.arch import Architecture
 from nvdsl.errors import ArgumentError
 from nvdsl.ir.trace import tracing
 from nvdsl.language.copy.tma import TensorMap
@@ -32,7 +33,7 @@ _PYTHON_NUMBERS = {
     int: NumberSpec(types.i64),
     float: NumberSpec(types.f64, weak=True),
 }
-ALWAYS_CONSTANT = (type(None), str, np.dtype, enum.Enum, Tile)
+_ALWAYS_CONSTANT = (type(None), str, np.dtype, enum.Enum, Tile, Architecture)
 meanings_in: Callable[[Any], dict[str, Any]] = functools.lru_cache(maxsize=256)(field_meanings)
 
 
@@ -133,7 +134,7 @@ class Arguments:
 
     def _add_other(self, value: Any, name: str) -> Any:
         kind = type(value)
-        if isinstance(value, ALWAYS_CONSTANT) or callable(value):
+        if isinstance(value, _ALWAYS_CONSTANT) or callable(value):
             return Constant(value, name)
         if (members := group_members(value)) is None:
             raise ArgumentError(

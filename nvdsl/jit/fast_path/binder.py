@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import textwrap
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,12 +19,19 @@ from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.ir import trace
 from nvdsl.jit.dynamo import hidden_from_dynamo
 from nvdsl.jit.fast_path import overlap
+from nvdsl.jit.fast_path.array_kinds import (
+    IN_FORWARD_MODE,
+    TENSOR,
+    VOID_HISTORY,
+    ArrayKind,
+    kind_of,
+    torch_names,
+)
 from nvdsl.jit.fast_path.constants import constant_key
 from nvdsl.jit.fast_path.plans import Frame, Unsupported
 from nvdsl.language.core.values import is_number
 from nvdsl.runtime.allocations import note_use, settled_queue
-from nvdsl.runtime.arrays import DeviceArray, require_view
-from nvdsl.runtime.launch import is_plain_tensor
+from nvdsl.runtime.arrays import require_view
 from nvdsl.runtime.observers import current_observer
 from nvdsl.runtime.ordering import ops_stream
 from nvdsl.runtime.spans import VECTOR_BYTES
@@ -49,7 +55,7 @@ def call(config, {arguments}):
 {match_types}
         fallback, arrays = general, None
 {read_arrays}
-        if tracing() or observer() or {is_differentiated} or not ({are_plain}):
+        if tracing() or observer() or {is_refused}:
             raise Unsupported
         key = {constants}{layouts}
         entry = entries.get(key) or add_entry(key, arrays := with_views({arrays}))
@@ -84,9 +90,6 @@ def call(config, {arguments}):
     plan.frames.append(frame)
     return new[0] if plan.has_result else {out}
 """
-# A PyTorch tensor's layout can change in place, so each call reads all of it.
-_TENSOR_LAYOUT = "{0}.dtype, {0}.shape, {0}.stride(), {0}.get_device()"
-_VIEW_LAYOUT = "{0}.shape, {0}.strides, {0}.device, {0}.writable, type({0}.owner)"
 
 
 class Miss(NamedTuple):
@@ -100,17 +103,6 @@ class Miss(NamedTuple):
     overlap: Hashable
 
 
-class _Array(NamedTuple):
-    """The variables that hold an array argument. PyTorch's tensors have no `view`."""
-
-    name: str
-    address: str
-    view: str = ""
-    is_map: bool = False
-    #: Whether autograd may follow it.
-    may_be_torch: bool = True
-
-
 class Binder:
     """Made from one call, whose types and keywords the generated `call` then matches."""
 
@@ -122,21 +114,23 @@ class Binder:
         self._is_op = cache.is_op
         self._globals: dict[str, Any] = {}
         self._matches: list[str] = []
-        self._reads: list[str] = []
         self._constants = [str(len(cache.binders)), *([] if cache.is_op else ["geometry.kind"])]
         self._constants += [f"setting({name!r})" for name in config.LAUNCH_VARIABLES]
-        self._layouts: list[str] = []
-        self._arrays: list[_Array] = []
+        #: By variable.
+        self._arrays: dict[str, ArrayKind] = {}
         self._numbers: list[str] = []
-        #: The type of each run-time number, and the parameter that each array belongs to.
         self.number_types: list[type] = []
-        self.array_parameters: list[str] = []
         #: An op's traces capture state that may change only if it is passed the caller's code.
         self.is_guarded = not cache.is_op
         self._add_call(parameters, args, kwargs)
         if not self._arrays:
             raise Unsupported
         self._generate(cache)
+
+    @property
+    def is_out(self) -> list[bool]:
+        """For each array of an op."""
+        return [name == self._out for name in self._arrays]
 
     def chain_to(self, call: Callable[..., Any]) -> None:
         """Sets what takes the calls of other types."""
@@ -154,9 +148,6 @@ class Binder:
         for parameter, meaning in zip(listed, parameters.meanings, strict=True):
             for name, value in self._given_for(parameter, given.get(parameter.name), kwargs):
                 self._add(name, value, meaning)
-            self.array_parameters += [
-                parameter.name for _ in self._arrays[len(self.array_parameters) :]
-            ]
 
     def _given_for(self, parameter: inspect.Parameter, given: Any, kwargs: Any) -> Iterable[Any]:
         """The variable and the value of each argument that a parameter takes."""
@@ -165,7 +156,7 @@ class Binder:
         if parameter.kind is parameter.VAR_KEYWORD:
             # A kernel can see their order.
             self._require("tuple(kwargs)", "!=", tuple(kwargs))
-            return (given or {}).values()  # type: ignore[no-any-return]
+            return (given or {}).values()
         if given is None:
             return [] if self._is_op else [(self._named(parameter.default), parameter.default)]
         return [given]
@@ -178,18 +169,8 @@ class Binder:
         self._require(f"type({name})", "is not", type(value))
         if is_number(value):
             self._add_number(name, type(value))
-        elif is_plain_tensor(value):
-            self._arrays.append(_Array(name, f"{name}_at"))
-            self._reads.append(f"{name}_at = {name}.data_ptr()")
-            self._layouts.append(_TENSOR_LAYOUT.format(name))
-        elif get_view := _view_getter(type(value)):
-            view, is_map = f"{name}_view", isinstance(value, MappedArray)
-            self._arrays.append(
-                _Array(name, f"{name}_at", view, is_map, type(value) is not DeviceArray)
-            )
-            self._reads += [f"{view} = {get_view.format(name)}", f"{name}_at = {view}.address"]
-            self._layouts.append(_VIEW_LAYOUT.format(view))
-            self._layouts.append(f"{name}._layout" if is_map else f"{view}.dtype")
+        elif kind := kind_of(value):
+            self._arrays[name] = kind
         elif isinstance(value, tuple | list):
             self._require(f"len({name})", "!=", len(value))
             self._add_members(name, name, enumerate(value), value)
@@ -228,35 +209,36 @@ class Binder:
         )
 
     def _generate(self, cache: LaunchCache) -> None:
-        arrays, low_bits = self._arrays, VECTOR_BYTES - 1
-        addresses = [array.address for array in arrays]
-        owners = [f"{array.view}.owner" for array in arrays if array.view]
+        addresses, low_bits = [f"{name}_at" for name in self._arrays], VECTOR_BYTES - 1
         misalignments = _listed(f"{address} & {low_bits}" for address in addresses)
         alignment = f"({' | '.join(addresses)}) & {low_bits} and ({misalignments})"
-        elsewhere = " or ".join(["ops_stream()", *(f"{owner}.is_elsewhere" for owner in owners)])
-        unnegated = [f"not {array.name}.is_neg()" for array in arrays if not array.view]
         bounds, overlap_key = overlap.key_source(addresses)
-        # The user calls a kernel's first binder itself, with no frame between.
-        is_entry = not (cache.is_op or cache.binders)
+        refusals = [*(f"not {address}" for address in addresses), *self._each("is_refused")]
+        if has_tensor := TENSOR in self._arrays.values():
+            self._globals |= torch_names()
+        if self._is_op:
+            refusals += [*self._each("is_differentiated"), *[IN_FORWARD_MODE] * has_tensor]
+        owners = self._each("owner")
+        elsewhere = " or ".join(["ops_stream()", *(f"{owner}.is_elsewhere" for owner in owners)])
         source = _TEMPLATE.format(
-            arguments="/, *args, **kwargs" if is_entry else "args, kwargs",
+            # The user calls a kernel's first binder itself, with no frame between.
+            arguments="args, kwargs" if self._is_op or cache.binders else "/, *args, **kwargs",
             match_types=_indented(self._matches, 2),
-            read_arrays=_indented(self._reads, 2),
-            is_differentiated=self._is_differentiated() if self._is_op else False,
-            are_plain=" and ".join([*addresses, *unnegated]),
+            read_arrays=_indented(self._each("read"), 2),
+            is_refused=" or ".join(refusals),
             constants=_listed(self._constants),
-            layouts=_listed([*self._layouts, alignment]),
+            layouts=_listed([*self._each("layout"), alignment]),
+            arrays=_listed(self._each("array")),
             bounds=_listed(bounds),
-            arrays=_listed(a.name if a.is_map else a.view or a.name for a in arrays),
             overlap=overlap_key,
+            is_current="plan.is_current()" if self.is_guarded else True,
             addresses=_listed(addresses),
             numbers=_listed(self._numbers),
-            is_current="plan.is_current()" if self.is_guarded else True,
-            like=arrays[0].name,
-            out=self._out,
-            owners=_listed(owners),
+            like=next(iter(self._arrays)),
             are_elsewhere=bool(owners) and f"current_stream is default_stream and ({elsewhere})",
             note_writes=_indented(self._note_writes(), 3),
+            owners=_listed(owners),
+            out=self._out,
         )
         self._globals |= _GLOBALS | {
             "binder": self,
@@ -269,49 +251,17 @@ class Binder:
         exec(compile(source, f"{__file__} (generated)", "exec"), self._globals)
         self.call = hidden_from_dynamo(self._globals["call"])
 
-    def _is_differentiated(self) -> str:
-        """Whether autograd may want an op's gradient."""
-        terms = [
-            f"{array.view}.is_differentiated"
-            for array in self._arrays
-            if array.view and array.may_be_torch
-        ]
-        if wanted := [f"{array.name}.requires_grad" for array in self._arrays if not array.view]:
-            is_enabled = self._named(sys.modules["torch"].is_grad_enabled)
-            terms += [f"({' or '.join(wanted)}) and {is_enabled}()", self._in_forward_mode()]
-        return " or ".join(terms) or "False"
-
-    def _in_forward_mode(self) -> str:
-        return f"{self._named(sys.modules['torch'].autograd.forward_ad)}._current_level >= 0"
+    def _each(self, part: str) -> list[str]:
+        """A part of `ArrayKind`, for the arrays that have it."""
+        sources = (getattr(kind, part).format(x=name) for name, kind in self._arrays.items())
+        return list(filter(None, sources))
 
     def _note_writes(self) -> Iterable[str]:
-        """`ArrayView.note_write` for each written array, with no view made of a tensor."""
-        yield f"{_listed(f'{array.name}_written' for array in self._arrays)} = plan.writes"
-        for array in self._arrays:
-            name, is_written = array.name, f"{array.name}_written"
-            if not array.view:
-                # What the public `increment_version` calls, at half its cost.
-                increment = self._named(sys.modules["torch"]._C._increment_version)
-                yield f"if {is_written}: {increment}(({name},))"
-                if not self._is_op:
-                    has_history = f"{name}.requires_grad or {self._in_forward_mode()}"
-                    yield f"if {is_written} and ({has_history}): void_history({name})"
-            elif array.may_be_torch:
-                yield f"if {is_written}: {array.view}.note_write()"
-
-
-def _view_getter(kind: type) -> str | None:
-    """For a type of array, the expression that gives its view."""
-    if issubclass(kind, np.ndarray):
-        raise Unsupported
-    if issubclass(kind, MappedArray):
-        return "{}._source"
-    if issubclass(kind, ArrayView):
-        return "{}"
-    if kind is DeviceArray:
-        return "{}._view"
-    is_foreign = hasattr(kind, "__cuda_array_interface__") or hasattr(kind, "__dlpack__")
-    return "require_view({})" if is_foreign else None
+        yield f"{_listed(f'{name}_written' for name in self._arrays)} = plan.writes"
+        for name, kind in self._arrays.items():
+            if kind.note_write:
+                steps = [kind.note_write, *[VOID_HISTORY] * (kind is TENSOR and not self._is_op)]
+                yield f"if {name}_written:\n{_indented(steps, 1).format(x=name)}"
 
 
 def with_views(*arrays: Any) -> list[ArrayView | MappedArray]:

@@ -98,7 +98,7 @@ def _plan(miss: Miss, recorder: Recorder, result: Any) -> Plan:
         launches,
         slots=[slots[view.address] for view in used],
         current_stream=common_stream([*given, *used]),
-        writes=[parameter == "out" for parameter in miss.binder.array_parameters],
+        writes=miss.binder.is_out,
         guards=[launch.build.traced.guards for launch in launches if miss.binder.is_guarded],
         new=list(new.values()),
         has_result=result is not None,

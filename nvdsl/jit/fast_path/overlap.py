@@ -24,7 +24,7 @@ def key_source(addresses: Sequence[str]) -> tuple[list[str], str]:
     """The variables that take the `bounds`, and an expression for the key. Apart, it is false."""
     if len(addresses) > _MAX_PAIRWISE:
         return ["reaches"], f"sorted_key(reaches, {', '.join(addresses)})"
-    variables, tests, distances = [], [], []
+    variables, tests, distances = list[str](), [], []
     for a, b in itertools.combinations(addresses, 2):
         variables += f"{a}_{b}_low", f"{a}_{b}_high"
         tests.append(f"{a}_{b}_low < {a} - {b} < {a}_{b}_high")
