@@ -12,9 +12,9 @@ from nvdsl.language.copy.tma import fence_async_proxy
 from nvdsl.language.core.indices import threads_that_may_reach
 from nvdsl.language.core.pytrees import sketch
 from nvdsl.language.core.values import raw
+from nvdsl.language.memory.addresses import is_same
 from nvdsl.language.memory.shared_plan import SharedBuffer, shared_plan
 from nvdsl.language.memory.tensors import Tensor
-from nvdsl.language.memory.views import is_same
 from nvdsl.language.pipelines import Pipeline
 from nvdsl.language.target import device_target
 from nvdsl.language.threads.mbarriers import internal_barriers

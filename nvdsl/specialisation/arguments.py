@@ -18,9 +18,9 @@ from nvdsl.language.copy.tma import TensorMap
 from nvdsl.language.core import types
 from nvdsl.language.core.pytrees import flatten_node, named_children
 from nvdsl.language.core.values import Scalar, describe, is_literal, is_number, multiple_of
+from nvdsl.language.memory.addresses import is_same
 from nvdsl.language.memory.allocation import Tile
 from nvdsl.language.memory.tensors import Tensor
-from nvdsl.language.memory.views import is_same
 from nvdsl.runtime.arrays import view_of
 from nvdsl.runtime.spans import VECTOR_BYTES, Span, overlap_groups
 from nvdsl.runtime.tensor_maps import MappedArray

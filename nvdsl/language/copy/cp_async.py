@@ -7,9 +7,9 @@ from nvdsl.ir.builder import nvgpu, nvvm
 from nvdsl.language.core.arithmetic import maximum, minimum, where
 from nvdsl.language.core.conversion import integer, raw_index, static_integer
 from nvdsl.language.core.values import Scalar
+from nvdsl.language.memory.addresses import is_same
 from nvdsl.language.memory.tensors import Tensor, require_tensor
 from nvdsl.language.memory.vector_access import chunks
-from nvdsl.language.memory.views import is_same
 from nvdsl.language.target import device_target
 from nvdsl.runtime.spans import VECTOR_BYTES
 

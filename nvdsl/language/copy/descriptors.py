@@ -26,10 +26,10 @@ from nvdsl.language.core.conversion import raw_integer
 from nvdsl.language.core.indices import lane_idx, threads_that_may_reach, warp_idx
 from nvdsl.language.core.treedefs import Static, TreeDef
 from nvdsl.language.core.values import Scalar, check_in_scope, raw, wrap
+from nvdsl.language.memory.addresses import is_same
 from nvdsl.language.memory.allocation import Tile, shared_tiles
 from nvdsl.language.memory.buffers import Storage
 from nvdsl.language.memory.tensors import Tensor
-from nvdsl.language.memory.views import is_same
 from nvdsl.language.target import device_target
 from nvdsl.language.threads.synchronization import sync_warp
 from nvdsl.runtime.tensor_maps import MAX_SIDE, SWIZZLE_MODES, TMA_ALIGNMENT, BoxLayout

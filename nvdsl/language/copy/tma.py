@@ -27,10 +27,10 @@ from nvdsl.language.core.conversion import (
 from nvdsl.language.core.pytrees import PytreeNode
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Scalar, multiple_of
+from nvdsl.language.memory.addresses import is_same
 from nvdsl.language.memory.allocation import Tile
 from nvdsl.language.memory.buffers import Position
 from nvdsl.language.memory.tensors import Tensor, require_tensor
-from nvdsl.language.memory.views import is_same
 from nvdsl.language.target import device_target
 from nvdsl.language.threads.clusters import cluster_size
 from nvdsl.language.threads.mbarriers import MBarrier, require_barrier

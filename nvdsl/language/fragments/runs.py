@@ -18,9 +18,9 @@ from nvdsl.language.core.bounds import at_least
 from nvdsl.language.core.conditions import all_of, when
 from nvdsl.language.core.conversion import convert, raw_index
 from nvdsl.language.core.values import Value, VectorLayout, multiple_of, raw, wrap
+from nvdsl.language.memory.addresses import is_same
 from nvdsl.language.memory.indexing import Selection
 from nvdsl.language.memory.tensors import Tensor
-from nvdsl.language.memory.views import is_same
 from nvdsl.runtime.spans import VECTOR_BYTES
 
 #: Accesses a row of memory, which starts at the given element of its run. It may return a vector.

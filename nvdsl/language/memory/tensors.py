@@ -14,9 +14,10 @@ from nvdsl.language.core.conversion import choice, convert, for_store
 from nvdsl.language.core.signatures import Integer, Number
 from nvdsl.language.core.values import Scalar, Value, Vector, VectorLayout
 from nvdsl.language.memory import indexing, vector_access
+from nvdsl.language.memory.addresses import is_same
 from nvdsl.language.memory.buffers import LoadHint, StoreHint
 from nvdsl.language.memory.masked_access import MaskedRow
-from nvdsl.language.memory.views import Index, View, is_same
+from nvdsl.language.memory.views import Index, View
 
 if TYPE_CHECKING:
     from nvdsl.language.fragments.fragment import Fragment

@@ -1,149 +1,30 @@
-"""Where a tensor's elements lie, and the views that select or rearrange them."""
+"""Views that select or rearrange a tensor's elements, as in NumPy. None of them copies."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from types import EllipsisType
-from typing import Any, NamedTuple, Self, SupportsIndex, TypeAlias
+from typing import Any, Self, SupportsIndex, TypeAlias
 
 from numpy.typing import DTypeLike
 
 from nvdsl.errors import CompileError
-from nvdsl.language.core import affine, types
+from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import require
 from nvdsl.language.core.checks import OUT_OF_BOUNDS, check
 from nvdsl.language.core.conversion import integer, static_integer
-from nvdsl.language.core.pytrees import PytreeNode
-from nvdsl.language.core.types import DType
-from nvdsl.language.core.values import Value, expr_of, multiple_of, raw, wrap
+from nvdsl.language.core.values import multiple_of
 from nvdsl.language.memory import indexing
-from nvdsl.language.memory.buffers import Memory, Position
+from nvdsl.language.memory.addresses import Addressed, is_same, is_zero, static_sides
 from nvdsl.language.memory.indexing import Axis, Selection, Subscript
-from nvdsl.layout.shared import SharedLayout
-from nvdsl.runtime.spans import VECTOR_BYTES
 
 #: What selects along one axis: an integer, known at compile time or not, a slice, `...` or None.
 Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
+_NEW_AXIS = Selection(0, 1)
 
 
-def is_same(left: Any, right: Any) -> bool:
-    """Whether two integers are known at compile time to be equal."""
-    return expr_of(left) == expr_of(right)
-
-
-class _Subview(NamedTuple):
-    """A view in the coordinates of its memory's own memref, so the IR can say `%x[%i, %j]`."""
-
-    corner: tuple[Any, ...]
-    #: For each axis of the view, the memref's axis and the step along it.
-    axes: tuple[tuple[int, int], ...]
-
-    def at(self, indices: Sequence[Any]) -> tuple[Any, ...]:
-        coordinates = list(self.corner)
-        for index, (axis, step) in zip(indices, self.axes, strict=True):
-            if step:
-                coordinates[axis] += index * step
-        return tuple(coordinates)
-
-
-class View(PytreeNode):
-    """The shape and the addresses of a `Tensor`, which adds reading and writing."""
-
-    def __init__(
-        self,
-        memory: Memory,
-        dtype: DType,
-        shape: Sequence[Any],
-        strides: Sequence[Any],
-        *,
-        start: Any = 0,
-        whole: bool = False,
-        shared_layout: SharedLayout | None = None,
-    ) -> None:
-        """`whole` says that the memory's own memref has just this shape."""
-        self.dtype = dtype
-        self.shape: tuple[Any, ...] = tuple(shape)
-        #: In elements.
-        self.strides: tuple[Any, ...] = tuple(strides)
-        self._memory, self._whole = memory, whole
-        #: The offset of the first element, in elements.
-        self._start = start
-        #: Of a swizzled tile, for this view's axes.
-        self._shared_layout = (
-            shared_layout if shared_layout and shared_layout.swizzle_width else None
-        )
-        #: Where the view starts in that layout. Only the contiguous axis needs it: a move along
-        #: any other is a plain offset, and goes into `_start`.
-        self._origin: tuple[Any, ...] = (0,) * self.ndim
-        own_axes = tuple((axis, 1) for axis in range(self.ndim))
-        self._subview = _Subview(self._origin, own_axes) if whole else None
-        #: The shape that it is moved with as a vector or a tile: 4 for `x[a : a + 4]`, which
-        #: `shape` clamps. None where that is not known at compile time.
-        self._extents = _static(shape)
-        #: What divides `_start` unless a run-time index was negative. It is only a guess, and is
-        #: tested before it is used.
-        self._usual_multiple = multiple_of(start)
-        self._subscript = Subscript()
-
-    def _with(self, **changes: Any) -> Self:
-        """A view that differs from this one in some fields, named without their underscore."""
-        self._subscript.use()
-        return self._copy(changes)
-
-    def _excused(self, condition: Any) -> Self:
-        """The view, whose own subscript need not be in range where `condition` is true."""
-        self._subscript.use(excused=condition)
-        return self._copy({})
-
-    def _copy(self, changes: dict[str, Any]) -> Self:
-        own: dict[str, Any] = vars(self) | {"_subscript": Subscript(), "_whole": False}
-        if changes.keys() & {"memory", "strides", "start"}:
-            own["_subview"] = None
-        if "shape" in changes:
-            own |= {"_extents": _static(changes["shape"]), "_origin": (0,) * len(changes["shape"])}
-        for name, value in changes.items():
-            assert name in own or f"_{name}" in own, name
-            own[name if name in own else f"_{name}"] = value
-        view = object.__new__(type(self))
-        vars(view).update(own)
-        view._usual_multiple = max(view._usual_multiple, multiple_of(view._start))
-        return view
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    def __repr__(self) -> str:
-        sides = "x".join("?" if side is None else str(side) for side in self._extents)
-        return f"a {self._memory.space} tensor of {sides or 'one'} {self.dtype}"
-
-    def _tree_flatten(self) -> tuple[Any, Sequence[Any]]:
-        layout = self._shared_layout
-        fixed = self.dtype, layout and layout.view([0] * self.ndim, layout.contiguous_axis)
-        extents = tuple(-1 if extent is None else extent for extent in self._extents)
-        place = self._memory, self._start, self._origin, self._usual_multiple
-        return fixed, (*place, self.shape, self.strides, extents)
-
-    @classmethod
-    def _tree_unflatten(cls, fixed: Any, parts: Sequence[Any]) -> Self:
-        (dtype, layout), (memory, start, origin, usual, shape, strides, extents) = fixed, parts
-        layout = layout and layout.view(strides, layout.contiguous_axis)
-        view = cls(memory, dtype, shape, strides, start=start, shared_layout=layout)
-        return view._with(
-            origin=origin, extents=_static(extents), usual_multiple=multiple_of(usual)
-        )
-
-    # Views
-
+class View(Addressed):
     def _axis(self, number: int) -> Axis:
         return Axis(self.shape[number], self._extents[number], number, self._memory.storage.name)
 
@@ -176,14 +57,14 @@ class View(PytreeNode):
                 origin[axis] += each.start
                 if each.length is None:
                     start, usual = start + layout.offset(origin), 1
-            elif not _is_zero(each.start):
+            elif not is_zero(each.start):
                 start += each.start * stride
                 known = max(each.multiple or 1, multiple_of(each.start))
                 usual = math.gcd(usual, known * multiple_of(stride))
         subview = self._subview
         moved = self._with(
             shape=tuple(each.length for each in given),
-            extents=_static(
+            extents=static_sides(
                 [each.length if each.extent is None else each.extent for each in given]
             ),
             start=start,
@@ -317,80 +198,6 @@ class View(PytreeNode):
     def _require_unswizzled(self, verb: str) -> None:
         if self._shared_layout:
             raise CompileError(f"a swizzled tile cannot be {verb}", "Index or slice it instead.")
-
-    # Addresses
-
-    @property
-    def _offset(self) -> Any:
-        """`_start` in bytes."""
-        return self._start * self.dtype.itemsize
-
-    def _unswizzled_start(self, indices: Sequence[Any]) -> Any:
-        """An element's offset in elements, before any swizzle."""
-        self._subscript.use()
-        if self._shared_layout:
-            coordinates = [a + b for a, b in zip(self._origin, indices, strict=True)]
-            return self._start + self._shared_layout.offset(coordinates)
-        pairs = zip(indices, self.strides, strict=True)
-        return sum((i * stride for i, stride in pairs if not _is_zero(i)), self._start)
-
-    def _position(self, indices: Sequence[Any]) -> Position:
-        start, layout = self._unswizzled_start(indices), self._shared_layout
-        coordinates = self._subview.at(indices) if self._subview else None
-        dtype = types.storage_dtype(self.dtype)
-        return Position(dtype, layout.swizzle(start) if layout else start, coordinates)
-
-    def _memref_at(self, indices: Sequence[Any], count: int = 1) -> tuple[Any, list[Any]]:
-        """The first of `count` neighbours, as nvgpu's ops take it: a memref, and its indices."""
-        return self._memory.locate(self._position(indices), count)
-
-    def _logical_offset(self, indices: Sequence[Any]) -> Any:
-        """An element's byte offset before the swizzle, which is how TMA and wgmma take it."""
-        return self._unswizzled_start(indices) * self.dtype.itemsize
-
-    def _byte_offset(self, indices: Sequence[Any]) -> Any:
-        return self._position(indices).offset
-
-    def _pointer(self) -> Any:
-        return self._memory.pointer(self._byte_offset([0] * self.ndim))
-
-    def _is_contiguous(self, axis: int) -> bool:
-        """Whether neighbours along an axis are neighbours in memory, at least within 16 bytes."""
-        layout = self._shared_layout
-        return layout.contiguous_axis == axis if layout else is_same(self.strides[axis], 1)
-
-    def _alignment(self, indices: Sequence[Any] = ()) -> int:
-        """The alignment, up to 16 bytes, that an element is known to have."""
-        size = self.dtype.itemsize
-        steps = [
-            multiple_of(i) * multiple_of(s) for i, s in zip(indices, self.strides, strict=False)
-        ]
-        multiple = math.gcd(multiple_of(self._start), *map(multiple_of, self._origin), *steps)
-        return max(math.gcd(VECTOR_BYTES, self._memory.alignment, multiple * size), size)
-
-    def _row_alignment(self) -> int:
-        """The alignment that the first element of every row is known to have."""
-        return self._alignment([0 if is_same(side, 1) else 1 for side in self.shape[:-1]])
-
-    def _as_usually_aligned(self, most: int = VECTOR_BYTES) -> Self:
-        """The view with the alignment that it has unless a run-time index was negative."""
-        size, start = self.dtype.itemsize, self._start
-        usual = math.gcd(self._usual_multiple * size, most, self._memory.alignment) // size
-        if not isinstance(start, Value) or usual <= multiple_of(start):
-            return self
-        aligned = wrap(raw(start), start.dtype, expr=affine.with_multiple(expr_of(start), usual))
-        return self._with(start=aligned, subview=self._subview)
-
-
-_NEW_AXIS = Selection(0, 1)
-
-
-def _is_zero(value: Any) -> bool:
-    return isinstance(value, int) and value == 0
-
-
-def _static(sides: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(side if isinstance(side, int) and side >= 0 else None for side in sides)
 
 
 def _unpacked(arguments: tuple[Any, ...]) -> Sequence[Any]:

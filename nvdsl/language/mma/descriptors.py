@@ -13,8 +13,8 @@ from nvdsl.ir.rewriting import defining_op
 from nvdsl.language.core import types
 from nvdsl.language.core.conversion import convert
 from nvdsl.language.core.values import Scalar, constant, expr_of, multiple_of, raw, wrap
+from nvdsl.language.memory.addresses import is_same
 from nvdsl.language.memory.tensors import Tensor
-from nvdsl.language.memory.views import is_same
 from nvdsl.layout.shared import ATOM_ROWS
 
 Integer = TypeVar("Integer", int, Scalar)
