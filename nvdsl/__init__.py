@@ -190,7 +190,7 @@ from nvdsl.runner.running import FaultWarning, run_mlir
 from nvdsl.runtime.arrays import DeviceArray, empty_like, pinned, same_kind, to_device
 from nvdsl.runtime.arrays import require_view as view
 from nvdsl.runtime.devices import device_info, synchronize
-from nvdsl.runtime.foreign import load_ptx
+from nvdsl.runtime.foreign_ptx import load_ptx
 from nvdsl.runtime.streams import Event, Stream
 from nvdsl.runtime.views import ArrayView
 from nvdsl.specialisation.annotations import Const

@@ -10,8 +10,8 @@ from pathlib import Path
 from nvdsl.aot.building import Kind, Request, build
 from nvdsl.errors import ArgumentError
 from nvdsl.runner.isolation import Job, isolated
+from nvdsl.runner.output_files import write_file
 from nvdsl.runner.reading import Target
-from nvdsl.runner.writing import write_file
 
 
 def write_export(

@@ -11,7 +11,7 @@ from nvdsl.cli.inputs import add_input_arguments, read_targets
 from nvdsl.errors import ArgumentError
 from nvdsl.runner import stages
 from nvdsl.runner.isolation import Job, isolated
-from nvdsl.runner.writing import write_file
+from nvdsl.runner.output_files import write_file
 
 _BY_SUFFIX = {".ll": "llvm"} | {f".{stage}": stage for stage in stages.STAGES}
 

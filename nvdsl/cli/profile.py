@@ -11,7 +11,7 @@ from typing import cast
 
 from nvdsl import config
 from nvdsl.errors import ArgumentError
-from nvdsl.runner.writing import write_file
+from nvdsl.runner.output_files import write_file
 from nvdsl.runtime import devices
 
 

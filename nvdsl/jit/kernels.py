@@ -31,7 +31,7 @@ from nvdsl.runtime.streams import stream_handle
 from nvdsl.specialisation import limits
 from nvdsl.specialisation.arguments import Arguments
 from nvdsl.specialisation.builds import Build
-from nvdsl.specialisation.direct import launch_directly
+from nvdsl.specialisation.direct_launch import launch_directly
 from nvdsl.specialisation.kernel_trace import trace_kernel
 
 

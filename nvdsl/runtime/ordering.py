@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from nvdsl.device import Device
 from nvdsl.errors import Error
-from nvdsl.runtime import host_copies
+from nvdsl.runtime import pinned_copies
 from nvdsl.runtime.allocations import Allocation
 from nvdsl.runtime.frameworks import Export
 from nvdsl.runtime.observers import current_observer
@@ -92,7 +92,7 @@ def in_order(
         else:
             replacements.append(view.owner.wait_for(view.low, view.high, chosen))
     if not is_captured:
-        host_copies.wait_for(views, written, device, chosen if is_copy else None)
+        pinned_copies.wait_for(views, written, device, chosen if is_copy else None)
     if observer := current_observer():
         observer.will_use(device, views, written, chosen)
 
@@ -116,5 +116,5 @@ def in_order(
             finish(view for view in written if view.device)
         raise
     if is_copy:
-        host_copies.add(views, written, device, chosen)
+        pinned_copies.add(views, written, device, chosen)
     finish(written)

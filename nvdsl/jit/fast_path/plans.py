@@ -21,7 +21,7 @@ from nvdsl.runtime.ordering import in_order
 from nvdsl.runtime.tensor_maps import EncodedMaps, MappedArray, encoded_maps_of
 from nvdsl.runtime.views import ArrayView
 from nvdsl.specialisation.builds import Build
-from nvdsl.specialisation.direct import field_values
+from nvdsl.specialisation.direct_launch import field_values
 from nvdsl.specialisation.specs import NumberSpec
 
 _ADDRESS_BYTES = abi.POINTER.dtype.itemsize
