@@ -130,6 +130,12 @@ def linkage(member: enum.Enum) -> Any:
     return ir.Attribute.parse(f"#llvm.linkage<{member}>")
 
 
+def unroll_annotation(count: int | None) -> Any:
+    """For a loop's `loop_annotation`. None unrolls it fully, and 1 not at all."""
+    setting = {None: "full = true", 1: "disable = true"}.get(count, f"count = {count} : i32")
+    return ir.Attribute.parse(f"#llvm.loop_annotation<unroll = <{setting}>>")
+
+
 def integer_attribute(value: int, bits: int = 64) -> Any:
     return ir.IntegerAttr.get(ir.IntegerType.get_signless(bits), value)
 

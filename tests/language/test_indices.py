@@ -240,29 +240,23 @@ def test_a_tensor_is_not_copied(duplicate):
         run(kernel, np.zeros(2))
 
 
-@pytest.mark.parametrize("subscript", [(0, 0), np.s_[:16, :8]])
-def test_a_fragment_is_not_assigned(subscript):
+def test_a_fragment_is_not_assigned_to_an_element():
     def kernel(x):
-        x[subscript] = nv.fragment((16, 8), nv.f32, scope="warp")
+        x[0, 0] = nv.fragment((16, 8), nv.f32, scope="warp")
 
-    with refused("fragment.store", "x[subscript]"):
+    with refused("Store it in a slice", "x[0, 0]"):
         run(kernel, np.zeros((16, 8), np.float32), block=32)
 
 
-def test_the_remedies_for_an_index_of_several_numbers():
-    def by_fragment(x, out):
-        rows = nv.fragment((16, 8), nv.f32, scope="warp").row_indices
-        x[rows]
+def test_the_remedy_for_a_vector_of_indices():
+    def by_vector(x, out):
+        out[:2] = x[nv.vector([-1, 3])]
 
-    def remedies(x, out):
-        rows = nv.fragment((16, 8), nv.f32, scope="warp").row_indices
-        rows.map(lambda i: x[i]).store(out[:, None])
-        nv.sync_warp()
-        if nv.thread_idx.x == 0:
-            out[:2] = nv.vector([x[i] for i in nv.vector([-1, 3])])
+    def remedy(x, out):
+        out[:2] = nv.vector([x[i] for i in nv.vector([-1, 3])])
 
-    x, out = np.arange(16.0), np.zeros(16)
-    with refused("indices.map", "x[rows]"):
-        run(by_fragment, x, out, block=32)
-    run(remedies, x, out, block=32)
-    np.testing.assert_array_equal(out, [15, 3, *x[2:]])
+    x, out = np.arange(16.0), np.zeros(2)
+    with refused("for i in indices", "x[nv.vector"):
+        run(by_vector, x, out)
+    run(remedy, x, out)
+    np.testing.assert_array_equal(out, [15, 3])

@@ -117,6 +117,19 @@ def test_gather_and_scatter(rng, scope):
 
 
 @pytest.mark.nvdsl_sim
+@pytest.mark.parametrize(
+    "move", [lambda view: nv.load_fragment(view, scope="block"), lambda view: nv.fill(view, 1)]
+)
+def test_a_slice_that_starts_before_its_axis_is_not_taken_for_an_empty_one(move):
+    def kernel(x):
+        first = nv.block_idx.x * 64 - 1
+        move(x[:4, first : first + 64])
+
+    with refused("counts from the end or has wrapped: it is -1:63", error=nv.KernelError):
+        run(kernel, np.zeros((4, 200), np.int32), block=32)
+
+
+@pytest.mark.nvdsl_sim
 def test_an_index_fragment_is_checked():
     def kernel(x):
         f = nv.fragment(64, nv.i32, scope="warp")

@@ -20,7 +20,7 @@ from nvdsl.frontend.control_flow.snapshots import Slot, python_state
 from nvdsl.frontend.rewrite.liveness import Site
 from nvdsl.frontend.rewrite.syntax import RESULT, is_flag
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import create, intrinsic
+from nvdsl.ir.builder import create, intrinsic, unroll_annotation
 from nvdsl.ir.trace import Scope, current
 from nvdsl.language.core import affine, types
 from nvdsl.language.core.arithmetic import logical_not, require, where
@@ -338,5 +338,4 @@ def _refuse_stale_locals(carried: dict[Slot, TreeDef], body: Scope) -> None:
 def _annotation(loop: Range | None) -> dict[str, Any]:
     if loop is None or loop.unroll_factor is None:
         return {}
-    setting = "disable = true" if loop.unroll_factor == 1 else f"count = {loop.unroll_factor} : i32"
-    return {"loop_annotation": ir.Attribute.parse(f"#llvm.loop_annotation<unroll = <{setting}>>")}
+    return {"loop_annotation": unroll_annotation(loop.unroll_factor)}

@@ -256,8 +256,8 @@ class Fragment(Value):
     def _broadcast_to(self, layout: Any) -> Any:
         return convert_layout(self, layout)
 
-    def _assign_to(self, view: Tensor) -> None:
-        tiles.assign(self, view)
+    def _assign_to(self, view: Tensor, mask: Any) -> None:
+        tiles.assign(self, view, mask)
 
     def _load_beside(self, view: Tensor) -> Fragment:
         layout = tiles.layout_over(self._layout, view)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import create, inside, vector
+from nvdsl.ir.builder import create, inside, unroll_annotation, vector
 from nvdsl.language.core import affine, types, values
 from nvdsl.language.core.arithmetic import where
 from nvdsl.language.core.bounds import at_least
@@ -58,8 +58,7 @@ def for_each_run(
     """
     carried = [] if fill is None else [raw(fill)]
     kinds = [mlir.type for mlir in carried]
-    times = "full = true" if unroll else "count = 4 : i32"
-    setting = ir.Attribute.parse(f"#llvm.loop_annotation<unroll = <{times}>>")
+    setting = unroll_annotation(None if unroll else 4)
     bounds = [raw(values.constant(bound, types.i64)) for bound in (0, length, width)]
     loop = create("scf.for", bounds + carried, kinds, regions=1, loop_annotation=setting)
     block = loop.regions[0].blocks.append(bounds[0].type, *kinds)

@@ -19,6 +19,7 @@ from nvdsl.language.fragments.barriers import all_get_here, ordered
 from nvdsl.language.fragments.layouts import FragmentLayout, checked, coalesced_layout
 from nvdsl.language.fragments.runs import Window
 from nvdsl.language.fragments.slicing import relabelled
+from nvdsl.language.memory.masked_access import require_unwrapped
 from nvdsl.language.memory.tensors import Tensor, require_tensor
 from nvdsl.runtime.spans import VECTOR_BYTES
 
@@ -49,6 +50,8 @@ def window_for(tensor: Tensor, origin: Any, shape: Sequence[int], has_mask: bool
             f"{tile} is placed in {tensor!r}, at an origin of {len(given)} numbers",
             "Give all three the same number of axes. An index removes one, and None adds one.",
         )
+    for axis in range(tensor.ndim if origin is None else 0):
+        require_unwrapped(tensor, axis)
     start = [integer(position, "the origin") for position in given]
     window = Window(tensor, start, shape)
     if tensor._memory.space == "global" or has_mask:
@@ -112,10 +115,10 @@ def _with_rank(layout: FragmentLayout, rank: int) -> FragmentLayout:
     return layout.transposed([axis for axis in range(layout.rank) if axis not in spare])
 
 
-def assign(fragment: Value, view: Tensor) -> None:
+def assign(fragment: Value, view: Tensor, mask: Any = None) -> None:
     """`view[...] = fragment`, which broadcasts. A slice that its axis has clamped takes less."""
     value = relabelled(fragment, _with_rank(fragment._layout, view.ndim))
-    store(values.broadcast(value, layout_over(fragment._layout, view)), view, None, None)
+    store(values.broadcast(value, layout_over(fragment._layout, view)), view, None, mask)
 
 
 def layout_over(layout: FragmentLayout, view: Tensor) -> FragmentLayout:
@@ -130,6 +133,7 @@ def layout_over(layout: FragmentLayout, view: Tensor) -> FragmentLayout:
 
 def require_room(view: Tensor, axis: int, side: int) -> None:
     """A view that is moved whole has the tile's length, or less if it is clamped."""
+    require_unwrapped(view, axis)
     length, extent = view.shape[axis], view._extents[axis]
     # An argument's side of 1 is known at compile time, and clamps a slice then.
     is_clamped = view._memory.space == "global" and extent is not None and extent <= 1

@@ -91,11 +91,11 @@ def select(part: Any, axis: Axis) -> Selection:
 
 def _require_scalar(part: Any) -> None:
     if isinstance(part, Value) and part._layout:
-        is_vector = isinstance(part, Vector)
-        way = "nv.vector([x[i] for i in indices])" if is_vector else "indices.map(lambda i: x[i])"
         raise CompileError(
             f"an index is {describe(part)}, and must be one integer",
-            f"Read one element at a time, as in {way}.",
+            "Read one element at a time, as in nv.vector([x[i] for i in indices])."
+            if isinstance(part, Vector)
+            else "A fragment of indices gives no view. Read or write x[indices] itself.",
         )
     if isinstance(part, list) or getattr(part, "ndim", None):
         raise CompileError(

@@ -42,7 +42,7 @@ class MaskedRow:
         each = [] if self._elements is None else list(self._elements)
         is_wanted = functools.reduce(operator.or_, each) if each else self._is_on
         if clip:
-            _require_unwrapped(view, is_wanted)
+            require_unwrapped(view, 0, is_wanted)
             self._is_on = all_of([self._is_on, view._subscript.is_in_range()])
         row = view._excused(True if clip else logical_not(is_wanted))
         self._is_whole = all_of([self._is_on, *each])
@@ -149,9 +149,9 @@ def _checked_mask(mask: Any, layout: VectorLayout | None) -> Any:
     raise CompileError(f"the mask is {describe(mask)}", f"Give one bool{each}.")
 
 
-def _require_unwrapped(row: Tensor, is_wanted: Any) -> None:
+def require_unwrapped(row: Tensor, axis: int, is_wanted: Any = True) -> None:
     """`x[-1:7]` is empty in Python, so clipping would quietly skip all of a row's first vector."""
-    part = row._subscript.slices.get(0, slice(None))
+    part = row._subscript.slices.get(axis, slice(None))
     if not isinstance(part.start, Value) or part.stop is None:
         return
     if not (at_least(part.start, 0) and at_least(part.stop, part.start)):

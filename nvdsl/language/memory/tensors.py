@@ -143,12 +143,9 @@ class Tensor(View, Generic[Loaded]):
         """
         is_masked = choice(clip, "clip", (False, True)) or mask is not None
         if values.is_fragment(value):
-            if cache is not None or is_masked:
-                raise CompileError(
-                    "this stores a fragment with a cache hint, a mask or `clip`",
-                    "Write f.store(x, origin, mask=m), which is clipped to a global tensor.",
-                )
-            value._assign_to(self)
+            if cache is not None:
+                raise CompileError("a fragment's store takes no cache hint", "Leave it out.")
+            value._assign_to(self, mask)
             return
         if isinstance(value, Tensor):
             if self._is_same_view(value):
