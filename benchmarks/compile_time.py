@@ -72,12 +72,17 @@ def report(label: str, pair: tuple[str, str], *first: str, is_cached: bool = Fal
 
 
 def main() -> None:
-    print("| Compile | nvdsl, ms | Triton, ms | Ratio |\n|---|--:|--:|--:|")
-    for label, pair in PAIRS.items():
-        report(f"{label}, cold", pair, "fill")
-    report("saxpy, cold in a new process", PAIRS["saxpy"])
-    for label in "saxpy", "causal `attention`":
-        report(f"{label}, from disk in a new process", PAIRS[label], is_cached=True)
+    with tempfile.TemporaryDirectory() as bytecode:
+        # Both sides get their bytecode, as `pip install` gives it, even if this shell writes none.
+        os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=bytecode)
+        for side in SIDES:
+            measure(side, "attention")
+        print("| Compile | nvdsl, ms | Triton, ms | Ratio |\n|---|--:|--:|--:|")
+        for label, pair in PAIRS.items():
+            report(f"{label}, cold", pair, "fill")
+        report("saxpy, cold in a new process", PAIRS["saxpy"])
+        for label in "saxpy", "causal `attention`":
+            report(f"{label}, from disk in a new process", PAIRS[label], is_cached=True)
 
 
 if __name__ == "__main__":
