@@ -25,7 +25,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import nvdsl as nv
 from nvdsl import ops
-from nvdsl.runtime.launch import MAX_REMEMBERED
+from nvdsl.runtime.launch import MAX_CACHE_ENTRIES
 from tests.driver import model, stand_in
 
 BOX = (64, 64)
@@ -201,7 +201,7 @@ def main() -> None:
     kinds = {
         "PyTorch": (tensor, 16),
         "nvdsl": (functools.partial(nv.empty, dtype=nv.f16), 16),
-        "never seen": (tensor, 2 * MAX_REMEMBERED),
+        "never seen": (tensor, 2 * MAX_CACHE_ENTRIES),
     }
     print(f"{'arguments':<34}{'arrays of':<14}{'nvdsl, µs':>10}{'Triton, µs':>12}{'ratio':>7}")
     for kind, (make, sets) in kinds.items():

@@ -108,7 +108,7 @@ class _Interface(HostCode):
             span=number,
             device=not span.on_host,
             written=position in traced.written,
-            alignment=array.aligned and not span.is_moved and VECTOR_BYTES,
+            alignment=array.aligned and not span.is_realigned and VECTOR_BYTES,
             row_alignment=array.rank > 1 and array.rows_aligned and VECTOR_BYTES,
         )
 
@@ -123,11 +123,11 @@ class _Interface(HostCode):
         if span.on_host and len(span.members) > 1:
             touch = self.compare(self.fold("subi", end, start), "<=", self.fold("addi", *sizes))
             self._assert(touch, f"this program was traced for {names} that overlap")
-        if not span.is_moved:
+        if not span.is_realigned:
             start = self.fold("andi", start, -VECTOR_BYTES)
         for member in span.members:
             offsets[member] = self.fold("subi", self.layout(given[member]).address, start)
-        if span.is_moved and _array_of(self._traced.specs[member]).aligned:
+        if span.is_realigned and _array_of(self._traced.specs[member]).aligned:
             remainder = self.fold("andi", offsets[member], VECTOR_BYTES - 1)
             self._assert(self.compare(remainder, "==", 0), f"{names} cannot have these strides")
         return self.memref_at(self._bytes, start, [self.fold("subi", end, start)], [1])

@@ -45,7 +45,7 @@ class SpanSpec(NamedTuple):
     members: tuple[int, ...]
 
     @property
-    def is_moved(self) -> bool:
+    def is_realigned(self) -> bool:
         """Whether the copy on the device starts on 16 bytes, wherever the array itself does."""
         return self.on_host and len(self.members) == 1
 

@@ -70,7 +70,7 @@ class EntryPoint(Traceable):
         return known
 
 
-def on_some_device(arguments: Arguments, prepare: Callable[[str], T]) -> tuple[Device, T]:
+def compile_for_device(arguments: Arguments, prepare: Callable[[str], T]) -> tuple[Device, T]:
     """Chooses the device, and compiles for it with `prepare(arch)`."""
     names = [arguments.names[position] for position in arguments.arrays]
     return devices.choose(prepare, common_device(list(arguments.arrays.values()), names))

@@ -16,7 +16,7 @@ from nvdsl.host_program.programs import Program, placement_of
 from nvdsl.host_program.trace import trace_program
 from nvdsl.ir.trace import current, tracing
 from nvdsl.jit.compiled import CompiledProgram
-from nvdsl.jit.entry_points import EntryPoint, on_some_device
+from nvdsl.jit.entry_points import EntryPoint, compile_for_device
 from nvdsl.specialisation.arguments import Arguments
 from nvdsl.specialisation.specs import compile_time_objects, rebuild
 
@@ -52,7 +52,9 @@ class Host(EntryPoint):
             return self._traceable()(*self._bound, *args, **kwargs)
         try:
             arguments = self._bind(args, kwargs)
-            device, program = on_some_device(arguments, functools.partial(self._program, arguments))
+            device, program = compile_for_device(
+                arguments, functools.partial(self._program, arguments)
+            )
             return program.run(device, arguments, stream)
         except Error as error:
             raise for_the_caller(error) from error.__cause__

@@ -19,12 +19,12 @@ from nvdsl.host_program.trace import integer_parameter, trace_program
 from nvdsl.ir.target import Target
 from nvdsl.ir.trace import current, tracing
 from nvdsl.jit.compiled import CompiledKernel
-from nvdsl.jit.entry_points import EntryPoint, on_some_device
+from nvdsl.jit.entry_points import EntryPoint, compile_for_device
 from nvdsl.jit.fast_path import Config, KernelCache
 from nvdsl.language.core.conversion import integer, static_integer
 from nvdsl.language.printing.printf import has_run_time_part
 from nvdsl.runtime import launch
-from nvdsl.runtime.launch import Geometry, are_ints, keep
+from nvdsl.runtime.launch import Geometry, are_ints, cache_put
 from nvdsl.runtime.observers import current_observer, is_dry_run
 from nvdsl.runtime.ordering import in_order
 from nvdsl.runtime.streams import stream_handle
@@ -84,7 +84,7 @@ class Kernel(EntryPoint):
             raise for_the_caller(error) from None
         configured = self.configure(grid=grid, block=block)
         if self._cache.binders and _are_plain(grid, block) and not (self._bound or tracing()):
-            keep(self._configured, subscript, (configured, subscript))
+            cache_put(self._configured, subscript, (configured, subscript))
         return configured
 
     def configure(
@@ -142,7 +142,7 @@ class Kernel(EntryPoint):
             shape = launch.geometry_of(cluster or 1, block, cluster, shared_bytes).shape
             arguments = self._bind(args, kwargs)
             prepare = functools.partial(self._build, arguments, shape.block, shape.cluster)
-            device, build = on_some_device(arguments, prepare)
+            device, build = compile_for_device(arguments, prepare)
             dynamic = max(shared_bytes, build.traced.dynamic_shared_bytes)
             shape = shape._replace(dynamic_shared_bytes=dynamic)
             return device.max_resident_blocks(build.function_on(device), shape)
@@ -188,7 +188,7 @@ class Kernel(EntryPoint):
     def _run(self, geometry: Geometry, stream: Any, arguments: Arguments) -> None:
         grid, block, cluster, shared_bytes = geometry.shape
         prepare = functools.partial(self._build, arguments, block, cluster)
-        device, build = on_some_device(arguments, prepare)
+        device, build = compile_for_device(arguments, prepare)
         traced, observer = build.traced, current_observer()
         arguments.require_writable(traced.written)
         for position in traced.stored_by_tma:

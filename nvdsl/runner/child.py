@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 
 from nvdsl.compiler.pipeline import before_pass
 from nvdsl.errors import CompileError, Error
-from nvdsl.runner.crashes import rehearse
+from nvdsl.runner.crashes import dry_run
 from nvdsl.runner.isolation import Job
 from nvdsl.runner.nesting import FLATTEN
 
@@ -23,7 +23,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 @contextmanager
-def _holding_stderr() -> Iterator[None]:
+def _buffered_stderr() -> Iterator[None]:
     """Holds back what is printed until the block ends, so that an abort prints nothing."""
     with tempfile.TemporaryFile() as held:
         stderr = os.dup(2)
@@ -38,10 +38,10 @@ def _holding_stderr() -> Iterator[None]:
 
 def _serve(parent: Connection) -> None:
     job: Job = parent.recv()
-    if job.careful:
-        before_pass.set(rehearse)
+    if job.with_dry_runs:
+        before_pass.set(dry_run)
     try:
-        with _holding_stderr():
+        with _buffered_stderr():
             result = job.build()
         if job.run:
             parent.send(("running", None))

@@ -23,19 +23,19 @@ _REASON = re.compile(r"LLVM ERROR: (.*)|Assertion `(.*)' failed|(.*)\nUNREACHABL
 _CONSTANTS = ("arith.constant", "index.constant", "llvm.mlir.")
 
 
-def rehearse(module: Any, step: Step) -> None:
+def dry_run(module: Any, step: Step) -> None:
     """Raises a `CompileError` if the step would end the process."""
     reason = _crash(module, step, [])
     if reason is None:
         return
-    ops = [op for op in all_ops(module) if _can_go(op)]
+    ops = [op for op in all_ops(module) if _is_removable(op)]
 
-    def is_cured(count: int) -> bool:
+    def is_crash_gone(count: int) -> bool:
         other = _crash(module, step, ops[:count])
         # What follows the first words may name values, which differ.
         return other is None or other.split()[:2] != reason.split()[:2]
 
-    count = bisect_left(range(len(ops) + 1), True, lo=1, key=is_cured)
+    count = bisect_left(range(len(ops) + 1), True, lo=1, key=is_crash_gone)
     culprit = ops[count - 1] if count <= len(ops) else module.operation
     what = "this program" if count > len(ops) else f"'{culprit.name}'"
     if step.title == "gpu-module-to-binary":
@@ -48,7 +48,7 @@ def rehearse(module: Any, step: Step) -> None:
     raise error_at(culprit, f"MLIR's pass {step.title} cannot lower {what}: {reason}")
 
 
-def _can_go(op: Any) -> bool:
+def _is_removable(op: Any) -> bool:
     if len(op.regions) or op.name.startswith(_CONSTANTS) or "sym_name" in op.attributes:
         return False
     return bool(op.block.operations[-1].operation != op)

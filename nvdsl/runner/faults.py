@@ -28,7 +28,7 @@ def launched_kernel(module: Any, launch: Any) -> Any:
     return ir.SymbolTable(unit)[name].operation if unit.name == "gpu.module" else unit
 
 
-def drop_broken_promises(module: Any) -> list[KernelError]:
+def drop_wrong_launch_bounds(module: Any) -> list[KernelError]:
     """Removes each `known_*_size` that a launch contradicts, and returns the faults.
 
     LLVM folds comparisons by these sizes, so the kernel would not do what it reads like.
@@ -40,10 +40,10 @@ def drop_broken_promises(module: Any) -> list[KernelError]:
         for what, axes in _PROMISES.items():
             actual = tuple(_constant(size) for group in groups[axes] for size in group)
             for name in (f"known_{what}_size", f"gpu.known_{what}_size"):
-                promised = tuple(attribute(kernel, name) or ())
-                if any(a not in (None, p) for a, p in zip(actual, promised, strict=False)):
+                declared = tuple(attribute(kernel, name) or ())
+                if any(a not in (None, p) for a, p in zip(actual, declared, strict=False)):
                     del kernel.attributes[name]
-                    cause = f"the {what} is {actual}, but the kernel's {name} is {promised}"
+                    cause = f"the {what} is {actual}, but the kernel's {name} is {declared}"
                     remedy = "Correct the attribute, or remove it."
                     faults.append(KernelError("illegal", cause, remedy, place_of(launch.location)))
     return faults

@@ -22,12 +22,12 @@ class Job(NamedTuple):
     build: Callable[[], Any]
     run: Callable[[Any, OnFault], Any] | None = None
     #: Tries each pass in a fork first, to find the op that it crashes on.
-    careful: bool = False
+    with_dry_runs: bool = False
 
 
 def isolated(name: str, job: Job, on_fault: OnFault | None = None) -> Any:
     """Does a job on the file `name`, and returns or raises what its last function did."""
-    messages, status = _converse(job, on_fault)
+    messages, status = _run_child(job, on_fault)
     if "error" in messages:
         raise messages["error"]
     if "result" in messages:
@@ -41,12 +41,12 @@ def isolated(name: str, job: Job, on_fault: OnFault | None = None) -> Any:
             "Look for a load or store outside a memref, or a division by zero, in its host code."
             * (status < 0),
         )
-    if not job.careful:
-        isolated(name, Job(job.build, careful=True))
+    if not job.with_dry_runs:
+        isolated(name, Job(job.build, with_dry_runs=True))
     raise CompileError(f"{name}: MLIR crashed on this file, with {end}")
 
 
-def _converse(job: Job, on_fault: OnFault | None) -> tuple[dict[str, Any], int]:
+def _run_child(job: Job, on_fault: OnFault | None) -> tuple[dict[str, Any], int]:
     ours, theirs = Pipe()
     # -u also turns off C's buffers, so the driver's output stays in order with Python's.
     command = [sys.executable, "-uP", "-m", f"{__package__}.child", str(theirs.fileno())]

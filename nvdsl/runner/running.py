@@ -23,7 +23,7 @@ from nvdsl.errors import ArgumentError, DeviceError, KernelError
 from nvdsl.host_program.engine.program import HostProgram, running_place
 from nvdsl.ir.rewriting import children, find_ops, symbol_name
 from nvdsl.runner import arguments
-from nvdsl.runner.faults import drop_broken_promises, refuse_host_access
+from nvdsl.runner.faults import drop_wrong_launch_bounds, refuse_host_access
 from nvdsl.runner.isolation import Job, OnFault, isolated
 from nvdsl.runner.reading import Source, read_program
 from nvdsl.runner.signature import find_entry, signature_of
@@ -102,7 +102,7 @@ class Program:
         module = read_program(source)
         self._signature = signature_of(find_entry(module, entry))
         refuse_host_access(module)
-        self._faults = drop_broken_promises(module)
+        self._faults = drop_wrong_launch_bounds(module)
         self._registers_memory = bool(find_ops(module, "gpu.host_register"))
         self._device, arch = _choose_device(source.name, module, arch)
         self._images = {}

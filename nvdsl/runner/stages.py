@@ -20,7 +20,7 @@ from nvdsl.host_program.lowering.pipeline import HOST_STEPS, lower_host
 from nvdsl.ir.bindings import ir, llvm
 from nvdsl.ir.builder import before, emit
 from nvdsl.ir.rewriting import children, find_ops, symbol_name
-from nvdsl.runner.faults import drop_broken_promises, launched_kernel
+from nvdsl.runner.faults import drop_wrong_launch_bounds, launched_kernel
 from nvdsl.runner.reading import FILE_STEPS, Source, Target, read_program
 
 #: Every pass in order. The host's have a prefix, as some of them also run on kernels.
@@ -43,7 +43,7 @@ def load(targets: Sequence[Target]) -> dict[str, Any]:
     modules = {}
     for source, arch in targets:
         module = read_program(source)
-        drop_broken_promises(module)
+        drop_wrong_launch_bounds(module)
         arch = Options(arch or infer_arch(module)).arch
         if arch in modules:
             raise ArgumentError(
@@ -58,7 +58,7 @@ def mlir_after(source: Source, after: str | None) -> bytes:
     count = PASSES.index(after) + 1 if after else 0
     module = read_program(source, FILE_STEPS[:count])
     if kernel_steps := KERNEL_STEPS[: max(count - len(FILE_STEPS), 0)]:
-        drop_broken_promises(module)
+        drop_wrong_launch_bounds(module)
         host_steps = HOST_STEPS[: max(count - len(FILE_STEPS) - len(KERNEL_STEPS), 0)]
         units = [lower_gpu_module(unit, kernel_steps) for unit in children(module, "gpu.module")]
         module = lower_host(module, host_steps)

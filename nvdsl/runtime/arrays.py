@@ -224,16 +224,16 @@ class DeviceArray:
             "strides": layout.__array_interface__["strides"],
             "typestr": self.dtype.str,
             "data": (self._view.address if self.size else 0, False),
-            "stream": self._lend() or LEGACY_STREAM,
+            "stream": self._export_stream() or LEGACY_STREAM,
         }
 
-    def _lend(self) -> int:
+    def _export_stream(self) -> int:
         view = self._view
         on_access.get()(view.owner)
         if not isinstance(view.owner, Allocation):
             return 0
         consumers = frameworks.current_streams(self._device.info.index)
-        return view.owner.lend(view.low, view.high, consumers)
+        return view.owner.export_stream(view.low, view.high, consumers)
 
 
 def _is_basic(index: Any) -> bool:

@@ -36,7 +36,7 @@ from nvdsl.runtime.driver import (
     library,
     outside_any_capture,
 )
-from nvdsl.runtime.lifetimes import Keeper, graph_watch
+from nvdsl.runtime.lifetimes import KeepAlive, graph_watch
 from nvdsl.runtime.printing import forwarding_c_output
 
 _PORTABLE_CLUSTER_BLOCKS = 8
@@ -149,7 +149,7 @@ class CudaDevice(Device):
         # A module is never unloaded, since a captured graph may replay it at any later time.
         self._loaded: weakref.WeakKeyDictionary[Image, tuple[Any, dict[str, _Function]]]
         self._loaded = weakref.WeakKeyDictionary()
-        self.keeper = Keeper()
+        self.keep_alive = KeepAlive()
         self._loading = threading.Lock()
         self._launch_config = functools.lru_cache(maxsize=4096)(self._new_launch_config)
         self._free_map_slots: list[MapSlot] = []
@@ -181,7 +181,7 @@ class CudaDevice(Device):
 
     def _allocate(self, function: Callable[..., Any], name: str, nbytes: int, *flags: Any) -> int:
         failure = f"GPU {self.info.index} cannot allocate {nbytes:,} bytes for {name or 'an array'}"
-        self.keeper.collect()
+        self.keep_alive.collect()
         with outside_any_capture():
             return int(self._call(function, max(nbytes, 1), *flags, failure=failure))
 
@@ -324,13 +324,13 @@ class CudaDevice(Device):
         return queue_and_print if function.prints else queue
 
     def _new_launch_config(self, function: _Function, shape: LaunchShape, stream: int) -> Any:
-        self._admit(function, shape)
+        self._check_and_opt_in(function, shape)
         if function.attributes.cooperative:
             self.require_resident(function, shape)
         return _launch_config(shape, function.attributes, stream)
 
     def max_resident_blocks(self, function: Any, shape: LaunchShape) -> int:
-        self._admit(function, shape)
+        self._check_and_opt_in(function, shape)
         if (cluster := math.prod(shape.cluster)) > 1:
             config = _launch_config(shape._replace(grid=shape.cluster), LaunchAttributes(), 0)
             return cluster * int(
@@ -340,7 +340,7 @@ class CudaDevice(Device):
         per_sm = self._call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, *block)
         return self.info.sm_count * int(per_sm)
 
-    def _admit(self, function: _Function, shape: LaunchShape) -> None:
+    def _check_and_opt_in(self, function: _Function, shape: LaunchShape) -> None:
         """Refuses what cannot fit, and opts in to what the driver allows only on request."""
         if (threads := math.prod(shape.block)) > function.max_threads:
             raise ArgumentError(
@@ -371,7 +371,7 @@ class CudaDevice(Device):
             self._call(cu.cuCtxSynchronize)
         else:
             self._call(cu.cuStreamSynchronize, stream)
-        self.keeper.collect(most=None)
+        self.keep_alive.collect(most=None)
 
     def create_stream(self) -> int:
         return int(self._call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
@@ -415,13 +415,13 @@ class CudaDevice(Device):
     def keep_for_graph(self, stream: int, thing: object) -> None:
         """Keeps `thing` alive as long as the graph that `stream` is capturing can be replayed."""
         graph = self._call(ask_capture_info, stream)[1]
-        self.keeper.keep(thing, until=graph_watch(graph, self._call))
+        self.keep_alive.add(thing, until=graph_watch(graph, self._call))
 
     def keep_for_stream(self, stream: int, thing: object) -> None:
         """Keeps `thing` alive until the work that is now on `stream` is done."""
         if self.is_capturing(stream):
             return self.keep_for_graph(stream, thing)
-        self.keeper.collect()
+        self.keep_alive.collect()
         self.record_event(event := self.create_event(), stream)
 
         def is_done() -> bool:
@@ -430,7 +430,7 @@ class CudaDevice(Device):
                     self.destroy_event(event)
             return has_happened
 
-        self.keeper.keep(thing, until=is_done)
+        self.keep_alive.add(thing, until=is_done)
 
     def synchronize_event(self, event: int) -> None:
         self._call(cu.cuEventSynchronize, event)

@@ -65,7 +65,7 @@ def foreign_view(value: Any, name: str) -> ArrayView | None:
             f"reached: {error}",
             "Pass a plain, dense array that lies on the CPU or on one GPU.",
         ) from error
-    if view.reach[1]:
+    if view.byte_bounds[1]:
         if not address:
             raise ArgumentError(f"{name} has no memory behind it", "Pass a plain, dense array.")
         require_aligned(address % view.dtype.itemsize == 0, view.dtype, name)
@@ -95,7 +95,7 @@ def _torch_view(tensor: Any, name: str) -> ArrayView:
     shape, strides, storage = tuple(tensor.shape), tensor.stride(), tensor.untyped_storage()
     view = TorchView(tensor.data_ptr(), shape, strides, dtype, device, True, storage)
     view.tensor = tensor
-    if view.reach[1] and view.offset + view.reach[1] > storage.nbytes():
+    if view.byte_bounds[1] and view.offset + view.byte_bounds[1] > storage.nbytes():
         raise ArgumentError(f"{name} has no memory behind it", "Pass a plain, dense array.")
     if device:
         view.current_stream = _torch_stream(device.info.index)
@@ -113,7 +113,7 @@ def _torch_has_used_a_gpu() -> bool:
     return torch is not None and bool(torch.cuda.is_initialized())
 
 
-def torch_whereabouts() -> tuple[Device, int] | None:
+def torch_device_and_stream() -> tuple[Device, int] | None:
     """PyTorch's current GPU and stream, if it has used a GPU."""
     if not _torch_has_used_a_gpu() or config.device() == "sim":
         return None
@@ -165,7 +165,7 @@ def _interface_stream(array: Any) -> int | None:
     return 0 if stream == LEGACY_STREAM else stream
 
 
-class Export(NamedTuple):
+class DLPackExport(NamedTuple):
     """What keeps a DLPack array's memory, which its owner may reuse on any stream."""
 
     capsule: object
@@ -186,14 +186,14 @@ def _dlpack_view(array: Any, name: str) -> ArrayView:
     strides = exported.strides or row_major_strides(exported.shape)
     writable = not exported.readonly
     view = ArrayView(
-        exported.ptr, exported.shape, strides, dtype, device, writable, Export(exported)
+        exported.ptr, exported.shape, strides, dtype, device, writable, DLPackExport(exported)
     )
     if device:
         view.current_stream = default_stream
     return view
 
 
-class _Loan:
+class _JaxBuffer:
     """JAX reuses an array's memory as soon as it is dropped, knowing nothing of our streams."""
 
     def __init__(self, array: Any, exported: object, device: Device) -> None:
@@ -209,7 +209,7 @@ def _jax_view(array: Any, name: str) -> ArrayView:
     view = _dlpack_view(array, name)
     view.writable = False
     if view.device:
-        view.owner = _Loan(array, view.owner, view.device)
+        view.owner = _JaxBuffer(array, view.owner, view.device)
     return view
 
 
@@ -237,7 +237,11 @@ def jax_array(result: ArrayView, like: Any) -> Any:
         return sys.modules["jax"].device_put(result.as_numpy().copy(), like.device)
     owner = result.owner
     layout = result.as_numpy()
-    if not isinstance(owner, _Loan) or layout.size != owner.array.size or not layout.flags.carray:
+    if (
+        not isinstance(owner, _JaxBuffer)
+        or layout.size != owner.array.size
+        or not layout.flags.carray
+    ):
         raise ArgumentError(
             "the result is not a whole array from nv.empty_like",
             "Pass the whole array, and slice or transpose what comes back.",

@@ -17,12 +17,12 @@ from nvdsl.runtime.views import ArrayView
 
 T = TypeVar("T")
 
-MAX_REMEMBERED = 4096
+MAX_CACHE_ENTRIES = 4096
 
 
-def keep(table: dict[Any, Any], key: Hashable, value: T) -> T:
+def cache_put(table: dict[Any, Any], key: Hashable, value: T) -> T:
     """Adds to a bounded table that threads may share. A plain dict is the quickest to read."""
-    if len(table) >= MAX_REMEMBERED:
+    if len(table) >= MAX_CACHE_ENTRIES:
         table.clear()
     table[key] = value
     return value
@@ -96,7 +96,7 @@ class Geometry:
         self.kind = sys.intern(repr((0 in self.shape.grid, self.shape[1:])))
 
 
-_known_geometry = functools.lru_cache(maxsize=MAX_REMEMBERED)(Geometry)
+_known_geometry = functools.lru_cache(maxsize=MAX_CACHE_ENTRIES)(Geometry)
 
 
 def geometry_of(grid: Any, block: Any, cluster: Any, shared_bytes: Any) -> Geometry:

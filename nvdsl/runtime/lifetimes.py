@@ -19,13 +19,13 @@ _SEMAPHORE_BYTES = 64
 _POLLS_AT_A_TIME = 64
 
 
-class Keeper:
+class KeepAlive:
     """It polls, because the driver's own callbacks may not call the driver."""
 
     def __init__(self) -> None:
         self._kept: collections.deque[tuple[object, Callable[[], bool]]] = collections.deque()
 
-    def keep(self, thing: object, until: Callable[[], bool]) -> None:
+    def add(self, thing: object, until: Callable[[], bool]) -> None:
         self._kept.append((thing, until))
 
     def collect(self, most: int | None = _POLLS_AT_A_TIME) -> None:
@@ -35,7 +35,7 @@ class Keeper:
             with contextlib.suppress(IndexError, Error):
                 thing, until = self._kept.popleft()
                 if not until():
-                    self.keep(thing, until)
+                    self.add(thing, until)
 
 
 def graph_watch(graph: Any, call: Callable[..., Any]) -> Callable[[], bool]:

@@ -28,7 +28,7 @@ class Observer:
     def launched(self, device: Device, build: Any, arguments: Any, shape: LaunchShape) -> None:
         """After a kernel's launch on device arrays alone."""
 
-    def was_provisional(self) -> None:
+    def note_untuned(self) -> None:
         """The same call may do other work next time, as when it is yet to be tuned."""
 
 

@@ -11,9 +11,9 @@ from nvdsl.device import Device
 from nvdsl.errors import Error
 from nvdsl.runtime import pinned_copies
 from nvdsl.runtime.allocations import Allocation
-from nvdsl.runtime.frameworks import Export
+from nvdsl.runtime.frameworks import DLPackExport
 from nvdsl.runtime.observers import current_observer
-from nvdsl.runtime.streams import queue_of, stream_handle
+from nvdsl.runtime.streams import stream_handle, tracked_stream
 from nvdsl.runtime.torch_tensors import TorchView
 from nvdsl.runtime.views import ArrayView, default_stream
 
@@ -55,7 +55,7 @@ def stream_for(stream: Any, device: Device, views: Sequence[ArrayView]) -> int:
 def common_stream(views: Sequence[ArrayView]) -> Callable[[], int | None] | None:
     """If all are PyTorch's, or all nvdsl's, what gives the stream that needs no ordering.
 
-    For nvdsl's, that holds only while no allocation `is_elsewhere`.
+    For nvdsl's, that holds only while no allocation `has_side_stream`.
     """
     if all(isinstance(view, TorchView) for view in views):
         return views[0].current_stream
@@ -77,7 +77,7 @@ def in_order(
     theirs = _owners_streams(views)
     chosen = _chosen(stream, device, theirs)
     ours = [view for view in views if isinstance(view.owner, Allocation)]
-    others = {*theirs, *(lent for view in ours for lent in view.owner.lent_to)} - {chosen}
+    others = {*theirs, *(lent for view in ours for lent in view.owner.exported_to)} - {chosen}
     # Only a GPU captures, and never on the default stream.
     capturing = {*filter(device.is_capturing, {chosen, *others} - {0} if others or ours else ())}
     is_captured = not capturing.isdisjoint([chosen, *theirs])
@@ -98,12 +98,12 @@ def in_order(
 
     def finish(changed: Iterable[ArrayView]) -> None:
         if replacements:
-            use = queue_of(device, chosen).mark()
+            use = tracked_stream(device, chosen).sync_point()
             for replace in replacements:
                 replace(use)
         for other in others:
             device.order(other, after=chosen)
-        if exports := [v.owner for v in views if v.device and isinstance(v.owner, Export)]:
+        if exports := [v.owner for v in views if v.device and isinstance(v.owner, DLPackExport)]:
             cast("CudaDevice", device).keep_for_stream(chosen, exports)
         for view in changed:
             view.note_write()

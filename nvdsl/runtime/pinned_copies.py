@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
 from nvdsl.device import Device
-from nvdsl.runtime.streams import Mark, queue_of
+from nvdsl.runtime.streams import SyncPoint, tracked_stream
 from nvdsl.runtime.views import ArrayView
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class _Copy:
     #: The host's side, whose memory this keeps alive.
     view: ArrayView
     is_written: bool
-    done: Mark
+    done: SyncPoint
 
 
 #: Each device holds its own until they are done.
@@ -42,8 +42,8 @@ def add(
     if stream and gpu.is_capturing(stream):
         gpu.keep_for_graph(stream, on_host)
     elif is_pinned(on_host.address):
-        queue = queue_of(device, stream)
-        copy = _Copy(on_host, on_host in written, Mark(queue, queue.recorded_event()))
+        tracked = tracked_stream(device, stream)
+        copy = _Copy(on_host, on_host in written, SyncPoint(tracked, tracked.recorded_event()))
         _in_flight[next(_numbers)] = copy
         gpu.keep_for_stream(stream, copy)
 
@@ -56,7 +56,7 @@ def wait_for(
         if (copy := reference()) and any(
             map(copy.view.overlaps, views if copy.is_written else written)
         ):
-            if stream is not None and copy.done.queue.device is device:
-                copy.done.precede(stream)
+            if stream is not None and copy.done.tracked.device is device:
+                copy.done.make_wait(stream)
             else:
                 copy.done.synchronize()

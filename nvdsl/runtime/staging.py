@@ -121,7 +121,7 @@ def copy_in_layout(
     come before the first.
     """
     view = ArrayView(0, array.shape, tuple(strides), array.dtype, None, True, None)
-    low, high = view.reach
+    low, high = view.byte_bounds
     before = max(offset * array.itemsize, -low)
     view.address = allocate(before + max(high, array.itemsize)) + before
     view.as_numpy()[...] = array

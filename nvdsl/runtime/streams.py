@@ -28,7 +28,7 @@ def release_with(owner: object, release: Callable[[int], None], handle: int) -> 
     weakref.finalize(owner, release_quietly, release, handle).atexit = False
 
 
-class Queue:
+class TrackedStream:
     """A stream as arrays know it."""
 
     def __init__(self, device: Device, handle: int, is_ours: bool = False) -> None:
@@ -38,11 +38,11 @@ class Queue:
         self.spare_events: list[int] = []
         if is_ours:
             release_with(self, device.destroy_stream, handle)
-        _queues[_key(device, handle)] = self
+        _tracked_streams[_key(device, handle)] = self
 
-    def mark(self) -> Mark:
+    def sync_point(self) -> SyncPoint:
         """After the work so far. The default stream's launches are spared the cost of an event."""
-        return Mark(self, self.recorded_event() if self.handle else None)
+        return SyncPoint(self, self.recorded_event() if self.handle else None)
 
     def recorded_event(self) -> int:
         try:
@@ -53,7 +53,7 @@ class Queue:
         return event
 
 
-class Mark:
+class SyncPoint:
     """A use of an array, which later work can wait for.
 
     It is an event, since another library may destroy its stream, and any may start to capture.
@@ -62,43 +62,43 @@ class Mark:
 
     __slots__ = ("event", "queue")
 
-    def __init__(self, queue: Queue, event: int | None) -> None:
-        self.queue, self.event = queue, event
+    def __init__(self, tracked: TrackedStream, event: int | None) -> None:
+        self.tracked, self.event = tracked, event
 
     def __del__(self) -> None:
         if self.event is not None:
-            self.queue.spare_events.append(self.event)
+            self.tracked.spare_events.append(self.event)
 
-    def precede(self, stream: int) -> None:
+    def make_wait(self, stream: int) -> None:
         """Makes later work on `stream` wait."""
-        queue = self.queue
+        tracked = self.tracked
         if self.event is None:
-            queue.device.order(stream, after=0)
+            tracked.device.order(stream, after=0)
         # Another library's handle may by now be that of a new stream.
-        elif stream != queue.handle or not queue.is_alive:
-            queue.device.wait_event(self.event, stream)
+        elif stream != tracked.handle or not tracked.is_alive:
+            tracked.device.wait_event(self.event, stream)
 
     def synchronize(self) -> None:
-        device = self.queue.device
+        device = self.tracked.device
         if self.event is not None:
             device.synchronize_event(self.event)
         elif not device.is_capturing(0):
             device.synchronize(0)
 
 
-_queues: weakref.WeakValueDictionary[Any, Queue] = weakref.WeakValueDictionary()
+_tracked_streams: weakref.WeakValueDictionary[Any, TrackedStream] = weakref.WeakValueDictionary()
 
 
 def _key(device: Device, handle: int) -> Any:
     return device, handle, handle == _PER_THREAD_STREAM and threading.get_ident()
 
 
-def queue_of(device: Device, handle: int) -> Queue:
-    return _queues.get(_key(device, handle)) or Queue(device, handle)
+def tracked_stream(device: Device, handle: int) -> TrackedStream:
+    return _tracked_streams.get(_key(device, handle)) or TrackedStream(device, handle)
 
 
-def new_queue(device: Device) -> Queue:
-    return Queue(device, device.create_stream(), is_ours=True)
+def new_tracked_stream(device: Device) -> TrackedStream:
+    return TrackedStream(device, device.create_stream(), is_ours=True)
 
 
 class Stream:
@@ -106,8 +106,8 @@ class Stream:
 
     def __init__(self) -> None:
         self._device = default_device()
-        self._queue = new_queue(self._device)
-        self._handle = self._queue.handle
+        self._tracked = new_tracked_stream(self._device)
+        self._handle = self._tracked.handle
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self._handle

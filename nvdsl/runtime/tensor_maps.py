@@ -13,7 +13,7 @@ from nvdsl import config
 from nvdsl.device import Device, TensorMapFields
 from nvdsl.errors import ArgumentError
 from nvdsl.runtime.arrays import require_view
-from nvdsl.runtime.launch import MAX_REMEMBERED, are_ints, is_plain_tensor, keep
+from nvdsl.runtime.launch import MAX_CACHE_ENTRIES, are_ints, cache_put, is_plain_tensor
 from nvdsl.runtime.views import ArrayView
 
 MAX_RANK = 5
@@ -119,7 +119,7 @@ def _mapping(
     return layout
 
 
-_known_mapping = functools.lru_cache(maxsize=MAX_REMEMBERED)(_mapping)
+_known_mapping = functools.lru_cache(maxsize=MAX_CACHE_ENTRIES)(_mapping)
 _mapped_tensors: dict[Any, Any] = {}
 
 
@@ -149,7 +149,7 @@ class EncodedMaps:
     def at(self, address: int) -> bytes:
         if known := self.by_address.get(address):
             return known
-        if len(_filled) >= MAX_REMEMBERED:
+        if len(_filled) >= MAX_CACHE_ENTRIES:
             for maps in set(_filled):
                 maps.by_address.clear()
             _filled.clear()
@@ -165,7 +165,7 @@ _filled: list[EncodedMaps] = []
 
 def encoded_maps(device: Device, fields: TensorMapFields) -> EncodedMaps:
     key = device, fields._replace(address=0)
-    return _by_layout.get(key) or keep(_by_layout, key, EncodedMaps(device, fields))
+    return _by_layout.get(key) or cache_put(_by_layout, key, EncodedMaps(device, fields))
 
 
 def encoded_maps_of(
@@ -177,7 +177,7 @@ def encoded_maps_of(
     return encoded_maps(device, fields._replace(address=address))
 
 
-@functools.lru_cache(maxsize=MAX_REMEMBERED)
+@functools.lru_cache(maxsize=MAX_CACHE_ENTRIES)
 def _fields(layout: BoxLayout, sizes: tuple[int, ...], strides: tuple[int, ...]) -> TensorMapFields:
     return TensorMapFields(
         layout.data_type,
@@ -208,7 +208,7 @@ class MappedArray:
     def _map(self, array: Any, box: Any, swizzle: Any, check: Callable[..., BoxLayout]) -> None:
         view = require_view(array, "the tensor map's array")
         self.shape: tuple[Any, ...] = view.shape
-        if not view.reach[1]:
+        if not view.byte_bounds[1]:
             self._layout = box_layout(view.dtype, len(view.shape), box, swizzle)
             # The driver refuses an empty array, whose every load gives zeros.
             zeros = np.zeros(TMA_ALIGNMENT // view.dtype.itemsize, view.dtype)
@@ -235,7 +235,7 @@ class MappedArray:
         if self._source.device is not None:
             # The table must not keep the tensor's memory.
             layout_alone = self._source.moved_to(None, None, 0)
-            keep(_mapped_tensors, key, (self.shape, self._layout, layout_alone))
+            cache_put(_mapped_tensors, key, (self.shape, self._layout, layout_alone))
 
     @property
     def box(self) -> tuple[int, ...]:

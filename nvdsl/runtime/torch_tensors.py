@@ -21,7 +21,7 @@ class TorchView(ArrayView):
 
     @property
     def address(self) -> int:
-        storage, end = self.owner, self.reach[1]
+        storage, end = self.owner, self.byte_bounds[1]
         if end and self.offset + end > storage.nbytes():
             raise ArgumentError(
                 f"a view of shape {self.shape} has no memory behind it: "
@@ -41,7 +41,7 @@ class TorchView(ArrayView):
         view = object.__new__(TorchView)
         view.tensor, view.owner, view.offset = tensor, storage, offset
         view.dtype, view.device, view.writable = self.dtype, self.device, self.writable
-        view.shape, view.strides, view.reach = self.shape, self.strides, self.reach
+        view.shape, view.strides, view.byte_bounds = self.shape, self.strides, self.byte_bounds
         view.current_stream = self.current_stream
         return view
 
@@ -55,7 +55,7 @@ class TorchView(ArrayView):
 
     def note_write(self) -> None:
         sys.modules["torch"].autograd.graph.increment_version(self.tensor)
-        void_history(self.tensor)
+        invalidate_grad_fn(self.tensor)
 
 
 def _is_in_forward_mode() -> bool:
@@ -66,7 +66,7 @@ def _base(tensor: Any) -> Any:
     return tensor if tensor._base is None else tensor._base
 
 
-def void_history(tensor: Any) -> None:
+def invalidate_grad_fn(tensor: Any) -> None:
     """After a kernel's write, the ops that autograd noted no longer say how a tensor was made."""
     if differentiated([tensor], "an nvdsl kernel") and not (base := _base(tensor)).is_leaf:
         _no_gradient().apply(

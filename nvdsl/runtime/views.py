@@ -35,11 +35,11 @@ class ArrayView:
 
     __slots__ = (
         "address",
+        "byte_bounds",
         "current_stream",
         "device",
         "dtype",
         "owner",
-        "reach",
         "shape",
         "strides",
         "writable",
@@ -78,7 +78,7 @@ class ArrayView:
             else:
                 high += (size - 1) * stride
         #: `low` and `high`, from the first element.
-        self.reach = low * self.dtype.itemsize, high * self.dtype.itemsize
+        self.byte_bounds = low * self.dtype.itemsize, high * self.dtype.itemsize
 
     def _copy(self) -> ArrayView:
         view = object.__new__(ArrayView)
@@ -88,7 +88,7 @@ class ArrayView:
             self.current_stream,
         )
         view.dtype, view.device, view.writable = self.dtype, self.device, self.writable
-        view.shape, view.strides, view.reach = self.shape, self.strides, self.reach
+        view.shape, view.strides, view.byte_bounds = self.shape, self.strides, self.byte_bounds
         return view
 
     def __copy__(self) -> ArrayView:
@@ -103,12 +103,12 @@ class ArrayView:
     @property
     def low(self) -> int:
         """The address of the first byte that it covers."""
-        return self.address + self.reach[0]
+        return self.address + self.byte_bounds[0]
 
     @property
     def high(self) -> int:
         """The address after the last byte that it covers."""
-        return self.address + self.reach[1]
+        return self.address + self.byte_bounds[1]
 
     @property
     def is_differentiated(self) -> bool:
@@ -148,7 +148,7 @@ class ArrayView:
             )
         view = self._copy()
         view._lay_out(shape, strides)
-        if view.reach[0] < self.reach[0] or view.reach[1] > self.reach[1]:
+        if view.byte_bounds[0] < self.byte_bounds[0] or view.byte_bounds[1] > self.byte_bounds[1]:
             raise ArgumentError(
                 f"shape {shape} and strides {strides} reach outside the array, "
                 f"which has shape {self.shape} and strides {self.strides}",

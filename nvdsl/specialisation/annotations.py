@@ -17,7 +17,7 @@ COMPILE_TIME = "known at compile time"
 #: Marks a parameter whose value is part of the kernel: each new one compiles it anew.
 Const = Annotated[T, COMPILE_TIME]
 
-_MEANINGS: dict[str, Any] = {
+_BY_NAME: dict[str, Any] = {
     "Const": COMPILE_TIME,
     "Tensor": Tensor,
     "TensorMap": TensorMap,
@@ -28,25 +28,25 @@ _MEANINGS: dict[str, Any] = {
 }
 
 
-def meaning_of(annotation: Any, namespace: dict[str, Any]) -> Any:
+def parse_annotation(annotation: Any, namespace: dict[str, Any]) -> Any:
     """COMPILE_TIME, a type of number, `float`, `Tensor`, `TensorMap`, or None for no demand."""
     if isinstance(annotation, str):
         with contextlib.suppress(Exception):
             annotation = eval(annotation, namespace)
     if isinstance(annotation, str):
         # A postponed annotation may name what only an enclosing function could see.
-        return _MEANINGS.get(annotation.partition("[")[0].rpartition(".")[2])
+        return _BY_NAME.get(annotation.partition("[")[0].rpartition(".")[2])
     if COMPILE_TIME in getattr(annotation, "__metadata__", ()):
         return COMPILE_TIME
     if annotation is int or annotation is bool:
-        return _MEANINGS[annotation.__name__]
-    return annotation if any(annotation is known for known in _MEANINGS.values()) else None
+        return _BY_NAME[annotation.__name__]
+    return annotation if any(annotation is known for known in _BY_NAME.values()) else None
 
 
-def field_meanings(kind: type) -> dict[str, Any]:
+def parse_field_annotations(kind: type) -> dict[str, Any]:
     """The same for the fields of a dataclass or a named tuple."""
     return {
-        name: meaning_of(
+        name: parse_annotation(
             getattr(annotation, "__forward_arg__", annotation),
             getattr(sys.modules.get(base.__module__), "__dict__", {}),
         )

@@ -25,7 +25,7 @@ from nvdsl.runtime.arrays import view_of
 from nvdsl.runtime.spans import VECTOR_BYTES, Span, overlap_groups
 from nvdsl.runtime.tensor_maps import MappedArray
 from nvdsl.runtime.views import ArrayView
-from nvdsl.specialisation.annotations import COMPILE_TIME, field_meanings, meaning_of
+from nvdsl.specialisation.annotations import COMPILE_TIME, parse_annotation, parse_field_annotations
 from nvdsl.specialisation.specs import ArraySpec, Constant, Group, MapSpec, NumberSpec
 
 _PYTHON_NUMBERS = {
@@ -34,7 +34,9 @@ _PYTHON_NUMBERS = {
     float: NumberSpec(types.f64, weak=True),
 }
 _ALWAYS_CONSTANT = (type(None), str, np.dtype, enum.Enum, Tile, Architecture)
-meanings_in: Callable[[Any], dict[str, Any]] = functools.lru_cache(maxsize=256)(field_meanings)
+field_annotations: Callable[[Any], dict[str, Any]] = functools.lru_cache(maxsize=256)(
+    parse_field_annotations
+)
 
 
 class Parameters:
@@ -46,13 +48,15 @@ class Parameters:
         listed = list(self.signature.parameters.values())
         self.names = [parameter.name for parameter in listed]
         namespace = inspect.unwrap(function).__globals__
-        self.meanings = [meaning_of(parameter.annotation, namespace) for parameter in listed]
+        self.annotations = [
+            parse_annotation(parameter.annotation, namespace) for parameter in listed
+        ]
         if is_bound and listed:
-            self.meanings[0] = COMPILE_TIME
+            self.annotations[0] = COMPILE_TIME
         for position, parameter in enumerate(listed):
             is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if is_variadic and self.meanings[position] is not COMPILE_TIME:
-                self.meanings[position] = None
+            if is_variadic and self.annotations[position] is not COMPILE_TIME:
+                self.annotations[position] = None
         is_plain = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in listed)
         self._plain_count = len(listed) if is_plain else None
 
@@ -98,32 +102,32 @@ class Arguments:
         self.arrays: dict[int, Any] = {}
         self.spans: list[Span] = []
         given = parameters.in_order(args, kwargs)
-        self.structure = tuple(map(self._add, given, parameters.names, parameters.meanings))
+        self.structure = tuple(map(self._add, given, parameters.names, parameters.annotations))
         for position, spec in self._traced_specs() if tracing() else self._specs():
             layout = self.specs[position]
             self.specs[position] = MapSpec(layout, spec) if layout else spec
         self.key = self.structure, tuple(self.specs)
 
-    def _add(self, value: Any, name: str, meaning: Any) -> Any:
-        if meaning is COMPILE_TIME or value is None:
+    def _add(self, value: Any, name: str, annotation: Any) -> Any:
+        if annotation is COMPILE_TIME or value is None:
             return Constant(value, name)
-        wants_number = meaning not in (None, Tensor, TensorMap)
+        wants_number = annotation not in (None, Tensor, TensorMap)
         if wants_number and isinstance(value, np.ndarray) and not value.ndim:
             # torch.compile passes a NumPy scalar on as an array of no axes.
             value = value[()]
         if is_number(value):
-            _require_kind(name, meaning, "a number", meaning not in (Tensor, TensorMap))
-            self._pass(name, *_number(value, name, meaning))
+            _require_kind(name, annotation, "a number", annotation not in (Tensor, TensorMap))
+            self._pass(name, *_number(value, name, annotation))
         elif isinstance(value, MappedArray):
-            _require_kind(name, meaning, "a tensor map", meaning in (None, TensorMap))
+            _require_kind(name, annotation, "a tensor map", annotation in (None, TensorMap))
             self.arrays[len(self.values)] = value._source
             self._pass(name, value._layout, value)
         elif (array := value if isinstance(value, Tensor) else view_of(value, name)) is not None:
-            _require_kind(name, meaning, "an array", meaning in (None, Tensor))
+            _require_kind(name, annotation, "an array", annotation in (None, Tensor))
             self.arrays[len(self.values)] = array
             self._pass(name, None, array)
         else:
-            _require_kind(name, meaning, describe(value), meaning is None)
+            _require_kind(name, annotation, describe(value), annotation is None)
             return self._add_other(value, name)
         return None
 
@@ -142,9 +146,11 @@ class Arguments:
                 "Pass an array (np.asarray makes one), a number, a tuple or a dataclass, or mark "
                 "the parameter nv.Const.",
             )
-        meanings = meanings_in(kind)
+        annotations = field_annotations(kind)
         parts = (
-            self._add(member, f"{name}.{key}" if meanings else f"{name}[{key}]", meanings.get(key))
+            self._add(
+                member, f"{name}.{key}" if annotations else f"{name}[{key}]", annotations.get(key)
+            )
             for key, member in members.items()
         )
         return Group(flatten_node(value)[0], tuple(parts))
@@ -204,22 +210,22 @@ def _tensor_spec(tensor: Tensor, overlaps: bool) -> ArraySpec:
     return ArraySpec(tensor.dtype._numpy, tensor.ndim, unit_stride, aligned, rows_aligned, overlaps)
 
 
-def _require_kind(name: str, meaning: Any, given: str, is_right: bool) -> None:
+def _require_kind(name: str, annotation: Any, given: str, is_right: bool) -> None:
     if not is_right:
         raise ArgumentError(
-            f"{name} is annotated {meaning.__name__}, and got {given}",
+            f"{name} is annotated {annotation.__name__}, and got {given}",
             "Make one with nv.TensorMap(array, box=...)."
-            if meaning is TensorMap
+            if annotation is TensorMap
             else "Check the order of the arguments.",
         )
 
 
-def _number(value: Any, name: str, meaning: Any) -> tuple[NumberSpec, Any]:
+def _number(value: Any, name: str, annotation: Any) -> tuple[NumberSpec, Any]:
     if is_literal(value):
         own = next(spec for kind, spec in _PYTHON_NUMBERS.items() if isinstance(value, kind))
     else:
         own = NumberSpec(types.as_dtype(value.dtype), getattr(value, "_weak", False))
-    spec = own if meaning is None else _PYTHON_NUMBERS.get(meaning) or NumberSpec(meaning)
+    spec = own if annotation is None else _PYTHON_NUMBERS.get(annotation) or NumberSpec(annotation)
     if own.dtype.is_float and not spec.dtype.is_float:
         raise ArgumentError(
             f"{name} is annotated {spec.dtype}, and got a float", "Convert it with int(...)."

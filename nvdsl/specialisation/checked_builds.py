@@ -23,7 +23,7 @@ from nvdsl.language.core.indices import index_bounds
 from nvdsl.language.core.range_analysis import Bounds
 from nvdsl.language.core.values import expr_of
 
-_REMEMBERED_LAUNCHES = 256
+_CACHED_LAUNCHES = 256
 _DEFINITIONS = f"""
 llvm.func @__check_failed(i64, i64, i64) attributes {{passthrough = ["noreturn"]}}
 llvm.func internal @"{CHECK_FUNCTION}"(%holds: i1, %number: i64, %first: i64, %second: i64)
@@ -58,7 +58,7 @@ class CheckedKernel:
             if value is not None
             for unknown, _ in expr_of(value).terms
         }
-        self._is_safe = functools.lru_cache(_REMEMBERED_LAUNCHES)(self._prove)
+        self._is_safe = functools.lru_cache(_CACHED_LAUNCHES)(self._prove)
 
     def image_for(self, grid: Dim3, parameters: Sequence[bytes]) -> Image | None:
         integers = tuple(

@@ -97,7 +97,7 @@ def trace_kernel(
         set_signature(function)
         # The previous kernel may still be writing what a dependent one only reads.
         if not trace.dependency_waits:
-            _promise_read_only(function, specs, received, storages)
+            _mark_noalias(function, specs, received, storages)
         for key, value in (_launch_attributes(target) | trace.attributes).items():
             function.attributes[key] = value
         checked = None
@@ -230,7 +230,7 @@ def _erase_unused_f64(source: Any) -> None:
             user.erase()
 
 
-def _promise_read_only(
+def _mark_noalias(
     function: Any, specs: tuple[Spec, ...], received: list[Any], storages: list[Storage]
 ) -> None:
     """`noalias` lets loads move and use the read-only cache.

@@ -19,16 +19,16 @@ from nvdsl.frontend.functions import Traceable, by_name
 from nvdsl.ir.trace import tracing
 from nvdsl.jit.kernels import Kernel
 from nvdsl.runtime import devices
-from nvdsl.runtime.launch import grid_and_block, keep
+from nvdsl.runtime.launch import cache_put, grid_and_block
 from nvdsl.runtime.observers import current_observer
 from nvdsl.runtime.ordering import stream_for
 from nvdsl.runtime.views import ArrayView
 from nvdsl.specialisation.annotations import COMPILE_TIME
 from nvdsl.tuning import results
-from nvdsl.tuning.shape_classes import arrays_in, spell
+from nvdsl.tuning.shape_classes import arrays_in, key_text
 
 if TYPE_CHECKING:
-    from nvdsl.tuning.trials import RealCall
+    from nvdsl.tuning.trials import UnrepeatedRun
 
 Config = dict[str, Any]
 
@@ -64,8 +64,8 @@ class Autotuned:
         self._exact = set(self._tuned)
         self._shapes: set[str] = set()
         if self._kernel:
-            meanings = zip(self._parameters, self._kernel._parameters.meanings, strict=True)
-            self._exact |= {name for name, meaning in meanings if meaning is COMPILE_TIME}
+            annotations = zip(self._parameters, self._kernel._parameters.annotations, strict=True)
+            self._exact |= {name for name, annotation in annotations if annotation is COMPILE_TIME}
             self._shapes = {*_LAUNCH_SHAPES} & self._tuned - {*self._parameters}
         if unknown := self._tuned - self._shapes - {*self._parameters}:
             raise ArgumentError(
@@ -151,14 +151,14 @@ class Autotuned:
         given |= {str(at): args[at] for at in range(len(self._positional), len(args))}
         pinned = {name: given[name] for name in self._tuned & {*given}}
 
-        def fastest() -> int | RealCall:
+        def fastest() -> int | UnrepeatedRun:
             views = list(arrays_in(given.values()))
             device = next((v.device for v in views if v.device), None) or devices.default_device()
             if device.info.kind != "cuda":
                 return 0
             rest = {name: kwargs[name] for name in kwargs.keys() - self._tuned}
             asked = self._key and (self._key(*args, **rest), *sorted(pinned.items()))
-            call = device, spell(asked, True) if asked else self._shape_class(given)
+            call = device, key_text(asked, True) if asked else self._shape_class(given)
             known: int | None = self._chosen.get(call)
             return self._decide(*call, run, pinned, views, stream) if known is None else known
 
@@ -174,7 +174,7 @@ class Autotuned:
 
     def _shape_class(self, given: Config) -> str:
         names = sorted(given.keys() - {"stream"})
-        return ", ".join(f"{name}={spell(given[name], name in self._exact)}" for name in names)
+        return ", ".join(f"{name}={key_text(given[name], name in self._exact)}" for name in names)
 
     def _decide(
         self,
@@ -184,35 +184,35 @@ class Autotuned:
         pinned: Config,
         views: list[ArrayView],
         stream: Any,
-    ) -> int | RealCall:
+    ) -> int | UnrepeatedRun:
         from nvdsl.tuning.trials import Trials
 
         configs = [config | pinned for config in self.configs]
-        labels = tuple(spell(config, True) for config in configs)
+        labels = tuple(key_text(config, True) for config in configs)
         gpu = f"{device.info.name}, {device.info.sm_count} SMs"
-        question = results.Question(self.__qualname__, self._digest, gpu, shape_class, labels)
-        real_call = None
+        key = results.TuningKey(self.__qualname__, self._digest, gpu, shape_class, labels)
+        unrepeated_run = None
         with _tuning:
-            if (position := results.read_choice(question)) is None:
+            if (position := results.read_choice(key)) is None:
                 if observer := current_observer():
-                    observer.was_provisional()
+                    observer.note_untuned()
                 if device.is_capturing(handle := stream_for(stream, device, views)):
                     return 0
                 runs = {configs.index(c): functools.partial(run, c) for c in configs}
                 trials = Trials(self.__name__, runs, labels.__getitem__, device, handle)
                 if self._kernel:
                     trials.compile_in_parallel()
-                position, real_call = (
+                position, unrepeated_run = (
                     trials.fastest([] if self._kernel else views),
-                    trials.real_call,
+                    trials.unrepeated_run,
                 )
                 if position is None:
                     # Running the default then raises its own error.
                     return 0
                 outcomes = [trials.outcomes[configs.index(config)] for config in configs]
-                results.write_choice(question, position, outcomes)
-        keep(self._chosen, (device, shape_class), position)
-        return real_call or position
+                results.write_choice(key, position, outcomes)
+        cache_put(self._chosen, (device, shape_class), position)
+        return unrepeated_run or position
 
     @functools.cached_property
     def _digest(self) -> str:

@@ -17,7 +17,7 @@ from nvdsl.runtime.observers import Observer, observed_by
 from nvdsl.runtime.views import ArrayView
 
 
-class Backup:
+class Snapshot:
     """The bytes from an array's first element to its last."""
 
     def __init__(self, view: ArrayView, stream: int) -> None:
@@ -39,12 +39,12 @@ class Backup:
         return bytes(self._copy if self.view.device is None else self._copy.numpy())
 
 
-def backups(views: Iterable[ArrayView], stream: int) -> list[Backup]:
+def snapshots(views: Iterable[ArrayView], stream: int) -> list[Snapshot]:
     distinct = {(v.low, v.high): v for v in views if v.writable and v.low < v.high}
-    return [Backup(view, stream) for view in distinct.values()]
+    return [Snapshot(view, stream) for view in distinct.values()]
 
 
-def meets(view: ArrayView, others: Iterable[ArrayView]) -> bool:
+def overlaps_any(view: ArrayView, others: Iterable[ArrayView]) -> bool:
     return any(map(view.overlaps, others))
 
 
@@ -55,17 +55,17 @@ class _Step(NamedTuple):
     written: Sequence[ArrayView]
 
 
-class Journal(Observer):
+class WriteLog(Observer):
     """The launches, host programs and copies of one run, and what each of them overwrote.
 
     It holds their arrays, so no later temporary can have one of those addresses.
     """
 
-    def __init__(self, device: Device, first: Journal | None = None) -> None:
+    def __init__(self, device: Device, first: WriteLog | None = None) -> None:
         self._device, self._first = device, first
         self._steps: list[_Step] = []
         #: By site and range of bytes, in the order of the writes.
-        self.saved: dict[tuple[Hashable, int, int], Backup] = {}
+        self.saved: dict[tuple[Hashable, int, int], Snapshot] = {}
         self.printed: list[bytes] = []
 
     def record(self, run: Callable[[], Any]) -> Any:
@@ -81,7 +81,8 @@ class Journal(Observer):
         if device.info.kind == "sim":
             raise CompileError(f"the {self._device.info.name} cannot run it")
         frames = itertools.takewhile(
-            lambda entry: entry[0].f_code is not Journal.record.__code__, traceback.walk_stack(None)
+            lambda entry: entry[0].f_code is not WriteLog.record.__code__,
+            traceback.walk_stack(None),
         )
         site = tuple(
             (f.f_code, line) for f, line in frames if not is_own_file(f.f_code.co_filename)
@@ -93,13 +94,13 @@ class Journal(Observer):
             # A write that recurs finds its array as the first run's did.
             if self._first and (earlier := self._first.saved.get(key)):
                 earlier.restore(stream)
-            self.saved[key] = Backup(view, stream)
+            self.saved[key] = Snapshot(view, stream)
 
     @property
     def written(self) -> list[ArrayView]:
-        return [backup.view for backup in self.saved.values()]
+        return [snapshot.view for snapshot in self.saved.values()]
 
-    def is_repeated_by(self, again: Journal) -> bool:
+    def is_repeated_by(self, again: WriteLog) -> bool:
         """Whether this run equals the steps that only it has, followed by a run like `again`."""
         sites = {step.site for step in again._steps}
         recurring, used = [], list[ArrayView]()
@@ -107,6 +108,6 @@ class Journal(Observer):
             if step.site in sites:
                 recurring.append(step.site)
                 used += step.used
-            elif any(meets(view, used) for view in step.written):
+            elif any(overlaps_any(view, used) for view in step.written):
                 return False
         return recurring == [step.site for step in again._steps]

@@ -14,7 +14,7 @@ from nvdsl.compiler import cache, toolchain
 VERSION = 1
 
 
-class Question(NamedTuple):
+class TuningKey(NamedTuple):
     function: str
     #: A digest of the function's source and of its kernels'.
     source: str
@@ -28,20 +28,20 @@ class Question(NamedTuple):
         return config.cache_folder() / "tuning" / f"v{VERSION}" / f"{digest[:32]}.json"
 
 
-def read_choice(question: Question) -> int | None:
+def read_choice(key: TuningKey) -> int | None:
     """The position of the fastest configuration. A damaged file is tuned anew."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-        stored = json.loads(question.path.read_bytes())
+        stored = json.loads(key.path.read_bytes())
         if stored["version"] == VERSION:
-            return range(len(question.configurations)).index(stored["choice"])
+            return range(len(key.configurations)).index(stored["choice"])
     return None
 
 
-def write_choice(question: Question, choice: int, outcomes: list[Any]) -> None:
+def write_choice(key: TuningKey, choice: int, outcomes: list[Any]) -> None:
     """`outcomes` has each configuration's milliseconds, or why it was dropped."""
     ptxas = ".".join(map(str, toolchain.ptxas_version()))
-    stored = {"version": VERSION, **question._asdict(), "ptxas": ptxas}
+    stored = {"version": VERSION, **key._asdict(), "ptxas": ptxas}
     text = json.dumps(stored | {"outcomes": outcomes, "choice": choice}, indent=1)
     # A folder that is full or read-only costs time, never a result.
     with contextlib.suppress(OSError):
-        cache.write_atomically(question.path, text.encode())
+        cache.write_atomically(key.path, text.encode())

@@ -35,7 +35,7 @@ def arrays_in(values: Iterable[Any]) -> Iterator[ArrayView]:
             yield view
 
 
-def spell(value: Any, exactly: bool) -> str:
+def key_text(value: Any, exactly: bool) -> str:
     """The same text in every process. Unless `exactly`, sizes round up to a power of two."""
     if isinstance(value, _PLAIN):
         return str(value)
@@ -45,11 +45,11 @@ def spell(value: Any, exactly: bool) -> str:
         return str(value) if exactly else "float"
     if (members := _members(value)) is not None:
         is_named = isinstance(value, dict) or not isinstance(value, tuple | list)
-        parts = (f"{key}=" * is_named + spell(each, exactly) for key, each in members.items())
+        parts = (f"{key}=" * is_named + key_text(each, exactly) for key, each in members.items())
         return f"({', '.join(parts)})"
     if not isinstance(value, type) and (view := _view(value)):
         sides = (
-            f"{spell(side, exactly)}{'' if stride == 1 or side == 1 else ':'}"
+            f"{key_text(side, exactly)}{'' if stride == 1 or side == 1 else ':'}"
             for side, stride in zip(view.shape, view.strides, strict=True)
         )
         box = f" in {value.box}" if isinstance(value, MappedArray) else ""

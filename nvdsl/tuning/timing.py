@@ -16,7 +16,7 @@ from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.runtime import devices, frameworks
 from nvdsl.runtime.arrays import allocate
 from nvdsl.runtime.streams import Stream, release_quietly, stream_handle
-from nvdsl.tuning.spin_kernel import NAP_NANOSECONDS, hold_stream
+from nvdsl.tuning.spin_kernel import SLEEP_NANOSECONDS, spin
 
 K = TypeVar("K")
 Work = Callable[[], object]
@@ -49,8 +49,8 @@ def measure(
     reset: Work = lambda: None,
 ) -> list[Timing]:
     """Each work must have run once. `reset` is queued before each, and is not timed."""
-    sweep = allocate(2 * device.info.l2_bytes if flush_l2 else 1, "u1", device, stream)
-    hold = hold_stream.configure(grid=1, block=1, stream=stream)
+    flush_buffer = allocate(2 * device.info.l2_bytes if flush_l2 else 1, "u1", device, stream)
+    launch_spin = spin.configure(grid=1, block=1, stream=stream)
     samples: list[list[float]] = [[] for _ in works]
     host_seconds = [0.0] * len(works)
     with contextlib.ExitStack() as cleanup:
@@ -67,10 +67,10 @@ def measure(
             for index in ((turn + place) % len(works) for place in range(len(works))):
                 reset()
                 if flush_l2:
-                    device.fill(sweep._view.address, b"\0", sweep.size, stream)
+                    device.fill(flush_buffer._view.address, b"\0", flush_buffer.size, stream)
                 # The host queues all of the work while the GPU waits, so it leaves no gaps.
                 head_start = min(2 * host_seconds[index], _LONGEST_HEAD_START_SECONDS)
-                hold(sweep, math.ceil(head_start * 1e9 / NAP_NANOSECONDS))
+                launch_spin(flush_buffer, math.ceil(head_start * 1e9 / SLEEP_NANOSECONDS))
                 began = time.perf_counter()
                 device.record_event(spans[index][0], stream)
                 works[index]()
@@ -104,7 +104,7 @@ def benchmark(work: Any, *, rounds: int = 30, flush_l2: bool = True, stream: Any
             )
         if not isinstance(rounds, int) or rounds < 1:
             raise ArgumentError(f"rounds is {rounds!r}", "Give a positive integer.")
-        device, current = frameworks.torch_whereabouts() or (devices.default_device(), 0)
+        device, current = frameworks.torch_device_and_stream() or (devices.default_device(), 0)
         device = stream._device if isinstance(stream, Stream) else device
         if device.info.kind == "sim":
             raise DeviceError(

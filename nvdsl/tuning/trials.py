@@ -19,14 +19,14 @@ from nvdsl.runtime import printing
 from nvdsl.runtime.observers import Observer, current_observer, observed_by
 from nvdsl.runtime.views import ArrayView
 from nvdsl.specialisation.builds import Build
-from nvdsl.tuning.restore import Backup, Journal, backups, meets
+from nvdsl.tuning.restore import Snapshot, WriteLog, overlaps_any, snapshots
 from nvdsl.tuning.timing import Work, measure
 
 T = TypeVar("T")
 
 _FIRST_ROUNDS, _FINAL_ROUNDS = 3, 15
 #: Only what comes so close to the best in the first rounds is timed further.
-_WITHIN_REACH = 1.2
+_FINALIST_RATIO = 1.2
 
 
 class _DryRun(Observer):
@@ -39,7 +39,7 @@ class _DryRun(Observer):
         self.builds.add(build)
 
 
-class RealCall(NamedTuple):
+class UnrepeatedRun(NamedTuple):
     """A first run that a later one would not repeat. It counts as the user's call."""
 
     position: int
@@ -47,7 +47,7 @@ class RealCall(NamedTuple):
     printed: list[bytes]
     written: list[ArrayView]
     #: Its arrays, as it left them.
-    left: list[Backup]
+    left: list[Snapshot]
 
 
 class Trials:
@@ -64,10 +64,10 @@ class Trials:
         self._name, self._runs, self._labels = name, dict(runs), labels
         self._device, self._stream = device, stream
         #: What every run overwrites, by range of bytes. Of two that overlap, the earlier is true.
-        self._recurring: dict[tuple[int, int], Backup] = {}
-        self._exposed: list[Backup] = []
+        self._recurring: dict[tuple[int, int], Snapshot] = {}
+        self._arguments: list[Snapshot] = []
         self.outcomes: dict[int, float | str] = {}
-        self.real_call: RealCall | None = None
+        self.unrepeated_run: UnrepeatedRun | None = None
 
     def compile_in_parallel(self) -> None:
         """For a kernel alone: a function could cache the result of a launch that was left out."""
@@ -86,16 +86,16 @@ class Trials:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def fastest(self, exposed: Iterable[ArrayView]) -> int | None:
+    def fastest(self, arguments: Iterable[ArrayView]) -> int | None:
         """`exposed` are arrays that a run may write other than through nvdsl."""
         self._device.synchronize()
-        self._exposed = backups(exposed, self._stream)
+        self._arguments = snapshots(arguments, self._stream)
         try:
             with observed_by(None), printing.muted():
                 for index, run in self._progress("trying", self._runs):
                     with self._dropped_if_unfit(index):
                         self._run_twice(index, run)
-                position = self._race() if self._runs else None
+                position = self._time_all() if self._runs else None
         except BaseException:
             # After a fault the context refuses everything, and the fault is the error to raise.
             with contextlib.suppress(Error):
@@ -105,78 +105,82 @@ class Trials:
         return position
 
     def _run_twice(self, index: int, run: Work) -> None:
-        self._settle(self._restore)
-        first, result = Journal(self._device), None
-        again = Journal(self._device, first)
+        self._synchronized(self._restore)
+        first, result = WriteLog(self._device), None
+        again = WriteLog(self._device, first)
         # A run that is unfit says so again, having shown which of its writes recur.
         with contextlib.suppress(CompileError, ArgumentError):
             result = first.record(run)
         seen = first.written
-        unseen = [each.view for each in self._exposed if not meets(each.view, seen)]
-        left, left_unseen = backups(seen, self._stream), backups(unseen, self._stream)
-        self._settle(lambda: self._restore(sparing=seen))
+        unseen = [each.view for each in self._arguments if not overlaps_any(each.view, seen)]
+        left, left_unseen = snapshots(seen, self._stream), snapshots(unseen, self._stream)
+        self._synchronized(lambda: self._restore(skipping=seen))
         try:
             again.record(run)
         finally:
-            self._learn(first, again)
-        if self.real_call is None:
-            changed = [each.view for each in left_unseen if not self._is_as_left(each)]
+            self._find_recurring_writes(first, again)
+        if self.unrepeated_run is None:
+            changed = [each.view for each in left_unseen if not self._is_unchanged(each)]
             if changed or not first.is_repeated_by(again):
                 left += left_unseen
-                self.real_call = RealCall(index, result, first.printed, seen + changed, left)
+                self.unrepeated_run = UnrepeatedRun(
+                    index, result, first.printed, seen + changed, left
+                )
 
-    def _is_as_left(self, backup: Backup) -> bool:
-        return bytes(backup) == bytes(Backup(backup.view, self._stream))
+    def _is_unchanged(self, snapshot: Snapshot) -> bool:
+        return bytes(snapshot) == bytes(Snapshot(snapshot.view, self._stream))
 
-    def _learn(self, first: Journal, again: Journal) -> None:
+    def _find_recurring_writes(self, first: WriteLog, again: WriteLog) -> None:
         """What only the second run wrote, as its temporaries, is put back just once."""
-        held, passing = first.written, []
-        for backup in again.saved.values():
-            if meets(view := backup.view, held):
-                self._recurring.setdefault((view.low, view.high), backup)
+        held, temporary = first.written, []
+        for snapshot in again.saved.values():
+            if overlaps_any(view := snapshot.view, held):
+                self._recurring.setdefault((view.low, view.high), snapshot)
             else:
-                passing.append(backup)
-        self._settle(lambda: self._put_back(passing))
+                temporary.append(snapshot)
+        self._synchronized(lambda: self._restore_all(temporary))
         # An argument that only the first run wrote stays so.
         once = [view for view in held if (view.low, view.high) not in self._recurring]
-        self._exposed = [each for each in self._exposed if not meets(each.view, once)]
+        self._arguments = [each for each in self._arguments if not overlaps_any(each.view, once)]
 
-    def _restore(self, sparing: Iterable[ArrayView] = ()) -> None:
-        exposed = [each for each in self._exposed if not meets(each.view, sparing)]
-        self._put_back([*exposed, *self._recurring.values()])
+    def _restore(self, skipping: Iterable[ArrayView] = ()) -> None:
+        arguments = [each for each in self._arguments if not overlaps_any(each.view, skipping)]
+        self._restore_all([*arguments, *self._recurring.values()])
 
-    def _put_back(self, saved: list[Backup]) -> None:
-        for backup in reversed(saved):
-            backup.restore(self._stream)
+    def _restore_all(self, saved: list[Snapshot]) -> None:
+        for snapshot in reversed(saved):
+            snapshot.restore(self._stream)
 
-    def _settle(self, restore: Work) -> None:
+    def _synchronized(self, restore: Work) -> None:
         """Restores with no work pending on any stream."""
         self._device.synchronize()
         restore()
         self._device.synchronize()
 
     def _finish(self) -> None:
-        self._settle(self._restore)
-        if call := self.real_call:
+        self._synchronized(self._restore)
+        if call := self.unrepeated_run:
             # An outer function may be on trial too.
             if observer := current_observer():
                 observer.will_use(self._device, call.written, call.written, self._stream)
-            undone = [each.view for each in (*self._exposed, *self._recurring.values())]
-            self._settle(lambda: self._put_back([b for b in call.left if meets(b.view, undone)]))
+            undone = [each.view for each in (*self._arguments, *self._recurring.values())]
+            self._synchronized(
+                lambda: self._restore_all([b for b in call.left if overlaps_any(b.view, undone)])
+            )
             printing.write(b"".join(call.printed))
 
-    def _race(self) -> int:
-        field = list(self._runs)
+    def _time_all(self) -> int:
+        candidates = list(self._runs)
         for _, rounds in self._progress("timing", dict(enumerate((_FIRST_ROUNDS, _FINAL_ROUNDS)))):
-            works = [self._runs[index] for index in field]
+            works = [self._runs[index] for index in candidates]
             timings = measure(works, self._device, self._stream, rounds, True, self._restore)
-            times = {index: each.median_ms for index, each in zip(field, timings, strict=True)}
+            times = {index: each.median_ms for index, each in zip(candidates, timings, strict=True)}
             self.outcomes |= times
-            slowest_kept = _WITHIN_REACH * min(times.values())
-            field = [index for index in field if times[index] <= slowest_kept]
-            if len(field) == 1:
+            slowest_kept = _FINALIST_RATIO * min(times.values())
+            candidates = [index for index in candidates if times[index] <= slowest_kept]
+            if len(candidates) == 1:
                 break
-        return min(field, key=times.__getitem__)
+        return min(candidates, key=times.__getitem__)
 
     @contextlib.contextmanager
     def _dropped_if_unfit(self, index: int) -> Iterator[None]:

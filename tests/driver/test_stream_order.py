@@ -194,7 +194,7 @@ def test_memory_that_the_driver_may_still_use_outlives_its_last_name(driver):
     del source, lent
     assert memory() is not None
     assert_array_equal(x.numpy(stream), 18)
-    assert memory() is None and not nv.runtime.devices.gpu(0).keeper._kept
+    assert memory() is None and not nv.runtime.devices.gpu(0).keep_alive._kept
 
 
 @pytest.mark.parametrize("blocking", [False, True])
@@ -277,7 +277,7 @@ def test_pytorchs_stream_follows_an_array_that_is_handed_over(driver):
         ok(cu.cuMemcpyAsync(seen.ctypes.data, address, seen.nbytes, current[0]))
         assert_array_equal(seen, 1)
         x.copy_from(ZEROS)
-    assert len(x._view.owner.lent_to) <= 10
+    assert len(x._view.owner.exported_to) <= 10
 
 
 @on_stand_in()

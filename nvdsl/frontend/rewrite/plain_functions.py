@@ -23,7 +23,7 @@ from nvdsl.frontend.rewrite.recompile import recompiled, with_code
 from nvdsl.frontend.rewrite.source import Source
 from nvdsl.frontend.rewrite.syntax import FRAME, located, method_call
 from nvdsl.ir.trace import tracing, user_place
-from nvdsl.runtime.launch import keep
+from nvdsl.runtime.launch import cache_put
 
 INTROSPECTION = CHECKED | {
     id(isinstance): OVERLOADS[id(isinstance)],
@@ -91,7 +91,7 @@ def _with_checks(function: FunctionType) -> FunctionType:
         except CompileError:
             # An undecorated function needs no source.
             code = None
-        keep(_checked_code, key, code)
+        cache_put(_checked_code, key, code)
     checked = _checked_code.get(key)
     return with_code(function, checked, Checks()) if checked else function
 

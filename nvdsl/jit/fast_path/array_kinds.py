@@ -39,7 +39,7 @@ TENSOR = ArrayKind(
 )
 IN_FORWARD_MODE = "forward_ad._current_level >= 0"
 #: The rest of `TorchView.note_write`. An op that autograd follows takes the general path instead.
-VOID_HISTORY = "if {x}.requires_grad or " + IN_FORWARD_MODE + ": void_history({x})"
+INVALIDATE_GRAD_FN = "if {x}.requires_grad or " + IN_FORWARD_MODE + ": invalidate_grad_fn({x})"
 
 
 def _by_view(view: str, element: str = "{x}_view.dtype", array: str = "{x}_view") -> ArrayKind:

@@ -21,8 +21,8 @@ from nvdsl.jit.dynamo import hidden_from_dynamo
 from nvdsl.jit.fast_path import overlap
 from nvdsl.jit.fast_path.array_kinds import (
     IN_FORWARD_MODE,
+    INVALIDATE_GRAD_FN,
     TENSOR,
-    VOID_HISTORY,
     ArrayKind,
     kind_of,
     torch_names,
@@ -30,17 +30,17 @@ from nvdsl.jit.fast_path.array_kinds import (
 from nvdsl.jit.fast_path.constants import constant_key
 from nvdsl.jit.fast_path.plans import Frame, Unsupported
 from nvdsl.language.core.values import is_number
-from nvdsl.runtime.allocations import note_use, settled_queue
+from nvdsl.runtime.allocations import note_use, sole_stream_of
 from nvdsl.runtime.arrays import require_view
 from nvdsl.runtime.observers import current_observer
 from nvdsl.runtime.ordering import ops_stream
 from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.runtime.streams import stream_handle
 from nvdsl.runtime.tensor_maps import MappedArray
-from nvdsl.runtime.torch_tensors import void_history
+from nvdsl.runtime.torch_tensors import invalidate_grad_fn
 from nvdsl.runtime.views import ArrayView, default_stream
 from nvdsl.specialisation.annotations import COMPILE_TIME
-from nvdsl.specialisation.arguments import Parameters, group_members, meanings_in
+from nvdsl.specialisation.arguments import Parameters, field_annotations, group_members
 
 if TYPE_CHECKING:
     from nvdsl.jit.fast_path.cache import LaunchCache
@@ -74,13 +74,13 @@ def call(config, {arguments}):
     try:
         new = plan.complete(frame.memory, {like}, ({addresses})) if plan.is_incomplete else ()
         current_stream = plan.current_stream
-        if current_stream and not ({are_elsewhere}) and (
+        if current_stream and not ({have_side_stream}) and (
             stream is None or stream_handle(stream, plan.device) == current_stream()
         ):
             key = geometry, current_stream()
             (frame.launchers.get(key) or frame.prepare(key))()
 {note_writes}
-        elif current_stream is default_stream and (queue := settled_queue(stream, {owners})):
+        elif current_stream is default_stream and (queue := sole_stream_of(stream, {owners})):
             frame.launch(geometry, queue.handle)
             note_use(queue, {owners})
         else:
@@ -145,9 +145,9 @@ class Binder:
         self._out = keywords["out"][0] if self._is_op and "out" in keywords else None
         given = parameters.signature.bind(*positional, **keywords).arguments
         listed = parameters.signature.parameters.values()
-        for parameter, meaning in zip(listed, parameters.meanings, strict=True):
+        for parameter, annotation in zip(listed, parameters.annotations, strict=True):
             for name, value in self._given_for(parameter, given.get(parameter.name), kwargs):
-                self._add(name, value, meaning)
+                self._add(name, value, annotation)
 
     def _given_for(self, parameter: inspect.Parameter, given: Any, kwargs: Any) -> Iterable[Any]:
         """The variable and the value of each argument that a parameter takes."""
@@ -161,9 +161,9 @@ class Binder:
             return [] if self._is_op else [(self._named(parameter.default), parameter.default)]
         return [given]
 
-    def _add(self, name: str, value: Any, meaning: Any) -> None:
+    def _add(self, name: str, value: Any, annotation: Any) -> None:
         """Follows `Arguments._add`, so that arrays and numbers come in the same order."""
-        if meaning is COMPILE_TIME:
+        if annotation is COMPILE_TIME:
             self._constants.append(f"{name} if type({name}) is int else constant_key({name})")
             return
         self._require(f"type({name})", "is not", type(value))
@@ -182,11 +182,11 @@ class Binder:
             self._constants.append(f"constant_key({name})")
 
     def _add_members(self, name: str, container: str, members: Iterable[Any], group: Any) -> None:
-        meanings = meanings_in(type(group))
+        annotations = field_annotations(type(group))
         for at, (key, value) in enumerate(members):
             self._matches.append(f"{name}_{at} = {container}[{self._named(key)}]")
             field = group._fields[at] if hasattr(group, "_fields") else key
-            self._add(f"{name}_{at}", value, meanings.get(field))
+            self._add(f"{name}_{at}", value, annotations.get(field))
 
     def _add_number(self, name: str, kind: type) -> None:
         if not (kind in (bool, int, float) or issubclass(kind, np.generic)):
@@ -219,7 +219,7 @@ class Binder:
         if self._is_op:
             refusals += [*self._each("is_differentiated"), *[IN_FORWARD_MODE] * has_tensor]
         owners = self._each("owner")
-        elsewhere = " or ".join(["ops_stream()", *(f"{owner}.is_elsewhere" for owner in owners)])
+        elsewhere = " or ".join(["ops_stream()", *(f"{owner}.has_side_stream" for owner in owners)])
         source = _TEMPLATE.format(
             # The user calls a kernel's first binder itself, with no frame between.
             arguments="args, kwargs" if self._is_op or cache.binders else "/, *args, **kwargs",
@@ -235,7 +235,7 @@ class Binder:
             addresses=_listed(addresses),
             numbers=_listed(self._numbers),
             like=next(iter(self._arrays)),
-            are_elsewhere=bool(owners) and f"current_stream is default_stream and ({elsewhere})",
+            have_side_stream=bool(owners) and f"current_stream is default_stream and ({elsewhere})",
             note_writes=_indented(self._note_writes(), 3),
             owners=_listed(owners),
             out=self._out,
@@ -260,7 +260,10 @@ class Binder:
         yield f"{_listed(f'{name}_written' for name in self._arrays)} = plan.writes"
         for name, kind in self._arrays.items():
             if kind.note_write:
-                steps = [kind.note_write, *[VOID_HISTORY] * (kind is TENSOR and not self._is_op)]
+                steps = [
+                    kind.note_write,
+                    *[INVALIDATE_GRAD_FN] * (kind is TENSOR and not self._is_op),
+                ]
                 yield f"if {name}_written:\n{_indented(steps, 1).format(x=name)}"
 
 
@@ -278,8 +281,8 @@ def _indented(lines: Iterable[str], depth: int) -> str:
 
 _CALLED: tuple[Any, ...] = (
     *(Error, Frame, Miss, Unsupported, constant_key, default_stream, for_the_caller),
-    *(functools.partial, group_members, note_use, overlap.sorted_key, require_view, settled_queue),
-    *(stream_handle, void_history, with_views),
+    *(functools.partial, group_members, note_use, overlap.sorted_key, require_view, sole_stream_of),
+    *(stream_handle, invalidate_grad_fn, with_views),
 )
 _GLOBALS = {each.__name__: each for each in _CALLED} | {
     "observer": current_observer,

@@ -13,7 +13,7 @@ from nvdsl.ir.trace import tracing
 from nvdsl.jit.fast_path import overlap
 from nvdsl.jit.fast_path.binder import Binder, Miss
 from nvdsl.jit.fast_path.plans import Launch, Unsupported, view_in
-from nvdsl.runtime.launch import keep
+from nvdsl.runtime.launch import cache_put
 from nvdsl.runtime.observers import Observer
 from nvdsl.specialisation.arguments import Arguments, Parameters
 from nvdsl.specialisation.builds import Build
@@ -47,9 +47,11 @@ class LaunchCache(ABC):
 
     def add_entry(self, key: Hashable, arrays: Iterable[Any]) -> tuple[Any, ...]:
         views = list(map(view_in, arrays))
-        if any(view.device is None or not view.reach[1] for view in views):
+        if any(view.device is None or not view.byte_bounds[1] for view in views):
             raise Unsupported
-        return keep(self.entries, key, ({}, *overlap.bounds([view.reach for view in views])))
+        return cache_put(
+            self.entries, key, ({}, *overlap.bounds([view.byte_bounds for view in views]))
+        )
 
     def _add_binder(self, config: Config, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -77,7 +79,7 @@ class Recorder(Observer):
 
     def __init__(self) -> None:
         self.launches: list[Launch] = []
-        self.is_provisional = False
+        self.is_untuned = False
         self._queued = 0
 
     @property
@@ -92,5 +94,5 @@ class Recorder(Observer):
     ) -> None:
         self.launches.append(Launch(device, build, shape, arguments.values))
 
-    def was_provisional(self) -> None:
-        self.is_provisional = True
+    def note_untuned(self) -> None:
+        self.is_untuned = True

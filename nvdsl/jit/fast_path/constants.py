@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from nvdsl.language.core.pytrees import named_children
-from nvdsl.runtime.launch import keep
+from nvdsl.runtime.launch import cache_put
 from nvdsl.specialisation.specs import Constant
 
 _unused_numbers = itertools.count(1)
@@ -31,7 +31,7 @@ def constant_key(value: Any) -> Hashable:
     if known := _frozen.get(id(value)):
         return known[0]
     constant = Constant(value, "the argument")
-    key = (_numbers.get(constant) or keep(_numbers, constant, next(_unused_numbers)),)
+    key = (_numbers.get(constant) or cache_put(_numbers, constant, next(_unused_numbers)),)
     if _is_frozen(value):
-        keep(_frozen, id(value), (key, value))
+        cache_put(_frozen, id(value), (key, value))
     return key

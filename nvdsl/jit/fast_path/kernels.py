@@ -9,7 +9,7 @@ from typing import Any
 from nvdsl.jit.fast_path.binder import Miss
 from nvdsl.jit.fast_path.cache import Config, LaunchCache, Recorder
 from nvdsl.jit.fast_path.plans import Frame, Launch, Plan, Unsupported, view_in
-from nvdsl.runtime.launch import keep
+from nvdsl.runtime.launch import cache_put
 from nvdsl.runtime.observers import observed_by
 from nvdsl.runtime.ordering import common_stream
 from nvdsl.runtime.spans import overlap_groups
@@ -52,7 +52,7 @@ class KernelCache(LaunchCache):
             with contextlib.suppress(Unsupported):
                 known = recorder.launches[0]._replace(values=()), []
                 _store_plan(miss, views, *known)
-                keep(self._known, key, known)
+                cache_put(self._known, key, known)
 
 
 def _store_plan(miss: Miss, views: list[ArrayView], launch: Launch, frames: list[Frame]) -> None:
@@ -70,7 +70,7 @@ def _store_plan(miss: Miss, views: list[ArrayView], launch: Launch, frames: list
         number_types=number_types,
     )
     plan.frames = frames
-    keep(miss.plans, miss.overlap, plan)
+    cache_put(miss.plans, miss.overlap, plan)
 
 
 def _specialisation(array: ArrayView | MappedArray, view: ArrayView) -> Hashable:

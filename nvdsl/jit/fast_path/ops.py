@@ -17,7 +17,7 @@ from nvdsl.jit.fast_path.plans import Plan, Unsupported, view_in
 from nvdsl.runtime import torch_tensors
 from nvdsl.runtime.arrays import view_of
 from nvdsl.runtime.frameworks import is_torch
-from nvdsl.runtime.launch import keep
+from nvdsl.runtime.launch import cache_put
 from nvdsl.runtime.observers import observed_by
 from nvdsl.runtime.ordering import common_stream, on_stream_of
 from nvdsl.runtime.spans import VECTOR_BYTES
@@ -74,15 +74,15 @@ class _OpCache(LaunchCache):
         __tracebackhide__ = True
         # Planning costs as much as several calls, so it waits for the key to come again.
         if miss.overlap not in miss.plans:
-            keep(miss.plans, miss.overlap, _SEEN_ONCE)
+            cache_put(miss.plans, miss.overlap, _SEEN_ONCE)
         elif miss.plans.get(miss.overlap) is not _NO_PLAN:
             with observed_by(Recorder()) as recorder:
                 result = self._run(config, args, kwargs)
-            if not recorder.is_provisional:
+            if not recorder.is_untuned:
                 plan: Any = _NO_PLAN
                 with contextlib.suppress(Unsupported):
                     plan = _plan(miss, recorder, result if kwargs.get("out") is None else None)
-                keep(miss.plans, miss.overlap, plan)
+                cache_put(miss.plans, miss.overlap, plan)
             return result
         return self._run(config, args, kwargs)
 
@@ -115,9 +115,9 @@ def _new_arrays(
     known, sizes = {view.address for view in (*results, *given)}, dict[int, int]()
     for view in used:
         if view.address not in known:
-            if view.reach[0] or view.address % VECTOR_BYTES or any(map(view.overlaps, given)):
+            if view.byte_bounds[0] or view.address % VECTOR_BYTES or any(map(view.overlaps, given)):
                 raise Unsupported
-            size = view.reach[1] + -view.reach[1] % _ALLOCATION_BYTES
+            size = view.byte_bounds[1] + -view.byte_bounds[1] % _ALLOCATION_BYTES
             sizes[view.address] = max(size, sizes.get(view.address, 0))
     temporaries = {address: ((size,), np.dtype(np.uint8)) for address, size in sizes.items()}
     return {view.address: (view.shape, view.dtype) for view in results} | temporaries

@@ -12,18 +12,18 @@ from nvdsl.runtime.spans import overlapping
 _MAX_PAIRWISE = 8
 
 
-def bounds(reaches: Sequence[tuple[int, int]]) -> list[Any]:
+def bounds(byte_bounds: Sequence[tuple[int, int]]) -> list[Any]:
     """What the key needs of the layouts: for each pair, the distances between which they meet."""
-    if len(reaches) > _MAX_PAIRWISE:
-        return [reaches]
-    pairs = itertools.combinations(reaches, 2)
+    if len(byte_bounds) > _MAX_PAIRWISE:
+        return [byte_bounds]
+    pairs = itertools.combinations(byte_bounds, 2)
     return [end for a, b in pairs for end in (b[0] - a[1], b[1] - a[0])]
 
 
 def key_source(addresses: Sequence[str]) -> tuple[list[str], str]:
     """The variables that take the `bounds`, and an expression for the key. Apart, it is false."""
     if len(addresses) > _MAX_PAIRWISE:
-        return ["reaches"], f"sorted_key(reaches, {', '.join(addresses)})"
+        return ["byte_bounds"], f"sorted_key(byte_bounds, {', '.join(addresses)})"
     variables, tests, distances = list[str](), [], []
     for a, b in itertools.combinations(addresses, 2):
         variables += f"{a}_{b}_low", f"{a}_{b}_high"
@@ -32,7 +32,7 @@ def key_source(addresses: Sequence[str]) -> tuple[list[str], str]:
     return variables, f"({''.join(distances)}) if {' or '.join(tests) or False} else None"
 
 
-def sorted_key(reaches: Sequence[tuple[int, int]], *addresses: int) -> Hashable:
-    ranges = [(at + low, at + high) for at, (low, high) in zip(addresses, reaches, strict=True)]
+def sorted_key(byte_bounds: Sequence[tuple[int, int]], *addresses: int) -> Hashable:
+    ranges = [(at + low, at + high) for at, (low, high) in zip(addresses, byte_bounds, strict=True)]
     groups = overlapping(ranges)
     return tuple((i, j, addresses[j] - addresses[i]) for i, *rest in groups for j in rest)

@@ -16,7 +16,7 @@ from nvdsl.device import Device, LaunchShape
 from nvdsl.frontend.captured_state.guards import Guards
 from nvdsl.runtime import abi
 from nvdsl.runtime.arrays import empty_like, require_view, same_kind
-from nvdsl.runtime.launch import Geometry, is_plain_tensor, keep
+from nvdsl.runtime.launch import Geometry, cache_put, is_plain_tensor
 from nvdsl.runtime.ordering import in_order
 from nvdsl.runtime.tensor_maps import EncodedMaps, MappedArray, encoded_maps_of
 from nvdsl.runtime.views import ArrayView
@@ -171,7 +171,7 @@ class Frame:
             for function, shape, pointers in self._launches
         ]
         launcher = steps[0] if len(steps) == 1 else functools.partial(_each, steps)
-        return keep(self.launchers, key, launcher)
+        return cache_put(self.launchers, key, launcher)
 
 
 def _each(steps: Sequence[Callable[[], None]]) -> None:
