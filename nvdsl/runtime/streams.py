@@ -12,13 +12,13 @@ from nvdsl.device import Device
 from nvdsl.errors import ArgumentError, Error, with_article
 from nvdsl.runtime.devices import default_device, describe
 
-#: The driver's other name for stream 0, which is also the array protocols'.
+#: CU_STREAM_LEGACY. DLPack and the CUDA array interface call the default stream this.
 LEGACY_STREAM = 1
 _PER_THREAD_STREAM = 2
 
 
 def release_quietly(release: Callable[[int], None], handle: int) -> None:
-    # After a fault the context refuses everything, and the fault is the error worth raising.
+    # After a sticky error every call fails, and that error is the one to report.
     with contextlib.suppress(Error):
         release(handle)
 
@@ -29,11 +29,11 @@ def release_with(owner: object, release: Callable[[int], None], handle: int) -> 
 
 
 class TrackedStream:
-    """A stream as arrays know it."""
+    """A stream on which arrays have been used, with a pool of events to record those uses."""
 
     def __init__(self, device: Device, handle: int, is_ours: bool = False) -> None:
         self.device, self.handle = device, handle
-        #: Whether the handle is good for as long as this object lives.
+        #: Whether the handle stays valid as long as this object. Another library's may not.
         self.is_alive = is_ours or not handle
         self.spare_events: list[int] = []
         if is_ours:
@@ -41,7 +41,7 @@ class TrackedStream:
         _tracked_streams[_key(device, handle)] = self
 
     def sync_point(self) -> SyncPoint:
-        """After the work so far. The default stream's launches are spared the cost of an event."""
+        """The point after the work queued so far. To save time, stream 0 records no event."""
         return SyncPoint(self, self.recorded_event() if self.handle else None)
 
     def recorded_event(self) -> int:
@@ -54,13 +54,13 @@ class TrackedStream:
 
 
 class SyncPoint:
-    """A use of an array, which later work can wait for.
+    """A point in a stream, such as an array's last use, which later work can wait for.
 
     It is an event, since another library may destroy its stream, and any may start to capture.
     With no event, it stands for all the work that the default stream has at the time of the wait.
     """
 
-    __slots__ = ("event", "queue")
+    __slots__ = ("event", "tracked")
 
     def __init__(self, tracked: TrackedStream, event: int | None) -> None:
         self.tracked, self.event = tracked, event
@@ -135,7 +135,7 @@ class Event:
         release_with(self, self._device.destroy_event, self._handle)
 
     def __copy__(self) -> Event:
-        """Another object would outlive the handle."""
+        """A copy could outlive the handle."""
         return self
 
     def record(self, stream: Any = None) -> None:
