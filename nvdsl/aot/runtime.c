@@ -1,4 +1,4 @@
-/* The runtime interface of host/interface.py on the CUDA driver. It mirrors host/runtime.py. */
+/* The runtime interface of lowering/interface.py on the CUDA driver, as engine/runtime.py. */
 
 /* Further chains share a stream. That is always right, as program order respects every token. */
 #define MAX_STREAMS 17
@@ -89,7 +89,7 @@ static int give_back(CUdeviceptr address, bool from_pool) {
   return CUDA(cuMemFree, address);
 }
 
-/* A traced program names its buffers. It keeps to the caller's stream, as the pool needs. */
+/* Only traced programs name buffers. They use one stream, so the pool is safe for them. */
 static int allocate(int64_t nbytes, bool managed, bool is_named, int64_t *result) {
   CUdeviceptr address = *result = 0;
   if (nbytes < 0) return fail(NVDSL_ERROR_ARGUMENT, "cannot allocate %ld bytes", nbytes);
@@ -266,7 +266,7 @@ static int finish(bool wait) {
   return wait || run.registered ? wait_all() : NVDSL_SUCCESS;
 }
 
-/* After a fault every call fails, and the first error is the one to report. */
+/* After a sticky error every call fails, and the first error is the one to report. */
 static void release(void) {
   char first_error[sizeof last_error];
   strcpy(first_error, last_error);

@@ -37,7 +37,10 @@ def _symbol(build: Build) -> Any:
 
 
 def by_alignment(arguments: Arguments, launch: Callable[[Arguments], None]) -> None:
-    """A slice whose start may have counted from the end is tested, so that accesses stay wide."""
+    """Launches an aligned and an unaligned variant, chosen at run time, if a slice needs it.
+
+    A start that may be negative loses its known alignment, and with it the vector accesses.
+    """
     usual, tests = copy.copy(arguments), []
     usual.specs = list(arguments.specs)
     for position, (spec, tensor) in enumerate(zip(arguments.specs, arguments.values, strict=True)):

@@ -78,7 +78,7 @@ class Buffer(Memory):
         origin: Any = None,
     ) -> None:
         super().__init__(mlir, space, alignment, storage)
-        #: What tells this allocation from others; None once a branch or loop has chosen it.
+        #: Identifies the allocation, for alias analysis. None if control flow selects it.
         self._origin = origin
 
     def may_overlap(self, other: Memory) -> bool:
@@ -95,7 +95,7 @@ class Buffer(Memory):
         return memref.view(mlir_type, self.mlir, raw_index(offset), [])
 
     def _staging(self, position: Position, count: int | None) -> tuple[Memory, Any]:
-        """Bytes on the host's stack, and those of the device that they stand for."""
+        """A buffer on the host's stack, and the range of device memory that it is a copy of."""
         kind = named_type(f"memref<{position.dtype.itemsize * (count or 1)}xi8>")
         with current().prologue():
             staging = memref.alloca(kind, [], [], alignment=VECTOR_BYTES)
@@ -138,7 +138,7 @@ def _temporary(shape: Any, dtype: Any) -> Tensor:
 
 
 def free_temporaries(function: Any) -> None:
-    """Each goes at the end of its block. One that leaves its block lasts as long as the program."""
+    """Frees each at the end of its block. One that escapes it is freed when the program ends."""
     for allocation in find_ops(function, "gpu.alloc"):
         buffer = allocation.results[0]
         if "nvdsl.name" in allocation.attributes and not any(

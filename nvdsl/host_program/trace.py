@@ -46,7 +46,7 @@ class SpanSpec(NamedTuple):
 
     @property
     def is_realigned(self) -> bool:
-        """Whether the copy on the device starts on 16 bytes, wherever the array itself does."""
+        """Whether its device copy is aligned to 16 bytes, whatever the host array's alignment."""
         return self.on_host and len(self.members) == 1
 
 

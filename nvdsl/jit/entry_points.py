@@ -1,4 +1,4 @@
-"""What kernels and host programs share as things that the user calls."""
+"""The base of kernels and host programs: method binding, and the cache of specialisations."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class EntryPoint(Traceable):
 
     @functools.cached_property
     def _method(self) -> Self:
-        """The same with a compile-time first parameter, which the instances' methods share."""
+        """A copy whose first parameter, `self`, is a constant. All instances share it."""
         method = copy.copy(self)
         method._parameters = Parameters(self.__wrapped__, is_bound=True)
         return method

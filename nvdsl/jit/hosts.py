@@ -1,4 +1,4 @@
-"""`@nv.host`: a host program of several launches, whose arrays cross once in each direction."""
+"""`@nv.host`: a host program of several launches, whose host arrays are copied in and back once."""
 
 from __future__ import annotations
 

@@ -202,7 +202,7 @@ class Kernel(EntryPoint):
                 "Leave it out: a traced kernel sizes its own shared memory.",
             )
         if 0 in grid:
-            # Only to refuse a bad one.
+            # Nothing runs, but a bad stream is still an error.
             stream_handle(stream, device)
             return
         if observer and observer.is_dry_run:
@@ -215,7 +215,7 @@ class Kernel(EntryPoint):
         with in_order(stream, device, *arguments.views(traced.written)) as handle:
             launch_directly(device, build, arguments, shape, handle)
         if not arguments.spans and stream is None:
-            # With no array to wait on, nothing would bring its output or its faults to light.
+            # With no array to read back later, nothing else would show its output or faults.
             device.synchronize(handle)
         if observer:
             observer.launched(device, build, arguments, shape)

@@ -24,7 +24,7 @@ _PR_SET_PDEATHSIG = 1
 
 @contextmanager
 def _buffered_stderr() -> Iterator[None]:
-    """Holds back what is printed until the block ends, so that an abort prints nothing."""
+    """Buffers what is printed until the block ends, so that an abort prints nothing."""
     with tempfile.TemporaryFile() as held:
         stderr = os.dup(2)
         os.dup2(held.fileno(), 2)
@@ -58,7 +58,7 @@ def _serve(parent: Connection) -> None:
 
 
 if __name__ == "__main__":
-    # MLIR's passes never return to Python, so only the kernel can stop them.
+    # MLIR's passes never return to Python, so only the operating system can stop them.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

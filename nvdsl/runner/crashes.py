@@ -1,7 +1,7 @@
 """Finds the op on which one of MLIR's passes, or LLVM behind it, aborts.
 
-The pass is tried in forks. In each, the first so many ops are replaced by values that nothing is
-known about. The crash goes away just when its op is among them, so a bisection finds it.
+The pass has dry runs in forked processes, with the first n ops replaced by opaque values. The crash
+stops exactly when its op is among those, so a bisection on n finds it.
 """
 
 from __future__ import annotations

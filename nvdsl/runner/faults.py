@@ -9,7 +9,7 @@ from nvdsl.ir.bindings import ir
 from nvdsl.ir.diagnostics import error_at, place_of
 from nvdsl.ir.rewriting import attribute, defining_op, find_ops, operand_groups
 
-# The launch's operand groups that each promise is about.
+# The launch's operand groups that each launch bound constrains.
 _PROMISES = {"grid": slice(1, 4), "block": slice(4, 7), "cluster": slice(7, 10)}
 _VIEWS = tuple(
     f"memref.{name}"

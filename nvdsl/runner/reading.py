@@ -26,7 +26,7 @@ from nvdsl.ir.rewriting import (
 from nvdsl.runner.expansions import EXPANSIONS, VECTOR_OPS, expand_ops, expand_vector_ops
 from nvdsl.runner.nesting import refuse_deep_nesting
 
-# What MLIR calls text that came from no file.
+# MLIR's file name for text that was parsed from a string.
 _NO_FILE = "-"
 _SHARED_SPACES = ("3 : i64", "3 : i32", "#gpu.address_space<workgroup>")
 # As the driver aligns. Tensor cores and TMA need more than the 16 bytes that malloc gives.
@@ -103,7 +103,7 @@ def _unwrap(module: Any) -> None:
 
 
 def _align_tiles(module: Any) -> None:
-    """The copy engine needs 128 bytes, and a swizzle up to 1024. Programs leave that to luck."""
+    """TMA needs 128-byte alignment, and a swizzle up to 1024. Many programs state none."""
     for array in find_ops(module, "memref.global"):
         kind = array.attributes["type"].value
         if str(kind.memory_space) in _SHARED_SPACES:

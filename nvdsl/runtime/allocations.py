@@ -21,7 +21,7 @@ from nvdsl.runtime.streams import (
 if TYPE_CHECKING:
     from nvdsl.runtime.cuda import CudaDevice
 
-#: With more parts than this, the next use waits for all of them.
+#: With more ranges than this, the next use waits for all of them, and they become one.
 _MAX_RANGES = 256
 _MAX_EXPORT_STREAMS = 8
 
@@ -39,7 +39,7 @@ class Allocation:
     """
 
     def __init__(self, device: Device, nbytes: int, name: str, stream: int) -> None:
-        # It outlives a capture, so it cannot be a node of the graph.
+        # An allocation on a capturing stream would become a graph node, and end with the graph.
         tracked = (
             new_tracked_stream(device)
             if device.is_capturing(stream)
@@ -50,11 +50,11 @@ class Allocation:
         self._ranges = [_Range(self.address, self._end, tracked.sync_point())]
         #: The streams on which other libraries may use it, each with what keeps the stream alive.
         self.exported_to: dict[int, object] = {}
-        #: By capture, the stream that last used it there.
+        #: For each graph capture, the stream that last used it.
         self._captured: dict[int, int] = {}
-        #: Whether work on the default stream has any other stream to mind.
+        #: Whether any stream but the default one has used it, so that new work needs ordering.
         self.has_side_stream = bool(tracked.handle)
-        #: The one stream that there is to mind, if there is only one.
+        #: The stream of all its pending uses, if they share one.
         self.sole_stream: TrackedStream | None = tracked
         self._lock = threading.Lock()
         finalizer = weakref.finalize(
@@ -66,7 +66,7 @@ class Allocation:
         return {part.last_use for part in self._ranges if part.low < high and low < part.high}
 
     def wait_for(self, low: int, high: int, stream: int) -> Callable[[SyncPoint], None]:
-        """Makes `stream` wait for a range's last uses. Gives what puts a new use in their place."""
+        """Makes `stream` wait for a range's last uses. Returns a function to record the new use."""
         if len(self._ranges) > _MAX_RANGES:
             low, high = self.address, self._end
         for use in (earlier := self._last_uses(low, high)):
@@ -85,7 +85,7 @@ class Allocation:
         return replace
 
     def used_again(self, use: SyncPoint) -> None:
-        """On its sole queue, where a use follows all earlier ones."""
+        """Records a use on `sole_stream`, which by stream order follows all earlier ones."""
         with self._lock:
             if self.sole_stream is use.tracked:
                 self._ranges[:] = [_Range(self.address, self._end, use)]
@@ -93,9 +93,9 @@ class Allocation:
                 self._ranges.append(_Range(self.address, self._end, use))
 
     def export_stream(self, low: int, high: int, consumers: dict[int, object]) -> int:
-        """A stream that follows all pending work on a range, and lasts as long as the memory.
+        """The `stream` of `__cuda_array_interface__`: one that follows all work on the range.
 
-        PyTorch ignores that, so the streams in `consumers` are made to follow the work too.
+        PyTorch ignores that field, so the streams in `consumers` are made to wait too.
         """
         streams = {use.tracked for use in self._last_uses(low, high)}
         has_room = len(self.exported_to) < _MAX_EXPORT_STREAMS
@@ -120,7 +120,7 @@ class Allocation:
         self.sole_stream = streams.pop() if len(handles) == len(streams) == 1 else None
 
     def enter_capture(self, stream: int) -> None:
-        """The same for work that `stream` is about to capture."""
+        """`wait_for`, for work that `stream` is about to capture into a graph."""
         from nvdsl.runtime.driver import outside_any_capture
 
         device = cast("CudaDevice", self._device)
@@ -136,7 +136,7 @@ class Allocation:
 
 
 def sole_stream_of(stream: object, *allocations: Allocation) -> TrackedStream | None:
-    """That of an `nv.Stream` on which work needs no ordering, only a `note_use` after it."""
+    """An `nv.Stream`, if it alone uses them all. Work there needs only a `note_use` after it."""
     if type(stream) is not Stream:
         return None
     tracked = stream._tracked
@@ -155,7 +155,7 @@ def note_use(tracked: TrackedStream, *allocations: Allocation) -> None:
 def _free(
     device: Device, address: int, parts: list[_Range], exported_to: dict[int, object]
 ) -> None:
-    """It may run at any time, as in the middle of a capture, whose streams it must not touch."""
+    """The garbage collector may call this during a capture, whose streams it must not touch."""
     streams = {part.last_use.tracked for part in parts}
     touched = {*exported_to, *(tracked.handle for tracked in streams if tracked.is_alive)}
 
@@ -172,10 +172,10 @@ def _free(
         device.free(address, last.handle)
         return True
 
-    # After a fault the context refuses everything, and the fault is the error worth raising.
+    # After a sticky error every call fails, and that error is the one to report.
     with contextlib.suppress(Error):
         if device.info.kind == "sim":
-            # It waits for all streams by itself, and may be in the middle of running one.
+            # The simulator's free waits for all streams, one of which may be running now.
             device.free(address)
         elif not is_freed():
             cast("CudaDevice", device).keep_alive.add(None, until=is_freed)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-#: While a kernel is traced, this is told whose memory is about to be read, and whose written.
+#: During a trace, called with the owners of the memory about to be read, and written.
 on_access: ContextVar[Callable[..., None]] = ContextVar("on_access", default=lambda *owners: None)
 
 
@@ -114,7 +114,7 @@ class DeviceArray:
         return to_device, (self.numpy(),)
 
     def _refuse_change(self, *operands: Any) -> NoReturn:
-        """Else `array += host_array` would quietly make the name a host array's."""
+        """Otherwise `array += host_array` would silently rebind the name to a NumPy array."""
         raise ArgumentError(
             "Python cannot change a device array in place",
             "Launch a kernel, or use array[...].copy_from(values).",
@@ -262,7 +262,7 @@ def require_view(value: Any, name: str = "the array") -> ArrayView:
     return view
 
 
-#: NumPy takes as long to spell a type as the pool does to allocate.
+#: `str` of a dtype takes as long as an allocation from the pool.
 _type_name = functools.cache(str)
 
 

@@ -170,7 +170,7 @@ class CudaDevice(Device):
         if current == self._context_address:
             return check(function, *args, failure=failure)
         if not current and self.info.index == 0:
-            # A thread with no context is on GPU 0 anyway, so this one may stay.
+            # A thread with no context defaults to GPU 0, so that one can stay current.
             check(cu.cuCtxSetCurrent, self._context)
             return check(function, *args, failure=failure)
         check(cu.cuCtxPushCurrent, self._context)
@@ -316,7 +316,7 @@ class CudaDevice(Device):
         def queue_and_print() -> None:
             if self.is_capturing(stream):
                 return queue()
-            # The driver hands over a kernel's text only when the host waits.
+            # The driver flushes a kernel's printf buffer only when the host synchronises.
             with forwarding_c_output():
                 queue()
                 self.synchronize(stream)
@@ -356,7 +356,7 @@ class CudaDevice(Device):
                 "Use smaller tiles or fewer stages.",
             )
         if shape.dynamic_shared_bytes > function.default_shared_bytes:
-            # Always the most, so that no launch takes away what another one relies on.
+            # Opt in to the maximum, so that one launch never lowers another's limit.
             most = limit - function.static_shared_bytes
             self._opt_in(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES", most)
         if math.prod(shape.cluster) > _PORTABLE_CLUSTER_BLOCKS:
@@ -397,7 +397,7 @@ class CudaDevice(Device):
         return bool(self._call(ask_is_capturing, stream))
 
     def refuse_during_capture(self, cause: str, remedy: str) -> None:
-        """No call tells whether any stream is being captured, but then a query is forbidden."""
+        """No call says whether some stream is capturing, but cuEventQuery fails if one is."""
         event = self.create_event()
         try:
             self._call(ask_has_happened, event)
@@ -409,7 +409,7 @@ class CudaDevice(Device):
             self.destroy_event(event)
 
     def capture_id(self, stream: int) -> int:
-        """Of the capture that `stream` is in. No other capture in this process has it."""
+        """The id of the capture that `stream` is in, which is unique in this process."""
         return int(self._call(ask_capture_info, stream)[0])
 
     def keep_for_graph(self, stream: int, thing: object) -> None:

@@ -52,7 +52,7 @@ def error_of(status: Any, failure: str) -> Error:
         return KernelError(
             kind,
             f"a kernel launched earlier faulted on the GPU: {reason}",
-            "The CUDA context is spoiled: all further work on this GPU fails until the process "
+            "The error is sticky: all further work on this GPU fails until the process "
             "restarts. Run with NVDSL_DEVICE=sim to find the line.",
         )
     error = CompileError if code_of(status) == "INVALID_PTX" else DeviceError
@@ -75,7 +75,7 @@ def library(kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
 
 @contextlib.contextmanager
 def outside_any_capture() -> Iterator[None]:
-    """Allocating, freeing or waiting would otherwise wreck a graph capture on any stream."""
+    """Allocating, freeing or waiting would otherwise invalidate a graph capture on any stream."""
     relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     previous = check(cu.cuThreadExchangeStreamCaptureMode, relaxed)
     try:
@@ -84,12 +84,12 @@ def outside_any_capture() -> Iterator[None]:
         check(cu.cuThreadExchangeStreamCaptureMode, previous)
 
 
-# Each of these answers as the bindings do: with a status, and then a result.
+# Like the bindings' functions, these return a status and then a result.
 
 
 def ask_is_capturing(stream: int) -> tuple[Any, bool]:
     status, state = cu.cuStreamIsCapturing(stream)
-    # The default stream is out of use while a stream that it would wait for is captured.
+    # The legacy default stream cannot be used while a blocking stream is capturing.
     if code_of(status) == "STREAM_CAPTURE_IMPLICIT":
         return 0, True
     return status, state != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE

@@ -181,7 +181,7 @@ class PtxKernel:
 
 
 def _uploaded(tensor_map: bytes, device: Device, stream: int) -> ArrayView:
-    """For a `const CUtensorMap*`. Unlike a copy, fills leave a graph no host memory to read."""
+    """For a `const CUtensorMap*`. Memsets, since a captured copy would reread host memory."""
     words = np.frombuffer(tensor_map, np.uint32)
     view = allocate(words.shape, words.dtype, device, stream)._view
     with in_order(stream, device, [view]):

@@ -122,7 +122,7 @@ def torch_device_and_stream() -> tuple[Device, int] | None:
 
 
 def current_streams(index: int) -> dict[int, object]:
-    """PyTorch's and CuPy's on a GPU, each with what keeps it alive. PyTorch's last for good."""
+    """PyTorch's and CuPy's on a GPU, each with its owner. PyTorch never destroys its streams."""
     streams: dict[int, object] = {}
     if "torch" in sys.modules:
         streams[_torch_stream(index)() if _torch_has_used_a_gpu() else 0] = None
@@ -166,7 +166,7 @@ def _interface_stream(array: Any) -> int | None:
 
 
 class DLPackExport(NamedTuple):
-    """What keeps a DLPack array's memory, which its owner may reuse on any stream."""
+    """Holds a DLPack array's memory. Once released, its library may reuse it on any stream."""
 
     capsule: object
 
@@ -200,7 +200,7 @@ class _JaxBuffer:
         self.array, self._exported, self._device = array, exported, device
 
     def __del__(self) -> None:
-        # After a fault the context refuses everything, and the next call will say so.
+        # After a sticky error every call fails, and the next one will report it.
         with contextlib.suppress(Error):
             self._device.synchronize()
 
@@ -224,7 +224,7 @@ def cupy_empty(like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
 
 
 def jax_empty(like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> ArrayView:
-    """A new array on a GPU. Nobody else has seen it yet, so it may be written."""
+    """A new array on a GPU. No other code refers to it yet, so it is safe to write."""
     array = sys.modules["jax"].numpy.empty(shape, dtype, device=like.device)
     view = _jax_view(array.block_until_ready(), "the result")
     view.writable = True

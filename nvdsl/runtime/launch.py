@@ -21,7 +21,7 @@ MAX_CACHE_ENTRIES = 4096
 
 
 def cache_put(table: dict[Any, Any], key: Hashable, value: T) -> T:
-    """Adds to a bounded table that threads may share. A plain dict is the quickest to read."""
+    """Adds to a cache, emptying it when full. A plain dict is thread-safe and quick to read."""
     if len(table) >= MAX_CACHE_ENTRIES:
         table.clear()
     table[key] = value
@@ -82,7 +82,7 @@ def cluster_shape(value: Any) -> Dim3:
 
 
 class Geometry:
-    """A checked launch shape. Equal ones are mostly one object, which is quick to look up."""
+    """A validated launch shape. Those of plain integers are interned, to hash by identity."""
 
     def __init__(self, grid: Any, block: Any, cluster: Any = None, shared_bytes: Any = 0) -> None:
         clusters = cluster_shape(cluster)
@@ -92,7 +92,7 @@ class Geometry:
             clusters,
             shared_byte_count(shared_bytes),
         )
-        #: All but the grid's size, as a string because that keeps its hash.
+        #: Its part of a cache key: all but the grid's size. A string caches its hash.
         self.kind = sys.intern(repr((0 in self.shape.grid, self.shape[1:])))
 
 
@@ -131,7 +131,7 @@ def shared_byte_count(value: Any) -> int:
 
 
 def is_plain_tensor(value: Any) -> bool:
-    """Whether it is of PyTorch's own classes, which answer truly about their memory."""
+    """Whether it is a Tensor or a Parameter. A subclass may misreport its memory."""
     kind, torch = type(value), sys.modules.get("torch")
     return kind is getattr(torch, "Tensor", None) or kind.__module__ == "torch.nn.parameter"
 

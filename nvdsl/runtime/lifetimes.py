@@ -20,7 +20,7 @@ _POLLS_AT_A_TIME = 64
 
 
 class KeepAlive:
-    """It polls, because the driver's own callbacks may not call the driver."""
+    """Holds objects until a test passes. It polls, as a host callback may not call the driver."""
 
     def __init__(self) -> None:
         self._kept: collections.deque[tuple[object, Callable[[], bool]]] = collections.deque()
@@ -29,9 +29,9 @@ class KeepAlive:
         self._kept.append((thing, until))
 
     def collect(self, most: int | None = _POLLS_AT_A_TIME) -> None:
-        """Lets go of what is no longer needed, looking at no more than `most` things in turn."""
+        """Releases those whose test now passes, polling at most `most` of them."""
         for _ in range(min(len(self._kept), most or len(self._kept))):
-            # Another thread may have taken the last one. After a fault, nothing runs any more.
+            # Another thread may have emptied the queue. After a sticky error, no work runs.
             with contextlib.suppress(IndexError, Error):
                 thing, until = self._kept.popleft()
                 if not until():

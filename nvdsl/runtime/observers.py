@@ -1,4 +1,4 @@
-"""Watching the work that some Python code queues."""
+"""Hooks on the general path, by which tuning and the fast path see what a call queues."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from nvdsl.runtime.views import ArrayView
 
 
 class Observer:
-    """While there is one, every launch takes the general path, which tells it what happens."""
+    """While one is set, every launch takes the general path, which calls these methods."""
 
     #: In a dry run, kernels are traced, but neither compiled nor run.
     is_dry_run = False
@@ -23,13 +23,13 @@ class Observer:
     def will_use(
         self, device: Device, views: Sequence[ArrayView], written: Sequence[ArrayView], stream: int
     ) -> None:
-        """Before any launch, host program or copy. `stream` is by now in order with the arrays."""
+        """Before any launch, host program or copy. `stream` already waits for the arrays."""
 
     def launched(self, device: Device, build: Any, arguments: Any, shape: LaunchShape) -> None:
         """After a kernel's launch on device arrays alone."""
 
     def note_untuned(self) -> None:
-        """The same call may do other work next time, as when it is yet to be tuned."""
+        """The call is yet to be tuned, and so may launch something else next time."""
 
 
 T = TypeVar("T", bound=Observer | None)

@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 
 
 _ops_stream = ContextVar("nvdsl_ops_stream", default=0)
-#: Where work goes whose arrays name no stream.
+#: The stream of the op that is running, for its launches whose arrays name none.
 ops_stream = _ops_stream.get
 
 
 @contextlib.contextmanager
 def on_stream_of(views: Sequence[ArrayView]) -> Iterator[None]:
-    """For an op on `views`. A launch on its temporaries alone would otherwise escape a capture."""
+    """Puts an op on its arguments' stream, so a graph also captures its temporaries' launches."""
     token = _ops_stream.set(next(filter(None, _owners_streams(views)), 0))
     try:
         yield
@@ -53,7 +53,7 @@ def stream_for(stream: Any, device: Device, views: Sequence[ArrayView]) -> int:
 
 
 def common_stream(views: Sequence[ArrayView]) -> Callable[[], int | None] | None:
-    """If all are PyTorch's, or all nvdsl's, what gives the stream that needs no ordering.
+    """If all are PyTorch's, or all nvdsl's: a function for the stream that needs no ordering.
 
     For nvdsl's, that holds only while no allocation `has_side_stream`.
     """
@@ -70,9 +70,9 @@ def in_order(
     written: Sequence[ArrayView] = (),
     is_copy: bool = False,
 ) -> Iterator[int]:
-    """Gives the stream for the block's work, which then follows all earlier work on `views`.
+    """Yields the stream for new work on `views`, made to wait for all earlier work on them.
 
-    Their owners' streams wait for it in turn: an owner may use or reuse the memory there at once.
+    Afterwards their libraries' streams wait for it, as those may use or reuse the memory at once.
     """
     theirs = _owners_streams(views)
     chosen = _chosen(stream, device, theirs)
@@ -111,7 +111,7 @@ def in_order(
     try:
         yield chosen
     except BaseException:
-        # A program may have queued a part of its work. After a fault, that is the error to raise.
+        # Part of the work may be queued. A sticky error here must not hide the first error.
         with contextlib.suppress(Error):
             finish(view for view in written if view.device)
         raise

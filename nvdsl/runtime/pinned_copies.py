@@ -1,4 +1,4 @@
-"""Copies to and from pinned memory, which go on after the call that queued them."""
+"""Copies to and from pinned memory, which are still in flight after their call returns."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class _Copy:
     done: SyncPoint
 
 
-#: Each device holds its own until they are done.
+#: Weak, since each device's `keep_alive` holds its copies until they are done.
 _in_flight: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -32,7 +32,7 @@ _numbers = itertools.count()
 def add(
     views: Sequence[ArrayView], written: Sequence[ArrayView], device: Device, stream: int
 ) -> None:
-    """After a copy is queued. The driver is by then done with memory that is not pinned."""
+    """Tracks a queued copy. With pageable memory, the driver has already finished with it."""
     on_host = next((view for view in views if view.device is None), None)
     if on_host is None or device.info.kind != "cuda":
         return

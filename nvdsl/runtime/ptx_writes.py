@@ -15,14 +15,14 @@ _WRITES = re.compile(
     r"(st|atom|red|call|cp|tensormap|multimem\.(st|red)|wmma\.store|sust|sured|discard)\b"
 )
 _COPIES_TO_SHARED = re.compile(r"cp\..*(shared.*\.global|prefetch)")
-#: What these give is no longer an address.
+#: These give data, not an address, so tracking stops at them.
 _READS = re.compile(r"(ldu?(?!.*\.param)|setp|tex|wmma\.load|multimem)\b")
 
 
 def written_names(body: str) -> set[str]:
     """All the names, of parameters among them, whose values may reach a write.
 
-    It ignores the order of the statements, and so errs only towards too many.
+    It ignores the order of the statements, and so may give too many, but never too few.
     """
     sources: dict[str, list[str]] = collections.defaultdict(list)
     pending: list[str] = []

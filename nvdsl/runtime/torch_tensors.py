@@ -12,7 +12,7 @@ from nvdsl.runtime.views import ArrayView
 
 
 class TorchView(ArrayView):
-    """As PyTorch's own views do, it stays with the storage, its `owner`, wherever that moves."""
+    """It keeps an offset into its storage, the `owner`, since `resize_` can move that."""
 
     __slots__ = ("offset", "tensor")
     #: In bytes, from the storage's start.
@@ -67,7 +67,7 @@ def _base(tensor: Any) -> Any:
 
 
 def invalidate_grad_fn(tensor: Any) -> None:
-    """After a kernel's write, the ops that autograd noted no longer say how a tensor was made."""
+    """After a kernel's write, a tensor's grad_fn is wrong, so a backward pass must raise."""
     if differentiated([tensor], "an nvdsl kernel") and not (base := _base(tensor)).is_leaf:
         _no_gradient().apply(
             "an nvdsl kernel wrote this tensor, and autograd cannot differentiate that. "
@@ -77,7 +77,7 @@ def invalidate_grad_fn(tensor: Any) -> None:
 
 
 def differentiated(tensors: Sequence[Any], name: str) -> list[Any]:
-    """Those whose gradient autograd would now want of the op `name`."""
+    """The inputs of the op `name` that autograd would differentiate with respect to."""
     torch = sys.modules["torch"]
     for tensor in tensors if _is_in_forward_mode() else ():
         if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
@@ -86,7 +86,7 @@ def differentiated(tensors: Sequence[Any], name: str) -> list[Any]:
 
 
 def without_gradient(name: str, run: Callable[[], Any], inputs: Sequence[Any], out: Any) -> Any:
-    """Runs an op, and ties its result to `inputs` by a step that raises in a backward pass."""
+    """Runs an op, and gives its result a grad_fn that raises in a backward pass."""
     torch = sys.modules["torch"]
     if out is not None and is_parameter(out):
         raise ArgumentError(

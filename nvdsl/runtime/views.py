@@ -77,7 +77,7 @@ class ArrayView:
                 low += (size - 1) * stride
             else:
                 high += (size - 1) * stride
-        #: `low` and `high`, from the first element.
+        #: The offsets of `low` and `high` from the first element, in bytes.
         self.byte_bounds = low * self.dtype.itemsize, high * self.dtype.itemsize
 
     def _copy(self) -> ArrayView:
@@ -203,7 +203,8 @@ def require_aligned(aligned: bool, dtype: np.dtype[Any], name: str) -> None:
 
 def numpy_view(array: NDArray[Any], name: str) -> ArrayView:
     dtype = element_type(array.dtype, name)
-    if isinstance(array, np.ma.MaskedArray):
+    # numpy.ma is slow to import.
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
         raise ArgumentError(f"{name} is a masked array", "Pass .filled(value), or .data and .mask.")
     require_aligned(array.flags.aligned, dtype, name)
     strides = tuple(stride // dtype.itemsize for stride in array.strides)

@@ -29,7 +29,7 @@ _BY_NAME: dict[str, Any] = {
 
 
 def parse_annotation(annotation: Any, namespace: dict[str, Any]) -> Any:
-    """COMPILE_TIME, a type of number, `float`, `Tensor`, `TensorMap`, or None for no demand."""
+    """COMPILE_TIME, a type of number, `float`, `Tensor`, `TensorMap`, or None for any other."""
     if isinstance(annotation, str):
         with contextlib.suppress(Exception):
             annotation = eval(annotation, namespace)

@@ -40,7 +40,7 @@ field_annotations: Callable[[Any], dict[str, Any]] = functools.lru_cache(maxsize
 
 
 class Parameters:
-    """A function's parameters, and what their annotations ask."""
+    """A function's parameters, with their parsed annotations."""
 
     def __init__(self, function: Callable[..., Any], is_bound: bool = False) -> None:
         self._name = function.__name__

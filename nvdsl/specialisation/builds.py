@@ -32,7 +32,7 @@ class Build:
 
     @property
     def binary(self) -> Binary:
-        """Compiled at first use. Autotuning asks from its threads, and is told of no slowness."""
+        """Compiled at first use. It gives no warnings, as autotuning calls it for each trial."""
         if self._binary is None:
             options = Options(self.traced.target.arch.name)
             self._binary = compile_gpu_module(self.traced.gpu_module, options)

@@ -1,4 +1,4 @@
-"""A launch whose arrays are all on the device. Its host program would hold nothing else."""
+"""A launch whose arrays are all on the device, and which so needs no host program."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ from nvdsl.specialisation.specs import (
 
 @dataclass(eq=False)
 class TracedKernel:
-    """One specialisation. An argument goes by its place among the run-time ones."""
+    """One specialisation. Arguments are numbered by their position among the run-time ones."""
 
     name: str
     place: Place

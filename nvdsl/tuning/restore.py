@@ -1,4 +1,4 @@
-"""Copies of the arrays that a trial may overwrite, and a journal of one run's work."""
+"""Restoring the arrays that a trial overwrites: snapshots, and a log of one run's writes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from nvdsl.runtime.views import ArrayView
 
 
 class Snapshot:
-    """The bytes from an array's first element to its last."""
+    """A copy of the bytes from an array's first element to its last."""
 
     def __init__(self, view: ArrayView, stream: int) -> None:
         self.view, self._nbytes = view, view.high - view.low
@@ -49,7 +49,7 @@ def overlaps_any(view: ArrayView, others: Iterable[ArrayView]) -> bool:
 
 
 class _Step(NamedTuple):
-    #: The stack of the user's calls that led to it, by which a later run's step is matched to it.
+    #: The user's call stack, which identifies the same step in a later run.
     site: Hashable
     used: Sequence[ArrayView]
     written: Sequence[ArrayView]
@@ -91,7 +91,7 @@ class WriteLog(Observer):
         for view in written:
             if (key := (site, view.low, view.high)) in self.saved or view.low == view.high:
                 continue
-            # A write that recurs finds its array as the first run's did.
+            # A repeated write starts from the same contents as in the first run.
             if self._first and (earlier := self._first.saved.get(key)):
                 earlier.restore(stream)
             self.saved[key] = Snapshot(view, stream)
@@ -101,7 +101,7 @@ class WriteLog(Observer):
         return [snapshot.view for snapshot in self.saved.values()]
 
     def is_repeated_by(self, again: WriteLog) -> bool:
-        """Whether this run equals the steps that only it has, followed by a run like `again`."""
+        """Whether this run amounts to one-time setup, followed by the same steps as `again`."""
         sites = {step.site for step in again._steps}
         recurring, used = [], list[ArrayView]()
         for step in self._steps:

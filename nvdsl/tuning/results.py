@@ -15,6 +15,8 @@ VERSION = 1
 
 
 class TuningKey(NamedTuple):
+    """What a choice is stored under. The fields' names are part of the format."""
+
     function: str
     #: A digest of the function's source and of its kernels'.
     source: str

@@ -1,4 +1,4 @@
-"""Which calls share a choice. These spellings are part of the stored results' format."""
+"""Which calls share a choice. These texts are part of the stored results' format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A kernel that keeps a stream busy, and touches no cache."""
+"""The spin kernel, which keeps a stream busy while the host queues work. It touches no cache."""
 
 from nvdsl.jit.kernels import kernel
 from nvdsl.language.memory.tensors import Tensor

@@ -21,8 +21,8 @@ from nvdsl.tuning.spin_kernel import SLEEP_NANOSECONDS, spin
 K = TypeVar("K")
 Work = Callable[[], object]
 
-#: Work that blocks the host takes longer there than any head start could cover.
-_LONGEST_HEAD_START_SECONDS = 0.005
+#: The limit on the spin kernel's time. No spin is long enough for work that synchronises.
+_MAX_SPIN_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,9 @@ def measure(
                 reset()
                 if flush_l2:
                     device.fill(flush_buffer._view.address, b"\0", flush_buffer.size, stream)
-                # The host queues all of the work while the GPU waits, so it leaves no gaps.
-                head_start = min(2 * host_seconds[index], _LONGEST_HEAD_START_SECONDS)
-                launch_spin(flush_buffer, math.ceil(head_start * 1e9 / SLEEP_NANOSECONDS))
+                # The host queues all of the work while the GPU spins, so that it has no gaps.
+                spin_seconds = min(2 * host_seconds[index], _MAX_SPIN_SECONDS)
+                launch_spin(flush_buffer, math.ceil(spin_seconds * 1e9 / SLEEP_NANOSECONDS))
                 began = time.perf_counter()
                 device.record_event(spans[index][0], stream)
                 works[index]()

@@ -1,7 +1,7 @@
 """Finding the time of each configuration of one call, and leaving its arrays as they were.
 
 A function may do some work only at its first call, as when it packs a weight and caches it. So
-each configuration runs twice in earnest, and only the writes that the second run makes are undone.
+each configuration really runs twice, and only the writes that the second run makes are undone.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from nvdsl.tuning.timing import Work, measure
 T = TypeVar("T")
 
 _FIRST_ROUNDS, _FINAL_ROUNDS = 3, 15
-#: Only what comes so close to the best in the first rounds is timed further.
+#: Only configurations within this factor of the best get the final rounds.
 _FINALIST_RATIO = 1.2
 
 
@@ -40,13 +40,13 @@ class _DryRun(Observer):
 
 
 class UnrepeatedRun(NamedTuple):
-    """A first run that a later one would not repeat. It counts as the user's call."""
+    """A trial with effects that a second run would not have. It stands in for the user's call."""
 
     position: int
     result: Any
     printed: list[bytes]
     written: list[ArrayView]
-    #: Its arrays, as it left them.
+    #: Its arrays' contents after it.
     left: list[Snapshot]
 
 
@@ -63,41 +63,41 @@ class Trials:
     ) -> None:
         self._name, self._runs, self._labels = name, dict(runs), labels
         self._device, self._stream = device, stream
-        #: What every run overwrites, by range of bytes. Of two that overlap, the earlier is true.
+        #: What every run overwrites, by range of bytes. Where two overlap, the earlier wins.
         self._recurring: dict[tuple[int, int], Snapshot] = {}
         self._arguments: list[Snapshot] = []
         self.outcomes: dict[int, float | str] = {}
         self.unrepeated_run: UnrepeatedRun | None = None
 
     def compile_in_parallel(self) -> None:
-        """For a kernel alone: a function could cache the result of a launch that was left out."""
+        """Only for a kernel, since a function might cache the output of a dry run."""
         dry_runs = {index: _DryRun() for index in self._runs}
         for index, run in self._progress("tracing", self._runs):
-            with self._dropped_if_unfit(index), observed_by(dry_runs[index]):
+            with self._dropped_on_error(index), observed_by(dry_runs[index]):
                 run()
         pool = ThreadPoolExecutor()
         try:
             builds = set().union(*(dry.builds for dry in dry_runs.values()))
             jobs = {build: pool.submit(getattr, build, "binary") for build in builds}
             for index, _ in self._progress("compiling", self._runs):
-                with self._dropped_if_unfit(index):
+                with self._dropped_on_error(index):
                     for build in dry_runs[index].builds:
                         jobs[build].result()
         finally:
             pool.shutdown(cancel_futures=True)
 
     def fastest(self, arguments: Iterable[ArrayView]) -> int | None:
-        """`exposed` are arrays that a run may write other than through nvdsl."""
+        """`arguments` are arrays that a run may also write through another library."""
         self._device.synchronize()
         self._arguments = snapshots(arguments, self._stream)
         try:
             with observed_by(None), printing.muted():
                 for index, run in self._progress("trying", self._runs):
-                    with self._dropped_if_unfit(index):
+                    with self._dropped_on_error(index):
                         self._run_twice(index, run)
                 position = self._time_all() if self._runs else None
         except BaseException:
-            # After a fault the context refuses everything, and the fault is the error to raise.
+            # After a sticky error every call fails, and that error is the one to report.
             with contextlib.suppress(Error):
                 self._finish()
             raise
@@ -108,7 +108,7 @@ class Trials:
         self._synchronized(self._restore)
         first, result = WriteLog(self._device), None
         again = WriteLog(self._device, first)
-        # A run that is unfit says so again, having shown which of its writes recur.
+        # If it cannot compile or launch, the second run raises again, with its writes logged.
         with contextlib.suppress(CompileError, ArgumentError):
             result = first.record(run)
         seen = first.written
@@ -131,7 +131,7 @@ class Trials:
         return bytes(snapshot) == bytes(Snapshot(snapshot.view, self._stream))
 
     def _find_recurring_writes(self, first: WriteLog, again: WriteLog) -> None:
-        """What only the second run wrote, as its temporaries, is put back just once."""
+        """Notes what both runs wrote, and undoes now what only the second did."""
         held, temporary = first.written, []
         for snapshot in again.saved.values():
             if overlaps_any(view := snapshot.view, held):
@@ -139,7 +139,7 @@ class Trials:
             else:
                 temporary.append(snapshot)
         self._synchronized(lambda: self._restore_all(temporary))
-        # An argument that only the first run wrote stays so.
+        # An argument that only the first run wrote is not restored.
         once = [view for view in held if (view.low, view.high) not in self._recurring]
         self._arguments = [each for each in self._arguments if not overlaps_any(each.view, once)]
 
@@ -160,7 +160,7 @@ class Trials:
     def _finish(self) -> None:
         self._synchronized(self._restore)
         if call := self.unrepeated_run:
-            # An outer function may be on trial too.
+            # The caller may itself be a trial of an outer tuned function.
             if observer := current_observer():
                 observer.will_use(self._device, call.written, call.written, self._stream)
             undone = [each.view for each in (*self._arguments, *self._recurring.values())]
@@ -183,7 +183,7 @@ class Trials:
         return min(candidates, key=times.__getitem__)
 
     @contextlib.contextmanager
-    def _dropped_if_unfit(self, index: int) -> Iterator[None]:
+    def _dropped_on_error(self, index: int) -> Iterator[None]:
         try:
             yield
         except (CompileError, ArgumentError) as error:

@@ -148,7 +148,7 @@ def test_a_fault_surfaces_at_the_next_wait_and_spoils_its_gpu(driver, statement,
     y = zeros_on(0)
     nv.load_ptx(faulty(statement))["faulty"][1, 1](y)
     for later_work in (y.numpy, lambda: zeros_on(0)):
-        with pytest.raises(nv.KernelError, match="context is spoiled") as fault:
+        with pytest.raises(nv.KernelError, match="error is sticky") as fault:
             later_work()
         assert fault.value.kind == kind, fault.value.kind
     assert_array_equal(zeros_on(1).numpy(), 0)

@@ -93,7 +93,7 @@ def test_a_failure_to_load_is_not_remembered(driver):
 @on_stand_in()
 def test_a_kernel_that_faults_leaves_host_arrays_as_they_were(driver):
     y = ONES.copy()
-    with pytest.raises(nv.KernelError, match="context is spoiled") as fault:
+    with pytest.raises(nv.KernelError, match="error is sticky") as fault:
         add[1, 512](ONES, y)
     assert fault.value.kind == "out-of-bounds"
     assert_array_equal(y, 1)

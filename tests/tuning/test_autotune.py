@@ -100,7 +100,7 @@ def test_a_damaged_result_is_tuned_anew(driver, damage):
 
 
 @on_stand_in(counts_instructions=True)
-def test_launch_shapes_are_tuned_and_the_unfit_dropped(driver):
+def test_launch_shapes_are_tuned_and_those_that_fail_dropped(driver):
     configs = [{"room": 100_000, "block": 32}, {"room": 32, "block": 2048}, {"block": 16}]
     tuned, x = nv.autotune(configs)(increment), nv.zeros(40, nv.i32)
     tuned[lambda config: nv.ceil_div(40, config["block"])](x, QUICK)
@@ -118,7 +118,7 @@ def test_if_nothing_fits_the_defaults_error_is_raised(driver):
 
 
 @on_stand_in(counts_instructions=True)
-def test_a_function_keeps_all_that_it_overwrites(driver):
+def test_all_that_a_function_overwrites_is_restored(driver):
     captured_array = nv.zeros(4, nv.i32)
 
     @nv.host

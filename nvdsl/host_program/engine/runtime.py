@@ -1,4 +1,4 @@
-"""The runtime interface on a `Device`. `interface.py` lists its functions."""
+"""The runtime interface on a `Device`. `lowering/interface.py` lists its functions."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from nvdsl.errors import ArgumentError, Error, KernelError, Place
 from nvdsl.runtime import printing
 from nvdsl.runtime.tensor_maps import encoded_maps
 
-#: Further chains share a stream. That is always right, as program order respects every token.
+#: A chain is a sequence of ops linked by async tokens. More than this share a stream, which is
+#: safe, as program order respects every token.
 MAX_SIDE_STREAMS = 16
 
 
@@ -31,7 +32,7 @@ class Runtime:
         self._side_streams: list[int] = []
         self._busy: set[int] = set()
         self._start: int | None = None
-        #: By address, the stream that it came from the pool on.
+        #: By address, the stream that it was allocated on; None if it is not from the pool.
         self._allocations: dict[int, int | None] = {}
         self._registered: dict[int, int] = {}
 
@@ -77,7 +78,7 @@ class Runtime:
             return 0
         label = self._names[buffer] if 0 <= buffer < len(self._names) else name.decode()
         label = label or f"the gpu.alloc at {self.site.decode() or '?'}"
-        # A traced program names its buffers. It keeps to the caller's stream, as the pool needs.
+        # Only traced programs name buffers. They use one stream, so the pool is safe for them.
         stream = self._stream if (name or buffer >= 0) and not managed else None
         if managed:
             address = self._device.alloc_managed(nbytes, label)
@@ -148,7 +149,7 @@ class Runtime:
         printing.write(text)
 
     def pause(self) -> None:
-        """On the way here, Python has handled signals and given other threads a turn."""
+        """Does nothing: calling into Python is what handles signals and lets other threads run."""
 
     def finish(self) -> None:
         """Makes the caller's stream wait for the chains that were left open."""
@@ -168,6 +169,6 @@ class Runtime:
             *([] if self._start is None else [partial(device.destroy_event, self._start)]),
         ]
         for step in steps:
-            # After a fault on a GPU every call fails, and the first error is the one to report.
+            # After a sticky error every call fails, and the first error is the one to report.
             with contextlib.suppress(Error):
                 step()

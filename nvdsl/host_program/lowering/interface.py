@@ -3,7 +3,7 @@
 In C each function is `int32_t nvdslrt_NAME(const char *site, PARAMETERS..., int64_t *result)`,
 with the last parameter only if it has a result. `site` is the `file:line` of the op. A status
 other than zero makes the program return at once; the runtime knows why, and frees what the
-program held. `runtime.py` implements the interface on a `Device`, `export/runtime.c` on the driver.
+program held. `engine/runtime.py` implements it on a `Device`, and `aot/runtime.c` on the driver.
 """
 
 from __future__ import annotations

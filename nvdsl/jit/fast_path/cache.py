@@ -75,7 +75,7 @@ class LaunchCache(ABC):
 
 
 class Recorder(Observer):
-    """The launches of one call on the general path. Each temporary is held, to keep its address."""
+    """The launches of one call on the general path. It holds their arrays, so no address recurs."""
 
     def __init__(self) -> None:
         self.launches: list[Launch] = []
