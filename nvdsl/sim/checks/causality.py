@@ -8,6 +8,8 @@ two parents. Node 0 is the empty clock.
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
 from heapq import heappop, heappush
 
 import numpy as np
@@ -17,6 +19,8 @@ from nvdsl.sim.engine.lanes import run_starts
 from nvdsl.sim.ptx.scalars import Array
 
 _CACHED_ENTRIES = 1 << 21
+#: A walk of fewer nodes than this is quicker to repeat than to cache.
+_NEAR = 64
 
 
 def index_ranges(starts: Array, counts: Array) -> Array:
@@ -99,32 +103,45 @@ class Graph:
         timeline, bits = self.timeline, self.tick_bits
         agents, ticks = epochs & timeline.agent_mask, timeline.tick_of(epochs)
         wanted = np.stack((agents, agents & -32 | ALL_LANES)) << bits | ticks
-        found, order = np.zeros_like(wanted), np.argsort(nodes, kind="stable")
+        found, order = np.zeros(len(nodes), bool), np.argsort(nodes, kind="stable")
         starts = run_starts(nodes[order]).tolist()
         for start, stop in zip(starts, [*starts[1:], len(order)], strict=True):
             at = order[start:stop]
-            if len(entries := self._evaluate(int(nodes[at[0]]))):
-                found[:, at] = entries.take(entries.searchsorted(wanted[:, at]), mode="clip")
-        return np.asarray(((found >= wanted) & (found >> bits == wanted >> bits)).any(axis=0))
+            has = partial(self._has, wanted[:, at])
+            found[at] = has(self._evaluate(int(nodes[at[0]]), has))
+        return found
 
-    def _evaluate(self, root: int, shares: bool = True) -> Array:
+    def _has(self, wanted: Array, entries: Array) -> Array:
+        """For each column of `wanted`, whether either of its entries is reached."""
+        if not len(entries):
+            return np.zeros(wanted.shape[1], bool)
+        best, bits = entries.take(entries.searchsorted(wanted), mode="clip"), self.tick_bits
+        return np.asarray(((best >= wanted) & (best >> bits == wanted >> bits)).any(axis=0))
+
+    def _evaluate(self, root: int, answers: Callable[[Array], Array] | None = None) -> Array:
         """A node's whole clock: sorted entries, one for each agent.
 
         The walk takes the newest node first. So it meets a cached node before that one's ancestors,
-        and need not go through those again.
+        and need not go through those again. If such a node is near and `answers` every
+        question, it is given instead: after a grid barrier, that is the same one for all blocks.
         """
         if root in self.cache:
             self.cache.move_to_end(root)
             return self.cache[root][0]
         heap, met, covered, parts = [-root], {0, root}, set[int](), [self.entries[:0]]
+        shares = answers is not None
         while heap:
             if (node := -heappop(heap)) in covered:
                 continue
             if shares and node in self.walked and node not in self.cache:
                 # Many threads have acquired one flag, so its clock is worth keeping.
-                self._evaluate(node, shares := False)
+                self._evaluate(node)
+                shares = False
             if node in self.cache:
                 entries, ancestors = self.cache[node]
+                if answers and len(met) < _NEAR and answers(entries).all():
+                    self.cache.move_to_end(node)
+                    return entries
                 parts.append(entries)
                 covered |= ancestors
                 continue
