@@ -36,6 +36,10 @@ class NodeMap(dict[int, bytes]):
         rows = np.ascontiguousarray(nodes[:, at].T, np.int32).view(f"V{4 * len(nodes)}")
         self.update(zip(keys[at].tolist(), rows.ravel().tolist(), strict=True))
 
+    def discard(self, keys: Array) -> None:
+        for key in keys.tolist() if self else ():
+            self.pop(key, None)
+
 
 def empty_patterns(timeline: Timeline, count: int) -> Array:
     """Room for so many barriers to pass on `Fences.patterns`."""
@@ -169,6 +173,8 @@ class ReleaseSequences:
             seen = graph.scan(seen, run_starts(ids))
             if access.acquires and level <= access.strength:
                 clocks.learn_nodes(ids, seen)
+                # Else each round of a grid barrier would lead back to all the earlier ones.
+                reads.discard(own)
                 continue
             fences.observe(ids, seen, level)
             if "acquiring access" in batch.launch.kernel.features:
