@@ -191,6 +191,7 @@ from nvdsl.runtime.arrays import DeviceArray, empty_like, pinned, same_kind, to_
 from nvdsl.runtime.arrays import require_view as view
 from nvdsl.runtime.devices import device_info, synchronize
 from nvdsl.runtime.foreign_ptx import load_ptx
+from nvdsl.runtime.signatures import ArrayLike, DTypeLike, StreamLike
 from nvdsl.runtime.streams import Event, Stream
 from nvdsl.runtime.views import ArrayView
 from nvdsl.specialisation.annotations import Const
@@ -214,6 +215,7 @@ __all__ = [
     "Accumulator",
     "Architecture",
     "ArgumentError",
+    "ArrayLike",
     "ArrayView",
     "Autotuned",
     "CompileError",
@@ -221,6 +223,7 @@ __all__ = [
     "CompiledProgram",
     "Const",
     "DType",
+    "DTypeLike",
     "DeviceArray",
     "DeviceError",
     "DeviceInfo",
@@ -240,6 +243,7 @@ __all__ = [
     "Scalar",
     "Slot",
     "Stream",
+    "StreamLike",
     "Tensor",
     "TensorMap",
     "Tile",

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nvdsl as nv
 from nvdsl import ops
-from tests import typed_kernels
+from tests import typed_host, typed_kernels
 from tests.language.support import run
 
 #: Each returns Any, since its result depends on what no annotation can say.
@@ -21,12 +21,8 @@ UNTYPED = {
     "Tensor.__getitem__": "integers give an element or a view, by the tensor's rank",
     "Fragment.__getitem__": "likewise",
     "bitcast": "a scalar or a vector, by the sizes of the two types",
-    "empty": "a Tensor in a host program, and a DeviceArray outside",
-    "zeros": "likewise",
-    "empty_like": "an array of another library, but not for JAX",
-    "Host.__call__": "what the user's function returns",
-    "Autotuned.__call__": "likewise",
-    "run_mlir": "likewise",
+    "empty_like": "for CuPy, JAX and views, whose kinds no protocol tells apart",
+    "run_mlir": "what the file's function returns",
 }
 #: Python calls these, and no user's code does.
 HOOKS = {"__reduce__", "__deepcopy__", "__get__"}
@@ -64,9 +60,16 @@ def test_kernels_pass_a_type_checker(tmp_path):
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", f"--cache-dir={tmp_path}"]
     lenient = ["untyped-defs", "incomplete-defs", "untyped-calls", "subclassing-any"]
     command += [f"--allow-{what}" for what in lenient]
-    command += ["examples", "tutorials", typed_kernels.__file__]
+    command += ["examples", "tutorials", "tests/typed_host.py", typed_kernels.__file__]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_the_typed_host_code_is_right():
+    values = np.arange(64, dtype=np.float32)
+    doubled, total = typed_host.doubled_and_total(values)
+    assert_array_equal(doubled, 2 * values)
+    assert total == 4 * values[1]
 
 
 def test_the_typed_kernels_are_right():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self, cast, overload
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
@@ -15,8 +15,9 @@ from nvdsl.language.core import types, values
 from nvdsl.language.core.arithmetic import require
 from nvdsl.language.core.conversion import integer, raw_index
 from nvdsl.language.memory.buffers import Memory, Position, Space, Storage
-from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.memory.tensors import Slicing, Tensor
 from nvdsl.runtime import arrays
+from nvdsl.runtime.signatures import Dims, DTypeLike
 from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.runtime.views import row_major_strides
 
@@ -148,15 +149,30 @@ def free_temporaries(function: Any) -> None:
             ir.Operation.create("gpu.dealloc", [], [buffer], loc=allocation.location, ip=end)
 
 
-def empty(shape: Any, dtype: Any) -> Any:
+if TYPE_CHECKING:
+
+    class NewArray(arrays.DeviceArray, Tensor):  # type: ignore[misc, override]
+        """A `Tensor` in a host program, and a `DeviceArray` outside. A type checker sees both."""
+
+        dtype: Any
+
+        @overload
+        def __getitem__(self, subscript: Slicing) -> Self: ...
+        @overload
+        def __getitem__(self, subscript: Any) -> Any: ...
+        def __getitem__(self, subscript: Any) -> Any: ...
+        def __setitem__(self, subscript: Any, value: Any) -> None: ...  # type: ignore[override]
+
+
+def empty(shape: Dims, dtype: DTypeLike) -> NewArray:
     """An array on the device, whose contents start undefined."""
-    return _temporary(shape, dtype) if tracing() else arrays.allocate(shape, dtype)
+    return cast("NewArray", (_temporary if tracing() else arrays.allocate)(shape, dtype))
 
 
-def zeros(shape: Any, dtype: Any) -> Any:
+def zeros(shape: Dims, dtype: DTypeLike) -> NewArray:
     """An array of zeros on the device."""
     if not tracing():
-        return arrays.allocate_zeros(shape, dtype)
+        return cast("NewArray", arrays.allocate_zeros(shape, dtype))
     tensor = _temporary(shape, dtype)
     queue().add("gpu.memset", [tensor._memory.mlir, values.raw(values.constant(0, types.u8))])
-    return tensor
+    return cast("NewArray", tensor)

@@ -13,6 +13,7 @@ from nvdsl.jit.kernels import Kernel
 from nvdsl.runtime import torch_tensors
 from nvdsl.runtime.arrays import require_view
 from nvdsl.runtime.frameworks import is_torch
+from nvdsl.runtime.signatures import Dims
 
 if TYPE_CHECKING:
     from torch.library import CustomOpDef
@@ -126,12 +127,12 @@ def _schema_type(name: str, value: Any) -> str:
 def torch_op(
     name: str,
     function: Kernel | Host,
-    example: Sequence[Any],
+    example: Sequence[object],
     *,
     outputs: Mapping[str, Callable[..., Any]] | None = None,
-    grid: Any = None,
-    block: Any = None,
-    cluster: Any = None,
+    grid: Dims | Callable[..., Dims] | None = None,
+    block: Dims | None = None,
+    cluster: Dims | None = None,
 ) -> CustomOpDef:
     """Registers a kernel or a host program as the PyTorch custom op `"library::name"`.
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
 
 from nvdsl import config
 from nvdsl.arch import DEFAULT
@@ -17,21 +19,25 @@ from nvdsl.host_program.trace import trace_program
 from nvdsl.ir.trace import current, tracing
 from nvdsl.jit.compiled import CompiledProgram
 from nvdsl.jit.entry_points import EntryPoint, compile_for_device
+from nvdsl.runtime.signatures import StreamLike
 from nvdsl.specialisation.arguments import Arguments
 from nvdsl.specialisation.specs import compile_time_objects, rebuild
 
+R = TypeVar("R", default=Any)
 
-class Host(EntryPoint):
+
+class Host(EntryPoint, Generic[R]):
     """A traced host program. Call it as the function that it was."""
 
     def __repr__(self) -> str:
         return f"<host program {self.__name__}>"
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> R:
         __tracebackhide__ = True
-        return self._call(None, *args, **kwargs)
+        result: R = self._call(None, *args, **kwargs)
+        return result
 
-    def configure(self, *, stream: Any = None) -> Callable[..., Any]:
+    def configure(self, *, stream: StreamLike = None) -> Callable[..., R]:
         """The program, to be run on a stream."""
         return functools.partial(self._call, stream)
 
@@ -76,6 +82,6 @@ class Host(EntryPoint):
         return self._cached(key, make)
 
 
-def host(function: Callable[..., Any]) -> Host:
+def host(function: Callable[..., R]) -> Host[R]:
     """Makes a function a host program. `nv.empty` and `nv.zeros` in it stay on the device."""
     return Host(function, "host")

@@ -27,6 +27,7 @@ from nvdsl.runtime import launch
 from nvdsl.runtime.launch import Geometry, are_ints, cache_put
 from nvdsl.runtime.observers import current_observer, is_dry_run
 from nvdsl.runtime.ordering import in_order
+from nvdsl.runtime.signatures import Dims, StreamLike
 from nvdsl.runtime.streams import stream_handle
 from nvdsl.specialisation import limits
 from nvdsl.specialisation.arguments import Arguments
@@ -70,7 +71,7 @@ class Kernel(EntryPoint):
         remedy = f"Write {self.__name__}[grid, block](...). A helper for kernels takes @nv.func."
         raise for_the_caller(ArgumentError("a kernel is launched, not called", remedy))
 
-    def __getitem__(self, subscript: Any) -> Callable[..., None]:
+    def __getitem__(self, subscript: tuple[Dims, Dims]) -> Callable[..., None]:
         try:
             known, same = self._configured[subscript]
             if subscript is same or _are_plain(*subscript):
@@ -90,10 +91,10 @@ class Kernel(EntryPoint):
     def configure(
         self,
         *,
-        grid: Any,
-        block: Any,
-        cluster: Any = None,
-        stream: Any = None,
+        grid: Dims,
+        block: Dims,
+        cluster: Dims | None = None,
+        stream: StreamLike = None,
         shared_bytes: int = 0,
     ) -> Callable[..., None]:
         """The long form of a launch. The kernel gets at least `shared_bytes` of dynamic memory."""
@@ -112,8 +113,8 @@ class Kernel(EntryPoint):
         self,
         /,
         *args: Any,
-        block: Any = 128,
-        cluster: Any = None,
+        block: Dims = 128,
+        cluster: Dims | None = None,
         arch: str = DEFAULT.name,
         **kwargs: Any,
     ) -> CompiledKernel:
@@ -127,7 +128,13 @@ class Kernel(EntryPoint):
         return CompiledKernel(build, functools.partial(_program, build, arguments, 0))
 
     def max_resident_blocks(
-        self, /, *args: Any, block: Any, cluster: Any = None, shared_bytes: int = 0, **kwargs: Any
+        self,
+        /,
+        *args: Any,
+        block: Dims,
+        cluster: Dims | None = None,
+        shared_bytes: int = 0,
+        **kwargs: Any,
     ) -> int:
         """How many blocks the device holds at once, for arguments like these.
 

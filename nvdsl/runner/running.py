@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
 
 def run_mlir(
     path: str | os.PathLike[str],
-    *args: Any,
+    *args: float | np.generic | NDArray[Any],
     entry: str | None = None,
     arch: str | None = None,
     strict: bool = False,
@@ -68,7 +68,9 @@ def run_mlir(
                 "Pass arrays that are apart, or the very same array.",
             )
     outcome = run_source(Source.read(path), args, entry, arch, None if strict else _warn)
-    write_back(Result(name, args[at], values) for at, (name, values) in outcome.changed.items())
+    write_back(
+        Result(name, dict(arrays)[at], values) for at, (name, values) in outcome.changed.items()
+    )
     return outcome.results[0] if len(outcome.results) == 1 else outcome.results or None
 
 

@@ -7,7 +7,8 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ from nvdsl.runtime import frameworks
 from nvdsl.runtime.allocations import Allocation
 from nvdsl.runtime.devices import default_device, describe
 from nvdsl.runtime.ordering import in_order, stream_for
+from nvdsl.runtime.signatures import ArrayLike, Dims, DTypeLike, StreamLike
 from nvdsl.runtime.streams import LEGACY_STREAM, release_with
 from nvdsl.runtime.views import ArrayView, element_type, numpy_view, row_major_strides
 
@@ -25,13 +27,21 @@ if TYPE_CHECKING:
     from nvdsl.runtime.cuda import CudaDevice
 
 T = TypeVar("T")
+TorchTensor = TypeVar("TorchTensor", bound="_SupportsNewEmpty")
+_Index: TypeAlias = int | np.integer[Any] | slice | EllipsisType | None
 
 #: During a trace, called with the owners of the memory about to be read, and written.
 on_access: ContextVar[Callable[..., None]] = ContextVar("on_access", default=lambda *owners: None)
 
 
-def _on_host(operation: Callable[..., Any]) -> Callable[..., Any]:
+def _on_host(operation: Callable[..., T]) -> Callable[..., T]:
     return lambda array, *others: operation(array.numpy(), *others)
+
+
+def _comparison(
+    operation: Callable[..., Any],
+) -> Callable[[DeviceArray, object], NDArray[np.bool_]]:
+    return _on_host(operation)
 
 
 class DeviceArray:
@@ -77,11 +87,11 @@ class DeviceArray:
     def __repr__(self) -> str:
         return f"<DeviceArray {self.shape} of {self.dtype} on {describe(self._device)}>"
 
-    __bool__, __int__, __float__ = map(_on_host, (bool, int, float))
+    __bool__, __int__, __float__ = _on_host(bool), _on_host(int), _on_host(float)
     __lt__, __le__, __gt__, __ge__ = map(
-        _on_host, (operator.lt, operator.le, operator.gt, operator.ge)
+        _comparison, (operator.lt, operator.le, operator.gt, operator.ge)
     )
-    __eq__, __ne__ = _on_host(operator.eq), _on_host(operator.ne)
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)  # type: ignore[assignment]
     __contains__ = _on_host(operator.contains)
 
     def __format__(self, spec: str) -> str:
@@ -101,7 +111,7 @@ class DeviceArray:
 
     def copy(self) -> DeviceArray:
         """A new row-major array with the same elements, on the same device."""
-        result: DeviceArray = empty_like(self)
+        result = empty_like(self)
         result.copy_from(self if self._view.as_numpy().flags.c_contiguous else self.numpy())
         return result
 
@@ -126,7 +136,7 @@ class DeviceArray:
 
     # NumPy works out each view's layout, on an array over device addresses that is never read.
 
-    def __getitem__(self, index: Any) -> DeviceArray:
+    def __getitem__(self, index: _Index | tuple[_Index, ...]) -> DeviceArray:
         parts = index if isinstance(index, tuple) else (index,)
         if not all(part is None or part is ... or _is_basic(part) for part in parts):
             raise ArgumentError(
@@ -135,12 +145,12 @@ class DeviceArray:
             )
         return self._viewed(self._view.as_numpy()[parts if ... in parts else (*parts, ...)])
 
-    def transpose(self, *axes: Any) -> DeviceArray:
-        return self._viewed(self._view.as_numpy().transpose(*axes))
+    def transpose(self, *axes: Dims) -> DeviceArray:
+        return self._viewed(self._view.as_numpy().transpose(*cast(Any, axes)))
 
-    def reshape(self, *shape: Any) -> DeviceArray:
+    def reshape(self, *shape: Dims) -> DeviceArray:
         self._require_contiguous("reshaped")
-        return self._viewed(self._view.as_numpy().reshape(*shape))
+        return self._viewed(self._view.as_numpy().reshape(*cast(Any, shape)))
 
     def _viewed(self, layout: NDArray[Any]) -> DeviceArray:
         view = numpy_view(layout, "the view")
@@ -154,7 +164,7 @@ class DeviceArray:
                 "Use a view whose elements lie one after the other.",
             )
 
-    def numpy(self, stream: Any = None) -> NDArray[Any]:
+    def numpy(self, stream: StreamLike = None) -> NDArray[Any]:
         """Copies the elements to the host: after `stream`'s work, or else after all work."""
         view = self._view
         on_access.get()(view.owner)
@@ -174,14 +184,14 @@ class DeviceArray:
             raise ValueError("a device array reaches the host only as a copy")
         return np.asarray(self.numpy(), dtype)
 
-    def copy_from(self, source: Any, stream: Any = None) -> None:
+    def copy_from(self, source: ArrayLike, stream: StreamLike = None) -> None:
         """Queues a copy from a host or device array of the same shape and type."""
         view = self._copy_partner(source, "the source")
         if view.device is None and not view.as_numpy().flags.c_contiguous:
             view = numpy_view(np.ascontiguousarray(view.as_numpy()), "the source")
         self._copy(self._view, view, stream)
 
-    def copy_to(self, destination: Any, stream: Any = None) -> None:
+    def copy_to(self, destination: ArrayLike, stream: StreamLike = None) -> None:
         """Queues a copy into another array. Into pinned memory, it overlaps with the host."""
         view = self._copy_partner(destination, "the destination")
         if not view.writable:
@@ -251,7 +261,7 @@ def view_of(value: Any, name: str) -> ArrayView | None:
     return frameworks.foreign_view(value, name)
 
 
-def require_view(value: Any, name: str = "the array") -> ArrayView:
+def require_view(value: ArrayLike, name: str = "the array") -> ArrayView:
     """Any array's shape, element strides, NumPy dtype and address. It passes for the array."""
     view = view_of(value, name)
     if view is None:
@@ -307,7 +317,7 @@ def allocate_zeros(shape: Any, dtype: Any, device: Device | None = None) -> Devi
     return array
 
 
-def to_device(array: Any, stream: Any = None) -> DeviceArray:
+def to_device(array: ArrayLike, stream: StreamLike = None) -> DeviceArray:
     """Copies an array to the device. With a `stream`, the copy is only queued there."""
     view = require_view(array, "the array")
     device = view.device or default_device()
@@ -319,7 +329,28 @@ def to_device(array: Any, stream: Any = None) -> DeviceArray:
     return result
 
 
-def empty_like(like: Any, shape: Any = None, dtype: Any = None) -> Any:
+class _SupportsNewEmpty(Protocol):
+    @property
+    def new_empty(self) -> object: ...
+
+
+@overload
+def empty_like(
+    like: NDArray[Any], shape: Dims | None = None, dtype: DTypeLike | None = None
+) -> NDArray[Any]: ...
+@overload
+def empty_like(
+    like: DeviceArray, shape: Dims | None = None, dtype: DTypeLike | None = None
+) -> DeviceArray: ...
+@overload
+def empty_like(
+    like: TorchTensor, shape: Dims | None = None, dtype: DTypeLike | None = None
+) -> TorchTensor: ...
+@overload
+def empty_like(
+    like: ArrayLike, shape: Dims | None = None, dtype: DTypeLike | None = None
+) -> Any: ...
+def empty_like(like: Any, shape: Dims | None = None, dtype: DTypeLike | None = None) -> Any:
     """A new contiguous array of the same kind as `like`, on its device, for a kernel to fill.
 
     JAX's arrays cannot be written, so for them it is an array that `same_kind` turns into one.
@@ -338,14 +369,14 @@ def empty_like(like: Any, shape: Any = None, dtype: Any = None) -> Any:
     return allocate(sizes, element, view.device, stream_for(None, view.device, [view]))
 
 
-def same_kind(result: Any, like: T) -> T:
+def same_kind(result: ArrayLike, like: T) -> T:
     """What a function returns, once kernels have filled the `result` of `empty_like(like)`."""
     if frameworks.is_jax(like):
         result = frameworks.jax_array(require_view(result, "the result"), like)
     return cast(T, result)
 
 
-def pinned(shape: Any, dtype: Any) -> NDArray[Any]:
+def pinned(shape: Dims, dtype: DTypeLike) -> NDArray[Any]:
     """A NumPy array of zeros in page-locked memory, so that its copies overlap with kernels."""
     array = np.zeros(_sizes(shape), element_type(dtype, "the array"))
     if array.size:

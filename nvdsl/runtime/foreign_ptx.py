@@ -18,6 +18,7 @@ from nvdsl.runtime import abi, devices, launch, staging, tensor_maps
 from nvdsl.runtime.arrays import allocate, view_of
 from nvdsl.runtime.ordering import in_order
 from nvdsl.runtime.ptx_writes import written_names
+from nvdsl.runtime.signatures import Dims, StreamLike
 from nvdsl.runtime.views import ArrayView
 
 _COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
@@ -110,17 +111,17 @@ class PtxKernel:
     def _written_names(self) -> set[str]:
         return written_names(self._body)
 
-    def __getitem__(self, subscript: Any) -> Callable[..., None]:
+    def __getitem__(self, subscript: tuple[Dims, Dims]) -> Callable[..., None]:
         grid, block = launch.grid_and_block(subscript)
         return self.configure(grid=grid, block=block)
 
     def configure(
         self,
         *,
-        grid: Any,
-        block: Any,
-        cluster: Any = None,
-        stream: Any = None,
+        grid: Dims,
+        block: Dims,
+        cluster: Dims | None = None,
+        stream: StreamLike = None,
         shared_bytes: int = 0,
     ) -> Callable[..., None]:
         shape = launch.geometry_of(grid, block, cluster or self._cluster, shared_bytes).shape

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from nvdsl.arch import MAX_BLOCK, MAX_CLUSTER_BLOCKS, MAX_GRID, MAX_THREADS
@@ -20,7 +20,7 @@ T = TypeVar("T")
 MAX_CACHE_ENTRIES = 4096
 
 
-def cache_put(table: dict[Any, Any], key: Hashable, value: T) -> T:
+def cache_put(table: dict[Any, Any], key: object, value: T) -> T:
     """Adds to a cache, emptying it when full. A plain dict is thread-safe and quick to read."""
     if len(table) >= MAX_CACHE_ENTRIES:
         table.clear()

@@ -11,6 +11,7 @@ from typing import Any
 from nvdsl.device import Device
 from nvdsl.errors import ArgumentError, Error, with_article
 from nvdsl.runtime.devices import default_device, describe
+from nvdsl.runtime.signatures import StreamLike
 
 #: CU_STREAM_LEGACY. DLPack and the CUDA array interface call the default stream this.
 LEGACY_STREAM = 1
@@ -138,7 +139,7 @@ class Event:
         """A copy could outlive the handle."""
         return self
 
-    def record(self, stream: Any = None) -> None:
+    def record(self, stream: StreamLike = None) -> None:
         self._device.record_event(self._handle, stream_handle(stream, self._device))
 
     def synchronize(self) -> None:

@@ -10,7 +10,9 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, cast
+
+from typing_extensions import TypeVar
 
 from nvdsl.device import Device
 from nvdsl.errors import ArgumentError, Error, with_article
@@ -22,6 +24,7 @@ from nvdsl.runtime import devices
 from nvdsl.runtime.launch import cache_put, grid_and_block
 from nvdsl.runtime.observers import current_observer
 from nvdsl.runtime.ordering import stream_for
+from nvdsl.runtime.signatures import Dims, StreamLike
 from nvdsl.runtime.views import ArrayView
 from nvdsl.specialisation.annotations import COMPILE_TIME
 from nvdsl.tuning import results
@@ -31,13 +34,16 @@ if TYPE_CHECKING:
     from nvdsl.tuning.trials import UnrepeatedRun
 
 Config = dict[str, Any]
+R = TypeVar("R", default=Any)
+#: A launch's shape, or a function of the configuration that gives it.
+TunedDims: TypeAlias = Dims | Callable[[Config], Dims]
 
 _LAUNCH_SHAPES = ("block", "cluster")
 # Trials that shared a GPU would time one another.
 _tuning = threading.RLock()
 
 
-class Autotuned:
+class Autotuned(Generic[R]):
     """Call it as the function that it was, or launch it as the kernel."""
 
     __name__: str
@@ -80,7 +86,7 @@ class Autotuned:
         target = self._kernel or self._function
         return by_name(self) or (Autotuned, (target, list(self.configs), self._key))
 
-    def __deepcopy__(self, memo: Any = None) -> Autotuned:
+    def __deepcopy__(self, memo: Any = None) -> Self:
         return self
 
     __copy__ = __deepcopy__
@@ -91,19 +97,22 @@ class Autotuned:
             raise for_the_caller(error)
         return self if instance is None else MethodType(self, instance)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> R:
         if self._kernel:
             self._kernel(*args, **kwargs)
 
         def run(config: Config) -> Any:
             return self._function(*args, **kwargs | self._not_given(config, args))
 
-        return self._call(run, args, kwargs, kwargs.get("stream"))
+        result: R = self._call(run, args, kwargs, kwargs.get("stream"))
+        return result
 
-    def __getitem__(self, subscript: Any) -> Callable[..., None]:
+    def __getitem__(
+        self, subscript: TunedDims | tuple[TunedDims, TunedDims]
+    ) -> Callable[..., None]:
         """`[grid, block]`, or `[grid]` if the block is tuned."""
         if "block" in self._shapes:
-            return self.configure(grid=subscript)
+            return self.configure(grid=cast(TunedDims, subscript))
         try:
             grid, block = grid_and_block(subscript)
         except Error as error:
@@ -113,17 +122,22 @@ class Autotuned:
     def configure(
         self,
         *,
-        grid: Any,
-        block: Any = None,
-        cluster: Any = None,
-        stream: Any = None,
-        shared_bytes: Any = 0,
+        grid: TunedDims,
+        block: TunedDims | None = None,
+        cluster: TunedDims | None = None,
+        stream: StreamLike = None,
+        shared_bytes: int | Callable[[Config], int] = 0,
     ) -> Callable[..., None]:
         """As for a kernel. All but the stream may be functions of the configuration, a dict."""
         if (kernel := self._kernel) is None:
             error = ArgumentError(f"{self.__name__} is not a kernel", "Call it as a function.")
             raise for_the_caller(error)
-        shape = {"grid": grid, "block": block, "cluster": cluster, "shared_bytes": shared_bytes}
+        shape: Config = {
+            "grid": grid,
+            "block": block,
+            "cluster": cluster,
+            "shared_bytes": shared_bytes,
+        }
         pinned = {name: shape[name] for name in self._shapes if shape[name] is not None}
         if any(map(callable, pinned.values())):
             error = ArgumentError(f"the {' and '.join(pinned)} is tuned", "Leave it out here.")
@@ -231,7 +245,7 @@ def autotune(
     *,
     key: Callable[..., Any] | None = None,
     **choices: Iterable[Any],
-) -> Callable[[Callable[..., Any]], Autotuned]:
+) -> Callable[[Callable[..., R]], Autotuned[R]]:
     """Tries each of `configs` with each combination of `choices`, once for each shape class.
 
     They give values to parameters, and for a kernel also to `block` and `cluster`. `key` takes
@@ -252,7 +266,7 @@ def autotune(
     if key is not None and not callable(key):
         raise for_the_caller(ArgumentError(f"key is {key!r}", "Pass a function of the arguments."))
 
-    def decorate(target: Callable[..., Any]) -> Autotuned:
+    def decorate(target: Callable[..., R]) -> Autotuned[R]:
         try:
             return Autotuned(target, combined, key)
         except Error as error:

@@ -15,6 +15,7 @@ from nvdsl.errors import ArgumentError, DeviceError, Error
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.runtime import devices, frameworks
 from nvdsl.runtime.arrays import allocate
+from nvdsl.runtime.signatures import StreamLike
 from nvdsl.runtime.streams import Stream, release_quietly, stream_handle
 from nvdsl.tuning.spin_kernel import SLEEP_NANOSECONDS, spin
 
@@ -84,13 +85,15 @@ def measure(
 
 @overload
 def benchmark(
-    work: Work, *, rounds: int = 30, flush_l2: bool = True, stream: Any = None
+    work: Work, *, rounds: int = 30, flush_l2: bool = True, stream: StreamLike = None
 ) -> Timing: ...
 @overload
 def benchmark(
-    work: Mapping[K, Work], *, rounds: int = 30, flush_l2: bool = True, stream: Any = None
+    work: Mapping[K, Work], *, rounds: int = 30, flush_l2: bool = True, stream: StreamLike = None
 ) -> dict[K, Timing]: ...
-def benchmark(work: Any, *, rounds: int = 30, flush_l2: bool = True, stream: Any = None) -> Any:
+def benchmark(
+    work: Any, *, rounds: int = 30, flush_l2: bool = True, stream: StreamLike = None
+) -> Any:
     """Times a function that queues work on a GPU, or a dict of such functions, interleaved.
 
     The work must go to `stream`. By default that is PyTorch's current one, or the default stream.

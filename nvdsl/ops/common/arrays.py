@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import nvdsl as nv
-from nvdsl.ops.common.types import Array, DTypeLike, Shape
+from nvdsl.ops.common.types import Array, Shape
 
 #: The widest access, and the alignment that TMA needs.
 VECTOR_BYTES = 16
@@ -40,7 +40,7 @@ def number(value: object, name: str) -> float:
 
 
 @functools.lru_cache(maxsize=64)
-def element_type(dtype: DTypeLike) -> np.dtype[Any]:
+def element_type(dtype: nv.DTypeLike) -> np.dtype[Any]:
     """NumPy's name for a type of nvdsl's or of a framework's."""
     return nv.view(nv.empty_like(np.empty(0), 0, dtype)).dtype
 

@@ -13,7 +13,7 @@ import nvdsl as nv
 from nvdsl.ops.common import arrays
 from nvdsl.ops.common.arrays import FLOAT16S, FP8
 from nvdsl.ops.common.tile_writer import output_map
-from nvdsl.ops.common.types import Array, ArrayT, DTypeLike, Number, Shape
+from nvdsl.ops.common.types import Array, ArrayT, Number, Shape
 from nvdsl.ops.gemm import sm90 as gemm
 from nvdsl.ops.gemm.configs import Problem, ranked
 from nvdsl.ops.gemm.epilogue import Broadcast, Epilogue
@@ -32,7 +32,7 @@ def matmul(
     b: Array,
     *,
     out: ArrayT | None = None,
-    dtype: DTypeLike | None = None,
+    dtype: nv.DTypeLike | None = None,
     scale_a: Array | Number | None = None,
     scale_b: Array | Number | None = None,
     epilogue: Callable[..., object] | None = None,
