@@ -186,3 +186,9 @@ def remote_arrive(rng):
     x, y = any_bits(rng, (2, 2, 32), "s32"), blank((2, 2, 32), "s32")
     outputs = [Output(y, x[:, ::-1, ::-1].copy())]
     return Trial("remote_arrive", (x, y), outputs, grid=4, block=32, cluster=2)
+
+
+@case(PROGRAM)
+def grid_barrier(rng):
+    x, y = summable(rng, 3 * 64, "s32"), blank(3 * 64, "s32")
+    return Trial("grid_barrier", (x, y), [Output(y, x[::-1] * 3 + x)], grid=3, block=64)

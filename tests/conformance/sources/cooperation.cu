@@ -259,3 +259,14 @@ KERNEL __cluster_dims__(2) remote_arrive(const int* x, int* y) {
   while (!mbarrier_try_wait_parity(sem_acquire, scope_cluster, &full, 0)) {}
   y[blockIdx.x * 32 + t] = inbox[t];
 }
+
+// The barrier's counter is the driver's, found through %envreg1 and %envreg2.
+KERNEL grid_barrier(const int* x, int* y) {
+  cg::grid_group grid = cg::this_grid();
+  int i = grid.thread_rank(), mirror = grid.size() - 1 - i;
+  y[i] = x[i] * 3;
+  grid.sync();
+  int other = y[mirror];
+  grid.sync();
+  y[i] = other + x[i];
+}
