@@ -51,7 +51,11 @@ class Simulator(Device):
 
     def alloc(self, nbytes: int, name: str = "", stream: int | None = None) -> int:
         with self._lock:
-            return self._heap.allocate(nbytes, name).start
+            allocation = self._heap.allocate(nbytes, name)
+            if stream is not None:
+                # No address is reused here, but a GPU's pool may give out whatever was freed.
+                allocation.last_users = self._streams.order.users_of_freed
+            return allocation.start
 
     def alloc_managed(self, nbytes: int, name: str = "") -> int:
         with self._lock:
@@ -60,6 +64,7 @@ class Simulator(Device):
     def free(self, address: int, stream: int | None = None) -> None:
         with self._lock:
             allocation = self._heap.starting_at(address)
+            self._streams.order.note_free(allocation)
             self._streams.when_idle(lambda: self._heap.release(allocation))
 
     def register_host(self, address: int, nbytes: int) -> None:

@@ -118,6 +118,21 @@ def test_touching_an_earlier_kernels_data_before_the_wait_is_a_race(launches, wo
     assert raised.value.kind == "race"
 
 
+@pytest.mark.parametrize(("frees", "how"), [(True, "late"), (True, "first"), (False, "late")])
+def test_a_new_array_may_lie_on_the_previous_kernels_temporary(frees, how):
+    source, temporary = nv.to_device(np.arange(64)), nv.empty(64, nv.i64)
+    copy[1, 64](source, temporary, "plain")
+    if frees:
+        del temporary
+    out = nv.empty(64, nv.i64)
+    if frees and how == "late":
+        with pytest.raises(nv.KernelError, match="may reuse memory that was freed"):
+            copy[1, 64](source, out, how)
+    else:
+        copy[1, 64](source, out, how)
+        assert out.numpy().tolist() == list(range(64))
+
+
 def test_a_copy_between_two_kernels_ends_the_overlap():
     @nv.host
     def program(a, b, c):

@@ -23,7 +23,7 @@ from nvdsl.sim.checks.ordering import ASYNC, ATOM, GPU, LOAD, RED, STORE, Access
 from nvdsl.sim.checks.race_reports import race_report
 from nvdsl.sim.checks.shadow import Shadow
 from nvdsl.sim.checks.speculation import Speculation
-from nvdsl.sim.checks.stream_order import Footprint, Kind, Task
+from nvdsl.sim.checks.stream_order import WAIT_FIRST, Footprint, Kind, Task
 from nvdsl.sim.engine.lanes import lengths, run_starts
 from nvdsl.sim.memory.heap import Allocation, Segment
 from nvdsl.sim.ptx.scalars import Array
@@ -75,6 +75,13 @@ class RaceCheck:
         before_wait = partial(self.clocks.may_overlap_prerequisites, self.ids)
         if race := task.race(allocation, kind, starts, self.nbytes, before_wait):
             self.batch.fault(task.explain(allocation, kind, race, make))
+        may_be_reused = kind.writes and task.may_share_with_prerequisite(allocation)
+        if may_be_reused and (early := before_wait()).any():
+            cause = (
+                f"writes `{allocation.name}`, which may reuse memory that was freed while the"
+                " previous kernel, which uses it, may still be running"
+            )
+            self.batch.fault(make(cause, WAIT_FIRST, int(early.argmax()), allocation.name))
         if clash := task.read_only_clash(allocation, kind, self.units, self.nbytes):
             self._report_read_only(*clash)
 

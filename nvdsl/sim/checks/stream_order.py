@@ -29,7 +29,7 @@ StreamClock = dict[int, int]
 MakeError = Callable[[str, str, int, str], KernelError]
 
 _REMEDY = "Make one stream wait for an event of the other, or put both on one stream."
-_WAIT_FIRST = "Move the access after `nv.grid_dependency_wait()`, which is `griddepcontrol.wait`."
+WAIT_FIRST = "Move the access after `nv.grid_dependency_wait()`, which is `griddepcontrol.wait`."
 _ORDINARY_LOAD = "Use an ordinary load: one with `.nc` may be moved above the wait."
 
 
@@ -133,6 +133,10 @@ class Task:
         is_dependent = self.kernel and self.kernel.attributes.dependent
         return self.order.overlappable.get(self.stream, 0) if is_dependent else 0
 
+    def may_share_with_prerequisite(self, allocation: Allocation) -> bool:
+        """Whether the allocation may lie where a kernel that this one overlaps has a temporary."""
+        return 0 < self.overlaps_from <= allocation.last_users.get(self.stream, 0)
+
     def footprint(self, allocation: Allocation, kind: Kind) -> Footprint:
         if (found := self.footprints.get((allocation, kind))) is None:
             found = self.footprints[allocation, kind] = Footprint(self, kind, len(allocation.data))
@@ -217,7 +221,7 @@ class Task:
         )
         if other.stream == self.stream:
             cause += ", which may still be running, since this is a dependent launch"
-            remedy = _ORDINARY_LOAD if kind.read_only else _WAIT_FIRST
+            remedy = _ORDINARY_LOAD if kind.read_only else WAIT_FIRST
         else:
             cause += (
                 f" on {_name(other.stream)}, and no event orders that with {_name(self.stream)}"
@@ -260,6 +264,8 @@ class StreamOrder:
         self.acquired: dict[int, StreamClock] = {}
         #: By stream, the oldest kernel that a dependent launch would overlap; 0 after a copy.
         self.overlappable: StreamClock = {}
+        #: By stream, the last task that used memory which is now free. Replaced, never changed.
+        self.users_of_freed: StreamClock = {}
         #: By allocation and stream, oldest first.
         self.footprints: weakref.WeakKeyDictionary[Allocation, dict[int, dict[object, Footprint]]]
         self.footprints = weakref.WeakKeyDictionary()
@@ -270,6 +276,11 @@ class StreamOrder:
 
     def wait(self, stream: int, clock: StreamClock) -> None:
         self.clocks[stream] = _join(self.clock(stream), clock)
+
+    def note_free(self, allocation: Allocation) -> None:
+        for stream, footprints in self.footprints.get(allocation, {}).items():
+            last = max((each.number for each in footprints.values()), default=0)
+            self.users_of_freed = _join(self.users_of_freed, {stream: last})
 
     def retire(self, clock: StreamClock) -> None:
         """The host has waited for these tasks, so all later work follows them."""
@@ -283,6 +294,7 @@ class StreamOrder:
                 del self.footprints[allocation]
         self.latest = {stream: n for stream, n in self.latest.items() if n > clock.get(stream, 0)}
         self.overlappable = {k: n for k, n in self.overlappable.items() if k in self.latest}
+        self.users_of_freed = {k: n for k, n in self.users_of_freed.items() if k in self.latest}
         for table in self.clocks, self.acquired:
             for stream in [stream for stream in table if not self.clock(stream)]:
                 del table[stream]

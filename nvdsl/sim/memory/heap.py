@@ -55,6 +55,8 @@ class Allocation(Segment):
         #: How far an overrun can go without harm to the host.
         self.padded_end = self.origin + len(self.data) if self.data.flags.owndata else self.end
         self.name = name or f"the allocation at {start:#x}"
+        #: By stream, the last task that may have used this memory before the pool gave it out.
+        self.last_users: dict[int, int] = {}
 
     def mark_written(self, low: int, high: int) -> None:
         if high - low == self.end - self.start:
