@@ -91,8 +91,13 @@ class RegisterLayout:
         return LANES * self.warps
 
     @property
+    def copies(self) -> int:
+        """How many threads hold each element."""
+        return self.length * self.threads // math.prod(self.shape)
+
+    @property
     def is_replicated(self) -> bool:
-        return self.length * self.threads > math.prod(self.shape)
+        return self.copies > 1
 
     @functools.cached_property
     def offsets(self) -> Table:

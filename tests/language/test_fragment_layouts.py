@@ -49,6 +49,7 @@ def assigned(f, xp):
     f[::-1, 8:16] += f[:, 16:17]
     f[2] = f[7] + 1
     f[f % 5 == 0] = 3
+    f[f[:, 1] > 70] = 4
     return f
 
 
@@ -141,6 +142,7 @@ def random_steps(rng, shape):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("NVDSL_TEST_LAYOUT_SEEDS", 8))))
+@pytest.mark.filterwarnings("ignore::nvdsl.PerformanceWarning")
 def test_random_steps(seed):
     rng = random.Random(seed)
     start = rng.choice(list(STARTS))
@@ -184,6 +186,21 @@ def earlier_in_the_loop(f, xp):
     return total
 
 
+def previous_round(f, xp):
+    previous, total = f * 0, f * 0
+    for i in range(3):
+        f[0] = i
+        total += previous
+        previous = f
+    return total
+
+
+def run_time_view(f, xp):
+    row = f[f[0, 0].astype(np.int32) % 4]
+    row[:] = 0
+    return f
+
+
 def in_a_helper(f, xp):
     def clear(part):
         part[0] = 0
@@ -192,7 +209,10 @@ def in_a_helper(f, xp):
     return f
 
 
-@pytest.mark.parametrize("function", [alias, view, base, merged, earlier_in_the_loop, in_a_helper])
+@pytest.mark.parametrize(
+    "function",
+    [alias, view, base, merged, earlier_in_the_loop, previous_round, run_time_view, in_a_helper],
+)
 def test_another_name_for_assigned_elements_is_refused(function):
     with refused(r"Take f.copy\(\)"):
         check(function, "warp")
@@ -203,6 +223,8 @@ def test_a_copy_or_a_view_of_other_elements_survives_an_assignment():
         even, odd = f[:, ::2].copy(), f[:, 1::2]
         f[:, ::2] = even - odd
         f[:, 1::2] = even + odd
-        return f
+        same, positive = f.astype(f.dtype), +f
+        same[0], positive[1] = 0, 0
+        return f + same * positive
 
     check(rotated, "warp")

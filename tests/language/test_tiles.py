@@ -226,10 +226,59 @@ def test_map_gives_several_results(rng):
     assert_array_equal([q, r], np.where(x > 0, np.divmod(x, 3), [0 * x, -x]))
 
 
+def test_one_row_is_as_ragged_as_any_other_number():
+    def kernel(x, out):
+        tile = nv.shared((4, 8), nv.f32)
+        nv.copy(tile, x)
+        total = nv.load_fragment(x[:4, :8], scope="warp", fill=1).sum(axis=None, keepdims=True)
+        nv.copy(out, tile)
+        nv.atomic_add(out, (3, 0), total)
+
+    x, out = np.full((1, 8), 2, np.float32), np.ones((4, 8), np.float32)
+    run(kernel, x, out, block=32)
+    expected = np.pad(x, ((0, 3), (0, 0)))
+    expected[3, 0] = 16 + 24
+    assert_array_equal(out, expected)
+
+
+def test_overlapping_and_transposed_views_are_copied_as_in_numpy(rng):
+    def kernel(x, out):
+        tile = nv.shared((64, 64), nv.f32)
+        tile[:] = nv.load_fragment(x[:64, :64])
+        x[:64, :64] = nv.load_fragment(tile.T)
+        nv.copy(tile[16:], tile[:48])
+        nv.copy(tile, tile.T)
+        nv.copy(out[0], tile)
+        nv.copy(out[1, :64, :64], x[:64, :64].T)
+
+    x, out = rng.standard_normal((64, 64), np.float32), np.zeros((2, 64, 64), np.float32)
+    expected = [np.vstack([x[:16], x[:48]]).T, x.copy()]
+    run(kernel, x, out, block=128)
+    assert_array_equal(out, expected)
+
+
+def test_sides_that_waste_threads_are_pointed_out():
+    @nv.kernel
+    def kernel(x):
+        x[0] = nv.load_fragment(x[:136], scope="block").sum()
+
+    with pytest.warns(nv.PerformanceWarning, match="17 elements for each thread, where 2 would do"):
+        kernel.compile(np.zeros(136, np.float32), block=128)
+
+
+def stored_by_one_thread(x, tile):
+    sums = nv.load_fragment(tile, scope="warp").sum()
+    if nv.thread_idx.x == 0:
+        x[0, :16] = sums
+
+
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
         (lambda x, t: nv.copy(t, x[:8, :16]), "does not have the tile's 16 elements"),
+        (lambda x, t: nv.copy(t, x[1:2, :16]), "does not have the tile's 16 elements"),
+        (lambda x, t: x[:1, :16].store(nv.load_fragment(t, scope="warp")), "does not have"),
+        (nv.func(stored_by_one_thread), "only some of the 32 threads"),
         (lambda x, t: nv.copy(x, x), "known at compile time"),
         (lambda x, t: nv.copy(t, x[0]), "same number of axes"),
         (lambda x, t: nv.fill(t, 1, scope="grid"), "Use one of"),

@@ -44,7 +44,7 @@ def assert_covers(layout):
     counts = np.bincount(distribute(numbered(layout.shape), layout).ravel())
     assert layout.is_valid()
     assert counts.size == math.prod(layout.shape) and counts.min() == counts.max()
-    assert layout.is_replicated == (counts[0] > 1)
+    assert layout.copies == counts[0]
 
 
 @examples

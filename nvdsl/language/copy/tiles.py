@@ -17,10 +17,10 @@ from nvdsl.language.core.conditions import all_of, when
 from nvdsl.language.core.conversion import for_store
 from nvdsl.language.core.indices import thread_rank
 from nvdsl.language.core.values import Value, VectorLayout
-from nvdsl.language.fragments import tiles
+from nvdsl.language.fragments import access, tiles
 from nvdsl.language.fragments.barriers import fenced, require_all
 from nvdsl.language.fragments.fragment import Fragment
-from nvdsl.language.fragments.layouts import ThreadScope, scope_threads
+from nvdsl.language.fragments.layouts import ThreadScope, checked, coalesced_layout, scope_threads
 from nvdsl.language.fragments.runs import Window, contiguous_axis, for_each_run, row_at
 from nvdsl.language.memory.tensors import Tensor, require_tensor
 from nvdsl.language.target import target
@@ -44,6 +44,8 @@ def copy(
     nothing. There is a barrier before and after. With `wait=False` there is neither, and copies
     may be in flight as after `nv.copy_async`. A fragment is copied in its own scope.
     """
+    if values.is_fragment(destination):
+        raise CompileError("the destination is a fragment", "Write f = nv.load_fragment(source).")
     destination = require_tensor(destination, "the destination")
     if isinstance(source, Fragment):
         with _waiting(source._layout.threads, destination, wait):
@@ -61,6 +63,12 @@ def copy(
             if wait:
                 commit_copies()
                 wait_copies()
+            return
+        if _needs_fragment(source, destination):
+            layout = checked(coalesced_layout(shape, threads, vector, axis))
+            tile = access.read(reads, values.broadcast(gap, layout))
+            with fenced(threads):
+                tiles.write(writes, for_store(tile, destination.dtype))
             return
         runs = _Runs(shape, threads, vector, axis)
 
@@ -96,6 +104,17 @@ def _waiting(threads: int, destination: Tensor, wait: bool) -> Iterator[None]:
         # So that wgmma and TMA may read the tile too.
         if wait and destination._memory.space == "shared" and target().has("tma"):
             fence_async_proxy()
+
+
+def _needs_fragment(source: Tensor, destination: Tensor) -> bool:
+    """Views of one buffer may overlap, so all is read first. A transpose is coalesced by a
+    change of layout.
+    """
+    storages = source._memory.storage, destination._memory.storage
+    spaces = {source._memory.space, destination._memory.space}
+    is_transposed = contiguous_axis(source)[0] != contiguous_axis(destination)[0]
+    may_overlap = storages[0] is storages[1] or all(s.is_marked("overlapping") for s in storages)
+    return may_overlap or (is_transposed and spaces == {"global"})
 
 
 def _number(value: Any, tensor: Tensor) -> Value:

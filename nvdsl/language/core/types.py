@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import sys
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -45,7 +46,9 @@ class DType(type):
             return host_scalar(value, cls, "the value")
         from nvdsl.language.core.conversion import convert
 
-        return convert(value, cls)
+        # As in NumPy the result is a copy, which matters to what can be assigned to.
+        result: Any = convert(value, cls)
+        return copy.copy(result) if result is value else result
 
     def __eq__(cls, other: object) -> bool:
         """As for NumPy's dtypes, `x.dtype == np.float32` and `x.dtype == "float32"` hold."""

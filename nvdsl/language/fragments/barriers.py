@@ -10,10 +10,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nvdsl.errors import CompileError
 from nvdsl.ir.trace import WARP, WARPGROUP, current
 from nvdsl.language.core.indices import thread_rank, threads_that_may_reach
 from nvdsl.language.fragments.layouts import FragmentLayout
+from nvdsl.language.fragments.runs import contiguous_axis
 from nvdsl.language.fragments.state import Access, fragment_state
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.target import device_target
@@ -29,7 +33,7 @@ def ordered(
     state, storage = fragment_state(), tensor._memory.storage
     if storage.is_marked("overlapping"):
         storage = state.overlapping_arguments
-    access = Access(layout, is_store, is_indexed)
+    access = Access(layout, is_store, None if is_indexed else contiguous_axis(tensor)[0])
     threads = max((_rivals(access, a) for a in state.accesses if storage.is_marked(a)), default=0)
     storage.mark(access)
     state.accesses.add(access)
@@ -42,7 +46,7 @@ def _rivals(new: Access, old: Access) -> int:
     layout = new.layout
     if not (new.is_store or old.is_store) or layout.threads != old.layout.threads:
         return 0
-    if new.is_indexed or old.is_indexed:
+    if new.axis is None or new.axis != old.axis:
         return layout.threads
     if layout != old.layout:
         # Tensor cores fix these layouts, and their kernels place their own barriers.
@@ -64,15 +68,38 @@ def require_all(threads: int, what: str) -> None:
     if not all_get_here(threads):
         raise CompileError(
             f"{what} takes all of its {threads} threads, and only some of them get here",
-            "Move it out of the branch on the thread's index, or give it a narrower scope.",
+            f"Move it out of any branch on the thread's index, launch a multiple of {threads} "
+            "threads, or give it another scope.",
+        )
+
+
+def require_owners(layout: FragmentLayout) -> None:
+    """A store that only some of a fragment's threads make would lose the others' elements."""
+    groups = _reaching(layout.threads)
+    if layout.is_accumulator:
+        # Each warp has whole rows, so a kernel may skip the warps that lie past an edge.
+        groups = groups.reshape(-1, WARP)
+    owners = np.broadcast_to(layout.owns(np.arange(groups.shape[1])), groups.shape)
+    if (groups.any(1) & (owners & ~groups).any(1)).any():
+        raise CompileError(
+            f"this writes {layout}, and only some of the {layout.threads} threads that hold it "
+            "get here",
+            "Let all of them run it: each element is written once. mask= leaves elements out.",
         )
 
 
 def all_get_here(threads: int) -> bool:
     """Under a test such as `lane_idx == 0`, a barrier would wait for ever."""
-    reaching, _ = threads_that_may_reach(current().scope)
-    groups = reaching[: reaching.size // threads * threads].reshape(-1, threads)
+    groups = _reaching(threads)
     return bool((groups.all(1) == groups.any(1)).all())
+
+
+def _reaching(threads: int) -> NDArray[np.bool_]:
+    """For each group, which of its threads may be here. The block's last group may lack some."""
+    reaching, is_decided = threads_that_may_reach(current().scope)
+    return np.pad(
+        reaching, (0, -reaching.size % threads), "constant" if is_decided else "edge"
+    ).reshape(-1, threads)
 
 
 def _sync(threads: int) -> None:

@@ -177,7 +177,7 @@ def _scratch(shape: Sequence[int], dtype: DType, layouts: Sequence[FragmentLayou
     if not any(group == threads and size >= needed for group, size in buffers):
         groups = -(-device_target("a fragment").threads // threads)
         with current().prologue():
-            memory = reserve_shared("conversion", (groups * needed,), types.u8, VECTOR_BYTES)
+            memory = reserve_shared("fragment", (groups * needed,), types.u8, VECTOR_BYTES)
         buffers[threads, needed] = memory
     size = min(size for group, size in buffers if group == threads and size >= needed)
     start = thread_rank // threads * (size // dtype.itemsize)

@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, NoReturn, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from nvdsl.language.fragments.assignment import Identity, with_ellipsis
 from nvdsl.language.fragments.conversion import convert_layout
 from nvdsl.language.fragments.layouts import FragmentLayout
 from nvdsl.language.fragments.maps import map_fragment
-from nvdsl.language.fragments.state import fragment_state
 from nvdsl.language.memory.tensors import Slicing, Tensor
 from nvdsl.language.memory.views import _unpacked
 from nvdsl.language.threads.reductions import combiner
@@ -125,7 +124,11 @@ class Fragment(Value):
     def __getitem__(self, subscript: Any) -> Any:
         """As in NumPy. One element is a scalar."""
         if not slicing.is_static(subscript):
-            return gather.from_fragment(self, subscript)
+            part = gather.from_fragment(self, subscript)
+            if isinstance(part, Fragment) and values.fragment_among(subscript) is None:
+                elements = np.empty(part.shape, np.bool_)
+                part._identity = Identity(elements, self._identity.family, is_anywhere=True)
+            return part
         return self._viewed(slicing.get(self, subscript), lambda a: a[with_ellipsis(subscript)])
 
     def __setitem__(self, subscript: Any, value: Any) -> None:
@@ -154,6 +157,9 @@ class Fragment(Value):
         copied: Fragment = slicing.relabelled(self, self._layout)
         return copied
 
+    def __pos__(self) -> Fragment:
+        return super().__pos__().copy()
+
     def __copy__(self, memo: Any = None) -> Fragment:
         return self.copy()
 
@@ -162,51 +168,55 @@ class Fragment(Value):
     # Reductions
 
     @overload
-    def reduce(self, op: Any, axis: Axes = -1, *, keepdims: bool = True) -> Fragment: ...
+    def reduce(self, op: Any, axis: Axes = -1, *, keepdims: bool | None = None) -> Fragment: ...
     @overload
-    def reduce(self, op: Any, axis: None, *, keepdims: bool = True) -> Scalar: ...
-    def reduce(self, op: Any, axis: Axes | None = -1, *, keepdims: bool = True) -> Any:
+    def reduce(self, op: Any, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
+    def reduce(self, op: Any, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
         """Combines the elements along an axis, which stays as a side of 1. `op` must commute.
 
-        With `axis=None`, or of a fragment that has one axis, the result is a scalar.
+        With `axis=None`, or of a fragment that has one axis, the result is a scalar, unless
+        `keepdims` is true. `op` is given fragments.
         """
+        return self._reduce(op, axis, keepdims)
+
+    def _reduce(self, op: Any, axis: Axes | None, keepdims: bool | None) -> Any:
         combine, terms = combiner(op), for_sum(self) if op == "sum" else self
         return reductions.reduce((terms,), lambda a, b: (combine(*a, *b),), axis, keepdims)[0]
 
     @overload
-    def sum(self, axis: Axes = -1, *, keepdims: bool = True) -> Fragment: ...
+    def sum(self, axis: Axes = -1, *, keepdims: bool | None = None) -> Fragment: ...
     @overload
-    def sum(self, axis: None, *, keepdims: bool = True) -> Scalar: ...
-    def sum(self, axis: Axes | None = -1, *, keepdims: bool = True) -> Any:
-        return self.reduce("sum", axis, keepdims=keepdims)
+    def sum(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
+    def sum(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
+        return self._reduce("sum", axis, keepdims)
 
     @overload
-    def max(self, axis: Axes = -1, *, keepdims: bool = True) -> Fragment: ...
+    def max(self, axis: Axes = -1, *, keepdims: bool | None = None) -> Fragment: ...
     @overload
-    def max(self, axis: None, *, keepdims: bool = True) -> Scalar: ...
-    def max(self, axis: Axes | None = -1, *, keepdims: bool = True) -> Any:
-        return self.reduce("max", axis, keepdims=keepdims)
+    def max(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
+    def max(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
+        return self._reduce("max", axis, keepdims)
 
     @overload
-    def min(self, axis: Axes = -1, *, keepdims: bool = True) -> Fragment: ...
+    def min(self, axis: Axes = -1, *, keepdims: bool | None = None) -> Fragment: ...
     @overload
-    def min(self, axis: None, *, keepdims: bool = True) -> Scalar: ...
-    def min(self, axis: Axes | None = -1, *, keepdims: bool = True) -> Any:
-        return self.reduce("min", axis, keepdims=keepdims)
+    def min(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
+    def min(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
+        return self._reduce("min", axis, keepdims)
 
     @overload
-    def argmax(self, axis: Axes = -1, *, keepdims: bool = True) -> Fragment: ...
+    def argmax(self, axis: Axes = -1, *, keepdims: bool | None = None) -> Fragment: ...
     @overload
-    def argmax(self, axis: None, *, keepdims: bool = True) -> Scalar: ...
-    def argmax(self, axis: Axes | None = -1, *, keepdims: bool = True) -> Any:
+    def argmax(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
+    def argmax(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
         """The position of the first largest element, as an i32."""
         return reductions.arg_extreme(self, operator.gt, axis, keepdims)
 
     @overload
-    def argmin(self, axis: Axes = -1, *, keepdims: bool = True) -> Fragment: ...
+    def argmin(self, axis: Axes = -1, *, keepdims: bool | None = None) -> Fragment: ...
     @overload
-    def argmin(self, axis: None, *, keepdims: bool = True) -> Scalar: ...
-    def argmin(self, axis: Axes | None = -1, *, keepdims: bool = True) -> Any:
+    def argmin(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
+    def argmin(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
         """The position of the first smallest element, as an i32."""
         return reductions.arg_extreme(self, operator.lt, axis, keepdims)
 
@@ -279,11 +289,10 @@ class Fragment(Value):
             self._identity.require_current()
 
     def _entering_merge(self) -> contextlib.AbstractContextManager[None]:
-        fragment_state().crossed.append(self._identity)
         return self._identity.crossing()
 
     def _note_merged(self) -> None:
-        fragment_state().merged.append(self._identity)
+        self._identity.note_merged()
 
     @functools.cached_property
     def _mlir(self) -> Any:

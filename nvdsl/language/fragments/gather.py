@@ -13,7 +13,7 @@ from nvdsl.language.core.conditions import all_of, when
 from nvdsl.language.core.conversion import convert, integer, python_float
 from nvdsl.language.core.values import Value, is_fragment, raw, wrap
 from nvdsl.language.fragments.access import read, reordered
-from nvdsl.language.fragments.barriers import ordered
+from nvdsl.language.fragments.barriers import ordered, require_owners
 from nvdsl.language.fragments.conversion import in_shared
 from nvdsl.language.fragments.layouts import FragmentLayout, checked, coalesced_layout
 from nvdsl.language.fragments.runs import Run, Window, contiguous_axis, for_each_run, registers
@@ -122,6 +122,8 @@ class Elements:
                 None if fill is None else registers(fill, first, width),
             )
 
+        if in_owners:
+            require_owners(self.layout)
         is_mine = not in_owners or self.layout.is_owner()
         found = when(
             is_mine, lambda: for_each_run(runs.length, width, body, fill), lambda: fill, fill
@@ -173,7 +175,8 @@ def _require_integers(part: Any) -> None:
     elif not part.dtype.is_integer:
         raise CompileError(
             f"an index is {values.describe(part)}",
-            "Give integers. To leave elements out, pass mask= to nv.gather or nv.scatter.",
+            "Give integers. Choose by a mask with nv.where, or pass mask= to nv.gather or "
+            "nv.scatter.",
         )
 
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from nvdsl.errors import CompileError
-from nvdsl.ir.trace import WARP, WARPGROUP
+from nvdsl.errors import CompileError, PerformanceWarning
+from nvdsl.ir.trace import WARP, WARPGROUP, tracing, user_place
 from nvdsl.language.core.conversion import choice, static_integer
 from nvdsl.language.core.indices import lane_idx, thread_rank
 from nvdsl.language.core.values import Value
@@ -24,7 +25,13 @@ ThreadScope = Literal["warp", "warpgroup", "block"]
 
 SCOPE_THREADS = {"warpgroup": WARPGROUP, "warp": WARP}
 MAX_REGISTERS = 512
+#: A fragment is refused past this if its threads hold copies, since its sides do not divide.
+_MAX_REPLICATED = 128
 _MAX_AXES = 4
+_ROUND_UP = (
+    "Round its sides up to powers of two, so that it divides among its threads. What lies past an "
+    "array's edge is not touched, and a mask leaves out more."
+)
 
 
 @dataclass(frozen=True)
@@ -58,9 +65,12 @@ class FragmentLayout(RegisterLayout):
         return tuple(a + b for a, b in zip(self.origin(), offset, strict=True))
 
     def is_owner(self) -> Any:
-        """Of the threads that hold copies of an element, true in the first."""
+        return self.owns(thread_rank)
+
+    def owns(self, thread: Any) -> Any:
+        """Of the threads that hold copies of an element, true for the first."""
         copies = [Digit(size, (int(not any(step)),)) for size, step in self.lane + self.warp]
-        return apply(copies, thread_rank, 1)[0] == 0
+        return apply(copies, thread, 1)[0] == 0
 
     def broadcast_with(self, other: Any) -> FragmentLayout:
         """The layout in which two operands meet: that of one, where one has the whole shape."""
@@ -90,7 +100,9 @@ class FragmentLayout(RegisterLayout):
 
     def __str__(self) -> str:
         sides = "x".join(map(str, self.shape)) + "-element" * (self.rank == 1)
-        return f"a {self.scope}'s {sides} fragment"
+        is_block = (trace := tracing()) and trace.target and trace.target.threads == self.threads
+        scope = "block" if is_block and self.warps > 1 and not self.is_accumulator else self.scope
+        return f"a {scope}'s {sides} fragment"
 
 
 def scope_threads(scope: str, what: str = "a fragment") -> int:
@@ -127,7 +139,7 @@ def default_layout(shape: Any, scope: str, vector: int, axis: int = -1) -> Fragm
     """An accumulator's if a warp or a warpgroup can have it, else one for coalesced accesses."""
     threads, sides = scope_threads(scope), static_shape(shape)
     if scope == "block" or not fits_accumulator(sides, threads):
-        return checked(coalesced_layout(sides, threads, vector, axis))
+        return _noting_waste(checked(coalesced_layout(sides, threads, vector, axis)))
     whole = max(sides[0], threads // 2), max(sides[1], 8)
     return checked(FragmentLayout.accumulator(*whole, threads // WARP).reduced_to(sides))
 
@@ -143,13 +155,19 @@ def coalesced_layout(shape: Sequence[int], threads: int, vector: int, axis: int)
 
 
 def checked(layout: FragmentLayout) -> FragmentLayout:
-    if layout.length <= MAX_REGISTERS:
+    is_uneven = layout.is_replicated and not fits_accumulator(layout.shape, layout.threads)
+    if layout.length <= (_MAX_REPLICATED if is_uneven else MAX_REGISTERS):
         return layout
-    is_uneven = math.prod(layout.shape) <= MAX_REGISTERS * layout.threads
     raise CompileError(
         f"{layout} has {layout.length} elements for each thread, which has 255 registers",
-        f"Round its sides up, so that it divides among {layout.threads} threads. What lies past "
-        "an array's edge is not touched."
-        if is_uneven
-        else "Take the tile in parts, or split it among more threads.",
+        _ROUND_UP if is_uneven else "Take the tile in parts, or split it among more threads.",
     )
+
+
+def _noting_waste(layout: FragmentLayout) -> FragmentLayout:
+    even = -(-math.prod(layout.shape) // layout.threads)
+    if layout.length >= max(4 * even, 16):
+        text = f"{layout} has {layout.length} elements for each thread, where {even} would do."
+        place = user_place()
+        warnings.warn_explicit(f"{text} {_ROUND_UP}", PerformanceWarning, place.file, place.line)
+    return layout

@@ -22,14 +22,14 @@ Terms = tuple[Any, ...]
 Combine = Callable[[Terms, Terms], Terms]
 
 
-def reduce(terms: Terms, combine: Combine, axis: Any, keepdims: bool) -> Terms:
-    """A reduced axis stays as a side of 1 if `keepdims`, unless no other axis is left."""
+def reduce(terms: Terms, combine: Combine, axis: Any, keepdims: bool | None) -> Terms:
+    """By default a reduced axis stays as a side of 1, unless no other axis is left."""
     axes = _axes(terms[0]._layout, axis)
     for each in axes:
         terms = _over_warps(_over_lanes(terms, combine, each), combine, each)
     layout = terms[0]._layout
     others = [each for each in range(layout.rank) if each not in axes]
-    if keepdims and others:
+    if others if keepdims is None else keepdims:
         return terms
     return tuple(relabelled(term, layout.transposed(others)) for term in terms)
 
@@ -80,7 +80,7 @@ def _over_warps(terms: Terms, combine: Combine, axis: int) -> Terms:
 
 
 def arg_extreme(
-    value: Value, is_better: Callable[[Any, Any], Any], axis: Any, keepdims: bool
+    value: Value, is_better: Callable[[Any, Any], Any], axis: Any, keepdims: bool | None
 ) -> Any:
     """As in NumPy, the first of equals wins, a NaN beats numbers, and positions are row-major."""
     layout: FragmentLayout = value._layout

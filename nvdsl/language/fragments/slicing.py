@@ -19,6 +19,8 @@ from nvdsl.language.fragments.conversion import rearrange
 from nvdsl.language.fragments.layouts import FragmentLayout, checked, static_shape
 from nvdsl.language.memory.indexing import expand
 
+_FEW_REGISTERS = 32
+
 
 def relabelled(value: Value, layout: FragmentLayout) -> Any:
     """The same registers under another layout. With no axis left, it is a scalar."""
@@ -89,9 +91,18 @@ def parse(layout: FragmentLayout, subscript: Any) -> tuple[list[range], list[int
     return cuts, axes
 
 
-def _sliced(layout: FragmentLayout, cuts: Sequence[range]) -> FragmentLayout:
+def _sliced(source: FragmentLayout, cuts: Sequence[range]) -> FragmentLayout:
+    layout = source
     for axis, cut in enumerate(cuts):
         layout = layout.resized(axis, len(cut), abs(cut.step))
+    return _economical(layout, source)
+
+
+def _economical(layout: FragmentLayout, source: FragmentLayout) -> FragmentLayout:
+    """A new side may not divide among the threads that lay along it. Others can then take them."""
+    if layout.copies > source.copies and layout.length > _FEW_REGISTERS:
+        dealt = layout.blocked(layout.shape, layout.warps, 1)
+        layout = min(layout, dealt, key=lambda each: each.length)
     return checked(layout)
 
 
@@ -116,7 +127,7 @@ def with_part(value: Value, subscript: Any, part: Any) -> Any:
     if part._layout is None:
         spread = values.broadcast(part, layout)
     else:
-        shape = _sliced(layout, cuts).transposed(axes).shape
+        shape = [1 if axis is None else len(cuts[axis]) for axis in axes]
         sides = _broadcast_sides(part._layout, shape, layout)
         # Each of the part's axes, by the axis of the whole that it lies along.
         sources = [None, *[None] * part._layout.rank, *axes][-part._layout.rank :]
@@ -175,7 +186,9 @@ def concatenate(parts: Sequence[Value], axis: Any) -> Any:
     ends = list(itertools.accumulate(layout.shape[axis] for layout in layouts))
     longest = max(layouts, key=lambda layout: (not layout.is_weak, layout.shape[axis]))
     dtype, is_weak = common_dtype(parts)
-    whole = values.broadcast(values.constant(0, dtype), checked(longest.resized(axis, ends[-1])))
+    whole = values.broadcast(
+        values.constant(0, dtype), _economical(longest.resized(axis, ends[-1]), longest)
+    )
     for part, start, stop in zip(parts, [0, *ends], ends, strict=False):
         whole = with_part(whole, (*[slice(None)] * axis, slice(start, stop)), convert(part, dtype))
     return python_float(whole) if is_weak else whole

@@ -15,7 +15,7 @@ from nvdsl.language.core.conversion import convert, for_store, integer, typed
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Value
 from nvdsl.language.fragments import access
-from nvdsl.language.fragments.barriers import all_get_here, ordered
+from nvdsl.language.fragments.barriers import all_get_here, ordered, require_owners
 from nvdsl.language.fragments.layouts import FragmentLayout, checked, coalesced_layout
 from nvdsl.language.fragments.runs import Window
 from nvdsl.language.fragments.slicing import relabelled
@@ -83,10 +83,17 @@ def store(fragment: Value, tensor: Any, origin: Any, mask: Any) -> None:
     mask = None if mask is None else as_mask(mask, value._layout)
     layout = _with_rank(value._layout, tensor.ndim)
     window = window_for(tensor, origin, layout.shape, mask is not None)
-    stored = _coalesced(layout, window)
-    value = values.broadcast(relabelled(value, layout), stored)
-    mask = None if mask is None else values.broadcast(relabelled(mask, layout), stored)
-    with ordered(stored, tensor, is_store=True):
+    write(window, relabelled(value, layout), None if mask is None else relabelled(mask, layout))
+
+
+def write(window: Window, value: Value, mask: Value | None = None) -> None:
+    stored = _coalesced(value._layout, window)
+    value, mask = (
+        values.broadcast(value, stored),
+        None if mask is None else values.broadcast(mask, stored),
+    )
+    require_owners(stored)
+    with ordered(stored, window.tensor, is_store=True):
         access.write(window, value, mask)
 
 
@@ -135,11 +142,9 @@ def require_room(view: Tensor, axis: int, side: int) -> None:
     """A view that is moved whole has the tile's length, or less if it is clamped."""
     require_unwrapped(view, axis)
     length, extent = view.shape[axis], view._extents[axis]
-    # An argument's side of 1 is known at compile time, and clamps a slice then.
-    is_clamped = view._memory.space == "global" and extent is not None and extent <= 1
     cause = f"axis {axis} of {view!r} does not have the tile's {side} elements"
     remedy = f"Slice it as in x[i : i + {side}]."
-    if extent is not None and extent != side and not is_clamped:
+    if extent is not None and extent != side:
         raise CompileError(cause, remedy)
     if extent is None:
         check(length <= side, f"{cause}: it has {{}}", remedy, length)

@@ -53,7 +53,8 @@ class Tensor(View, Generic[Loaded]):
     """A view of memory. An index for every axis reads or writes an element; less gives a view."""
 
     _not_a_number = (
-        "Give an index for every axis, or read a short slice into a vector with .load()."
+        "Give an index for every axis, read a short slice into a vector with .load(), or read a "
+        "tile with nv.load_fragment."
     )
     __array_ufunc__ = None
 

@@ -22,7 +22,8 @@ def length_of(row: Tensor, length: Any) -> int:
     if row.ndim != 1:
         raise CompileError(
             f"this reads or writes all of {row!r} at once, which only a row allows",
-            "Take it a row at a time, with `for row in x` or as in x[i, j : j + 4].",
+            "Take it a row at a time, with `for row in x` or as in x[i, j : j + 4]. Threads move a "
+            "tile together with nv.copy, nv.fill or nv.load_fragment.",
         )
     if length is None:
         raise CompileError(
