@@ -6,6 +6,7 @@ that receives them declares one parameter for each, so no other module knows the
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -120,6 +121,14 @@ def declare(fields: Fields, make: Callable[[Field], T]) -> dict[Role, list[T]]:
     """The reverse: makes each field's parameter in turn, and sorts them by role."""
     made = [(field.role, make(field)) for field in fields]
     return {role: [value for its, value in made if its == role] for role in get_args(Role)}
+
+
+def pack(fields: Fields, values: Sequence[Any]) -> bytes:
+    """The fields of one argument, end to end."""
+    if fields[0] is POINTER:
+        # All of a memref's are 64-bit integers, and this is ten times as quick.
+        return array.array("q", values).tobytes()
+    return b"".join(map(Field.pack, fields, values))
 
 
 def parameter_bytes(fields: Iterable[Field]) -> int:

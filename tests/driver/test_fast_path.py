@@ -143,6 +143,16 @@ def test_overlap_is_looked_at_in_each_call(watch):
     assert watch.general == 2
 
 
+def test_a_tensor_map_of_new_sizes_takes_the_fast_path(watch):
+    kernel = nv.kernel(round_trip)
+    for rows in [4, 2, 3] * 2:
+        values = np.arange(8 * rows, dtype=np.float32).reshape(rows, 8) + rows
+        arrays = nv.to_device(values), nv.zeros((4, 8), nv.f32)
+        kernel[1, 1](*(nv.TensorMap(each, box=(4, 8), swizzle=None) for each in arrays))
+        assert_array_equal(arrays[1], np.pad(values, [(0, 4 - rows), (0, 0)]))
+    assert watch.general == 1
+
+
 @pytest.mark.parametrize("count", [2, 9])
 def test_overlapping_arrays_each_keep_their_own_address(watch, count):
     @nv.kernel

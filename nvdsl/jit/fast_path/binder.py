@@ -60,20 +60,21 @@ def call(config, {arguments}):
         key = {constants}{layouts}
         entry = entries.get(key) or add_entry(key, arrays := with_views({arrays}))
         plans, {bounds} = entry
-        plan = plans.get(overlap := {overlap})
+        plan, constants, maps, current_stream = plans.get(overlap := {overlap}) or NO_PLAN
         if not (plan and {is_current}):
             miss = Miss(binder, ({constants}), arrays or with_views({arrays}), plans, overlap)
             fallback = partial(on_miss, miss)
             raise Unsupported
         frame = plan.frames.pop() if plan.frames else Frame(plan)
-        plan.pack_into(frame.memory, 0, {addresses}{numbers}plan.constants)
+        plan.pack_into(frame.memory, 0, {addresses}{numbers}constants)
     except Exception:
         frame = None
     if frame is None:
         return fallback(config, args, kwargs)
     try:
-        new = plan.complete(frame.memory, {like}, ({addresses})) if plan.is_incomplete else ()
-        current_stream = plan.current_stream
+        new = ()
+        if maps or plan.allocators:
+            new = plan.complete(frame.memory, maps, {like}, ({addresses}))
         if current_stream and not ({have_side_stream}) and (
             stream is None or stream_handle(stream, plan.device) == current_stream()
         ):
@@ -98,7 +99,7 @@ class Miss(NamedTuple):
     binder: Binder
     constants: tuple[Hashable, ...]
     arrays: list[ArrayView | MappedArray]
-    #: The plan belongs at `plans[overlap]`.
+    #: What `Plan.bind` gives belongs at `plans[overlap]`.
     plans: dict[Hashable, Any]
     overlap: Hashable
 
@@ -131,6 +132,10 @@ class Binder:
     def is_out(self) -> list[bool]:
         """For each array of an op."""
         return [name == self._out for name in self._arrays]
+
+    @property
+    def starts_with_tensor(self) -> bool:
+        return next(iter(self._arrays.values())) is TENSOR
 
     def chain_to(self, call: Callable[..., Any]) -> None:
         """Sets what takes the calls of other types."""
@@ -285,6 +290,7 @@ _CALLED: tuple[Any, ...] = (
     *(stream_handle, invalidate_grad_fn, with_views),
 )
 _GLOBALS = {each.__name__: each for each in _CALLED} | {
+    "NO_PLAN": (None,) * 4,
     "observer": current_observer,
     "ops_stream": ops_stream,
     "setting": config.raw,

@@ -8,10 +8,9 @@ from typing import Any
 
 from nvdsl.jit.fast_path.binder import Miss
 from nvdsl.jit.fast_path.cache import Config, LaunchCache, Recorder
-from nvdsl.jit.fast_path.plans import Frame, Launch, Plan, Unsupported, view_in
+from nvdsl.jit.fast_path.plans import Launch, Plan, Unsupported, view_in
 from nvdsl.runtime.launch import cache_put
 from nvdsl.runtime.observers import observed_by
-from nvdsl.runtime.ordering import common_stream
 from nvdsl.runtime.spans import overlap_groups
 from nvdsl.runtime.tensor_maps import TMA_ALIGNMENT, MappedArray
 from nvdsl.runtime.views import ArrayView
@@ -26,9 +25,8 @@ class KernelCache(LaunchCache):
 
     def __init__(self, general: Callable[..., Any], parameters: Callable[[], Parameters]) -> None:
         super().__init__(general, parameters)
-        #: By all that the general path looks at, so that new sizes need not go there: the launch
-        #: without its arguments, and the frames that its plans share.
-        self._known: dict[Hashable, tuple[Launch, list[Frame]]] = {}
+        #: By all that the general path looks at, so that new sizes need not go there.
+        self._plans: dict[Hashable, Plan] = {}
 
     def dispatch(self, config: Config, args: Any, kwargs: Any) -> None:
         __tracebackhide__ = True
@@ -42,35 +40,25 @@ class KernelCache(LaunchCache):
         views = list(map(view_in, miss.arrays))
         groups = miss.overlap and repr(overlap_groups(views))
         key = miss.constants, groups, *map(_specialisation, miss.arrays, views)
-        if (known := self._known.get(key)) and known[0].build.is_current():
-            _store_plan(miss, views, *known)
+        if (plan := self._plans.get(key)) and plan.is_current():
+            cache_put(miss.plans, miss.overlap, plan.bind(miss.arrays, views))
             self.dispatch(config, args, kwargs)
             return
         with observed_by(Recorder()) as recorder:
             self.general(config, args, kwargs)
         if recorder.saw_only_launches:
             with contextlib.suppress(Unsupported):
-                known = recorder.launches[0]._replace(values=()), []
-                _store_plan(miss, views, *known)
-                cache_put(self._known, key, known)
+                plan = cache_put(self._plans, key, _plan(miss, recorder.launches[-1]))
+                cache_put(miss.plans, miss.overlap, plan.bind(miss.arrays, views))
 
 
-def _store_plan(miss: Miss, views: list[ArrayView], launch: Launch, frames: list[Frame]) -> None:
-    traced, number_types = launch.build.traced, miss.binder.number_types
+def _plan(miss: Miss, launch: Launch) -> Plan:
+    traced, count, numbers = launch.build.traced, len(miss.arrays), miss.binder.number_types
     positions = [at for at, spec in enumerate(traced.specs) if not isinstance(spec, NumberSpec)]
-    if (len(positions), len(traced.specs)) != (len(views), len(views) + len(number_types)):
+    if (len(positions), len(traced.specs)) != (count, count + len(numbers)):
         raise Unsupported
-    values = map(dict(zip(positions, miss.arrays, strict=True)).get, range(len(traced.specs)))
-    plan = Plan(
-        [launch._replace(values=list(values))],
-        slots=range(len(views)),
-        writes=[at in traced.written for at in positions],
-        current_stream=common_stream(views),
-        guards=[traced.guards],
-        number_types=number_types,
-    )
-    plan.frames = frames
-    cache_put(miss.plans, miss.overlap, plan)
+    writes = [at in traced.written for at in positions]
+    return Plan([launch], range(count), writes, traced.guards.hold, numbers)
 
 
 def _specialisation(array: ArrayView | MappedArray, view: ArrayView) -> Hashable:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -13,14 +14,15 @@ from nvdsl.errors import Error
 from nvdsl.jit.dynamo import hidden_from_dynamo
 from nvdsl.jit.fast_path.binder import Miss
 from nvdsl.jit.fast_path.cache import Config, LaunchCache, Recorder
-from nvdsl.jit.fast_path.plans import Plan, Unsupported, view_in
+from nvdsl.jit.fast_path.plans import Allocator, Plan, Unsupported, view_in
 from nvdsl.runtime import torch_tensors
-from nvdsl.runtime.arrays import view_of
+from nvdsl.runtime.arrays import empty_like, require_view, view_of
 from nvdsl.runtime.frameworks import is_torch
 from nvdsl.runtime.launch import cache_put
 from nvdsl.runtime.observers import observed_by
-from nvdsl.runtime.ordering import common_stream, on_stream_of
+from nvdsl.runtime.ordering import on_stream_of
 from nvdsl.runtime.spans import VECTOR_BYTES
+from nvdsl.runtime.tensor_maps import MappedArray
 from nvdsl.runtime.torch_tensors import TorchView
 from nvdsl.runtime.views import ArrayView
 from nvdsl.specialisation.arguments import Parameters
@@ -87,22 +89,35 @@ class _OpCache(LaunchCache):
         return self._run(config, args, kwargs)
 
 
-def _plan(miss: Miss, recorder: Recorder, result: Any) -> Plan:
+def _plan(miss: Miss, recorder: Recorder, result: Any) -> tuple[Any, ...]:
     if not recorder.saw_only_launches:
         raise Unsupported
-    launches, given = recorder.launches, list(map(view_in, miss.arrays))
-    used = [view for launch in launches for view in launch.views]
+    arguments = [value for launch in recorder.launches for value in launch.values]
+    given = list(map(view_in, miss.arrays))
+    used = [view_in(each) for each in arguments if isinstance(each, ArrayView | MappedArray)]
     new = _new_arrays(given, used, result)
     slots = {address: at for at, address in enumerate([*(view.address for view in given), *new])}
-    return Plan(
-        launches,
+    checks = [launch.build.traced.guards.hold for launch in recorder.launches]
+    plan = Plan(
+        recorder.launches,
         slots=[slots[view.address] for view in used],
-        current_stream=common_stream([*given, *used]),
         writes=miss.binder.is_out,
-        guards=[launch.build.traced.guards for launch in launches if miss.binder.is_guarded],
-        new=list(new.values()),
+        is_current=functools.reduce(_both, checks),
+        allocators=[_allocator(*each, miss.binder.starts_with_tensor) for each in new.values()],
         has_result=result is not None,
     )
+    return plan.bind(arguments, [*given, *used])
+
+
+def _both(first: Callable[[], bool], second: Callable[[], bool]) -> Callable[[], bool]:
+    return lambda: first() and second()
+
+
+def _allocator(shape: tuple[int, ...], dtype: np.dtype[Any], is_tensor: bool) -> Allocator:
+    if not is_tensor:
+        return lambda like: (new := empty_like(like, shape, dtype), require_view(new).address)
+    element = getattr(sys.modules["torch"], dtype.name)
+    return lambda like: (new := like.new_empty(shape, dtype=element), new.data_ptr())
 
 
 def _new_arrays(

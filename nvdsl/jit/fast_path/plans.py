@@ -6,25 +6,24 @@ import array
 import ctypes
 import functools
 import struct
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nvdsl.device import Device, LaunchShape
-from nvdsl.frontend.captured_state.guards import Guards
 from nvdsl.runtime import abi
-from nvdsl.runtime.arrays import empty_like, require_view, same_kind
-from nvdsl.runtime.launch import Geometry, cache_put, is_plain_tensor
-from nvdsl.runtime.ordering import in_order
+from nvdsl.runtime.arrays import require_view, same_kind
+from nvdsl.runtime.launch import Geometry, cache_put
+from nvdsl.runtime.ordering import common_stream, in_order
 from nvdsl.runtime.tensor_maps import EncodedMaps, MappedArray, encoded_maps_of
 from nvdsl.runtime.views import ArrayView
 from nvdsl.specialisation.builds import Build
 from nvdsl.specialisation.direct_launch import field_values
-from nvdsl.specialisation.specs import NumberSpec
+from nvdsl.specialisation.specs import NumberSpec, Spec
 
 _ADDRESS_BYTES = abi.POINTER.dtype.itemsize
+_store_address = struct.Struct("q").pack_into
 _STRUCT_CODES = {np.dtype(code): code for code in "?bhiqBHIQefd"}
 
 
@@ -36,12 +35,14 @@ class Launch(NamedTuple):
     device: Device
     build: Build
     shape: LaunchShape
-    #: The run-time arguments. A number is None if it comes with each call.
+    #: The run-time arguments.
     values: Sequence[Any]
 
-    @property
-    def views(self) -> list[ArrayView]:
-        return [view_in(each) for each in self.values if isinstance(each, ArrayView | MappedArray)]
+
+#: From the call's first array, gives a new array and its address.
+Allocator = Callable[[Any], tuple[Any, int]]
+#: A layout's tensor maps, the slot of the address that it takes, and its place in the frame.
+_Map = tuple[EncodedMaps, int, slice]
 
 
 def view_in(array: Any) -> ArrayView:
@@ -51,8 +52,8 @@ def view_in(array: Any) -> ArrayView:
 class Plan:
     """The parameters of all its launches lie in one buffer, a `Frame`, that each call fills in.
 
-    First come the addresses of the call's arrays and of the `new` ones that it allocates. Then come
-    the call's numbers, and `constants`: the sizes, the strides and the tensor maps.
+    First come slots for the addresses of the call's arrays, and of those that it allocates. Then
+    come the call's numbers, and the constants that `bind` gives: sizes, strides and tensor maps.
     """
 
     def __init__(
@@ -60,70 +61,78 @@ class Plan:
         launches: Sequence[Launch],
         slots: Iterable[int],
         writes: Sequence[bool],
-        current_stream: Callable[[], int | None] | None,
-        guards: Sequence[Guards],
+        is_current: Callable[[], bool],
         number_types: Sequence[type] = (),
-        new: Sequence[tuple[tuple[int, ...], np.dtype[Any]]] = (),
+        allocators: Sequence[Allocator] = (),
         has_result: bool = False,
     ) -> None:
-        """`slots` says which of those addresses each array of each launch has."""
-        self.device = launches[0].device
-        #: For each of the call's arrays.
-        self.writes = tuple(writes)
-        #: Gives the stream that needs no ordering, if there is one.
-        self.current_stream = current_stream
+        """`slots` has one for each array of each launch, and `writes` for each of the call."""
+        self.device, self.writes = launches[0].device, tuple(writes)
         #: Whether the state that the traces captured is unchanged.
-        self.is_current = _all_of([each.hold for each in guards])
+        self.is_current = is_current
         #: A result is the first new array.
-        self._new, self.has_result = new, has_result
+        self.allocators, self.has_result = allocators, has_result
         #: The idle ones. Other threads run while the driver reads a frame, so each call takes one.
         self.frames: list[Frame] = []
 
-        layout, numbers = f"{len(writes)}q{len(new) * _ADDRESS_BYTES}x", []
+        layout, numbers = f"{len(writes)}q{len(allocators) * _ADDRESS_BYTES}x", []
         specs = (spec for spec in launches[0].build.traced.specs if isinstance(spec, NumberSpec))
         for kind, spec in zip(number_types, specs, strict=False):
             layout += _struct_code(kind, spec.dtype._numpy)
             numbers.append(struct.calcsize(layout) - spec.dtype.itemsize)
-        self.nbytes, self.constants = struct.calcsize(layout), b""
-        self._maps: list[tuple[EncodedMaps, int, slice]] = []
+        self.nbytes = start = struct.calcsize(layout)
+        self._bound_specs: list[Spec] = []
+        self._map_places: list[tuple[int, slice]] = []
         remaining = iter(slots), iter(numbers)
         #: Each launch's function and shape, and the offset of each of its parameters.
         self.launches = [
-            (each.build.function_on(each.device), each.shape, [*self._place(each, *remaining)])
-            for each in launches
+            (build.function_on(device), shape, [*self._place(build.traced.specs, *remaining)])
+            for device, build, shape, _ in launches
         ]
-        self.pack_into = struct.Struct(f"{layout}{len(self.constants)}s").pack_into
-        self.is_incomplete = bool(self._maps or new)
+        self.pack_into = struct.Struct(f"{layout}{self.nbytes - start}s").pack_into
 
-    def _place(self, launch: Launch, slots: Iterator[int], numbers: Iterator[int]) -> Iterator[int]:
-        """Gives the offset of each parameter, and adds those that are constant."""
-        for spec, argument in zip(launch.build.traced.specs, launch.values, strict=True):
-            if argument is None:
-                yield next(numbers)
+    def _place(
+        self, specs: Iterable[Spec], slots: Iterator[int], numbers: Iterator[int]
+    ) -> Iterator[int]:
+        """Gives the offset of each parameter, and makes room among the constants."""
+        for spec in specs:
+            if isinstance(spec, NumberSpec) and (offset := next(numbers, None)):
+                yield offset
                 continue
+            self._bound_specs.append(spec)
             slot = 0 if isinstance(spec, NumberSpec) else next(slots)
-            values = field_values(launch.device, spec, argument)
-            for field, value in zip(spec.fields, values, strict=True):
-                if field.role == "address":
-                    yield slot * _ADDRESS_BYTES
-                    continue
-                yield (start := self.nbytes)
-                self.constants += field.pack(value)
-                self.nbytes += field.dtype.itemsize
+            for field in spec.fields:
+                start, self.nbytes = self.nbytes, self.nbytes + field.dtype.itemsize
+                yield slot * _ADDRESS_BYTES if field.role == "address" else start
                 if field.role == "descriptor":
-                    view = argument._source
-                    maps = encoded_maps_of(launch.device, argument._layout, view, view.address)
-                    self._maps.append((maps, slot, slice(start, self.nbytes)))
+                    self._map_places.append((slot, slice(start, self.nbytes)))
 
-    def complete(self, memory: memoryview, like: Any, addresses: tuple[int, ...]) -> Sequence[Any]:
+    def bind(self, arguments: Sequence[Any], views: Sequence[ArrayView]) -> tuple[Any, ...]:
+        """What the cache holds for arrays of these sizes and strides.
+
+        `arguments` are those of all the launches, less the numbers that come with each call.
+        """
+        constants, maps = b"", list[_Map]()
+        for spec, value in zip(self._bound_specs, arguments, strict=True):
+            constants += abi.pack(spec.fields, field_values(self.device, spec, value))
+            if isinstance(value, MappedArray):
+                view = value._source
+                encoded = encoded_maps_of(self.device, value._layout, view, view.address)
+                maps.append((encoded, *self._map_places[len(maps)]))
+        return self, constants, maps, common_stream(views)
+
+    def complete(
+        self, memory: memoryview, maps: list[_Map], like: Any, addresses: tuple[int, ...]
+    ) -> Sequence[Any]:
         """Allocates the new arrays, which it returns, and patches the tensor maps' addresses."""
         arrays: tuple[Any, ...] = ()
-        for shape, dtype in self._new:
-            allocated, address = _allocate(like, shape, dtype)
-            struct.pack_into("q", memory, len(addresses) * _ADDRESS_BYTES, address)
-            arrays, addresses = (*arrays, allocated), (*addresses, address)
-        for maps, slot, place in self._maps:
-            memory[place] = maps.by_address.get(addresses[slot]) or maps.at(addresses[slot])
+        for allocate in self.allocators:
+            allocated, address = allocate(like)
+            _store_address(memory, len(addresses) * _ADDRESS_BYTES, address)
+            arrays += (allocated,)
+            addresses += (address,)
+        for encoded, slot, place in maps:
+            memory[place] = encoded.by_address.get(addresses[slot]) or encoded.at(addresses[slot])
         return arrays
 
     def launch_in_order(
@@ -179,10 +188,6 @@ def _each(steps: Sequence[Callable[[], None]]) -> None:
         step()
 
 
-def _all_of(tests: Sequence[Callable[[], bool]]) -> Callable[[], bool]:
-    return tests[0] if len(tests) == 1 else lambda: all(test() for test in tests)
-
-
 def _struct_code(kind: type, dtype: np.dtype[Any]) -> str:
     """For a number of type `kind` that a kernel takes as `dtype`. NumPy's come as their bytes."""
     if issubclass(kind, np.generic):
@@ -191,17 +196,3 @@ def _struct_code(kind: type, dtype: np.dtype[Any]) -> str:
     elif dtype in _STRUCT_CODES:
         return _STRUCT_CODES[dtype]
     raise Unsupported
-
-
-@functools.cache
-def _torch_dtype(dtype: np.dtype[Any]) -> Any:
-    return getattr(sys.modules["torch"], dtype.name)
-
-
-def _allocate(like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, int]:
-    """`empty_like`, and the address of its result."""
-    if is_plain_tensor(like):
-        tensor = like.new_empty(shape, dtype=_torch_dtype(dtype))
-        return tensor, tensor.data_ptr()
-    result = empty_like(like, shape, dtype)
-    return result, require_view(result).address
