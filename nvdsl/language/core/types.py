@@ -47,8 +47,7 @@ class DType(type):
         from nvdsl.language.core.conversion import convert
 
         # As in NumPy the result is a copy, which matters to what can be assigned to.
-        result: Any = convert(value, cls)
-        return copy.copy(result) if result is value else result
+        return copy.copy(convert(value, cls))
 
     def __eq__(cls, other: object) -> bool:
         """As for NumPy's dtypes, `x.dtype == np.float32` and `x.dtype == "float32"` hold."""

@@ -96,10 +96,14 @@ class Fragment(Value):
     def _indices(self, axis: int) -> Fragment:
         axis = slicing.axis_of(self._layout, axis)
         found: Fragment = slicing.indices(self._layout, axis)
-        found._remake = lambda to: values.broadcast(
-            slicing.indices(to, axis + to.rank - self.ndim), to
-        )
-        return found if self.shape[axis] > 1 else found.copy()
+
+        def remake(layout: FragmentLayout) -> Fragment:
+            own = axis + layout.rank - self.ndim
+            return values.broadcast(slicing.indices(layout, own), layout)
+
+        # A side of 1 is broadcast, and keeps its index of 0.
+        found._remake = remake if self.shape[axis] > 1 else None
+        return found
 
     def mask_columns(self, end: Any, fill: Any) -> Fragment:
         """Puts `fill` in the columns from `end` on. `end` is a number, or one for each row."""
@@ -155,6 +159,7 @@ class Fragment(Value):
     def copy(self) -> Fragment:
         """One that assignments to this do not concern. It costs nothing."""
         copied: Fragment = slicing.relabelled(self, self._layout)
+        copied._remake = self._remake
         return copied
 
     def __pos__(self) -> Fragment:
