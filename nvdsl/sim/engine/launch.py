@@ -81,6 +81,7 @@ class Launch:
         self.unwritten_read: KernelError | None = None
         self._shadows: dict[Segment, Shadow] = {}
         self._started = 0
+        self._wave = max(resident_blocks(kernel, shape), self.cluster_size)
         #: Batches that have yet to start, of the wave of blocks that fit on the GPU together.
         self._unstarted: list[range] = []
         self._resident: list[Scheduler] = []
@@ -184,11 +185,10 @@ class Launch:
         stack = self.kernel.entry.stack_bytes * stride
         wanted = min(_BATCH_LANES // stride, _BATCH_BYTES // (shared + stack // 8))
         size = max(wanted // self.cluster_size, 1) * self.cluster_size
-        wave = max(resident_blocks(self.kernel, self.shape), self.cluster_size)
         if not self._unstarted and self._started < self.blocks:
-            blocks = range(self._started, min(self._started + wave, self.blocks))
+            blocks = range(self._started, min(self._started + self._wave, self.blocks))
             self._unstarted = self.schedule.batches(blocks, size)
-        room = (wave - int(busy)) // self.cluster_size * self.cluster_size
+        room = (self._wave - int(busy)) // self.cluster_size * self.cluster_size
         if not self._unstarted or room <= 0:
             return False
         blocks = self._unstarted.pop()
