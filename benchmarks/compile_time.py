@@ -20,6 +20,7 @@ PAIRS = {
     "saxpy": ("saxpy", "saxpy"),
     "GEMM, chapter 5": ("chapter_5", "gemm"),
     "GEMM, `matmul`": ("matmul", "gemm"),
+    "`attention`": ("full_attention", "attention"),
     "causal `attention`": ("attention", "causal_attention"),
     "causal `attention`, Triton's with no mask": ("attention", "attention"),
 }

@@ -45,7 +45,11 @@ def matmul() -> nv.CompiledKernel:
     return gemm.sm90.persistent_gemm.compile(*call, block=gemm.sm90.PERSISTENT_THREADS, cluster=2)
 
 
-def attention() -> nv.CompiledKernel:
-    """The causal one, whose tile of 128 by 128 Triton can have too."""
-    call = fmha.interface.kernel_call(*_arrays(4, (1, 1, 256, 128), nv.bf16), True, 0.1)
+def attention(causal: bool = True) -> nv.CompiledKernel:
+    """The causal one has a tile of 128 by 128, which Triton can have too."""
+    call = fmha.interface.kernel_call(*_arrays(4, (1, 1, 256, 128), nv.bf16), causal, 0.1)
     return fmha.sm90.flash_attention.compile(*call, block=call[-1].threads)
+
+
+def full_attention() -> nv.CompiledKernel:
+    return attention(causal=False)

@@ -9,7 +9,7 @@ from nvdsl.errors import CompileError
 from nvdsl.ir.builder import assembly
 from nvdsl.ir.trace import Scope, current, user_place
 from nvdsl.language.copy.tma import fence_async_proxy
-from nvdsl.language.core.indices import threads_that_may_reach
+from nvdsl.language.core.divergence import reaching_threads
 from nvdsl.language.core.pytrees import sketch
 from nvdsl.language.core.values import raw
 from nvdsl.language.memory.addresses import is_same
@@ -28,7 +28,13 @@ def free_shared(*owners: Tensor | Pipeline) -> None:
     """
     target, scope = device_target("nv.free_shared"), current().scope
     buffers = dict.fromkeys(buffer for owner in owners for buffer in _buffers_of(owner))
-    threads = int(threads_that_may_reach(scope)[0].sum()) or target.threads
+    threads, *others = set(reaching_threads().sum(1).tolist())
+    if others:
+        raise CompileError(
+            "how many threads call nv.free_shared is known only at run time",
+            "Call it under conditions on thread, warp and warpgroup indices alone, or in all "
+            "threads.",
+        )
     if target.arch.has("tma"):
         # TMA may overwrite what threads have stored.
         fence_async_proxy()

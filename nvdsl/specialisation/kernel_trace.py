@@ -151,10 +151,7 @@ def _receive(name: str, spec: Spec, storage: Storage) -> Any:
     if spec.overlaps:
         storage.mark("overlapping")
     memory = Memory(array, "global", spec.alignment, storage)
-    tensor: Tensor = Tensor(memory, spec.element, shape, strides, whole=True)
-    # A side of 1 is compiled in, but a slice of it must have the length that it has on any other.
-    tensor._extents = (None,) * tensor.ndim
-    return tensor
+    return Tensor(memory, spec.element, shape, strides, whole=True)
 
 
 def _map_parameter(name: str, spec: MapSpec, field: abi.Field) -> Any:

@@ -99,7 +99,8 @@ class Constant:
     __slots__ = ("_key", "value")
 
     def __init__(self, value: Any, name: str) -> None:
-        self.value = int(value) if isinstance(value, np.integer) else value
+        # What NumPy makes of Python's integers, as in np.prod(shape), goes back to being one.
+        self.value = int(value) if isinstance(value, np.int64) else value
         self._key = _key(self.value, name)
 
     def __hash__(self) -> int:
@@ -125,9 +126,9 @@ class _Identity:
 def _key(value: Any, name: str) -> Any:
     """1, 1.0 and True differ, as do 0.0 and -0.0, also inside a container."""
     kind = type(value)
-    if kind in (int, bool, str, type(None), range) or isinstance(value, np.dtype):
+    if kind in (int, bool, str, type(None)) or isinstance(value, np.dtype):
         return kind, value
-    if isinstance(value, float | complex | np.generic | slice):
+    if isinstance(value, float | complex | np.generic | slice | range):
         return kind, repr(value)
     if isinstance(value, tuple | list | frozenset | set | dict) and (
         getattr(value, "__dict__", None) or getattr(value, "default_factory", None)

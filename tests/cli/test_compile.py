@@ -105,7 +105,7 @@ def test_the_input_is_never_overwritten(nvdsl):
 
 def test_the_manual_gives_a_reason_for_every_pass(request):
     manual = (request.config.rootpath / "docs/pipeline.md").read_text()
-    listed = re.findall(r"^\| `([a-z-]+)` \|", manual, re.MULTILINE)
+    listed = re.findall(r"^\| `([a-z0-9-]+)` \|", manual, re.MULTILINE)
     # Only the JIT has this one, so `nvdsl compile` cannot stop after it.
     listed.remove("nvdsl-poll-in-loops")
     assert listed == [name.removeprefix("host:") for name in PASSES]

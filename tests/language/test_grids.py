@@ -106,7 +106,7 @@ def test_misuse_is_refused():
     def asks(x):
         rotate[rotate.max_resident_blocks(x, 1, block=32), 32](x, 1)
 
-    with pytest.raises(nv.CompileError, match="only some get here"):
+    with pytest.raises(nv.CompileError, match="only some may get here"):
         in_one_warp.compile()
     with pytest.raises(nv.CompileError, match="pass the number as an argument"):
         asks(np.arange(32))

@@ -229,3 +229,18 @@ def test_a_held_slot_stages_another_type_for_tma(rng):
     x, out = small_integers(rng, (24, 128), nv.f16), np.zeros((24, 64), np.float32)
     widen[1, 32](nv.TensorMap(x, (8, 128)), nv.TensorMap(out, (8, 64), 64))
     np.testing.assert_array_equal(out, x[:, :64])
+
+
+def test_a_role_in_a_variable_is_counted_when_it_frees():
+    def kernel(out):
+        tile = nv.shared(32, nv.i32)
+        role = 1 if nv.thread_idx.x >= 32 else 0
+        if role == 1:
+            tile[nv.lane_idx] = nv.lane_idx
+            out[nv.lane_idx] = tile[nv.lane_idx]
+            nv.free_shared(tile)
+        nv.sync_threads()
+
+    out = np.zeros(32, np.int32)
+    run(kernel, out, block=64)
+    assert out.tolist() == [*range(32)]

@@ -118,6 +118,17 @@ def test_equal_constants_of_different_kinds_are_distinct():
         assert result_of(spell, value) == len(repr(value))
 
 
+def test_ranges_and_numpy_integers_stay_themselves():
+    @nv.kernel
+    def fill(out, tiles: nv.Const[range], mask: nv.Const):
+        out[0], out[1] = tiles.stop, ~mask
+
+    for tiles, mask in (range(0, 100, 16), np.uint8(200)), (range(0, 112, 16), np.uint8(200)):
+        out = np.zeros(2, np.int64)
+        fill[1, 1](out, tiles, mask)
+        assert out.tolist() == [tiles.stop, ~mask]
+
+
 def test_a_captured_array_is_refused():
     table = np.arange(4)
     holder = types.SimpleNamespace(table=table)

@@ -266,6 +266,38 @@ def test_sides_that_waste_threads_are_pointed_out():
         kernel.compile(np.zeros(136, np.float32), block=128)
 
 
+def after_a_return(x):
+    if nv.block_idx.x * 64 + nv.thread_idx.x >= len(x):
+        return
+    nv.fill(x[:32, :32], 1)
+
+
+def under_a_role(x):
+    role = 1 if nv.warp_idx >= 1 else 0
+    if role == 1:
+        x[:32, :32] = nv.fragment((32, 32), nv.f32, scope="block")
+
+
+@pytest.mark.parametrize("kernel", [after_a_return, under_a_role])
+def test_a_scope_that_may_be_parted_is_refused(kernel):
+    with refused("only some of .* may get here", "x[:32, :32]"):
+        run(kernel, np.zeros((32, 32), np.float32), block=64)
+
+
+def test_warps_may_leave_whole(rng):
+    def kernel(x):
+        row = (nv.block_idx.x * nv.block_dim.x + nv.thread_idx.x) // 32
+        if row >= len(x):
+            return
+        f = nv.load_fragment(x[row, :64], scope="warp")
+        x[row, :64] = f - f.max()
+
+    x = small_integers(rng, (5, 64), np.float32)
+    expected = x - x.max(1, keepdims=True)
+    run(kernel, x, grid=2, block=128)
+    assert_array_equal(x, expected)
+
+
 def stored_by_one_thread(x, tile):
     sums = nv.load_fragment(tile, scope="warp").sum()
     if nv.thread_idx.x == 0:

@@ -6,6 +6,7 @@ which threads take a branch.
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Hashable, Mapping
@@ -18,13 +19,16 @@ _MAX_TERMS = 12
 MAX_MULTIPLE = 1 << 20
 
 
+_numbers = itertools.count()
+
+
 class Symbol:
     """A run-time integer. `operation(*operands)` is its value, if the trace saw it computed.
 
     An operation that is a name, such as "select", has a meaning only to the range analysis.
     """
 
-    __slots__ = ("bounds", "multiple", "operands", "operation", "tag")
+    __slots__ = ("bounds", "multiple", "number", "operands", "operation", "tag")
 
     def __init__(
         self,
@@ -34,6 +38,8 @@ class Symbol:
         tag: Any = None,
         bounds: tuple[int, int] | None = None,
     ) -> None:
+        #: Orders symbols by age.
+        self.number = next(_numbers)
         self.multiple = multiple
         self.operation = operation
         self.operands = operands

@@ -157,11 +157,11 @@ def index_bounds(target: Target, grid: Dim3 | None = None) -> dict[affine.Symbol
     }
 
 
-def threads_that_may_reach(scope: Scope) -> tuple[NDArray[np.bool_], bool]:
-    """Which of the block's threads can be in a scope, and whether their indices decide that."""
+def thread_indices() -> dict[affine.Symbol, NDArray[np.int64]]:
+    """The value of each index in each of the block's threads."""
     width, height, depth = block_dim
     rank = np.arange(width * height * depth)
-    known = {
+    return {
         _symbol(thread_idx.x): rank % width,
         _symbol(thread_idx.y): rank // width % height,
         _symbol(thread_idx.z): rank // (width * height),
@@ -170,7 +170,12 @@ def threads_that_may_reach(scope: Scope) -> tuple[NDArray[np.bool_], bool]:
         _symbol(warp_idx): rank // WARP,
         _symbol(warpgroup_idx): rank // WARPGROUP,
     }
-    reaching, decided = np.ones(rank.size, np.bool_), True
+
+
+def threads_that_may_reach(scope: Scope) -> tuple[NDArray[np.bool_], bool]:
+    """Which of the block's threads can be in a scope, and whether their indices decide that."""
+    known = thread_indices()
+    reaching, decided = np.ones(math.prod(block_dim), np.bool_), True
     for enclosing in scope.outwards():
         if enclosing.condition is not None:
             condition, taken_when = enclosing.condition

@@ -89,9 +89,10 @@ def same(left: Any, right: Any) -> bool:
         return True
     if type(left) is not type(right):
         return False
-    if isinstance(left, float | np.generic):
+    # Equal ranges may have different ends.
+    if isinstance(left, float | np.generic | range):
         return repr(left) == repr(right)
-    return isinstance(left, int | str | bytes | range | slice | np.dtype) and bool(left == right)
+    return isinstance(left, int | str | bytes | slice | np.dtype) and bool(left == right)
 
 
 def sketch(value: Any) -> str:

@@ -11,11 +11,11 @@ import contextlib
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.trace import WARP, WARPGROUP, current
-from nvdsl.language.core.indices import thread_rank, threads_that_may_reach
+from nvdsl.ir.trace import WARP, WARPGROUP
+from nvdsl.language.core.divergence import all_get_here, reaching_groups
+from nvdsl.language.core.indices import thread_rank
 from nvdsl.language.fragments.layouts import FragmentLayout
 from nvdsl.language.fragments.runs import contiguous_axis
 from nvdsl.language.fragments.state import Access, fragment_state
@@ -37,6 +37,7 @@ def ordered(
     threads = max((_rivals(access, a) for a in state.accesses if storage.is_marked(a)), default=0)
     storage.mark(access)
     state.accesses.add(access)
+    # Under a test such as `lane_idx == 0`, a barrier would wait for ever.
     with fenced(threads) if threads and all_get_here(threads) else contextlib.nullcontext():
         yield
 
@@ -67,15 +68,15 @@ def fenced(threads: int) -> Iterator[None]:
 def require_all(threads: int, what: str) -> None:
     if not all_get_here(threads):
         raise CompileError(
-            f"{what} takes all of its {threads} threads, and only some of them get here",
-            f"Move it out of any branch on the thread's index, launch a multiple of {threads} "
-            "threads, or give it another scope.",
+            f"{what} takes all of its {threads} threads, and only some of them may get here",
+            "Move it out of any branch on the thread's index, and ahead of any such return. Or "
+            f"launch a multiple of {threads} threads, or give it another scope.",
         )
 
 
 def require_owners(layout: FragmentLayout) -> None:
     """A store that only some of a fragment's threads make would lose the others' elements."""
-    groups = _reaching(layout.threads)
+    groups = reaching_groups(layout.threads)
     if layout.is_accumulator:
         # Each warp has whole rows, so a kernel may skip the warps that lie past an edge.
         groups = groups.reshape(-1, WARP)
@@ -83,23 +84,9 @@ def require_owners(layout: FragmentLayout) -> None:
     if (groups.any(1) & (owners & ~groups).any(1)).any():
         raise CompileError(
             f"this writes {layout}, and only some of the {layout.threads} threads that hold it "
-            "get here",
+            "may get here",
             "Let all of them run it: each element is written once. mask= leaves elements out.",
         )
-
-
-def all_get_here(threads: int) -> bool:
-    """Under a test such as `lane_idx == 0`, a barrier would wait for ever."""
-    groups = _reaching(threads)
-    return bool((groups.all(1) == groups.any(1)).all())
-
-
-def _reaching(threads: int) -> NDArray[np.bool_]:
-    """For each group, which of its threads may be here. The block's last group may lack some."""
-    reaching, is_decided = threads_that_may_reach(current().scope)
-    return np.pad(
-        reaching, (0, -reaching.size % threads), "constant" if is_decided else "edge"
-    ).reshape(-1, threads)
 
 
 def _sync(threads: int) -> None:

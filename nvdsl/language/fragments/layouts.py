@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from nvdsl.errors import CompileError, PerformanceWarning
-from nvdsl.ir.trace import WARP, WARPGROUP, tracing, user_place
+from nvdsl.ir.trace import WARP, WARPGROUP, user_place
 from nvdsl.language.core.conversion import choice, static_integer
 from nvdsl.language.core.indices import lane_idx, thread_rank
 from nvdsl.language.core.values import Value
@@ -100,9 +100,7 @@ class FragmentLayout(RegisterLayout):
 
     def __str__(self) -> str:
         sides = "x".join(map(str, self.shape)) + "-element" * (self.rank == 1)
-        is_block = (trace := tracing()) and trace.target and trace.target.threads == self.threads
-        scope = "block" if is_block and self.warps > 1 and not self.is_accumulator else self.scope
-        return f"a {scope}'s {sides} fragment"
+        return f"a {self.scope}'s {sides} fragment"
 
 
 def scope_threads(scope: str, what: str = "a fragment") -> int:

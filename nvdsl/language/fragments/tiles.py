@@ -12,10 +12,11 @@ from nvdsl.ir.trace import WARP
 from nvdsl.language.core import types, values
 from nvdsl.language.core.checks import OUT_OF_BOUNDS, check
 from nvdsl.language.core.conversion import convert, for_store, integer, typed
+from nvdsl.language.core.divergence import all_get_here
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Value
 from nvdsl.language.fragments import access
-from nvdsl.language.fragments.barriers import all_get_here, ordered, require_owners
+from nvdsl.language.fragments.barriers import ordered, require_owners
 from nvdsl.language.fragments.layouts import FragmentLayout, checked, coalesced_layout
 from nvdsl.language.fragments.runs import Window
 from nvdsl.language.fragments.slicing import relabelled

@@ -142,10 +142,11 @@ def _select_slice(part: slice, axis: Axis) -> Selection:
     size, ends = axis.size, [_end(end) for end in (part.start, part.stop)]
     if step == 1 and ends[0] is None and ends[1] is None:
         return Selection(0, size, 1, axis.extent)
-    if axis.extent is not None and not any(isinstance(known, Value) for known in (*ends, size)):
+    if not any(isinstance(known, Value) for known in (*ends, size)):
         chosen = range(size)[ends[0] : ends[1] : step]
         return Selection(max(chosen.start, 0), len(chosen), step, len(chosen))
-    extent, multiple = _unclamped(ends[0], ends[1], step, axis)
+    usual_size = size if axis.extent is None else axis.extent
+    extent, multiple = _unclamped(ends[0], ends[1], step, usual_size)
     # The slice runs from `low` up to `high`, or else from `high` down to `low`. If `low` is past
     # the axis, the slice is empty, so only `high` needs a ceiling.
     floor, (low, high) = (0, ends) if step > 0 else (-1, ends[::-1])
@@ -169,22 +170,18 @@ def _end(end: Any) -> Any:
     return max(min(position, MAX_SIZE), -MAX_SIZE - 1)
 
 
-def _unclamped(start: Any, stop: Any, step: int, axis: Axis) -> tuple[int | None, int]:
+def _unclamped(start: Any, stop: Any, step: int, size: Any) -> tuple[int | None, int]:
     """A slice's length if its text shows that, as in `a : a + 4`, and what divides its start."""
-    if axis.extent is not None and not any(isinstance(end, Value) for end in (start, stop)):
-        chosen = range(axis.extent)[start:stop:step]
+    if not any(isinstance(known, Value) for known in (start, stop, size)):
+        chosen = range(size)[start:stop:step]
         return len(chosen) or None, expr_of(chosen.start).multiple
-    if axis.extent is not None:
-        size = expr_of(axis.extent)
-    else:
-        size = expr_of(axis.size) if isinstance(axis.size, Value) else affine.opaque()
 
     def position(end: Any, default: affine.AffineExpr) -> affine.AffineExpr:
         if isinstance(end, int) and end < 0:
-            return affine.add(size, expr_of(end))
+            return affine.add(expr_of(size), expr_of(end))
         return default if end is None else expr_of(end)
 
-    edges = (expr_of(0), size) if step > 0 else (position(-1, expr_of(0)), expr_of(-1))
+    edges = (expr_of(0), expr_of(size)) if step > 0 else (position(-1, expr_of(0)), expr_of(-1))
     first, last = map(position, (start, stop), edges)
     distance = affine.subtract(last, first)
     length = 0 if distance.terms else -(-distance.constant // step)

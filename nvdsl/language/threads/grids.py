@@ -10,7 +10,8 @@ from nvdsl.ir.builder import assembly, nvvm, only_if, repeat
 from nvdsl.ir.trace import current
 from nvdsl.language.core.arithmetic import where
 from nvdsl.language.core.conversion import convert
-from nvdsl.language.core.indices import block_idx, grid_dim, thread_rank, threads_that_may_reach
+from nvdsl.language.core.divergence import reaching_threads
+from nvdsl.language.core.indices import block_idx, grid_dim, thread_rank
 from nvdsl.language.core.types import register_type, u32, u64
 from nvdsl.language.core.values import Scalar, raw, wrap
 from nvdsl.language.target import device_target
@@ -28,10 +29,10 @@ def sync_grid() -> None:
     The kernel is launched cooperatively, with at most `kernel.max_resident_blocks(...)` blocks.
     """
     device_target("nv.sync_grid")
-    if not threads_that_may_reach(current().scope)[0].all():
+    if not reaching_threads().all():
         raise CompileError(
-            "every thread of the grid must call nv.sync_grid, and only some get here",
-            "Call it outside the branch.",
+            "every thread of the grid must call nv.sync_grid, and only some may get here",
+            "Call it outside the branch, and ahead of any return.",
         )
     sync_threads()
     with only_if(raw(thread_rank == 0)):

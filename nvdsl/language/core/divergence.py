@@ -1,0 +1,80 @@
+"""Finds the conditions that part threads which must stay together.
+
+A test such as `thread_idx.x < n` is evaluated for every thread, with sample values for what is
+known only at run time. So a report has a witness, and what comes from memory is taken as uniform.
+"""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nvdsl.ir.trace import current
+from nvdsl.language.core.affine import AffineExpr, Symbol
+from nvdsl.language.core.indices import thread_indices
+from nvdsl.language.core.values import expr_of
+
+_SAMPLES, _MAX_DEPTH = 32, 64
+#: Block indices must often be 0, and sizes small, for a bound to cut through a block.
+_VALUES = 0, 0, 0, 1, 1, 2, 3, 17, 45, 77, 1001
+_NAMED: dict[str, Any] = {
+    "select": np.where,
+    "min": np.minimum,
+    "max": np.maximum,
+    "same": lambda value: value,
+    "counter": lambda start, stop, step: start,
+}
+
+
+def reaching_threads() -> NDArray[np.bool_]:
+    """Rows that say which of the block's threads get here, each for one case that can arise."""
+    known: dict[Symbol, Any] = dict(thread_indices())
+    reaching = np.ones((_SAMPLES, len(next(iter(known.values())))), np.bool_)
+    draws = random.Random(0)
+
+    def evaluate(expr: AffineExpr, depth: int) -> Any:
+        # A set's order would change which symbol gets which samples.
+        terms = sorted(expr.terms, key=lambda term: term[0].number)
+        return np.asarray(sum(factor * value_of(s, depth) for s, factor in terms) + expr.constant)
+
+    def value_of(symbol: Symbol, depth: int) -> Any:
+        if symbol in known:
+            return known[symbol]
+        if symbol.operation is not None and depth < _MAX_DEPTH:
+            value = _computed(symbol, [evaluate(each, depth + 1) for each in symbol.operands])
+        else:
+            value = np.array(draws.choices(_VALUES, k=_SAMPLES))[:, None] * symbol.multiple
+            value = np.clip(value, *symbol.bounds) if symbol.bounds else value
+        return known.setdefault(symbol, value)
+
+    with np.errstate(all="ignore"):
+        for scope in reversed(list(current().scope.outwards())):
+            if scope.condition is not None:
+                holds = (evaluate(expr_of(scope.condition[0]), 0) != 0) == scope.condition[1]
+                # A condition that no sample meets says nothing.
+                reaching = reaching & holds if (reaching & holds).any() else reaching
+    return reaching[reaching.any(1)]
+
+
+def _computed(symbol: Symbol, operands: list[Any]) -> Any:
+    if isinstance(symbol.operation, str):
+        return _NAMED[symbol.operation](*operands) // symbol.multiple * symbol.multiple
+    assert symbol.operation is not None
+    for dtype in symbol.tag if isinstance(symbol.tag, tuple) else (symbol.tag,):
+        operands = [operand.astype(dtype._numpy) for operand in operands]
+    return np.asarray(symbol.operation(*operands)).astype(np.int64)
+
+
+def reaching_groups(threads: int) -> NDArray[np.bool_]:
+    """A row for each group of threads in each case. The block's last group may lack some."""
+    reaching = reaching_threads()
+    return np.pad(reaching, ((0, 0), (0, -reaching.shape[1] % threads))).reshape(-1, threads)
+
+
+def all_get_here(threads: int) -> bool:
+    """Whether each group of so many threads gets here whole or not at all."""
+    groups = reaching_groups(threads)
+    return bool((groups.all(1) == groups.any(1)).all())
