@@ -9,12 +9,11 @@ count all that a new process does, its imports included, except for importing Nu
 import importlib
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
 
-ROUNDS = 5
+ROUNDS = 7
 SIDES = "own", "triton"
 PAIRS = {
     "saxpy": ("saxpy", "saxpy"),
@@ -60,7 +59,9 @@ def measure(side: str, *kernels: str, is_cached: bool = False) -> float:
 
 
 def report(label: str, pair: tuple[str, str], *first: str, is_cached: bool = False) -> None:
-    """The sides take turns, so that a change in the machine's load falls on both."""
+    """The sides take turns, so that a change in the machine's load falls on both. Load
+    only adds time, so the least counts.
+    """
     rounds = [
         [
             measure(side, *first, kernel, is_cached=is_cached)
@@ -68,7 +69,7 @@ def report(label: str, pair: tuple[str, str], *first: str, is_cached: bool = Fal
         ]
         for _ in range(ROUNDS)
     ]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    ours, theirs = map(min, zip(*rounds, strict=True))
     print(f"| {label} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} |", flush=True)
 
 

@@ -423,3 +423,17 @@ def test_numpy_makes_no_array_of_run_time_values():
 
     with refused("cannot hold run-time values", "np.sum"):
         run(total, np.ones(2, np.uint8))
+
+
+@pytest.mark.parametrize("decorate", [nv.kernel, nv.host])
+def test_six_halves_are_carried_round_a_loop(decorate):
+    @decorate
+    def doubled(x, times):
+        v = x[:6].load()
+        for _ in range(times):
+            v += v
+        x[:6] = v
+
+    x = np.arange(6, dtype=np.float16)
+    (doubled[1, 1] if decorate is nv.kernel else doubled)(x, 3)
+    assert x.tolist() == [8 * i for i in range(6)]

@@ -13,16 +13,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import assembly
+from nvdsl.ir.builder import assembly, emit
+from nvdsl.ir.trace import current
 from nvdsl.language.core import affine, kinds, types, values
 from nvdsl.language.core.arithmetic import for_variable
-from nvdsl.language.core.conversion import bitcast, joined_dtype
+from nvdsl.language.core.conversion import joined_dtype
 from nvdsl.language.core.pytrees import Node, PytreeNode, flatten_node, is_node, same
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Value
 
 _MAX_DEPTH = 32
-_PAIR = values.VectorLayout(2)
 
 
 class Mismatch(Exception):
@@ -117,14 +117,14 @@ class NumberDef(TreeDef):
     @property
     def _pairs(self) -> int:
         """LLVM splits a vector of halves into single ones unless its length is a power of two."""
-        length = self.layout.length if self.layout else 1
-        return (
-            length // 2 if self.dtype.bits == 16 and length % 2 == 0 and length & length - 1 else 0
-        )
+        length = self.layout.length if self.layout and current().target else 1
+        is_split = self.dtype.bits == 16 and length % 2 == 0 and length & length - 1
+        return length // 2 if is_split else 0
 
     def mlir_types(self) -> list[Any]:
-        word = values.mlir_type(types.u32, None)
-        return [word] * self._pairs or [values.mlir_type(self.dtype, self.layout)]
+        if self._pairs:
+            return [values.mlir_type(types.u32, values.VectorLayout(self._pairs))]
+        return [values.mlir_type(self.dtype, self.layout)]
 
     def flatten(self, source: Static) -> list[Any]:
         if not isinstance(source.value, Value):
@@ -134,20 +134,17 @@ class NumberDef(TreeDef):
 
     def _flatten(self, number: Any) -> list[Any]:
         value = values.broadcast(for_variable(number, self.dtype, self.weak), self.layout)
-        pairs = [values.permute(value, (2 * i, 2 * i + 1), _PAIR) for i in range(self._pairs)]
-        words = [values.raw(bitcast(pair, types.u32)) for pair in pairs]
-        # Empty inline PTX makes each word opaque, or LLVM would split it into halves again.
-        opaque = [assembly("", "=r,0", [word], [word.type], pure=True)[0] for word in words]
-        return opaque or [values.raw(value)]
+        if not self._pairs:
+            return [values.raw(value)]
+        words = emit("llvm.bitcast", [values.raw(value)], *self.mlir_types())
+        # Empty inline PTX makes the words opaque, or LLVM would split them into halves again.
+        return assembly("", "=r,0", [words], [words.type], pure=True)
 
     def unflatten(self, mlir: Iterator[Any]) -> Any:
+        carried, expr = next(mlir), affine.opaque(self.multiple)
         if self._pairs:
-            words = [values.wrap(next(mlir), types.u32) for _ in range(self._pairs)]
-            pairs = [bitcast(word, self.dtype) for word in words]
-            value = values.from_elements([half for pair in pairs for half in pair], self.layout)
-        else:
-            expr = affine.opaque(self.multiple)
-            value = values.wrap(next(mlir), self.dtype, self.layout, weak=self.weak, expr=expr)
+            carried = emit("llvm.bitcast", [carried], values.mlir_type(self.dtype, self.layout))
+        value = values.wrap(carried, self.dtype, self.layout, weak=self.weak, expr=expr)
         value._note_merged()
         return value
 
