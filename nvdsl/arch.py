@@ -9,7 +9,7 @@ from __future__ import annotations
 import difflib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
@@ -205,6 +205,16 @@ def native_target(device: Capability) -> str:
     """The target that gives the most of a device. One that is too old gets its own name."""
     usable = [name for name in ARCHITECTURES if ptx_runs_on(name, device)]
     return usable[-1] if usable else "sm_{}{}".format(*device)
+
+
+def first_version_after(older: Iterable[str], targets: Iterable[str]) -> int:
+    """The oldest of `targets` whose chip is newer than all of `older`; 0 if there is none.
+
+    It is numbered as by `CU_FUNC_ATTRIBUTE_PTX_VERSION`, where sm_90 and sm_90a are both 90.
+    """
+    last = max((_parse(name)[0] for name in older), default=(0, 0))
+    major, minor = min((own for own, _ in map(_parse, targets) if own > last), default=(0, 0))
+    return 10 * major + minor
 
 
 def target_of_ptx(ptx: str) -> str | None:

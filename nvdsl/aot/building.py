@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from nvdsl import config
 from nvdsl.aot import c_text
-from nvdsl.arch import architecture
+from nvdsl.arch import first_version_after
 from nvdsl.compiler import Binary, toolchain
 from nvdsl.compiler.fatbin import fatbin, ptx_arch
 from nvdsl.compiler.kernels import compile_gpu_module
@@ -92,13 +92,10 @@ def build(request: Request) -> Product:
 
 
 def _kernel_entry(image: int, name: str, binaries: dict[str, Binary]) -> c_text.KernelEntry:
-    wanted = []
-    for arch, binary in binaries.items():
-        major, minor = architecture(arch).compute_capability
-        wanted.append((10 * major + minor, Image(binary.ptx).launch_attributes(name)))
-    last_without_wait = max((arch for arch, each in wanted if not each.dependent), default=0)
-    dependent_from = min((arch for arch, _ in wanted if arch > last_without_wait), default=0)
-    cooperative = any(each.cooperative for _, each in wanted)
+    wanted = {arch: Image(binary.ptx).launch_attributes(name) for arch, binary in binaries.items()}
+    without_wait = [arch for arch, each in wanted.items() if not each.dependent]
+    dependent_from = first_version_after(without_wait, wanted)
+    cooperative = any(each.cooperative for each in wanted.values())
     return c_text.KernelEntry(image, name, cooperative, dependent_from)
 
 

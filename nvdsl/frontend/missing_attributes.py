@@ -44,7 +44,7 @@ def _remedy(owner: Value | Tensor, name: str) -> str:
     elif isinstance(owner, Scalar) and name == "item":
         return "It is one number already, so leave .item() out."
     present = _public(owner)
-    if close := difflib.get_close_matches(name, present, 1):
+    if close := difflib.get_close_matches(name, present, 1, cutoff=0.75):
         return f"Did you mean `{close[0]}`?"
     return f"It has {', '.join(present)}."
 

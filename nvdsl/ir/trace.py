@@ -67,6 +67,8 @@ class Scope:
     place: Place | None = None
     #: For an arm of a branch: the condition, and the truth value that leads here.
     condition: tuple[Any, bool] | None = None
+    #: For the body of a loop over a range: its counter.
+    counter: Any = None
 
     @property
     def is_loop(self) -> bool:

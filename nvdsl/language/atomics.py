@@ -158,7 +158,7 @@ def _for_each(
             return one(_element(array, index), *operands)
         zero = constant(0, require_tensor(array, "the first argument").dtype)
         holds = typed(truth(mask))
-        return when(holds, lambda: one(_element(array, index), *operands), lambda: zero, zero)
+        return when(holds, lambda: one(_element(array, index), *operands), like=zero)
     picked = Elements(array, index, mask, operands)
 
     def update(row: Tensor, *vectors: Any) -> Any:

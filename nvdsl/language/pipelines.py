@@ -14,6 +14,7 @@ from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import where
 from nvdsl.language.core.bounds import within
 from nvdsl.language.core.conversion import integer, static_integer
+from nvdsl.language.core.divergence import decided_count
 from nvdsl.language.core.indices import lane_idx
 from nvdsl.language.core.pytrees import PytreeNode, sketch
 from nvdsl.language.core.values import Scalar, raw
@@ -84,6 +85,7 @@ class Slot(PytreeNode):
         """
         if self._ring._tma_bytes is not None:
             return
+        self._ring._require_producers("commit a slot")
         full = self.full
         if target().has("tma"):
             # A consumer may read the thread's ordinary stores with wgmma or TMA.
@@ -131,8 +133,27 @@ class Pipeline:
         stage, phase = self._producer.advance()
         self.empty[stage].wait(phase)
         if self._tma_bytes is not None:
+            self._require_producers("fill a slot")
             self.full[stage].arrive(expect_bytes=self._tma_bytes)
         return Slot(self, stage)
+
+    def _require_producers(self, action: str) -> None:
+        """Fewer may get here, since the others can arrive from another branch."""
+        count, expected = decided_count(), self.full._arrivals
+        if count is None or count <= expected:
+            return
+        is_tma = self._tma_bytes is not None
+        given = (
+            "takes one, as it has no producer_threads"
+            if is_tma
+            else f"has producer_threads={expected}"
+        )
+        raise CompileError(
+            f"{count} threads {action} here, and this pipeline {given}",
+            f"Pass producer_threads={count} to nv.pipeline, or let only "
+            + ("one thread, which starts the TMA loads," if is_tma else f"{expected} of them")
+            + " get here.",
+        )
 
     def acquire(self) -> Slot:
         """Waits for the next slot to be full. It stays the consumer's until `slot.release()`."""
@@ -201,7 +222,11 @@ def pipeline(
             static_integer(consumers, "consumers", 1, threads // WARPGROUP) * WARPGROUP // WARP
         )
     if producer_threads is None:
-        device_target("a pipeline without producer_threads, which TMA fills,", "tma")
+        device_target(
+            "a pipeline without producer_threads, which TMA fills,",
+            "tma",
+            "Pass producer_threads= to fill it with cp.async. ",
+        )
     else:
         static_integer(producer_threads, "producer_threads", 1, threads)
     return Pipeline(

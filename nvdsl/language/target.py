@@ -8,8 +8,11 @@ from nvdsl.ir.target import Target
 from nvdsl.ir.trace import current
 
 
-def device_target(what: str, needs: Feature | None = None) -> Target:
-    """The current kernel's target. `what` names, for errors, the thing that `needs` a feature."""
+def device_target(what: str, needs: Feature | None = None, instead: str = "") -> Target:
+    """The current kernel's target. `what` names, for errors, the thing that `needs` a feature.
+
+    `instead` starts the remedy.
+    """
     found = current().target
     if found is None:
         raise CompileError(
@@ -20,7 +23,8 @@ def device_target(what: str, needs: Feature | None = None) -> Target:
         simulator = ", or run on the simulator with NVDSL_DEVICE=sim" if DEFAULT.has(needs) else ""
         raise MissingFeature(
             f"{what} needs {where_found(needs)}, and the target is {found.arch}",
-            f'Test nv.target().has("{needs}") first, or compile for a GPU that has it{simulator}.',
+            f'{instead}Test nv.target().has("{needs}") first, or compile for a GPU that has it'
+            f"{simulator}.",
         )
     return found
 

@@ -77,12 +77,14 @@ def draw_fragment(shape: tuple[int, int] = (64, 16), scope: str = "warpgroup") -
     """Which thread holds each element of an accumulator or a fragment, and as which of its own."""
     if scope not in SCOPE_THREADS:
         raise ArgumentError(f"the scope is {scope!r}", 'Choose "warpgroup" or "warp".')
-    band = SCOPE_THREADS[scope] // 2
+    m_tile = SCOPE_THREADS[scope] // 2
     rows, columns = shape if isinstance(shape, tuple | list) and len(shape) == 2 else (0, 0)
-    if rows not in range(band, _MOST_SIDE + 1, band) or columns not in range(8, _MOST_SIDE + 1, 8):
+    if rows not in range(m_tile, _MOST_SIDE + 1, m_tile) or columns not in range(
+        8, _MOST_SIDE + 1, 8
+    ):
         raise ArgumentError(
             f"the shape is {shape!r}",
-            f"Give a multiple of {band} rows and of 8 columns, each at most {_MOST_SIDE}.",
+            f"Give a multiple of {m_tile} rows and of 8 columns, each at most {_MOST_SIDE}.",
         )
     layout = FragmentLayout.accumulator(rows, columns, SCOPE_THREADS[scope] // WARP)
     held = {

@@ -22,7 +22,7 @@ MAX_SIDE = 2**31 - 1
 TMA_ALIGNMENT = 16
 
 # CUtensorMapSwizzle, by the span in bytes. A span of 16 exchanges nothing, but cuts the tile into
-# the narrow panels that wgmma reads when there is no swizzle.
+# the narrow swizzle atoms that wgmma reads when there is no swizzle.
 SWIZZLE_MODES = {None: 0, 16: 0, 32: 1, 64: 2, 128: 3}
 _L2_PROMOTION_128B = 2
 # CUtensorMapDataType. A type that it lacks moves as the unsigned type of its size.
@@ -113,7 +113,9 @@ def _mapping(
             raise ArgumentError(
                 f"axis {axis} of the array has a stride of {stride} elements, or {stride * size} "
                 f"bytes, and TMA needs a multiple of {TMA_ALIGNMENT} bytes that is not negative",
-                f"Pad each row to a multiple of {TMA_ALIGNMENT // size} elements, "
+                "Map the array forwards, and reverse the coordinates and the tile."
+                if stride < 0
+                else f"Pad each row to a multiple of {TMA_ALIGNMENT // size} elements, "
                 "and map a slice of the padded array.",
             )
     return layout

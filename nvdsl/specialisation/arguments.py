@@ -196,7 +196,7 @@ def group_members(value: Any) -> dict[Any, Any] | None:
 
 def view_spec(view: ArrayView, offset: int, overlaps: bool) -> ArraySpec:
     shape, strides, size = view.shape, view.strides, view.dtype.itemsize
-    unit_stride = not shape or strides[-1] == 1 or shape[-1] <= 1
+    unit_stride = not shape or strides[-1] == 1 or shape[-1] == 1 or 0 in shape
     rows_aligned = not any(stride * size % VECTOR_BYTES for stride in strides[:-1])
     aligned = offset % VECTOR_BYTES == 0
     return ArraySpec(view.dtype, len(shape), unit_stride, aligned, rows_aligned, overlaps)

@@ -142,7 +142,7 @@ def test_an_element_that_is_on_must_be_in_range(read, i, message):
     [
         (lambda x: x[:4].load(mask=nv.arange(8) < 2), "the mask is a vector of 8 of bool"),
         (lambda x: x[:4].load(mask=nv.arange(4)), "the mask is a vector of 4 of i64"),
-        (lambda x: x[:4].load(fill=0.5), "stores a float"),
+        (lambda x: x[:4].load(fill=0.5), "the fill is a float"),
         (lambda x: x[:4].load(fill=nv.arange(2)), "fills with a vector of 2"),
         (lambda x: x.load(fill=0), "length is not known"),
         (lambda x: x[4:0:-1].load(fill=0), "cannot run backwards"),

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
+from tests.language.support import refused
 
 
 @nv.func
@@ -74,3 +75,12 @@ def test_a_method_follows_its_instance(duplicate):
     other.launch[1, 1](x)
     program(x)
     assert (x[0], helper(1), layer.gain) == (200, 10, 2)
+
+
+def test_a_prepared_launch_is_refused_when_it_is_dumped():
+    x = nv.to_device(np.ones(1))
+    triple[1, 1](x)
+    with refused("Pickle the kernel itself", error=nv.ArgumentError):
+        pickle.dumps(triple[1, 1])
+    through_pickle(triple)[1, 1](x)
+    assert x.numpy()[0] == 9

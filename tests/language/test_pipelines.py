@@ -157,3 +157,49 @@ def test_sm_80_has_no_tma_to_fill_a_pipeline():
 
     with refused("without producer_threads.* needs sm_90", "nv.pipeline"):
         nv.kernel(by_tma).compile(block=128, arch="sm_80")
+
+
+@nv.kernel
+def handed_over(x, out, producers: nv.Const):
+    ring = nv.pipeline(2, nv.Tile((64,), nv.f32), consumer_warps=1, producer_threads=producers)
+    for row in range(len(x)):
+        if nv.warp_idx >= 1:
+            with ring.produce() as (tile, _):
+                tile[nv.thread_idx.x - 32] = x[row, nv.thread_idx.x - 32]
+        else:
+            with ring.consume() as (tile,):
+                out[row, nv.lane_idx] = tile[2 * nv.lane_idx]
+
+
+def test_more_producers_than_the_pipeline_has_are_refused(rng):
+    x, out = small_integers(rng, (3, 64), nv.f32), np.zeros((3, 32), np.float32)
+    for producers in None, 32:
+        with refused("(?s)64 threads .*Pass producer_threads=64", "ring.produce"):
+            handed_over.compile(x, out, producers, block=96)
+    run(handed_over, x, out, 64, block=96)
+    np.testing.assert_array_equal(out, x[:, ::2])
+
+
+@pytest.mark.parametrize("chosen_by", ["range", "while"])
+def test_a_loop_may_choose_the_producer(rng, chosen_by):
+    def first_row(x: nv.TensorMap, out):
+        ring = nv.pipeline(2, x.tile, consumer_warps=1)
+
+        def load():
+            with ring.produce() as (tile, full):
+                x.load(tile, (0, 0), full)
+
+        if chosen_by == "range":
+            for _ in range(1 if nv.thread_idx.x == 0 else 0):
+                load()
+        else:
+            turn = nv.thread_idx.x
+            while turn < 1:
+                load()
+                turn += 1
+        with ring.consume() as (tile,):
+            out[nv.lane_idx] = tile[0, nv.lane_idx]
+
+    x, out = small_integers(rng, (8, 32), nv.f32), np.zeros(32, np.float32)
+    run(first_row, nv.TensorMap(x, (8, 32)), out, block=32)
+    np.testing.assert_array_equal(out, x[0])

@@ -34,8 +34,8 @@ CASES = {
     ),
     "any": (
         lambda f: any(f == 0),
-        r"f.max\(\) is any",
-        lambda f: (f == 0).max(),
+        r"f.any\(\)",
+        lambda f: (f == 0).any(),
         (X == 0).any(1)[:, None],
     ),
     "builtin": (
@@ -106,3 +106,51 @@ def test_a_missing_attribute_gets_a_remedy(case):
 )
 def test_a_type_is_named_with_its_article(value, words):
     assert describe(value) == words
+
+
+@pytest.mark.nvdsl_sim
+def test_a_ragged_operand_is_padded_by_load_fragment():
+    def square(x, out, read):
+        total = nv.accumulator((16, 16), nv.f64, scope="warp") + read(x) @ read(x)
+        total.wait().store(out)
+
+    x, out = X[:13, :13].astype(np.float64), np.zeros((13, 13))
+    with refused("nv.load_fragment", "read(x) @", nv.KernelError):
+        run(square, x, out, nv.func(lambda x: x[:16, :16]), block=32)
+    run(square, x, out, whole, block=32)
+    assert_array_equal(out, x @ x)
+
+
+def test_a_target_without_wgmma_offers_a_warp():
+    @nv.kernel
+    def zeros(out, scope):
+        nv.accumulator((64, 8), scope=scope).wait().store(out)
+
+    with refused('mma.sync, with scope="warp"', "nv.accumulator"):
+        zeros.compile(X, "warpgroup", arch="sm_100a")
+    assert ".target sm_100a" in zeros.compile(X, "warp", arch="sm_100a").ptx
+
+
+@pytest.mark.nvdsl_sim
+def test_a_rank_outside_the_cluster_is_named():
+    def pass_on(blocks):
+        ready = nv.mbarrier()
+        ready.arrive(block=(nv.cluster_rank + 1) % blocks)
+        ready.wait(0)
+        nv.sync_cluster()
+
+    with refused("cluster of 2: the block's rank is 2", "ready.arrive", nv.KernelError):
+        run(pass_on, 3, grid=2, cluster=2)
+    run(pass_on, 2, grid=2, cluster=2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_float_past_its_annotation_is_quietly_infinite():
+    @nv.kernel
+    def put(out, value: nv.f16):
+        out[0] = value
+
+    out = nv.zeros(1, np.float32)
+    for value in 1e9, -1e9, np.float64(1e9):
+        put[1, 1](out, value)
+        assert out.numpy()[0] == np.sign(value) * np.inf

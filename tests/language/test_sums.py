@@ -48,3 +48,31 @@ def test_pythons_max_reduces_pairs(rng):
     x, out = rng.integers(0, 9, 96).astype(np.float32), np.zeros((96, 3))
     run(best, x, out, block=96)
     assert (out == [*max(zip(x, range(96), strict=True)), x.min()]).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.int64, np.bool_])
+def test_a_fragment_reduces_as_numpy_does(rng, dtype):
+    @nv.func
+    def results(f):
+        rows = f.mean(1, keepdims=False), f.any(1, keepdims=False), f.all(1, keepdims=False)
+        columns = np.mean(f, axis=0), np.any(f, axis=0), np.all(f, axis=0)
+        return *rows, *columns, np.mean(f), np.max(f), np.argmin(f)
+
+    def kernel(x, out):
+        f = nv.load_fragment(x, (0, 0), (6, 6), scope="warp")
+        for row, result in nv.unroll(enumerate(results(f))):
+            (nv.fragment((6,), nv.f64, scope="warp") + result).store(out[row])
+
+    x, out = rng.integers(-2, 3, (6, 6)).astype(dtype), np.zeros((9, 6))
+    x[:, 1], x[2] = 1, 0
+    run(kernel, x, out, block=32)
+    np.testing.assert_array_equal(out, [np.broadcast_to(each, 6) for each in results(x)])
+
+
+def test_row_sums_are_added_atomically_to_a_vector(rng):
+    def kernel(x, out):
+        nv.atomic_add(out[:16], ..., nv.load_fragment(x, (0, 0), (16, 8), scope="warp").sum(1))
+
+    x, out = rng.integers(-9, 9, (16, 8)).astype(np.float32), np.zeros(16, np.float32)
+    run(kernel, x, out, grid=2, block=32)
+    np.testing.assert_array_equal(out, 2 * x.sum(1))

@@ -183,9 +183,14 @@ def test_a_map_needs_a_whole_warp_and_a_workspace():
         if nv.thread_idx.x == 0:
             nv.TensorMap(x, BOX, workspace=workspace)
 
+    def elected(x, workspace):
+        if nv.elect_one():
+            nv.TensorMap(x, BOX, workspace=workspace)
+
     x = np.zeros(BOX, np.float32)
-    with refused("a whole warp", "nv.TensorMap"):
-        run(one_thread, x, np.zeros(128, np.uint8), block=32)
+    for kernel in one_thread, elected:
+        with refused("a whole warp", "nv.TensorMap"):
+            run(kernel, x, np.zeros(128, np.uint8), block=32)
     with refused("needs a row of global memory", "nv.TensorMap"):
         run(one_thread, x, None, block=32)
 
@@ -204,3 +209,18 @@ def test_cache_hints_reach_every_copy(rng, cache, reduce):
     copies = re.findall(r"async\.bulk\.(?:prefetch\.)?tensor\S*", ptx)
     assert ["L2::cache_hint" in copy for copy in copies] == [True] * 3
     assert f"createpolicy.fractional.L2::{cache}" in ptx
+
+
+def test_a_kernel_maps_an_empty_argument():
+    def first_tile(x, out, workspace):
+        source = nv.TensorMap(x, BOX, workspace=workspace)
+        tile, loaded = nv.shared(source.tile), nv.mbarrier()
+        if nv.elect_one():
+            loaded.arrive(expect_bytes=tile.nbytes)
+            source.load(tile, (0, 0), loaded)
+        loaded.wait(0)
+        nv.copy(out, tile)
+
+    x, out = np.zeros((0, 8), np.float32), np.ones(BOX, np.float32)
+    nv.kernel(first_tile)[1, 32](x, out, np.zeros(128, np.uint8))
+    assert not out.any()

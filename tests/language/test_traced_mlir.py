@@ -74,3 +74,12 @@ def test_a_variable_holds_views_of_arrays_of_other_ranks_and_types(rng, order):
     y, out = rng.integers(99, size=24, dtype=np.int16), np.zeros((8, 4), np.int32)
     kernel[1, 8](x, y, out)
     assert_array_equal(out, [x[t, ::-1] if t % 2 else y.view("i4")[t : t + 4] for t in range(8)])
+
+
+def test_a_guarded_store_has_no_else():
+    def guarded(x, on):
+        x[0, :4].store(1.0, mask=on)
+        nv.load_fragment(x, (0, 0), (3, 5), scope="warp").store(x, (1, 1))
+
+    mlir = nv.kernel(guarded).compile(np.zeros((4, 8), np.float32), True, block=32).mlir
+    assert "scf.if" in mlir and not re.search(r"else \{\s*\}", mlir)

@@ -2,6 +2,7 @@
 
 import _thread
 import io
+import signal
 import threading
 
 import numpy as np
@@ -48,7 +49,10 @@ def test_bad_step_limit(monkeypatch, setting):
         count_to(1)
 
 
-def test_ctrl_c_leaves_the_simulator_usable(monkeypatch):
+def test_ctrl_c_leaves_the_simulator_usable(monkeypatch, request):
+    # A background job starts with SIGINT ignored, and `interrupt_main` then does nothing.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     monkeypatch.setenv("NVDSL_SIM_STEP_LIMIT", str(10**12))
     timer = threading.Timer(0.1, _thread.interrupt_main)
     with pytest.raises(KeyboardInterrupt):

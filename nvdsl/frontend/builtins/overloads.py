@@ -16,7 +16,7 @@ from nvdsl.errors import CompileError
 from nvdsl.language.core import arithmetic, maths, ranges, types
 from nvdsl.language.core.checks import check
 from nvdsl.language.core.conversion import convert, for_sum, python_float, truth
-from nvdsl.language.core.values import Scalar, Value
+from nvdsl.language.core.values import Scalar, Value, describe, is_fragment
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.printing import printf
 
@@ -124,6 +124,21 @@ def _clip(value: Any, least: Any, most: Any) -> Any:
     return value if most is None else arithmetic.minimum(value, most)
 
 
+def _reduction(name: str) -> Function:
+    """`np.sum(f)` and its kin, with NumPy's defaults in place of those of a fragment's method."""
+
+    def reduce(value: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+        if not is_fragment(value):
+            raise CompileError(
+                f"np.{name} reduces a fragment, and this is {describe(value)}",
+                "A vector has v.sum(), v.min() and v.max().",
+            )
+        return getattr(value, name)(axis, keepdims=keepdims)
+
+    reduce.__qualname__ = f"np.{name}"
+    return reduce
+
+
 def _print(*items: Any, file: Any = None, **options: Any) -> None:
     if file is not None and file is not sys.stdout:
         raise CompileError("a kernel can print only to standard output", "Leave `file` out.")
@@ -153,6 +168,10 @@ _FOR_VALUES: dict[Any, Function] = {
     np.abs: abs,
     np.clip: _clip,
     np.where: arithmetic.where,
+    **{
+        getattr(np, name): _reduction(name)
+        for name in ("sum", "mean", "max", "min", "any", "all", "argmax", "argmin")
+    },
     **{
         getattr(np, name): getattr(arithmetic, name)
         for name in ("minimum", "maximum", "fmin", "fmax")

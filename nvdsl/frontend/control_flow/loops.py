@@ -148,6 +148,7 @@ class _Loop:
             )
             scope, arguments = trace.enter(body), iter(body.arguments)
             counter = self._counter(next(arguments)) if self._range is not None else None
+            scope.counter = counter
             merge = self._merge(self._carried, start, ends)
             entered, pattern = merge.unflatten(arguments), merge.pattern(self._before)
             self._assign(entered, merge)

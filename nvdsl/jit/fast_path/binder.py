@@ -9,12 +9,12 @@ import functools
 import inspect
 import textwrap
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from nvdsl import config
-from nvdsl.errors import Error
+from nvdsl.errors import ArgumentError, Error
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.ir import trace
 from nvdsl.jit.dynamo import hidden_from_dynamo
@@ -102,6 +102,17 @@ class Miss(NamedTuple):
     #: What `Plan.bind` gives belongs at `plans[overlap]`.
     plans: dict[Hashable, Any]
     overlap: Hashable
+
+
+class _UnpicklableName(str):
+    """`kernel[grid, block]` is a binder as a method, which pickle would save by this name alone."""
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError(
+            "kernel[grid, block] holds launches that are prepared for this process, and cannot be "
+            "pickled",
+            "Pickle the kernel itself, and give the grid and the block after loading it.",
+        )
 
 
 class Binder:
@@ -255,6 +266,7 @@ class Binder:
         # The file's name is one of nvdsl's own, so that errors are placed at the caller.
         exec(compile(source, f"{__file__} (generated)", "exec"), self._globals)
         self.call = hidden_from_dynamo(self._globals["call"])
+        self.call.__name__ = _UnpicklableName("call")
 
     def _each(self, part: str) -> list[str]:
         """A part of `ArrayKind`, for the arrays that have it."""

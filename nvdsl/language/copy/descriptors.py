@@ -23,6 +23,7 @@ from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import where
 from nvdsl.language.core.checks import check
 from nvdsl.language.core.conversion import raw_integer
+from nvdsl.language.core.divergence import all_get_here
 from nvdsl.language.core.indices import lane_idx, threads_that_may_reach, warp_idx
 from nvdsl.language.core.treedefs import Static, TreeDef
 from nvdsl.language.core.values import Scalar, check_in_scope, raw, wrap
@@ -155,14 +156,17 @@ def _address(tensor: Tensor) -> Scalar:
 
 def _staging() -> Tensor:
     """128 bytes of shared memory for each warp that gets here."""
-    reaching, _ = threads_that_may_reach(current().scope)
-    lanes = [int(reaching[first : first + WARP].sum()) for first in range(0, reaching.size, WARP)]
-    if set(lanes) - {0, WARP}:
+    if not all_get_here(WARP):
         raise CompileError(
             "a whole warp must make a tensor map, and only some of its lanes get here",
             "Make it under `if nv.warp_idx == 0`, and choose the lane that copies after that.",
         )
-    warps = [warp for warp, count in enumerate(lanes) if count] or [0]
+    reaching, _ = threads_that_may_reach(current().scope)
+    warps = [
+        first // WARP
+        for first in range(0, reaching.size, WARP)
+        if reaching[first : first + WARP].any()
+    ] or [0]
     count = warps[-1] - warps[0] + 1
     tiles = shared_tiles("tensor_map", Tile((WARP,), types.u32), count)
     return tiles.at(warp_idx - warps[0] if count > 1 else 0)
@@ -188,9 +192,16 @@ def _check_array(array: Tensor, is_empty: Scalar) -> None:
         check(size <= MAX_SIDE, cause, "Map a part at a time.", size)
         if axis < array.ndim - 1:
             nbytes = stride * array.dtype.itemsize
+            is_unused = is_empty | (size == 1)
             check(
-                is_empty | (size == 1) | (nbytes % TMA_ALIGNMENT == 0) & (nbytes >= 0),
-                f"TMA needs a stride that is a multiple of {TMA_ALIGNMENT} bytes and not negative: "
+                is_unused | (nbytes >= 0),
+                f"TMA needs a stride that is not negative: that of axis {axis} is {{}}",
+                "Map the view forwards, and reverse the coordinates and the tile.",
+                nbytes,
+            )
+            check(
+                is_unused | (nbytes % TMA_ALIGNMENT == 0),
+                f"TMA needs a stride that is a multiple of {TMA_ALIGNMENT} bytes: "
                 f"that of axis {axis} is {{}}",
                 "Pad the array's rows, and map a slice of it.",
                 nbytes,

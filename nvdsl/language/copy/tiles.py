@@ -14,7 +14,7 @@ from nvdsl.language.copy.instructions import candidates
 from nvdsl.language.copy.tma import fence_async_proxy
 from nvdsl.language.core import values
 from nvdsl.language.core.conditions import all_of, when
-from nvdsl.language.core.conversion import for_store
+from nvdsl.language.core.conversion import for_fill, for_store
 from nvdsl.language.core.indices import thread_rank
 from nvdsl.language.core.values import Value, VectorLayout
 from nvdsl.language.fragments import access, tiles
@@ -118,7 +118,7 @@ def _needs_fragment(source: Tensor, destination: Tensor) -> bool:
 
 
 def _number(value: Any, tensor: Tensor) -> Value:
-    number: Value = for_store(value, tensor.dtype)
+    number: Value = for_fill(value, tensor.dtype)
     if number._layout is not None:
         raise CompileError(f"the fill is {values.describe(value)}", "Give one number.")
     return number
@@ -174,12 +174,7 @@ class _Runs:
                 body([a + b for a, b in zip(*offsets, strict=True)])
             else:
                 index = first + own
-                when(
-                    index < count,
-                    lambda: body(apply(self._digits, index, rank)),
-                    lambda: None,
-                    None,
-                )
+                when(index < count, lambda: body(apply(self._digits, index, rank)))
 
         turns = -(-count // threads)
         for_each_run(turns * threads, threads, turn, unroll=turns <= _MOST_UNROLLED)
@@ -194,7 +189,7 @@ def _write_all(
         run.visit(lambda row, i: row.store(vector[i : i + len(row)]))
 
     whole, ragged = (functools.partial(write, case) for case in (True, False))
-    when(is_inside, lambda: runs.for_each(whole), lambda: runs.for_each(ragged), None)
+    when(is_inside, lambda: runs.for_each(whole), lambda: runs.for_each(ragged))
 
 
 def _async_width(source: Tensor, writes: Window, shape: Sequence[int]) -> int:

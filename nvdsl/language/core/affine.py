@@ -128,6 +128,11 @@ def with_multiple(expr: AffineExpr, multiple: int) -> AffineExpr:
     return of(Symbol(max(multiple, expr.multiple), "same", (expr,)))
 
 
+def elected(lane: AffineExpr) -> AffineExpr:
+    """True in one lane of each warp. The hardware chooses which."""
+    return of(Symbol(1, "elect", (lane,)))
+
+
 def counter(start: AffineExpr, stop: AffineExpr, step: AffineExpr) -> AffineExpr:
     """The variable of a loop over a range, inside the loop."""
     return of(Symbol(min(start.multiple, step.multiple), "counter", (start, stop, step)))

@@ -205,14 +205,27 @@ def unhoisted(word: Value) -> Any:
 
 def for_store(value: Any, dtype: DType) -> Any:
     """Converts a value that is stored. Losing a float's fraction must be written out."""
-    require_number(value)
-    is_float = isinstance(value, float) or (not is_literal(value) and typed(value).dtype.is_float)
-    if is_float and not dtype.is_float:
+    if _is_float(value) and not dtype.is_float:
         raise CompileError(
             f"this stores a float in an array of {dtype}",
             f"Write the conversion out: nv.{dtype}(value) drops the fraction.",
         )
     return convert(value, dtype)
+
+
+def for_fill(value: Any, dtype: DType) -> Any:
+    """Converts what a load gives for the elements that it leaves out."""
+    if _is_float(value) and not dtype.is_float:
+        raise CompileError(
+            f"the fill is a float, and the array is of {dtype}",
+            "Give an integer. In place of an infinity, np.iinfo(dtype) has .min and .max.",
+        )
+    return convert(value, dtype)
+
+
+def _is_float(value: Any) -> bool:
+    require_number(value)
+    return isinstance(value, float) or (not is_literal(value) and typed(value).dtype.is_float)
 
 
 def for_sum(value: Any) -> Any:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from nvdsl.ir.trace import current
 from nvdsl.language.core.affine import AffineExpr, Symbol
-from nvdsl.language.core.indices import thread_indices
+from nvdsl.language.core.indices import thread_indices, threads_that_may_reach
 from nvdsl.language.core.values import expr_of
 
 _SAMPLES, _MAX_DEPTH = 32, 64
@@ -25,6 +25,7 @@ _NAMED: dict[str, Any] = {
     "min": np.minimum,
     "max": np.maximum,
     "same": lambda value: value,
+    "elect": lambda lane: lane == 0,
     "counter": lambda start, stop, step: start,
 }
 
@@ -66,6 +67,20 @@ def _computed(symbol: Symbol, operands: list[Any]) -> Any:
     for dtype in symbol.tag if isinstance(symbol.tag, tuple) else (symbol.tag,):
         operands = [operand.astype(dtype._numpy) for operand in operands]
     return np.asarray(symbol.operation(*operands)).astype(np.int64)
+
+
+def decided_count() -> int | None:
+    """How many threads get here, if their indices alone decide that."""
+    scope = current().scope
+    reaching, decided = threads_that_may_reach(scope)
+    # A loop whose bounds differ among threads may run no iteration in some.
+    pending = [expr_of(each.counter) for each in scope.outwards() if each.counter is not None]
+    sources: set[Symbol] = set()
+    while pending:
+        found = {symbol for symbol, _ in pending.pop().terms} - sources
+        sources |= found
+        pending += [operand for symbol in found for operand in symbol.operands]
+    return int(reaching.sum()) if decided and sources.isdisjoint(thread_indices()) else None
 
 
 def reaching_groups(threads: int) -> NDArray[np.bool_]:

@@ -151,6 +151,8 @@ class Bounds:
             return self.exact(operands[0], dtype)
         if operation == "select":
             return self._select(symbol, dtype)
+        if operation == "elect":
+            return 0, 1
         if operation == "counter":
             return self._counter(symbol.multiple, *(self.exact(o, i64) for o in operands))
         left, right = (self.exact(operand, tag or dtype) for operand in operands)

@@ -171,7 +171,9 @@ def host_scalar(value: Any, dtype: DType, name: str) -> Any:
     too_large = isinstance(value, int) and abs(value) > sys.float_info.max
     if too_large or (dtype.is_integer and not (is_finite and fits(int(value), dtype))):
         raise ArgumentError(f"{name} is {value}, which does not fit {dtype}", "Use a wider type.")
-    return dtype._numpy.type(int(value) if dtype.is_integer else value)
+    # A float past the type's range becomes an infinity, as it does in a kernel.
+    with np.errstate(over="ignore"):
+        return dtype._numpy.type(int(value) if dtype.is_integer else value)
 
 
 def literal_dtype(value: bool | int | float) -> DType:

@@ -57,7 +57,7 @@ def write(window: Window, value: Value, mask: Value | None = None) -> None:
 
         for_each_run(runs.length, width, store)
 
-    when(layout.is_owner(), lambda: _by_edges(is_inside, mask, store_all), lambda: None, None)
+    when(layout.is_owner(), lambda: _by_edges(is_inside, mask, store_all))
 
 
 def _by_edges(is_inside: Any, mask: Any, move_all: Any, like: Any = None) -> Any:

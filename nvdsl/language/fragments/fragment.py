@@ -68,8 +68,8 @@ class Fragment(Value):
     def __iter__(self) -> NoReturn:
         raise CompileError(
             f"{self._layout} cannot be iterated, since each thread holds only a part of it",
-            "f.map(function) visits each element. f.sum(), f.max() and f.min() reduce each row, "
-            "and on bools f.max() is any and f.min() is all.",
+            "f.map(function) visits each element. f.sum(), f.max(), f.min(), f.any() and f.all() "
+            "reduce each row.",
         )
 
     def __bool__(self) -> NoReturn:
@@ -194,6 +194,29 @@ class Fragment(Value):
     def sum(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
     def sum(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
         return self._reduce("sum", axis, keepdims)
+
+    @overload
+    def mean(self, axis: Axes = -1, *, keepdims: bool | None = None) -> Fragment: ...
+    @overload
+    def mean(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
+    def mean(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
+        dtype = self.dtype if self.dtype.is_float else types.f64
+        total = convert(self, dtype)._reduce("sum", axis, keepdims)
+        return convert(total / (self.size // getattr(total, "size", 1)), dtype)
+
+    @overload
+    def any(self, axis: Axes = -1, *, keepdims: bool | None = None) -> Fragment: ...
+    @overload
+    def any(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
+    def any(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
+        return (self != 0)._reduce("max", axis, keepdims)
+
+    @overload
+    def all(self, axis: Axes = -1, *, keepdims: bool | None = None) -> Fragment: ...
+    @overload
+    def all(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
+    def all(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
+        return (self != 0)._reduce("min", axis, keepdims)
 
     @overload
     def max(self, axis: Axes = -1, *, keepdims: bool | None = None) -> Fragment: ...

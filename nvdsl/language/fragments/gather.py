@@ -10,7 +10,7 @@ from nvdsl.errors import CompileError
 from nvdsl.language.core import affine, types, values
 from nvdsl.language.core.bounds import at_least
 from nvdsl.language.core.conditions import all_of, when
-from nvdsl.language.core.conversion import convert, integer, python_float
+from nvdsl.language.core.conversion import convert, for_fill, integer, python_float
 from nvdsl.language.core.values import Value, is_fragment, raw, wrap
 from nvdsl.language.fragments.access import read, reordered
 from nvdsl.language.fragments.barriers import ordered, require_owners
@@ -125,9 +125,7 @@ class Elements:
         if in_owners:
             require_owners(self.layout)
         is_mine = not in_owners or self.layout.is_owner()
-        found = when(
-            is_mine, lambda: for_each_run(runs.length, width, body, fill), lambda: fill, fill
-        )
+        found = when(is_mine, lambda: for_each_run(runs.length, width, body, fill), like=fill)
         return None if fill is None else reordered(found, self.layout)
 
     def load(self, fill: Value) -> Any:
@@ -189,7 +187,7 @@ def gather(tensor: Tensor, index: Any, *, mask: Any = None, fill: Any = 0) -> Fr
     """`tensor[index]` for index fragments. Where `mask` is false it is `fill`, unread."""
     _require_fragment("this gather", index)
     elements = Elements(tensor, index, mask, [fill])
-    gaps = fitted(fill, tensor.dtype, elements.layout)
+    gaps = fitted(for_fill(fill, tensor.dtype), tensor.dtype, elements.layout)
     with ordered(elements.layout, tensor, is_store=False, is_indexed=True):
         return elements.load(gaps)
 

@@ -36,17 +36,16 @@ class Run(NamedTuple):
     def visit(self, move: Move, fill: Any = None, first: int = 0) -> Any:
         """Returns what `move` does, with the elements of the vector `fill` in the gaps."""
 
-        def one_by_one() -> Any:
-            if self.parts is None:
-                return fill
+        def one_by_one(parts: Callable[[], Iterable[Run]]) -> Any:
             found = [
                 part.visit(move, None if fill is None else fill[i : i + 1], i)
-                for i, part in enumerate(self.parts())
+                for i, part in enumerate(parts())
             ]
             if fill is not None:
                 return values.from_elements([part[0] for part in found], fill._layout)
 
-        return when(self.is_whole, lambda: move(self.whole(), first), one_by_one, fill)
+        in_part = functools.partial(one_by_one, self.parts) if self.parts else None
+        return when(self.is_whole, lambda: move(self.whole(), first), in_part, fill)
 
 
 def for_each_run(

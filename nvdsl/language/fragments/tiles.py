@@ -11,7 +11,7 @@ from nvdsl.errors import CompileError
 from nvdsl.ir.trace import WARP
 from nvdsl.language.core import types, values
 from nvdsl.language.core.checks import OUT_OF_BOUNDS, check
-from nvdsl.language.core.conversion import convert, for_store, integer, typed
+from nvdsl.language.core.conversion import convert, for_fill, for_store, integer, typed
 from nvdsl.language.core.divergence import all_get_here
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Value
@@ -28,6 +28,8 @@ from nvdsl.runtime.spans import VECTOR_BYTES
 def fitted(value: Any, dtype: DType, layout: FragmentLayout) -> Any:
     """A number or a fragment, as stored in `dtype` and broadcast to `layout`."""
     stored = for_store(value, dtype)
+    if values.is_fragment(stored) and stored._layout.rank > layout.rank:
+        stored = relabelled(stored, _with_rank(stored._layout, layout.rank))
     if stored._layout is not None and layout.broadcast_with(stored._layout).shape != layout.shape:
         raise CompileError(
             f"{stored._layout} does not broadcast to {layout}", "Give both one shape."
@@ -72,7 +74,8 @@ def window_for(tensor: Tensor, origin: Any, shape: Sequence[int], has_mask: bool
 
 
 def load(window: Window, layout: FragmentLayout, mask: Any = None, fill: Any = 0) -> Any:
-    gaps = fitted(fill, window.tensor.dtype, layout)
+    dtype = window.tensor.dtype
+    gaps = fitted(for_fill(fill, dtype), dtype, layout)
     mask = None if mask is None else as_mask(mask, layout)
     with ordered(layout, window.tensor, is_store=False):
         return access.read(window, gaps, mask)

@@ -20,7 +20,7 @@ from nvdsl.language.core.arithmetic import logical_not, maximum, where
 from nvdsl.language.core.bounds import at_least
 from nvdsl.language.core.checks import OUT_OF_BOUNDS, check
 from nvdsl.language.core.conditions import all_of, when
-from nvdsl.language.core.conversion import convert, for_store, integer, raw_index
+from nvdsl.language.core.conversion import convert, for_fill, integer, raw_index
 from nvdsl.language.core.values import Value, Vector, VectorLayout, describe, raw, wrap
 from nvdsl.language.memory import vector_access
 
@@ -53,19 +53,22 @@ class MaskedRow:
             else:
                 ends = [where(on, number + 1, 0) for number, on in enumerate(each)]
                 needed = functools.reduce(maximum, ends or [where(self._is_on, length, 0)])
-                row._require_length(0, needed, exactly=False)
+                remedy = (
+                    "Mask off what lies past the axis. A negative start counts from the end, so "
+                    "start at 0 or later."
+                )
+                row._require_length(0, needed, remedy, exactly=False)
         self._row = row._resized([self._layout.length] if self._layout else [])
 
     def load(self, fill: Any, cache: Any) -> Any:
         row = self._row
-        fill = vector_access.fitted(for_store(fill, row.dtype), row, "this fills with")
+        fill = vector_access.fitted(for_fill(fill, row.dtype), row, "this fills with")
 
         def one(number: int, is_on: Any, other: Any) -> Any:
-            return when(is_on, lambda: row._read([number], cache=cache), lambda: other, other)
+            return when(is_on, lambda: row._read([number], cache=cache), like=other)
 
         def in_part() -> Any:
-            if (mask := self._mask()) is None:
-                return fill
+            mask = self._mask()
             if not self._has_masked_ops(cache):
                 return vector_access.joined(list(map(one, range(len(mask)), mask, fill)))
             stored, parts = convert(fill, types.storage_dtype(row.dtype)), []
@@ -77,34 +80,47 @@ class MaskedRow:
                 parts.append(wrap(loaded, other.dtype, other._layout))
             return convert(vector_access.joined(parts), row.dtype)
 
-        return when(self._is_whole, lambda: row.load(cache=cache), in_part, fill)
+        return when(
+            self._is_whole,
+            lambda: row.load(cache=cache),
+            in_part if self._is_partial else None,
+            fill,
+        )
 
     def store(self, value: Value, cache: Any) -> None:
         row = self._row
         value = vector_access.fitted(value, row, "this stores")
 
         def in_part() -> None:
-            if (mask := self._mask()) is None:
-                return
+            mask = self._mask()
             if not self._has_masked_ops(cache):
                 for i, (on, scalar) in enumerate(zip(mask, values.elements(value), strict=True)):
-                    when(on, functools.partial(row._write, [i], scalar, cache), lambda: None, None)
+                    when(on, functools.partial(row._write, [i], scalar, cache))
                 return
             row._memory.storage.mark("written")
             stored = convert(value, types.storage_dtype(row.dtype))
             for run, operands in self._runs(mask):
                 create("vector.maskedstore", [*operands, raw(stored[run])], **_aligned(row))
 
-        when(self._is_whole, lambda: row.store(value, cache=cache), in_part, None)
+        when(
+            self._is_whole,
+            lambda: row.store(value, cache=cache),
+            in_part if self._is_partial else None,
+        )
+
+    @property
+    def _is_partial(self) -> bool:
+        """Whether some elements may be on while others are off."""
+        return self._is_on is not False and not (self._elements is None and self._count is None)
 
     def _mask(self) -> Any:
-        """None if the row is on or off as a whole. Built where it is used, off the usual path."""
+        """Built where it is used, off the usual path."""
         masks = [] if self._elements is None else [self._elements]
         if self._count is not None:
             kind = values.mlir_type(types.bool_, self._layout)
             inside = emit("vector.create_mask", [raw_index(self._count)], kind)
             masks.append(wrap(inside, types.bool_, self._layout))
-        return all_of([*masks, self._is_on]) if masks and self._is_on is not False else None
+        return all_of([*masks, self._is_on])
 
     def _has_masked_ops(self, cache: Any) -> bool:
         """MLIR's take no cache operator, and would keep a local array out of registers."""

@@ -32,6 +32,7 @@ Slicing: TypeAlias = (
     | tuple[Integer, slice, *tuple[Index, ...]]
     | tuple[Integer, Integer, slice, *tuple[Index, ...]]
 )
+_CLIP = "Guard it with `if`, or clip it: .load(fill=0) and .store(v, clip=True)."
 
 
 def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -126,7 +127,7 @@ class Tensor(View, Generic[Loaded]):
         With a `fill` and no mask, that is so for just the elements that are out of range.
         """
         if mask is None and fill is None:
-            return vector_access.load(self._tile(), cache)
+            return vector_access.load(self._tile(remedy=_CLIP), cache)
         return MaskedRow(self, mask, clip=mask is None).load(0 if fill is None else fill, cache)
 
     def store(
@@ -163,7 +164,7 @@ class Tensor(View, Generic[Loaded]):
         if is_masked:
             MaskedRow(self, mask, clip).store(for_store(value, self.dtype), cache)
         else:
-            vector_access.store(self._tile(), for_store(value, self.dtype), cache)
+            vector_access.store(self._tile(remedy=_CLIP), for_store(value, self.dtype), cache)
 
     def _is_same_view(self, other: Tensor) -> bool:
         mine, theirs = ((t._start, *t.shape, *t.strides) for t in (self, other))
@@ -185,7 +186,7 @@ class Tensor(View, Generic[Loaded]):
     def __matmul__(self, other: Tensor | Fragment) -> Product:
         from nvdsl.language.mma.accumulators import Product
 
-        return Product(self._tile(), other._tile() if isinstance(other, Tensor) else other)
+        return Product(self, other)
 
     def __len__(self) -> int:
         if not self.ndim:

@@ -27,7 +27,7 @@ def length_of(row: Tensor, length: Any) -> int:
         )
     if length is None:
         raise CompileError(
-            "this slice's length is not known at compile time",
+            "this slice is empty, or its length is not known at compile time",
             "Write it as x[a : a + 4], with a constant after the plus, or loop over its elements.",
         )
     return static_integer(length, "the vector's length", 1, MAX_VECTOR_LENGTH)

@@ -22,6 +22,7 @@ from nvdsl.language.memory.indexing import Axis, Selection, Subscript
 #: What selects along one axis: an integer, known at compile time or not, a slice, `...` or None.
 Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
 _NEW_AXIS = Selection(0, 1)
+_STAY_INSIDE = "Keep the slice inside its axis, or guard it with `if`."
 
 
 class View(Addressed):
@@ -101,13 +102,13 @@ class View(Addressed):
             subview=subview,
         )
 
-    def _tile(self, checked: bool = True) -> Self:
+    def _tile(self, checked: bool = True, remedy: str = _STAY_INSIDE) -> Self:
         """The view with its static lengths, as it is moved whole. No slice may be clamped."""
         shape = list(self.shape)
         for number, extent in enumerate(self._extents):
             if extent is not None and not is_same(shape[number], extent):
                 if checked:
-                    self._require_length(number, extent)
+                    self._require_length(number, extent, remedy)
                 shape[number] = extent
         return self if all(map(is_same, shape, self.shape)) else self._resized(shape)
 
@@ -115,13 +116,15 @@ class View(Addressed):
         """The same axes with other lengths, unchecked."""
         return self._with(shape=tuple(shape), origin=self._origin)
 
-    def _require_length(self, number: int, needed: Any, exactly: bool = True) -> None:
+    def _require_length(
+        self, number: int, needed: Any, remedy: str = _STAY_INSIDE, exactly: bool = True
+    ) -> None:
         length, _, _, name = self._axis(number)
         check(
             length == needed if exactly else length >= needed,
             f"{OUT_OF_BOUNDS} in a slice{f' of `{name}`' * bool(name)} that is moved whole: "
             "it needs {} elements, and its axis leaves it {}",
-            "Guard it with `if`, or clip it: .load(fill=0) and .store(v, clip=True).",
+            remedy,
             *(needed, length),
             buffer=name or None,
         )
@@ -158,7 +161,8 @@ class View(Addressed):
         step = expected = axes[-1][1] if axes else 1
         for side, stride in reversed(axes):
             message = "only a view whose rows follow one another can be reshaped"
-            _require_equal(stride, expected, message, unless=side <= 1)
+            remedy = "Index it instead, as in x[:, 0] for a column, or pass a contiguous copy."
+            _require_equal(stride, expected, message, remedy, unless=side <= 1)
             expected = expected * side
         strides = [step * math.prod(sides[axis + 1 :]) for axis in range(len(sides))]
         return self._with(shape=tuple(sides), strides=tuple(strides))
@@ -177,10 +181,17 @@ class View(Addressed):
             tile = aligned
         if tile is not self:
             return tile.view(dtype)
-        if not self.ndim or not is_same(self.strides[-1], 1) or self._row_alignment() % new:
+        by_vector = f"Or .load() a vector, and nv.bitcast it to {target}."
+        if not self.ndim or not is_same(self.strides[-1], 1):
             raise CompileError(
-                f"{self!r} is not known to have contiguous rows that start on {new} bytes",
-                f"Pass an aligned array, or .load() a vector and nv.bitcast it to {target}.",
+                f"{self!r} has no last axis that is known to be contiguous",
+                f"Slice that axis with no step, of an array that has none. {by_vector}",
+            )
+        if self._row_alignment() % new:
+            raise CompileError(
+                f"the rows of {self!r} are not known to start on {new} bytes",
+                "Pass an aligned array, and state what divides a run-time start with "
+                f"nv.assume_multiple. {by_vector}",
             )
         _require_equal(self.shape[-1] * old % new, 0, f"a row must be a whole number of {target}")
 
@@ -208,9 +219,11 @@ def _unpacked(arguments: tuple[Any, ...]) -> Sequence[Any]:
     )
 
 
-def _require_equal(left: Any, right: Any, rule: str, unless: Any = False) -> None:
+def _require_equal(
+    left: Any, right: Any, rule: str, remedy: str = "Correct the shape.", unless: Any = False
+) -> None:
     if is_same(left, right) or unless is True:
         return
     if isinstance(left, int) and isinstance(right, int) and unless is False:
-        raise CompileError(f"{rule}, but this has {left} in place of {right}", "Correct the shape.")
-    require((left == right) | unless, rule)
+        raise CompileError(f"{rule}, but this has {left} in place of {right}", remedy)
+    require((left == right) | unless, f"{rule}. {remedy}")

@@ -97,7 +97,10 @@ Product.__name__ = "matrix product"
 def _typed(operand: Tensor | Fragment, other: Tensor | Fragment) -> Tensor | Fragment:
     """A fragment of Python floats takes the other operand's type."""
     if isinstance(operand, Tensor):
-        return operand._tile()
+        return operand._tile(
+            remedy="Guard it with `if`, or pad the tile with zeros first: read it with "
+            "nv.load_fragment, or nv.copy it to shared memory."
+        )
     is_other_typed = isinstance(other, Tensor) or not other._weak
     return convert(operand, other.dtype) if operand._weak and is_other_typed else sized(operand)
 

@@ -91,7 +91,11 @@ def available(scope: str) -> list[Instruction]:
     rows = [row for row in INSTRUCTIONS if row.scope == scope]
     arch = device_target("a matrix product").arch
     if not (found := [row for row in rows if arch.has(row.feature)]):
-        device_target(f"a {scope}'s {rows[0].name}", rows[0].feature)
+        others = [row for row in INSTRUCTIONS if arch.has(row.feature)]
+        instead = (
+            f'This target has {others[0].name}, with scope="{others[0].scope}". ' if others else ""
+        )
+        device_target(f"a {scope}'s {rows[0].name}", rows[0].feature, instead)
     return found
 
 

@@ -16,6 +16,7 @@ from nvdsl.ir.builder import assembly, cast, named_type, nvgpu, nvvm, only_if, r
 from nvdsl.ir.trace import Scope, assigned_name, current
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import logical_not
+from nvdsl.language.core.checks import OUT_OF_BOUNDS, check
 from nvdsl.language.core.conversion import (
     choice,
     convert,
@@ -63,13 +64,24 @@ class MBarrier(PytreeNode):
         group = self._group or _as_group(self._memory.window(Position(types.i64, 0), (1,)))
         return group, raw_index(self._index)
 
+    def _memory_in(self, block: int | Scalar | None) -> Memory:
+        if block is None:
+            return self._memory
+        memory, blocks = remote_memory(self._memory, block), cluster_size()
+        block = integer(block, "the block's rank")
+        check(
+            (block >= 0) & (block < blocks),
+            f"{OUT_OF_BOUNDS} in a cluster of {blocks}: the block's rank is {{}}",
+            f"Give a rank from 0 to {blocks - 1}, as `% {blocks}` does, or guard it with `if`.",
+            block,
+        )
+        return memory
+
     def _pointer(self, block: int | Scalar | None = None) -> Any:
-        memory = self._memory if block is None else remote_memory(self._memory, block)
-        return memory.pointer(self._index * BARRIER_BYTES)
+        return self._memory_in(block).pointer(self._index * BARRIER_BYTES)
 
     def _address(self, block: int | Scalar | None = None) -> Any:
-        memory = self._memory if block is None else remote_memory(self._memory, block)
-        return raw(memory.shared_address(self._index * BARRIER_BYTES))
+        return raw(self._memory_in(block).shared_address(self._index * BARRIER_BYTES))
 
     def arrive(
         self, *, expect_bytes: int | Scalar | None = None, block: int | Scalar | None = None

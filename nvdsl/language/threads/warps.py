@@ -8,7 +8,7 @@ from typing import Any
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import named_type, nvvm
 from nvdsl.ir.trace import WARP
-from nvdsl.language.core import types, values
+from nvdsl.language.core import affine, types, values
 from nvdsl.language.core.conversion import (
     bitcast,
     convert,
@@ -21,7 +21,7 @@ from nvdsl.language.core.conversion import (
 from nvdsl.language.core.indices import FULL_MASK, lane_idx
 from nvdsl.language.core.signatures import Integer, Number, Tree
 from nvdsl.language.core.types import bool_, u32
-from nvdsl.language.core.values import Scalar, VectorLayout, raw, wrap
+from nvdsl.language.core.values import Scalar, VectorLayout, expr_of, raw, wrap
 from nvdsl.language.target import device_target
 
 
@@ -137,4 +137,4 @@ def elect_one() -> Scalar:
     """True in one lane of the warp, and always the same one. The whole warp must call it."""
     if not device_target("nv.elect_one").arch.has("elect"):
         return lane_idx == 0
-    return wrap(nvvm.elect_sync(named_type("i1")), bool_)
+    return wrap(nvvm.elect_sync(named_type("i1")), bool_, expr=affine.elected(expr_of(lane_idx)))

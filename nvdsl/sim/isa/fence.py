@@ -107,7 +107,10 @@ class TensorMapFences:
                 cause = (
                     f"race: TMA uses the tensor map at {where} with no fence since it was written"
                 )
-                remedy = "Run `fence.proxy.tensormap::generic.acquire` on it in this block first."
+                remedy = (
+                    "If several warps write a map there, let only one, or give each its own bytes. "
+                    "Run `fence.proxy.tensormap::generic.acquire` in this block after the write."
+                )
                 error = batch.error("race", cause, remedy, lane, buffer)
                 site = clocks.timeline.sites[clocks.timeline.tick_of(writes).max()]
                 error.related.append(("written here", site.place))

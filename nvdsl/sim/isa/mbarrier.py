@@ -242,7 +242,10 @@ class Mbarriers:
             f"deadlock: this thread waits for phase {barrier.phase} (parity {barrier.phase & 1})"
             f" of the {where}; {state}"
         )
-        remedy = "Check the barrier's count, the bytes that it expects, and the parity waited for."
+        remedy = (
+            "The arrivals must come from other threads, or before this wait. Check that they do, "
+            "and the barrier's count, the bytes that it expects, and the parity waited for."
+        )
         return self.batch.error("deadlock", cause, remedy, lane, buffer, site)
 
     def recover_from_low_tx_count(self) -> bool:
