@@ -21,7 +21,6 @@ PAIRS = {
     "GEMM, `matmul`": ("matmul", "gemm"),
     "`attention`": ("full_attention", "attention"),
     "causal `attention`": ("attention", "causal_attention"),
-    "causal `attention`, Triton's with no mask": ("attention", "attention"),
 }
 
 
