@@ -99,6 +99,10 @@ class RegisterLayout:
     def is_replicated(self) -> bool:
         return self.copies > 1
 
+    @property
+    def is_replicated_across_warps(self) -> bool:
+        return not all(any(digit.step) for digit in self.warp)
+
     @functools.cached_property
     def offsets(self) -> Table:
         """For each register, its coordinates relative to the thread's first element."""

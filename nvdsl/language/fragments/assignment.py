@@ -23,6 +23,7 @@ from nvdsl.language.core.values import is_fragment
 from nvdsl.language.fragments import slicing
 from nvdsl.language.fragments.state import fragment_state
 from nvdsl.language.fragments.tiles import as_mask
+from nvdsl.language.memory.indexing import parts_of
 
 
 class _Write(NamedTuple):
@@ -162,5 +163,5 @@ def _leading_mask(mask: Any, fragment: Any) -> Any:
 
 def with_ellipsis(subscript: Any) -> tuple[Any, ...]:
     """So that NumPy gives a view even of one element."""
-    parts = subscript if isinstance(subscript, tuple) else (subscript,)
+    parts = parts_of(subscript)
     return parts if any(part is ... for part in parts) else (*parts, ...)

@@ -54,7 +54,7 @@ def _rivals(new: Access, old: Access) -> int:
         return 0 if layout.is_accumulator and old.layout.is_accumulator else layout.threads
     if new.is_store == old.is_store or not layout.is_replicated:
         return 0
-    return WARP if all(any(digit.step) for digit in layout.warp) else layout.threads
+    return layout.threads if layout.is_replicated_across_warps else WARP
 
 
 @contextlib.contextmanager

@@ -195,10 +195,10 @@ def from_owners(owned: Value) -> Any:
         after = ir.InsertionPoint.after(raw(owned).owner)
         with trace.inside(Scope(trace, owned._scope, after)):
             stored = convert(owned, types.storage_dtype(owned.dtype))
-            if all(any(digit.step) for digit in layout.warp):
-                stored = shuffle(stored, lane_idx & sum(layout.lane_bits()))
-            else:
+            if layout.is_replicated_across_warps:
                 stored = through_shared(stored, layout, None, is_inherent=True)
+            else:
+                stored = shuffle(stored, lane_idx & sum(layout.lane_bits()))
             return raw(convert(stored, owned.dtype))
 
     result = values.wrap(None, owned.dtype, layout, weak=owned._weak)

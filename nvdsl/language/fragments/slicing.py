@@ -17,7 +17,7 @@ from nvdsl.language.core.conversion import common_dtype, convert, python_float, 
 from nvdsl.language.core.values import Value, raw, wrap
 from nvdsl.language.fragments.conversion import rearrange
 from nvdsl.language.fragments.layouts import FragmentLayout, checked, static_shape
-from nvdsl.language.memory.indexing import expand
+from nvdsl.language.memory.indexing import expand, parts_of
 
 _FEW_REGISTERS = 32
 
@@ -64,7 +64,7 @@ def reshape(value: Value, sides: Sequence[Any]) -> Any:
 
 
 def is_static(subscript: Any) -> bool:
-    parts = subscript if isinstance(subscript, tuple) else (subscript,)
+    parts = parts_of(subscript)
     bounds = (
         b for p in parts for b in ((p.start, p.stop, p.step) if isinstance(p, slice) else [p])
     )

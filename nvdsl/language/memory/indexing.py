@@ -70,9 +70,13 @@ class Subscript:
                 check(each.holds | excused, *each.arguments, buffer=each.buffer)
 
 
+def parts_of(subscript: Any) -> tuple[Any, ...]:
+    return subscript if isinstance(subscript, tuple) else (subscript,)
+
+
 def expand(subscript: Any, rank: int, what: str = "tensor") -> list[Any]:
     """One entry for each axis, with a None wherever a new axis goes."""
-    parts = list(subscript) if isinstance(subscript, tuple) else [subscript]
+    parts = list(parts_of(subscript))
     given = sum(part is not None and part is not ... for part in parts)
     ellipses = [position for position, part in enumerate(parts) if part is ...]
     if given > rank or len(ellipses) > 1:

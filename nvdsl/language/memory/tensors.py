@@ -69,7 +69,7 @@ class Tensor(View, Generic[Loaded]):
     __deepcopy__ = __copy__
 
     def _element_indices(self, subscript: Any) -> list[Any] | None:
-        parts = subscript if isinstance(subscript, tuple) else (subscript,)
+        parts = indexing.parts_of(subscript)
         if len(parts) != self.ndim or any(
             p is None or p is ... or isinstance(p, slice) for p in parts
         ):
@@ -89,7 +89,7 @@ class Tensor(View, Generic[Loaded]):
             return fragment._gather(self, subscript)
         indices = self._element_indices(subscript)
         if indices is None:
-            return self.at(*subscript) if isinstance(subscript, tuple) else self.at(subscript)
+            return self.at(*indexing.parts_of(subscript))
         return self._read(indices)
 
     def __setitem__(self, subscript: Any, value: Any) -> None:
