@@ -284,6 +284,27 @@ def test_a_scope_that_may_be_parted_is_refused(kernel):
         run(kernel, np.zeros((32, 32), np.float32), block=64)
 
 
+def test_a_warpgroups_matrix_is_not_stored_by_half_its_warps():
+    def kernel(x):
+        if nv.warp_idx >= 2:
+            return
+        nv.fragment((64, 8), nv.f32, 1).store(x)
+
+    with refused("only some of the 128 threads", "store(x)"):
+        run(kernel, np.zeros((64, 8), np.float32), block=128)
+
+
+def test_a_role_from_a_shuffle_may_keep_a_last_warp_out():
+    def kernel(x):
+        if nv.shuffle(nv.thread_idx.x // 32, 0) < 4:
+            ones = nv.fragment((64, 8), nv.f32, 1)
+            (ones * ones.sum(axis=0)).store(x)
+
+    x = np.zeros((64, 8), np.float32)
+    run(kernel, x, block=160)
+    assert (x == 64).all()
+
+
 def test_warps_may_leave_whole(rng):
     def kernel(x):
         row = (nv.block_idx.x * nv.block_dim.x + nv.thread_idx.x) // 32

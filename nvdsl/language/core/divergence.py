@@ -86,7 +86,11 @@ def decided_count() -> int | None:
 def reaching_groups(threads: int) -> NDArray[np.bool_]:
     """A row for each group of threads in each case. The block's last group may lack some."""
     reaching = reaching_threads()
-    return np.pad(reaching, ((0, 0), (0, -reaching.shape[1] % threads))).reshape(-1, threads)
+    count = reaching.shape[1]
+    if count % threads and not threads_that_may_reach(current().scope)[1]:
+        # A condition that is taken as uniform, such as a role from a shuffle, may keep it out.
+        return reaching[:, : count - count % threads].reshape(-1, threads)
+    return np.pad(reaching, ((0, 0), (0, -count % threads))).reshape(-1, threads)
 
 
 def all_get_here(threads: int) -> bool:

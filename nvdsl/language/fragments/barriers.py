@@ -77,9 +77,6 @@ def require_all(threads: int, what: str) -> None:
 def require_owners(layout: FragmentLayout) -> None:
     """A store that only some of a fragment's threads make would lose the others' elements."""
     groups = reaching_groups(layout.threads)
-    if layout.is_accumulator:
-        # Each warp has whole rows, so a kernel may skip the warps that lie past an edge.
-        groups = groups.reshape(-1, WARP)
     owners = np.broadcast_to(layout.owns(np.arange(groups.shape[1])), groups.shape)
     if (groups.any(1) & (owners & ~groups).any(1)).any():
         raise CompileError(
