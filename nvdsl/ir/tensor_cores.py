@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -54,6 +55,26 @@ def nvvm_mma_sync(shape: Sequence[int], inputs: tuple[str, str], a: Any, b: Any,
         multiplicand_b_ptx_type=nvvm.MMATypes[inputs[1]],
     )
     return from_elements(unpack_struct(result, kinds), d.type.shape)
+
+
+def inline_mma_sync(
+    shape: Sequence[int], inputs: tuple[str, str], sums: str, a: Any, b: Any, d: Any
+) -> Any:
+    """The same as inline PTX, for the float inputs narrower than 16 bits, which `nvvm` lacks."""
+    groups = [elements(words(from_elements(elements(operand)))) for operand in (d, a, b)]
+    numbers = itertools.count()
+    lists = [", ".join(f"${next(numbers)}" for _ in group) for group in (*groups[:1], *groups)]
+    opcode = "mma.sync.aligned.m{}n{}k{}.row.col".format(*shape)
+    opcode += ".{0}.{1}.{2}.{0}".format(sums, *inputs)
+    text = "{} {{{}}}, {{{}}}, {{{}}}, {{{}}};".format(opcode, *(lists[i] for i in (0, 2, 3, 1)))
+    letters = ["f" if sums == "f32" else "r"] * len(groups[0])
+    constraints = [f"={letter}" for letter in letters] + letters + ["r"] * sum(map(len, groups[1:]))
+    operands = [register for group in groups for register in group]
+    results = assembly(text, ",".join(constraints), operands, [each.type for each in groups[0]])
+    flat = ir.VectorType.get([math.prod(d.type.shape)], d.type.element_type)
+    total = from_elements(results)
+    total = total if total.type == flat else emit("llvm.bitcast", [total], flat)
+    return from_elements(elements(total), d.type.shape)
 
 
 class Wgmma(NamedTuple):

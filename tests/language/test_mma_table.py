@@ -1,6 +1,7 @@
 """The table of tensor-core instructions, against the PTX manual's formulas."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -49,11 +50,12 @@ def assert_follows(layout, formula, shape, warps):
 
 @pytest.mark.parametrize("row", INSTRUCTIONS, ids=lambda row: f"{row.name}-{row.inputs[0]}")
 def test_layouts_are_the_manuals(row):
-    bits, warps = row.inputs[0].bits, {"mma.sync": 1, "wgmma": 4}[row.name]
+    bits, warps = row.inputs[0].bits, {"warp": 1, "warpgroup": 4}[row.scope]
     assert row.k == {8: 32, 16: 16, 32: 8, 64: 4}[bits]
     assert_follows(row.a.registers, A[bits], (row.m, row.k), warps)
     if row.name == "mma.sync":
-        assert_follows(row.b.registers, B[bits], (row.k, 8), warps)
+        assert_follows(replace(row.b.registers, warp=()), B[bits], (row.k, 8), 1)
+        assert row.b.registers.copies == warps
     for n in row.n[0], row.n[-1]:
         assert_follows(tiled(row.d, (row.m, n)), d, (row.m, n), warps)
 

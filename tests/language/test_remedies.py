@@ -121,16 +121,6 @@ def test_a_ragged_operand_is_padded_by_load_fragment():
     assert_array_equal(out, x @ x)
 
 
-def test_a_target_without_wgmma_offers_a_warp():
-    @nv.kernel
-    def zeros(out, scope):
-        nv.accumulator((64, 8), scope=scope).wait().store(out)
-
-    with refused('mma.sync, with scope="warp"', "nv.accumulator"):
-        zeros.compile(X, "warpgroup", arch="sm_100a")
-    assert ".target sm_100a" in zeros.compile(X, "warp", arch="sm_100a").ptx
-
-
 @pytest.mark.nvdsl_sim
 def test_a_rank_outside_the_cluster_is_named():
     def pass_on(blocks):

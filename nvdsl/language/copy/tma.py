@@ -341,10 +341,12 @@ def wait_stores(pending: int = 0, *, reads_only: bool = False) -> None:
 def fence_async_proxy(space: Literal["shared", "global"] = "shared") -> None:
     """Lets TMA and wgmma follow this thread's writes to "shared" or "global" memory.
 
-    A barrier comes after it.
+    A barrier comes after it. A GPU with no TMA has no async proxy, and needs no instruction.
     """
-    device_target("nv.fence_async_proxy", "tma")
-    if choice(space, "space", ("shared", "global")) == "global":
+    choice(space, "space", ("shared", "global"))
+    if not device_target("nv.fence_async_proxy").arch.has("tma"):
+        return
+    if space == "global":
         nvvm.fence_proxy(nvvm.ProxyKind.async_global)
     else:
         nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)

@@ -27,7 +27,7 @@ from nvdsl.language.mma import table
 
 #: The starts of the ops and the PTX that a product is made of. None of them changes a tile.
 _PRODUCT_PARTS = (
-    *("nvvm.wgmma", "wgmma.", "nvgpu.mma", "nvvm.mma"),
+    *("nvvm.wgmma", "wgmma.", "nvgpu.mma", "nvvm.mma", "mma.sync"),
     *("nvgpu.ldmatrix", "nvvm.ldmatrix", "nvvm.shfl"),
 )
 
@@ -206,7 +206,7 @@ def accumulator(
 ) -> Accumulator:
     """A matrix of zeros to add products to; or, given a fragment, one that starts from it.
 
-    A "warpgroup" uses Hopper's wgmma, and a "warp" uses mma.sync on sm_80 and later.
+    A "warpgroup" uses wgmma where the target has it. Otherwise, and for a "warp", it is mma.sync.
     """
     if isinstance(shape, Fragment):
         start = sized(shape)

@@ -121,8 +121,11 @@ def wait_products(pending: int = 0) -> None:
     Each warp waits for its own part, so the tiles that those read may be refilled once every warp
     has passed a barrier or released the slot. To read a sum, use `acc.wait()`.
     """
-    device_target("wgmma", "wgmma")
-    nvvm.wgmma_wait_group_sync_aligned(static_integer(pending, "pending", 0, MAX_PENDING))
+    pending = static_integer(pending, "pending", 0, MAX_PENDING)
+    if not device_target("nv.wait_products").arch.has("wgmma"):
+        # mma.sync has read its tiles by the time it is issued.
+        return
+    nvvm.wgmma_wait_group_sync_aligned(pending)
     if pending == 0:
         _in_flight().events.append(Event(current().scope, COMMIT_GROUPS, is_wait=True))
         for release in _in_flight().held:

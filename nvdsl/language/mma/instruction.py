@@ -62,3 +62,6 @@ class Instruction:
     completion: Completion
     #: Traces a whole product. A sum that `is_zero` need not be read.
     issue: Callable[[Instruction, Fragment, Any, Any, bool], Fragment]
+
+    def takes(self, a: DType, b: DType) -> bool:
+        return a in self.inputs and b in self.inputs

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 from nvdsl.ir.builder import nvgpu
-from nvdsl.ir.tensor_cores import nvvm_mma_sync
+from nvdsl.ir.tensor_cores import inline_mma_sync, nvvm_mma_sync
 from nvdsl.language.core import types, values
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import raw
@@ -16,25 +16,32 @@ from nvdsl.language.fragments.conversion import convert_layout
 from nvdsl.language.fragments.fragment import Fragment
 from nvdsl.language.fragments.runs import Window
 from nvdsl.language.memory.tensors import Tensor
-from nvdsl.language.mma.instruction import INPUT_NAMES, Instruction
+from nvdsl.language.mma.instruction import INPUT_NAMES, SUM_NAMES, Instruction
 from nvdsl.language.mma.operands import from_words, joined, split, tiled
 from nvdsl.layout.registers import RegisterLayout
+
+#: How many columns of B are in registers at once. All 256 would take 64 registers.
+_B_COLUMNS = 64
 
 
 def issue(
     row: Instruction, total: Fragment, a: Tensor | Fragment, b: Tensor | Fragment, is_zero: bool
 ) -> Fragment:
     assert row.a.registers and row.b.registers
-    layout, packed = tiled(row.d, total.shape), max(4 // a.dtype.itemsize, 1)
+    (m, n), packed = total.shape, max(4 // a.dtype.itemsize, 1)
+    layout = tiled(row.d, total.shape)
     sums = _parts(convert_layout(total, layout), row.d, 2)
-    steps = _along_k(a, row.a.registers, 1), _along_k(b, row.b.registers, 0)
-    for left, right in zip(*steps, strict=True):
-        lefts = _parts(left, row.a.registers, packed)
-        rights = _parts(right, row.b.registers, packed)
-        sums = [
-            _multiply_add(row, (a.dtype, b.dtype), *operands, d)
-            for operands, d in zip(itertools.product(lefts, rights), sums, strict=True)
-        ]
+    a, b = _in_layout(a, row.a.registers), _in_layout(b, row.b.registers)
+    for k in range(0, a.shape[1], row.k):
+        lefts = _parts(_piece(a, row.a.registers, (0, k), (m, row.k)), row.a.registers, packed)
+        for first in range(0, n, _B_COLUMNS):
+            piece = _piece(b, row.b.registers, (k, first), (row.k, min(_B_COLUMNS, n - first)))
+            rights = enumerate(_parts(piece, row.b.registers, packed), first // 8)
+            for (i, left), (j, right) in itertools.product(enumerate(lefts), rights):
+                at = i * n // 8 + j
+                sums[at] = _multiply_add(
+                    row, (a.dtype, b.dtype, total.dtype), left, right, sums[at]
+                )
     return convert_layout(from_words(joined(sums), total.dtype, layout), total._layout)
 
 
@@ -43,26 +50,30 @@ def _parts(fragment: Fragment, atom: RegisterLayout, width: int) -> list[Any]:
     return split(raw(fragment), (atom.length // width, width))
 
 
-def _along_k(operand: Tensor | Fragment, atom: RegisterLayout, axis: int) -> Iterator[Fragment]:
-    """One instruction's K of an operand at a time, so that loads hold few registers."""
-    k = atom.shape[axis]
-    shape = [k if each == axis else side for each, side in enumerate(operand.shape)]
+def _in_layout(operand: Tensor | Fragment, atom: RegisterLayout) -> Any:
+    is_tile = isinstance(operand, Tensor)
+    return operand if is_tile else convert_layout(operand, tiled(atom, operand.shape))
+
+
+def _piece(
+    operand: Tensor | Fragment, atom: RegisterLayout, origin: Sequence[int], shape: Sequence[int]
+) -> Fragment:
+    """Part of an operand, in registers. Tiles are read piece by piece, so as to hold few."""
     layout = tiled(atom, shape)
     if isinstance(operand, Fragment):
-        operand = convert_layout(operand, tiled(atom, operand.shape))
-    for first in range(0, operand.shape[axis], k):
-        origin = [first * (each == axis) for each in (0, 1)]
-        if isinstance(operand, Fragment):
-            order = operand._layout.registers_at(layout.offsets + origin)
-            yield values.permute(operand, order, layout)
-        else:
-            zeros = values.broadcast(values.constant(0, operand.dtype), layout)
-            yield read(Window(operand, origin, shape, fits=True), zeros)
+        order = operand._layout.registers_at(layout.offsets + origin)
+        return values.permute(operand, order, layout)
+    zeros = values.broadcast(values.constant(0, operand.dtype), layout)
+    return read(Window(operand, origin, shape, fits=True), zeros)
 
 
-def _multiply_add(row: Instruction, inputs: tuple[DType, DType], a: Any, b: Any, d: Any) -> Any:
-    shape = [row.m, row.n[0], row.k]
-    if inputs[0].bits == 8:
+def _multiply_add(row: Instruction, dtypes: tuple[DType, ...], a: Any, b: Any, d: Any) -> Any:
+    """`dtypes` are those of A, B and D."""
+    shape = [row.m // row.d.warps, row.n[0], row.k]
+    inputs = INPUT_NAMES[dtypes[0]], INPUT_NAMES[dtypes[1]]
+    if dtypes[0] in types.FP8:
+        return inline_mma_sync(shape, inputs, SUM_NAMES[dtypes[2]], a, b, d)
+    if dtypes[0].bits == 8:
         # nvgpu's op reads every byte as a signed integer, and makes the sums saturate.
-        return nvvm_mma_sync(shape, (INPUT_NAMES[inputs[0]], INPUT_NAMES[inputs[1]]), a, b, d)
-    return nvgpu.mma_sync(d.type, a, b, d, shape, tf32_enabled=inputs[0] is types.f32)
+        return nvvm_mma_sync(shape, inputs, a, b, d)
+    return nvgpu.mma_sync(d.type, a, b, d, shape, tf32_enabled=dtypes[0] is types.f32)

@@ -6,6 +6,7 @@ Layouts are those of the PTX manual's "Matrix Fragments for mma.m16n8k16" and th
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from nvdsl.arch import Feature
 from nvdsl.errors import CompileError
@@ -53,6 +54,20 @@ def _mma_sync(
     )
 
 
+def _for_warpgroup(row: Instruction) -> Instruction:
+    """A warp's instruction in wgmma's layout: four warps take 16 rows each, and all read B."""
+    assert row.a.registers and row.b.registers
+    down, same = (Digit(4, (row.m, 0)),), (Digit(4, (0, 0)),)
+    return replace(
+        row,
+        scope="warpgroup",
+        m=4 * row.m,
+        a=Operand(replace(row.a.registers, shape=(4 * row.m, row.k), warp=down)),
+        b=Operand(replace(row.b.registers, warp=same)),
+        d=replace(row.d, shape=(4 * row.m, 8), warp=down),
+    )
+
+
 def _wgmma(k: int, inputs: Types, sums: Types, n: Sequence[int] = range(8, 257, 8)) -> Instruction:
     return Instruction(
         name="wgmma",
@@ -71,6 +86,13 @@ def _wgmma(k: int, inputs: Types, sums: Types, n: Sequence[int] = range(8, 257, 
     )
 
 
+_MMA_SYNC = (
+    _mma_sync(16, 16, (f16,), (f32, f16)),
+    _mma_sync(16, 16, (bf16,), (f32,)),
+    _mma_sync(16, 8, (f32,), (f32,)),
+    _mma_sync(16, 32, (f8e4m3, f8e5m2), (f32, f16), "fp8"),
+    _mma_sync(16, 32, (i8, u8), (i32,)),
+)
 #: The first that the target has, and that takes the types, is chosen.
 INSTRUCTIONS = (
     _wgmma(16, (f16,), (f32, f16)),
@@ -78,25 +100,16 @@ INSTRUCTIONS = (
     _wgmma(8, (f32,), (f32,)),
     _wgmma(32, (f8e4m3, f8e5m2), (f32, f16)),
     _wgmma(32, (i8, u8), (i32,), n=(8, 16, 24, *range(32, 257, 16))),
-    _mma_sync(16, 16, (f16,), (f32, f16)),
-    _mma_sync(16, 16, (bf16,), (f32,)),
-    _mma_sync(16, 8, (f32,), (f32,)),
+    *map(_for_warpgroup, _MMA_SYNC),
+    *_MMA_SYNC,
     _mma_sync(8, 4, (f64,), (f64,)),
-    _mma_sync(16, 32, (i8, u8), (i32,)),
 )
 
 
 def available(scope: str) -> list[Instruction]:
     """The instructions of a scope that the kernel's target has. There is at least one."""
-    rows = [row for row in INSTRUCTIONS if row.scope == scope]
-    arch = device_target("a matrix product").arch
-    if not (found := [row for row in rows if arch.has(row.feature)]):
-        others = [row for row in INSTRUCTIONS if arch.has(row.feature)]
-        instead = (
-            f'This target has {others[0].name}, with scope="{others[0].scope}". ' if others else ""
-        )
-        device_target(f"a {scope}'s {rows[0].name}", rows[0].feature, instead)
-    return found
+    arch = device_target("mma.sync", "mma.sync").arch
+    return [row for row in INSTRUCTIONS if row.scope == scope and arch.has(row.feature)]
 
 
 def require_sums(scope: str, total: DType) -> None:
@@ -110,7 +123,10 @@ def require_sums(scope: str, total: DType) -> None:
 
 def choose(scope: str, a: DType, b: DType, total: DType, k: int) -> Instruction:
     rows = available(scope)
-    if not (taking := [row for row in rows if a in row.inputs and b in row.inputs]):
+    if not (taking := [row for row in rows if row.takes(a, b)]):
+        for row in reversed(INSTRUCTIONS):
+            if row.scope == scope and row.takes(a, b):
+                device_target(f"a product of {a} by {b}", row.feature)
         raise CompileError(
             f"{rows[0].name} cannot multiply {a} by {b}",
             f"Give both operands one of these types: {_listed(row.inputs for row in rows)}.",
