@@ -12,12 +12,15 @@ from nvdsl.errors import ArgumentError
 DeviceChoice = Literal["auto", "cuda", "sim"]
 DEVICE_CHOICES: tuple[DeviceChoice, ...] = get_args(DeviceChoice)
 DEVICE_VARIABLE = "NVDSL_DEVICE"
+#: The GPUs that can be simulated, with their compute capabilities.
+SIM_GPUS = {"a100": (8, 0), "rtx4090": (8, 9), "h100": (9, 0), "b200": (10, 0), "rtx5090": (12, 0)}
+SIM_GPU_VARIABLE = "NVDSL_SIM_GPU"
 
 #: A variable's unchecked value by its name, both in bytes, for the keys of the launch fast path.
 #: `os.environ.get` would take a fifth of a launch.
 raw = os.environ._data.get  # type: ignore[attr-defined]
 #: The variables that decide which code a launch runs, and where.
-LAUNCH_VARIABLES = (b"NVDSL_CHECK_BOUNDS", b"NVDSL_DEVICE")
+LAUNCH_VARIABLES = (b"NVDSL_CHECK_BOUNDS", b"NVDSL_DEVICE", b"NVDSL_SIM_GPU")
 
 
 def _text(name: str) -> str | None:
@@ -83,6 +86,19 @@ def c_compiler() -> list[str]:
         return shlex.split(text) or ["cc"]
     except ValueError:
         raise ArgumentError(f"CC is {text!r}", "Set it to a command, such as gcc.") from None
+
+
+def sim_gpu() -> str:
+    name = _text(SIM_GPU_VARIABLE) or "h100"
+    if name not in SIM_GPUS:
+        raise ArgumentError(
+            f"{SIM_GPU_VARIABLE} is {name!r}", f"Set it to one of {', '.join(SIM_GPUS)}."
+        )
+    return name
+
+
+def sim_exact() -> bool:
+    return _flag("NVDSL_SIM_EXACT", False)
 
 
 def sim_checks() -> bool:

@@ -1,13 +1,13 @@
-"""The pytest plugin: which device tests run on, and markers for tests that need a certain one."""
+"""The pytest plugin: which devices tests run on, and markers for tests that need a certain one."""
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 
 import pytest
 
-from nvdsl.arch import ptx_runs_on
-from nvdsl.config import DEVICE_CHOICES, DEVICE_VARIABLE
+from nvdsl.arch import Architecture, ptx_runs_on
+from nvdsl.config import DEVICE_CHOICES, DEVICE_VARIABLE, SIM_GPU_VARIABLE, SIM_GPUS
 from nvdsl.config import device as device_setting
 from nvdsl.device import DeviceInfo
 from nvdsl.errors import Error
@@ -16,24 +16,53 @@ from nvdsl.runtime import devices
 _MARKERS = [
     "nvdsl_gpu(arch=None): needs a real GPU, one that runs `arch` if given; skipped otherwise",
     "nvdsl_sim: expects what only the simulator reports, so it always runs there",
+    "nvdsl_on(*gpus): runs once on each of these GPUs, or of all, simulated unless it is there",
+    "nvdsl_needs(*features): skipped on a device that lacks one of these features",
 ]
+_GPU_FIXTURE = "_nvdsl_sim_gpu"
+_ENVIRONMENT = pytest.StashKey[pytest.MonkeyPatch]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("nvdsl").addoption(
+    group = parser.getgroup("nvdsl")
+    group.addoption(
         "--nvdsl-device",
         choices=DEVICE_CHOICES,
         help="where kernels run; cuda fails if there is no GPU (default: $NVDSL_DEVICE, or auto)",
     )
+    group.addoption(
+        "--nvdsl-sim-gpu",
+        metavar="GPUS",
+        help=f"simulate each test on each of these: all, or some of {','.join(SIM_GPUS)}",
+    )
+
+
+def _checked(gpus: Sequence[str], where: str) -> list[str]:
+    for name in gpus:
+        if name not in SIM_GPUS:
+            raise pytest.UsageError(f"{where} has {name!r}. Choose from {', '.join(SIM_GPUS)}.")
+    return list(dict.fromkeys(gpus))
+
+
+def _chosen_gpus(config: pytest.Config) -> list[str]:
+    if (text := config.getoption("--nvdsl-sim-gpu")) is None:
+        return []
+    names = [name.strip() for name in text.split(",")]
+    return list(SIM_GPUS) if text == "all" else _checked(names, "--nvdsl-sim-gpu")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
-    if setting := config.getoption("--nvdsl-device"):
-        environment = pytest.MonkeyPatch()
-        environment.setenv(DEVICE_VARIABLE, setting)
-        config.add_cleanup(environment.undo)
+    setting, gpus = config.getoption("--nvdsl-device"), _chosen_gpus(config)
+    if gpus and setting == "cuda":
+        raise pytest.UsageError("--nvdsl-sim-gpu runs on the simulator. Drop --nvdsl-device=cuda.")
+    environment = pytest.MonkeyPatch()
+    config.add_cleanup(environment.undo)
+    if gpus or setting:
+        environment.setenv(DEVICE_VARIABLE, "sim" if gpus else setting)
+    if gpus:
+        environment.setenv(SIM_GPU_VARIABLE, gpus[0])
     try:
         # A job that was meant for a GPU must not pass by skipping all that needs one.
         if device_setting() == "cuda":
@@ -42,17 +71,51 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(str(error)) from None
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    chosen = _chosen_gpus(metafunc.config)
+    if marker := metafunc.definition.get_closest_marker("nvdsl_on"):
+        gpus = _checked(marker.args or list(SIM_GPUS), f"nvdsl_on of {metafunc.definition.name}")
+        gpus = [name for name in gpus if name in (chosen or gpus)] or gpus[:1]
+    elif len(gpus := chosen) < 2:
+        return
+    metafunc.fixturenames.append(_GPU_FIXTURE)
+    metafunc.parametrize(_GPU_FIXTURE, gpus, indirect=True)
+
+
+@pytest.fixture(name=_GPU_FIXTURE)
+def _simulated_gpu() -> None:
+    """Only carries the parameter. The setting is made earlier, so that every fixture sees it."""
+
+
+def _gpu_of(item: pytest.Item) -> str | None:
+    return item.callspec.params.get(_GPU_FIXTURE) if hasattr(item, "callspec") else None
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
     with pytest.MonkeyPatch.context() as environment:
+        item.stash[_ENVIRONMENT] = environment
         if item.get_closest_marker("nvdsl_sim"):
             environment.setenv(DEVICE_VARIABLE, "sim")
+        if gpu := _gpu_of(item):
+            environment.setenv(SIM_GPU_VARIABLE, gpu)
         return (yield)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    if gpu := _gpu_of(item):
+        if gpu not in (_chosen_gpus(item.config) or [gpu]):
+            pytest.skip("is for a GPU that --nvdsl-sim-gpu leaves out")
+        if devices.device_info().compute_capability != SIM_GPUS[gpu]:
+            item.stash[_ENVIRONMENT].setenv(DEVICE_VARIABLE, "sim")
     if marker := item.get_closest_marker("nvdsl_gpu"):
         _require_gpu(*marker.args, **marker.kwargs)
+    for marker in item.iter_markers("nvdsl_needs"):
+        arch = Architecture.of(devices.device_info().compute_capability)
+        if lacking := [feature for feature in marker.args if not arch.has(feature)]:
+            pytest.skip(f"needs {lacking[0]}, which {arch} lacks")
 
 
 def _require_gpu(arch: str | None = None) -> None:

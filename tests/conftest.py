@@ -9,6 +9,16 @@ from nvdsl import config
 from nvdsl.runtime import devices
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sweeps", action="store_true", help="also run the long sweeps")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--sweeps"):
+        config.hook.pytest_deselected(items=[t for t in items if t.get_closest_marker("sweep")])
+        items[:] = [test for test in items if not test.get_closest_marker("sweep")]
+
+
 def pytest_configure():
     # The programs that tests start import this tree too, whether or not it is installed.
     search = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]

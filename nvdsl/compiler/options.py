@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from nvdsl.arch import DEFAULT, architecture
+from nvdsl import config
+from nvdsl.arch import architecture, native_target
 from nvdsl.errors import ArgumentError
+
+
+def compile_target(arch: str | None = None) -> str:
+    """What is compiled for when no device decides: `arch`, or else the simulator's GPU."""
+    if arch is None:
+        return native_target(config.SIM_GPUS[config.sim_gpu()])
+    return architecture(arch).name
 
 
 @dataclass(frozen=True)
 class Options:
     """The target, and any further arguments for ptxas."""
 
-    arch: str = DEFAULT.name
+    arch: str = field(default_factory=compile_target)
     ptxas_options: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

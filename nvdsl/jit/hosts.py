@@ -9,8 +9,7 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from nvdsl import config
-from nvdsl.arch import DEFAULT
-from nvdsl.compiler import Options
+from nvdsl.compiler import compile_target
 from nvdsl.errors import CompileError, Error
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.frontend.tracer import symbol_for
@@ -42,10 +41,10 @@ class Host(EntryPoint, Generic[R]):
         """The program, to be run on a stream."""
         return functools.partial(self._call, stream)
 
-    def compile(self, /, *args: Any, arch: str = DEFAULT.name, **kwargs: Any) -> CompiledProgram:
+    def compile(self, /, *args: Any, arch: str | None = None, **kwargs: Any) -> CompiledProgram:
         """Compiles for arguments like these, with no device."""
         try:
-            return CompiledProgram(self._program(self._bind(args, kwargs), Options(arch).arch))
+            return CompiledProgram(self._program(self._bind(args, kwargs), compile_target(arch)))
         except Error as error:
             raise for_the_caller(error) from error.__cause__
 

@@ -8,8 +8,8 @@ from types import MethodType
 from typing import Any, NoReturn, Self, overload
 
 from nvdsl import config
-from nvdsl.arch import DEFAULT, architecture
-from nvdsl.compiler import Options
+from nvdsl.arch import architecture
+from nvdsl.compiler import compile_target
 from nvdsl.device import Dim3, LaunchShape
 from nvdsl.errors import ArgumentError, CompileError, Error
 from nvdsl.frontend.diagnosis import for_the_caller
@@ -115,14 +115,14 @@ class Kernel(EntryPoint):
         *args: Any,
         block: Dims = 128,
         cluster: Dims | None = None,
-        arch: str = DEFAULT.name,
+        arch: str | None = None,
         **kwargs: Any,
     ) -> CompiledKernel:
         """Compiles for arguments like these, with no device."""
         try:
             arguments = self._bind(args, kwargs)
             shape = launch.block_shape(block), launch.cluster_shape(cluster)
-            build = self._build(arguments, *shape, Options(arch).arch)
+            build = self._build(arguments, *shape, compile_target(arch))
         except Error as error:
             raise for_the_caller(error) from error.__cause__
         return CompiledKernel(build, functools.partial(_program, build, arguments, 0))

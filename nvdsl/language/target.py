@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from nvdsl.arch import DEFAULT, Architecture, Feature, architecture, where_found
+from nvdsl import config
+from nvdsl.arch import Architecture, Feature, architecture, where_found
 from nvdsl.errors import CompileError, MissingFeature
 from nvdsl.ir.target import Target
 from nvdsl.ir.trace import current
@@ -20,13 +21,17 @@ def device_target(what: str, needs: Feature | None = None, instead: str = "") ->
             "Move it into a kernel.",
         )
     if needs and not found.arch.has(needs):
-        simulator = ", or run on the simulator with NVDSL_DEVICE=sim" if DEFAULT.has(needs) else ""
         raise MissingFeature(
             f"{what} needs {where_found(needs)}, and the target is {found.arch}",
             f'{instead}Test nv.target().has("{needs}") first, or compile for a GPU that has it'
-            f"{simulator}.",
+            f"{_simulated_with(needs)}.",
         )
     return found
+
+
+def _simulated_with(feature: Feature) -> str:
+    having = [name for name, chip in config.SIM_GPUS.items() if Architecture.of(chip).has(feature)]
+    return f", or simulate one with NVDSL_DEVICE=sim NVDSL_SIM_GPU={having[0]}" if having else ""
 
 
 def target() -> Architecture:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvdsl import config
+from nvdsl.arch import ptx_runs_on
 from nvdsl.compiler.dump import dump
 from nvdsl.compiler.infer_arch import infer_arch
 from nvdsl.compiler.kernels import compile_gpu_module
@@ -154,10 +155,11 @@ def _choose_device(name: str, module: Any, arch: str | None) -> tuple[Device, st
     needed = arch or infer_arch(module, devices.target_of(devices.default_device()))
     device = devices.choose_for_target(name, Options(needed).arch)
     if reason := devices.mismatch(name, needed, device):
+        able = [gpu for gpu, chip in config.SIM_GPUS.items() if ptx_runs_on(needed, chip)]
         raise DeviceError(
             reason,
-            "Choose another architecture, or set NVDSL_DEVICE=sim."
-            if device.info.kind == "cuda"
+            f"Choose another architecture, or set NVDSL_DEVICE=sim NVDSL_SIM_GPU={able[0]}."
+            if able
             else "Run it on such a GPU; nvdsl compile needs none.",
         )
     return device, arch or devices.target_of(device)

@@ -17,24 +17,29 @@ from nvdsl.runtime import printing
 T = TypeVar("T")
 
 _opening = threading.Lock()
-_opened: dict[int | None, Device] = {}
+#: GPUs by their index, and simulators by their name.
+_opened: dict[int | str, Device] = {}
 
 
-def simulator() -> Device:
-    return _opened.get(None) or _open(None)
+def simulator(name: str | None = None) -> Device:
+    """Each simulated GPU is a device of its own, with its own memory and streams."""
+    name = name or config.sim_gpu()
+    return _opened.get(name) or _open(name)
 
 
 def gpu(index: int) -> Device:
     return _opened.get(index) or _open(index)
 
 
-def _open(index: int | None) -> Device:
+def _open(index: int | str) -> Device:
     with _opening:
         if index not in _opened:
-            if index is None:
-                from nvdsl.sim import Simulator
+            if isinstance(index, str):
+                from nvdsl.sim import GPUS, Simulator
 
-                _opened[index] = Simulator(on_print=lambda text: printing.write(text.encode()))
+                _opened[index] = Simulator(
+                    GPUS[index], on_print=lambda text: printing.write(text.encode())
+                )
             else:
                 from nvdsl.runtime.cuda import CudaDevice
 
@@ -79,9 +84,11 @@ def choose(prepare: Callable[[str], T], fixed: Device | None = None) -> tuple[De
     except MissingFeature as missing:
         if fixed or not _may_fall_back(device):
             raise
-        reason = missing.cause
-    prepared = prepare(target_of(simulator()))
-    return _simulator_instead(reason), prepared
+        try:
+            prepared = prepare(target_of(simulator()))
+        except MissingFeature:
+            raise missing from None
+        return _simulator_instead(missing.cause), prepared
 
 
 def choose_for_target(name: str, target: str | None) -> Device:
@@ -96,19 +103,22 @@ def mismatch(name: str, target: str, device: Device) -> str | None:
     """Why a device cannot run the code `name`, if it cannot."""
     if ptx_runs_on(target, device.info.compute_capability):
         return None
-    which = "simulator" if device.info.kind == "sim" else device.info.name
-    return f"{name} needs {target}, and the {which} is {target_of(device)}"
+    which = describe(device) if device.info.kind == "sim" else f"the {device.info.name}"
+    return f"{name} needs {target}, and {which} is {target_of(device)}"
 
 
 def _may_fall_back(device: Device) -> bool:
     return device.info.kind == "cuda" and config.device() == "auto"
 
 
-@functools.cache
 def _simulator_instead(reason: str) -> Device:
-    """The simulator, after saying once why it stands in."""
-    print(f"nvdsl: {reason}, so running on the simulator", file=sys.stderr)
+    _say_once(f"nvdsl: {reason}, so running on the simulator")
     return simulator()
+
+
+@functools.cache
+def _say_once(line: str) -> None:
+    print(line, file=sys.stderr)
 
 
 def target_of(device: Device) -> str:
@@ -116,7 +126,10 @@ def target_of(device: Device) -> str:
 
 
 def describe(device: Device) -> str:
-    return "the simulator" if device.info.kind == "sim" else f"GPU {device.info.index}"
+    info = device.info
+    if info.kind == "sim":
+        return info.name.replace("Simulated NVIDIA", "the simulated")
+    return f"GPU {info.index}"
 
 
 def device_info() -> DeviceInfo:

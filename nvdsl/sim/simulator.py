@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from nvdsl import config
 from nvdsl.device import Device, Image, LaunchShape, TensorMapFields
 from nvdsl.errors import DeviceError, KernelError, Place
 from nvdsl.sim.checks.stream_order import Task
@@ -19,7 +20,7 @@ from nvdsl.sim.engine.launch import Launch, resident_blocks
 from nvdsl.sim.engine.program import Kernel, Program
 from nvdsl.sim.engine.streams import Streams
 from nvdsl.sim.engine.trial import try_checked_build
-from nvdsl.sim.hardware import DEVICE_START, H100
+from nvdsl.sim.hardware import DEVICE_START, GPUS, Gpu
 from nvdsl.sim.memory import tensor_map
 from nvdsl.sim.memory.heap import Allocation, Heap, host_bytes
 from nvdsl.sim.profile import Counter, LaunchProfile
@@ -35,25 +36,26 @@ Watcher = Callable[[Kernel, LaunchShape, tuple[bytes, ...]], None]
 
 
 class Simulator(Device):
-    """An H100 that runs PTX on the CPU, and checks it.
+    """A GPU that runs PTX on the CPU, and checks it. By default it is that of NVDSL_SIM_GPU.
 
     A fault is raised as a `KernelError` from the call that ran the kernel. With `on_fault`, faults
     that hardware would most likely survive are passed to it instead, once for each line and kind,
     and the run carries on.
     """
 
-    info = H100
-
     def __init__(
         self,
+        gpu: Gpu | None = None,
         *,
         on_fault: Callable[[KernelError], None] | None = None,
         on_print: Callable[[str], object] | None = None,
     ) -> None:
+        self.gpu = gpu or GPUS[config.sim_gpu()]
+        self.info = self.gpu.info
         self._on_fault, self._on_print = on_fault, on_print
         self._reported: set[tuple[str, Place | None]] = set()
         self._lock = threading.RLock()
-        self._heap = Heap()
+        self._heap = Heap(self.info.memory_bytes)
         self._streams = Streams()
         self._programs: weakref.WeakKeyDictionary[Image, Program] = weakref.WeakKeyDictionary()
         self._launch_numbers = count(1)
@@ -167,7 +169,7 @@ class Simulator(Device):
     def load(self, image: Image, name: str) -> Any:
         with self._lock:
             if image not in self._programs:
-                self._programs[image] = Program(image, self._heap)
+                self._programs[image] = Program(image, self._heap, self.gpu)
             return self._programs[image].kernel(name)
 
     def encode_tensor_map(self, fields: TensorMapFields) -> bytes:

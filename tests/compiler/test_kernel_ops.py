@@ -271,5 +271,5 @@ def test_tma_mbarriers_and_warpgroup_mma(rng):
 
 @pytest.mark.nvdsl_sim
 def test_a_newer_architecture_than_the_simulators_is_refused():
-    with pytest.raises(nv.DeviceError, match=r"t.mlir needs sm_120, and the simulator is sm_90a"):
+    with pytest.raises(nv.DeviceError, match=r"t.mlir needs sm_120, and the simulated H100 SXM is"):
         run(main(launch("")), arch="sm_120")

@@ -56,6 +56,38 @@ def test_on_a_gpu_only_what_it_cannot_run_is_skipped(tmp_path):
     assert "needs a GPU that runs sm_90a" in done.stdout
 
 
+EACH_GPU = """
+import pytest
+import nvdsl as nv
+
+@pytest.fixture
+def chip():
+    info = nv.device_info()
+    return f"{info.kind}{info.compute_capability[0]}"
+
+def test_plain(chip):
+    print("<plain", chip, end=">")
+
+@pytest.mark.nvdsl_needs("tcgen05")
+def test_feature(chip):
+    print("<feature", chip, end=">")
+
+@pytest.mark.nvdsl_on("a100", "rtx5090")
+def test_named(chip):
+    print("<named", chip, end=">")
+"""
+
+
+def test_one_run_covers_several_simulated_gpus(tmp_path):
+    _, ran = run_suite(tmp_path, dict(os.environ), "--nvdsl-sim-gpu=a100,b200", suite=EACH_GPU)
+    assert ran == ["plain sim8", "plain sim10", "feature sim10", "named sim8"]
+
+
+def test_a_named_gpu_is_simulated_unless_it_is_there(tmp_path):
+    _, ran = run_suite(tmp_path, stand_in.environment(gpus=[80]), suite=EACH_GPU)
+    assert ran == ["plain cuda8", "named cuda8", "named sim12"]
+
+
 def test_asking_for_a_gpu_that_is_not_there_fails_the_run(tmp_path):
     done, ran = run_suite(tmp_path, stand_in.environment(gpus=[]), "--nvdsl-device=cuda")
     assert (done.returncode, ran) == (pytest.ExitCode.USAGE_ERROR, [])

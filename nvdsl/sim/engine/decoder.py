@@ -157,7 +157,7 @@ class Instruction:
 
     def type(self, *allowed: str) -> Scalar:
         if not allowed and SCALARS.keys().isdisjoint(self.modifiers):
-            raise Unsupported("it lacks a type that an H100 has")
+            raise Unsupported("it lacks a type that the simulator knows")
         return SCALARS[self.choice(*allowed or SCALARS)]
 
     # Operands

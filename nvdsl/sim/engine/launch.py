@@ -21,7 +21,7 @@ from nvdsl.sim.engine.batch import Batch
 from nvdsl.sim.engine.program import Kernel
 from nvdsl.sim.engine.scheduler import Outcome, Scheduler
 from nvdsl.sim.engine.schedules import Schedule
-from nvdsl.sim.hardware import H100, MAX_BLOCKS_PER_SM, MAX_CLUSTER_SIZE, SHARED_START
+from nvdsl.sim.hardware import SHARED_START
 from nvdsl.sim.memory.heap import Segment, host_bytes
 from nvdsl.sim.ptx.scalars import Array, round_up
 
@@ -179,7 +179,7 @@ class Launch:
         return any(each.batch.memory_polls for each in self._resident)
 
     def _admit(self) -> bool:
-        """Starts more blocks, as far as an H100 would have room for them."""
+        """Starts more blocks, as far as the GPU would have room for them."""
         stride, shared = self.warps_per_block * 32, self.shared_bytes + 1024
         busy = sum(np.count_nonzero(each.batch.running) for each in self._resident)
         stack = self.kernel.entry.stack_bytes * stride
@@ -222,9 +222,10 @@ def resident_blocks(kernel: Kernel, shape: LaunchShape) -> int:
     shared = round_up(SHARED_START + kernel.static_shared_bytes + shape.dynamic_shared_bytes, 128)
     # A warp takes its registers from one quarter of an SM, 8 a thread at a time.
     registers = 32 * round_up(kernel.program.image.registers.get(kernel.name) or 1, 8)
-    most_warps = min(H100.max_threads_per_sm // 32, H100.registers_per_sm // 4 // registers * 4)
-    per_sm = min(MAX_BLOCKS_PER_SM, most_warps // warps, H100.shared_bytes_per_sm // shared)
-    return H100.sm_count * per_sm // cluster * cluster
+    gpu, info = kernel.program.gpu, kernel.program.gpu.info
+    most_warps = min(info.max_threads_per_sm // 32, info.registers_per_sm // 4 // registers * 4)
+    per_sm = min(gpu.max_blocks_per_sm, most_warps // warps, info.shared_bytes_per_sm // shared)
+    return info.sm_count * per_sm // cluster * cluster
 
 
 def _coordinates(numbers: Array, sizes: Dim3) -> list[Array]:
@@ -252,24 +253,25 @@ def _checked_shape(kernel: Kernel, shape: LaunchShape) -> LaunchShape:
         raise ArgumentError(f"cannot launch `{kernel.name}`: {cause}", "Change the launch shape.")
 
     grid, block, cluster, dynamic = shape
+    gpu, info = kernel.program.gpu, kernel.program.gpu.info
     if required := declared("reqnctapercluster"):
         if tuple(cluster) not in ((1, 1, 1), required):
             refuse(f"it was compiled for clusters of {required}, not {cluster}")
         cluster = required
-    for what, sizes, limits in (("grid", grid, H100.max_grid), ("block", block, H100.max_block)):
+    for what, sizes, limits in (("grid", grid, info.max_grid), ("block", block, info.max_block)):
         if not all(0 < size <= limit for size, limit in zip(sizes, limits, strict=True)):
             refuse(f"a {what} of {sizes} is not between (1, 1, 1) and {limits}")
-    most = min(math.prod(declared("maxntid") or H100.max_block), H100.max_threads_per_block)
+    most = min(math.prod(declared("maxntid") or info.max_block), info.max_threads_per_block)
     if math.prod(block) > most:
         refuse(f"a block has {math.prod(block)} threads, and the limit is {most}")
     if declared("reqntid") not in (None, tuple(block)):
         refuse(f"it was compiled for blocks of {declared('reqntid')}, not {block}")
-    most = math.prod(declared("maxclusterrank") or (MAX_CLUSTER_SIZE,))
+    most = min(math.prod(declared("maxclusterrank") or info.max_grid), gpu.max_cluster_size)
     if min(cluster) < 1 or math.prod(cluster) > most:
         refuse(f"a cluster has {math.prod(cluster)} blocks, and may have 1 to {most}")
     if any(size % part for size, part in zip(grid, cluster, strict=True)):
         refuse(f"a grid of {grid} is not a whole number of clusters of {cluster}")
-    total, most = kernel.static_shared_bytes + dynamic, H100.max_shared_bytes_per_block
+    total, most = kernel.static_shared_bytes + dynamic, info.max_shared_bytes_per_block
     if dynamic < 0 or total > most:
         refuse(f"a block needs {total} bytes of shared memory, and the limit is {most}")
     return shape._replace(cluster=cluster)

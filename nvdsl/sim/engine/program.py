@@ -22,6 +22,7 @@ from nvdsl.sim.hardware import (
     SHARED_END,
     SHARED_START,
     WINDOWS,
+    Gpu,
 )
 from nvdsl.sim.isa.stack import reserve_dynamic_stack
 from nvdsl.sim.isa.wgmma_hazards import watch_wgmma_registers
@@ -31,6 +32,7 @@ from nvdsl.sim.ptx.parser import parse
 from nvdsl.sim.ptx.scalars import B8, PRED, Array, round_up
 from nvdsl.sim.ptx.sites import Site
 from nvdsl.sim.ptx.syntax import Function, Number, Pointer, Register, Statement, Variable
+from nvdsl.sim.targets import target_of
 
 _MAX_CONST_BYTES = 64 << 10
 _MAX_PARAM_BYTES = 32764
@@ -42,11 +44,12 @@ SYSTEM_SCRATCH = Variable("reserved memory", "shared", B8, 768, 256, line=0)
 class Program:
     """A loaded image. Its global variables keep their values from one launch to the next."""
 
-    def __init__(self, image: Image, heap: Heap) -> None:
+    def __init__(self, image: Image, heap: Heap, gpu: Gpu) -> None:
         # A copy, since the simulator forgets a program when its image is gone.
         self.image = dataclasses.replace(image)
-        self.heap = heap
+        self.heap, self.gpu = heap, gpu
         self.module = parse(image.ptx)
+        self.target = target_of(self.module, gpu)
         self.module.scope.names.setdefault("%reserved_smem_offset_1", SYSTEM_SCRATCH)
         symbols = list(self.module.scope.names.values())
         self.functions = list(dict.fromkeys(each for each in symbols if isinstance(each, Function)))

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nvdsl.device import DeviceInfo
 from nvdsl.sim.engine.flow import Reader
 from nvdsl.sim.engine.lanes import Group
-from nvdsl.sim.hardware import H100
 from nvdsl.sim.ptx.scalars import Array
 
 _UNMODELLED = re.compile(r"%(pm\d|reserved_smem_offset|current_graph_exec|aggr_smem)")
@@ -21,6 +21,10 @@ def _uniform(value: Callable[[Group], int]) -> Reader:
 
 def _per_lane(g: Group, values: Array) -> Array:
     return values if len(values) in (1, g.size) else values.take(g.ids)
+
+
+def _gpu(g: Group) -> DeviceInfo:
+    return g.batch.launch.kernel.program.gpu.info
 
 
 def _rank(g: Group) -> Array:
@@ -70,9 +74,9 @@ _REGISTERS: dict[str, Reader] = {
     "%envreg2": _uniform(lambda g: g.batch.launch.grid_workspace & 0xFFFFFFFF),
     "%laneid": lambda g: g.ids & 31,
     "%warpid": lambda g: (g.ids >> 5) % g.batch.launch.warps_per_block,
-    "%nwarpid": _uniform(lambda g: H100.max_threads_per_sm // 32),
-    "%smid": lambda g: (g.batch.first_block + g.batch.block_of[g.ids]) % H100.sm_count,
-    "%nsmid": _uniform(lambda g: H100.sm_count),
+    "%nwarpid": _uniform(lambda g: _gpu(g).max_threads_per_sm // 32),
+    "%smid": lambda g: (g.batch.first_block + g.batch.block_of[g.ids]) % _gpu(g).sm_count,
+    "%nsmid": _uniform(lambda g: _gpu(g).sm_count),
     "%gridid": _uniform(lambda g: g.batch.launch.number),
     "%cluster_ctarank": _rank,
     "%cluster_nctarank": _uniform(lambda g: g.batch.launch.cluster_size),

@@ -45,7 +45,9 @@ def try_checked_build(launch: Launch) -> None:
     if not (checked and image):
         return
     if kernel not in _checked_kernels:
-        _checked_kernels[kernel] = Program(image, launch.heap).kernel(kernel.name)
+        _checked_kernels[kernel] = Program(image, launch.heap, kernel.program.gpu).kernel(
+            kernel.name
+        )
     pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
     trial = Launch(
         _checked_kernels[kernel], launch.shape, ctypes.addressof(pointers), launch.number, None

@@ -15,7 +15,6 @@ from nvdsl.sim.engine.batch import Batch
 from nvdsl.sim.engine.decoder import Instruction, instruction
 from nvdsl.sim.engine.flow import Gate
 from nvdsl.sim.engine.lanes import Group
-from nvdsl.sim.hardware import H100
 from nvdsl.sim.isa.convergence import converge
 from nvdsl.sim.ptx.scalars import Array
 
@@ -33,7 +32,7 @@ class _RegisterFile:
         threads = max(math.prod(bound), batch.stride) * max(
             (1, *directives.get("minnctapersm", ()))
         )
-        most = H100.registers_per_sm // threads // 8 * 8
+        most = batch.launch.kernel.program.gpu.info.registers_per_sm // threads // 8 * 8
         self.batch = batch
         self.start = min(most, 256, *directives.get("maxnreg", ()))
         self.held = np.full((batch.blocks, batch.launch.warps_per_block), self.start)

@@ -9,7 +9,7 @@ from operator import attrgetter
 import numpy as np
 
 from nvdsl.errors import ArgumentError, DeviceError
-from nvdsl.sim.hardware import DEVICE_START, H100, HEAP_START, WINDOW_BYTES
+from nvdsl.sim.hardware import DEVICE_START, HEAP_START, WINDOW_BYTES
 from nvdsl.sim.ptx.scalars import Array, round_up
 
 #: The driver rounds allocations up to this, so a small overrun seldom faults on a GPU.
@@ -68,7 +68,8 @@ class Allocation(Segment):
 class Heap:
     """Addresses are never reused and lie far apart, so a stray pointer hits nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
         self.allocations: list[Allocation] = []
         self._next = HEAP_START
         self._used = 0
@@ -76,8 +77,8 @@ class Heap:
     def _reserve(self, nbytes: int) -> None:
         if nbytes < 0:
             raise ArgumentError(f"cannot allocate {nbytes} bytes")
-        if self._used + nbytes > H100.memory_bytes:
-            free = H100.memory_bytes - self._used
+        if self._used + nbytes > self.capacity:
+            free = self.capacity - self._used
             raise DeviceError(f"out of memory: {nbytes} bytes were asked for and {free} are free")
 
     def _add(self, allocation: Allocation) -> Allocation:

@@ -223,9 +223,9 @@ class _Parser:
             while self.accept(","):
                 self.count()
         elif self.accept(".target"):
-            self.identifier()
+            self.module.target.append(self.identifier())
             while self.accept(","):
-                self.identifier()
+                self.module.target.append(self.identifier())
         elif self.accept(".address_size"):
             if self.count() != 64:
                 raise self.module.error(line, "only 64-bit addresses are supported")

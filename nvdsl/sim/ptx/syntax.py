@@ -160,6 +160,8 @@ class Module:
     lines: list[str]
     scope: Scope = field(default_factory=lambda: Scope(None, []))
     files: dict[int, str] = field(default_factory=dict)
+    #: The words of its `.target` directive.
+    target: list[str] = field(default_factory=list)
 
     def place(self, line: int) -> Place:
         text = self.lines[line - 1] if 0 < line <= len(self.lines) else ""

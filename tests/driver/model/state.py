@@ -12,14 +12,15 @@ from pathlib import Path
 
 from cuda.bindings import driver as cu
 
-from nvdsl.sim import Simulator
+from nvdsl.sim import GPUS, Simulator
+from nvdsl.sim.hardware import Gpu
 
 CALLS = {}
 
 
 @dataclass
 class Settings:
-    #: Each GPU's compute capability. Whatever it says, the simulator runs the kernels.
+    #: Each GPU's compute capability. One simulator runs the kernels of all.
     gpus: tuple = (90,)
     version: int = 13000
     memory_bytes: int = 2**33
@@ -85,12 +86,25 @@ class Context:
     release_threshold: int = 0
 
 
+class _AnyTarget(Gpu):
+    """The driver's model has checked the target against the context's own GPU."""
+
+    def runs(self, target):
+        return True
+
+
+def _simulated(capabilities):
+    """The first GPU, if the simulator has one like it, and else an H100."""
+    known = {gpu.target.number: gpu for gpu in GPUS.values()}
+    return _AnyTarget(**vars(known.get(next(iter(capabilities), None), GPUS["h100"])))
+
+
 class Driver:
     def __init__(self, settings, library):
         self.settings = settings
         self.library = library
         #: One for all GPUs, so that they share an address space as real ones do.
-        self.simulator = Simulator()
+        self.simulator = Simulator(_simulated(settings.gpus))
         self.started = False
         self.instructions = 1
         self.objects, self.allocations, self.capture_modes = {}, {}, {}
