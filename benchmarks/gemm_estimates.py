@@ -13,9 +13,10 @@ from unittest import mock
 
 import nvdsl as nv
 from benchmarks.cutlass_gemm import GEMMS
-from nvdsl.ops.gemm import interface
-from nvdsl.ops.gemm.configs import CLOCK_MHZ, ranked
-from nvdsl.ops.gemm.main_loop import PingPongConfig
+from nvdsl.ops.gemm import dispatch, interface, sm90_configs
+from nvdsl.ops.gemm.dispatch import ranked
+from nvdsl.ops.gemm.sm90_configs import CLOCK_MHZ
+from nvdsl.ops.gemm.sm90_main_loop import PingPongConfig
 from tutorials import ch5_warp_specialised_gemm as chapter5
 
 #: (tokens, outputs, inputs) of the linear layers of models of about 7 and 70 billion parameters.
@@ -68,13 +69,13 @@ def layer(m, n, k, kind=None):
 
 
 def problem_of(call):
-    with mock.patch.object(interface, "_run") as run:
+    with mock.patch.object(dispatch, "_run") as run:
         call()
     return run.call_args.args[-2]
 
 
 def cycles_with(call, config) -> float:
-    with mock.patch.object(interface, "ranked", lambda problem: (config,)):
+    with mock.patch.object(dispatch, "ranked", lambda problem: (config,)):
         return estimate(call).launches[0].cycles
 
 
@@ -137,7 +138,7 @@ def agreement(shape, tried: int = _CONFIGS_TRIED) -> tuple[float, list[float]]:
     """How much slower the model's pick is than the estimate's best, and the model's errors."""
     problem = problem_of(call := layer(*shape))
     cycles = {config: cycles_with(call, config) for config in ranked(problem)[:tried]}
-    errors = [problem.cycles(config) / each - 1 for config, each in cycles.items()]
+    errors = [sm90_configs.cycles(problem, config) / each - 1 for config, each in cycles.items()]
     return cycles[ranked(problem)[0]] / min(cycles.values()) - 1, errors
 
 

@@ -3,7 +3,9 @@
 import numpy as np
 
 import nvdsl as nv
-from nvdsl.ops import fmha, gemm
+from nvdsl.ops import fmha
+from nvdsl.ops.gemm import sm90
+from nvdsl.ops.gemm.problem import Gemm, Problem, Traits
 from tutorials import ch5_warp_specialised_gemm as chapter5
 
 
@@ -37,12 +39,9 @@ def chapter_5() -> nv.CompiledKernel:
 
 
 def matmul() -> nv.CompiledKernel:
-    config, traits = gemm.configs.CONFIGS[0], gemm.sm90.Traits(True, True, False)
-    problem = gemm.configs.Problem(1, 256, 256, 512, False, 132)
-    call = gemm.interface.kernel_call(
-        *_arrays(3, (1, 256, 256), nv.bf16), None, traits, problem, config
-    )
-    return gemm.sm90.persistent_gemm.compile(*call, block=gemm.sm90.PERSISTENT_THREADS, cluster=2)
+    product = Gemm(None, *_arrays(3, (1, 256, 256), nv.bf16), None, Traits(True, True, False))
+    problem = Problem(nv.Architecture.of("sm_90a"), 132, 1, 256, 256, 512)
+    return sm90.BACKEND.launch(product, problem, sm90.BACKEND.configs[0]).compile("sm_90a")
 
 
 def attention(causal: bool = True) -> nv.CompiledKernel:

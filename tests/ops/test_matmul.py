@@ -8,8 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import nvdsl as nv
 from benchmarks import gemm_estimates
 from nvdsl import ops
-from nvdsl.ops.gemm import interface
-from nvdsl.ops.gemm.configs import CONFIGS, Problem, ranked
+from nvdsl.ops.gemm import dispatch, sm90_configs
+from nvdsl.ops.gemm.dispatch import ranked
+from nvdsl.ops.gemm.problem import Problem
+from nvdsl.ops.gemm.sm90_configs import CONFIGS
 from nvdsl.tuning.shape_classes import key_text
 from tests.driver.bindings import captured, ok
 from tests.driver.stand_in import on_stand_in
@@ -17,6 +19,7 @@ from tests.interop.producers import ByInterface, new_stream
 from tests.ops.support import exact, opcodes, poisoned, wide
 
 DEFAULT, SPLIT = CONFIGS[0], CONFIGS[11]
+H100 = nv.Architecture.of("sm_90a")
 
 
 @pytest.fixture
@@ -24,8 +27,8 @@ def force(monkeypatch):
     """Fixes the configuration, on a GPU of so few SMs that each block takes several tiles."""
 
     def choose(config):
-        monkeypatch.setattr(interface, "ranked", lambda problem: (config,))
-        monkeypatch.setattr(interface, "Problem", lambda *fields: Problem(*fields)._replace(sms=2))
+        monkeypatch.setattr(dispatch, "ranked", lambda problem: (config,))
+        monkeypatch.setattr(Problem, "of", lambda gemm, of=Problem.of: of(gemm)._replace(sms=2))
 
     return choose
 
@@ -63,7 +66,7 @@ def test_fp8_with_scales(rng, force, config):
     a, b = exact(rng, (131, 400), nv.f8e4m3), exact(rng, (144, 400), nv.f8e5m2).T
     by_row, by_column = (2.0 ** rng.integers(-2, 3, shape) for shape in ((131, 1), (1, 144)))
     scales = {"scale_a": by_row.astype(np.float32), "scale_b": by_column.astype(np.float32)}
-    fast = not Problem(1, 131, 144, 400, True, 2).fits(config)
+    fast = not sm90_configs.fits(Problem(H100, 2, 1, 131, 144, 400, 1, True), config)
     got = ops.matmul(a, b, dtype=nv.f32, fast_accumulation=fast, **scales)
     assert_array_equal(got, wide(a) @ wide(b) * by_row * by_column)
 
@@ -175,7 +178,7 @@ def test_stored_tuning_results_name_the_same_kernels():
 
 
 def test_the_default_for_large_products_has_every_step(rng, force, launched):
-    assert ranked(Problem(1, 4096, 4096, 8192, False, 132))[0] == DEFAULT
+    assert ranked(Problem(H100, 132, 1, 4096, 4096, 8192))[0] == DEFAULT
     force(DEFAULT)
     check(*exact(rng, (2, 64, 64), nv.bf16), nv.bf16)
     used = " ".join(opcodes(launched[0]))
@@ -194,8 +197,8 @@ def test_the_cost_model_agrees_with_the_estimate(shape):
 
 def test_skinny_products_reach_most_sms():
     for rows, side in itertools.product((1, 16, 128), (4096, 8192)):
-        problem = Problem(1, rows, side, 2 * side, False, 132)
-        assert problem.grid(ranked(problem)[0]) >= 96
+        problem = Problem(H100, 132, 1, rows, side, 2 * side)
+        assert sm90_configs.grid(problem, ranked(problem)[0]) >= 96
 
 
 @on_stand_in(counts_instructions=True)

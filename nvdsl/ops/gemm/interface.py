@@ -11,22 +11,16 @@ import numpy as np
 import nvdsl as nv
 from nvdsl.ops.common import arrays
 from nvdsl.ops.common.arrays import FLOAT16S, FP8
-from nvdsl.ops.common.tile_writer import WARPGROUP_M, output_map
 from nvdsl.ops.common.types import Array, ArrayT, Number, Shape
-from nvdsl.ops.gemm import sm90 as gemm
-from nvdsl.ops.gemm.configs import Problem, ranked
+from nvdsl.ops.gemm import dispatch
+from nvdsl.ops.gemm.block_scales import BlockScales
+from nvdsl.ops.gemm.block_scales import checked as checked_scales
 from nvdsl.ops.gemm.epilogue import Broadcast, Epilogue
-from nvdsl.ops.gemm.main_loop import CONSUMERS, PingPongConfig
-from nvdsl.ops.gemm.operands import TILE_K_BYTES, operand_map
+from nvdsl.ops.gemm.problem import Gemm, Traits
 
 _RESULT_TYPES = (*FLOAT16S, np.dtype(nv.f32))
-#: What a block may have, less its mbarriers.
-_SHARED_BYTES = 226 * 1024
-#: The most elements of an epilogue's operands that a thread can hold beside its accumulator.
-_OPERAND_REGISTERS = 64
-_TUNED_CONFIGS = 6
 #: Interned, because the launch fast path compares constants by identity first.
-_traits = functools.cache(gemm.Traits)
+_traits = functools.cache(Traits)
 
 
 def matmul(
@@ -37,6 +31,7 @@ def matmul(
     dtype: nv.DTypeLike | None = None,
     scale_a: Array | Number | None = None,
     scale_b: Array | Number | None = None,
+    block_scales: tuple[Array, Array] | None = None,
     epilogue: Callable[..., object] | None = None,
     operands: Sequence[Array | Number] = (),
     fast_accumulation: bool = False,
@@ -46,6 +41,8 @@ def matmul(
 
     Each sum is multiplied by `scale_a` and `scale_b`, passed through `epilogue(x, *operands)`, and
     stored as `dtype`. Scales and operands are numbers, or arrays that broadcast to the result.
+    `block_scales` has an array for `a` and one for `b`, which are shaped as those are, with one
+    scale for each block of K. Their type says how long a block is.
     `fast_accumulation` leaves the sums of fp8 to the tensor cores, which keep fewer bits.
     `tune` times the most promising tiles at the first call of each shape, and keeps the fastest.
     With no GPU it ranks them by `nv.estimate`.
@@ -56,7 +53,12 @@ def matmul(
         raise nv.ArgumentError(
             f"a is {left.dtype} and b is {right.dtype}", "Give both one type, or both an fp8 type."
         )
+    if is_fp8:
+        _require_fp8(left)
     shape, matrix_shape, k = _shapes(left.shape, right.shape)
+    blocks = None
+    if block_scales is not None:
+        blocks = checked_scales(block_scales, left, right, matrix_shape, k)
     element = None if dtype is None else arrays.element_type(dtype)
     if element is None and out is None:
         element = np.dtype(nv.bf16) if is_fp8 else left.dtype
@@ -74,9 +76,19 @@ def matmul(
         right = arrays.broadcast(right, (*batch, matrix_shape[-1], k), "b")
         view, *extras = (_with_matrix_axes(x, matrix_shape, *vectors) for x in (view, *extras))
         make_epilogue = functools.partial(_epilogue, len(scales), epilogue)
-        promotes = is_fp8 and not fast_accumulation
-        _multiply(a, left, right, view, extras, make_epilogue, promotes, tune)
+        promotes = is_fp8 and (blocks is not None or not fast_accumulation)
+        run = functools.partial(_dispatch, a, make_epilogue, promotes, tune)
+        _multiply(a, left, right, view, blocks if k else None, extras, run)
     return nv.same_kind(result, a) if out is None else out
+
+
+def _require_fp8(operand: nv.ArrayView) -> None:
+    arch = nv.Architecture.of(operand.device_info.compute_capability)
+    if not arch.has("fp8"):
+        raise nv.ArgumentError(
+            f"a is {operand.dtype}, and the tensor cores of {arch} have no fp8",
+            "Convert both operands to bf16, which holds every fp8 number, or use sm_89 or later.",
+        )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -136,20 +148,18 @@ def _batched(like: Array, x: Any) -> Any:
 
 
 def _as_one_matrix(x: Any) -> Any:
-    """Batches as further rows; None if no stride does that."""
-    if not isinstance(x, nv.ArrayView):
-        return x
-    rows = arrays.flattened(x, 1)
-    return rows and rows.as_strided((1, *rows.shape), (0, *rows.strides))
+    """Batches as further rows."""
+    rows = isinstance(x, nv.ArrayView) and arrays.flattened(x, 1)
+    return rows.as_strided((1, *rows.shape), (0, *rows.strides)) if rows else x
 
 
-def _for_tma(like: Array, operand: nv.ArrayView) -> tuple[nv.ArrayView, bool]:
-    """An operand as TMA loads it, and whether it is K-major."""
+def _aligned(like: Array, operand: nv.ArrayView) -> tuple[nv.ArrayView, bool]:
+    """An operand in rows that start on 16 bytes, as TMA and cp.async need; and if it is K-major."""
     if operand.strides[0] == 0:
         operand = operand.as_strided((1, *operand.shape[1:]), operand.strides)
     if operand.shape[2] == 0 or arrays.tma_can_load(operand):
         return operand, True
-    # wgmma transposes only 16-bit types.
+    # wgmma and ldmatrix transpose only 16-bit types.
     if operand.dtype in FLOAT16S and abs(operand.strides[1]) < abs(operand.strides[2]):
         flipped = arrays.transposed(operand)
         return flipped if arrays.tma_can_load(flipped) else arrays.packed(like, flipped), False
@@ -161,111 +171,39 @@ def _multiply(
     a: nv.ArrayView,
     b: nv.ArrayView,
     out: nv.ArrayView,
+    blocks: BlockScales | None,
     extras: list[Any],
-    make_epilogue: Callable[[list[Any]], Epilogue | None],
-    promotes: bool,
-    tune: bool,
+    run: Callable[..., None],
 ) -> None:
     """`a` is (..., M, K), `b` is (..., N, K), and all have the same batch dimensions."""
-    inputs = [x for x in (a, b, *extras) if isinstance(x, nv.ArrayView)]
+    of_a, of_b = (blocks.a, blocks.b) if blocks else (None, None)
+    inputs = [x for x in (a, b, of_a, of_b, *extras) if isinstance(x, nv.ArrayView)]
     target = arrays.flattened(out, 2)
     if target is None or any(map(out.overlaps, inputs)):
         target = arrays.scratch(like, out.shape, out.dtype)
-        _multiply(like, a, b, target, extras, make_epilogue, promotes, tune)
+        _multiply(like, a, b, target, blocks, extras, run)
         arrays.copy(out, target)
         return
-    a, b, *extras = (_batched(like, x) for x in (a, b, *extras))
-    if target.shape[0] > 1 and b.strides[0] == 0:
+    a, b, of_a, of_b, *extras = (_batched(like, x) for x in (a, b, of_a, of_b, *extras))
+    if target.shape[0] > 1 and not any(x.strides[0] for x in (b, of_b) if x):
         # One matrix for all batches, as in a linear layer: a tile may then span several.
-        stacked = list(map(_as_one_matrix, (a, target, *extras)))
-        if None not in stacked:
-            a, target, *extras = stacked
-
-    (a, a_k_major), (b, b_k_major) = _for_tma(like, a), _for_tma(like, b)
-    k_bytes = a.shape[2 if a_k_major else 1] * a.dtype.itemsize
-    batches, m, n = target.shape
-    epilogue = make_epilogue(extras)
-    fused = (epilogue.function is not None, epilogue.reads) if epilogue else ()
-    problem = Problem(batches, m, n, k_bytes, promotes, a.device_info.sm_count, *fused)
-    traits = _traits(a_k_major, b_k_major, promotes)
-    operands = a, b, target, epilogue, traits, problem
-    if tune:
-        _tuned(ranked(problem)[:_TUNED_CONFIGS])(like, *operands)
-    else:
-        _run(like, *operands, ranked(problem)[0])
+        with_rows = a, target, of_a, *extras
+        if all(arrays.flattened(x, 1) for x in with_rows if isinstance(x, nv.ArrayView)):
+            a, target, of_a, *extras = map(_as_one_matrix, with_rows)
+    run(a, b, target, blocks and BlockScales(of_a, of_b, blocks.scaling), extras)
 
 
-def _run(
+def _dispatch(
     like: Array,
+    make_epilogue: Callable[[list[Any]], Epilogue | None],
+    promotes: bool,
+    tune: bool,
     a: nv.ArrayView,
     b: nv.ArrayView,
     out: nv.ArrayView,
-    epilogue: Epilogue | None,
-    traits: gemm.Traits,
-    problem: Problem,
-    config: gemm.Config,
+    blocks: BlockScales | None,
+    extras: list[Any],
 ) -> None:
-    is_direct = not config.persistent or arrays.tma_can_store(out)
-    target = out if is_direct else arrays.padded(like, out.shape, out.dtype)
-    _launcher(problem, config)(*kernel_call(a, b, target, epilogue, traits, problem, config))
-    if not is_direct:
-        arrays.copy(out, target.as_strided(out.shape, target.strides))
-
-
-@functools.lru_cache(maxsize=1024)
-def _tuned(configs: tuple[gemm.Config, ...]) -> nv.Autotuned:
-    # A few rows more can cost a whole wave of tiles, so sizes count exactly.
-    return nv.autotune(config=configs, key=_tuning_class)(_run)
-
-
-def _tuning_class(
-    like: Array,
-    a: nv.ArrayView,
-    b: nv.ArrayView,
-    out: nv.ArrayView,
-    epilogue: Epilogue | None,
-    traits: gemm.Traits,
-    problem: Problem,
-) -> Any:
-    return a, b, out, epilogue is not None and epilogue.function, traits
-
-
-def kernel_call(
-    a: nv.ArrayView,
-    b: nv.ArrayView,
-    out: nv.ArrayView,
-    epilogue: Epilogue | None,
-    traits: gemm.Traits,
-    problem: Problem,
-    config: gemm.Config,
-) -> tuple[Any, ...]:
-    """The arguments of the configuration's kernel."""
-    if swap_ab := problem.swaps_ab(config):
-        a, b, traits = b, a, _traits(traits.b_k_major, traits.a_k_major, traits.promotes)
-    sharers = config.cluster if config.persistent else 1
-    maps = (
-        operand_map(a, config.tile_m, traits.a_k_major, 1),
-        operand_map(b, config.tile_n, traits.b_k_major, sharers),
-    )
-    if not config.persistent:
-        return *maps, out, epilogue, config, traits, swap_ab
-    subtile = _subtile(config, out.dtype.itemsize, problem.epilogue_reads)
-    return *maps, output_map(out, subtile), epilogue, config, traits
-
-
-def _subtile(config: gemm.Config, itemsize: int, reads: int) -> int:
-    """The columns of an epilogue subtile: as many as shared memory and the registers allow."""
-    left = _SHARED_BYTES - config.stages * (config.tile_m + config.tile_n) * TILE_K_BYTES
-    fitting = min(
-        left // (CONSUMERS * WARPGROUP_M * itemsize), 8 * _OPERAND_REGISTERS // max(reads, 1)
-    )
-    span = 128 // itemsize
-    return max((c for c in range(span, fitting + 1, span) if config.tile_n % c == 0), default=span)
-
-
-@functools.lru_cache(maxsize=4096)
-def _launcher(problem: Problem, config: gemm.Config) -> Callable[..., None]:
-    kernel = gemm.persistent_gemm if config.persistent else gemm.split_k_gemm
-    kernel = gemm.ping_pong_gemm if isinstance(config, PingPongConfig) else kernel
-    threads = gemm.PERSISTENT_THREADS if config.persistent else gemm.SPLIT_K_THREADS
-    return kernel.configure(grid=problem.grid(config), block=threads, cluster=config.cluster)
+    (a, a_k_major), (b, b_k_major) = _aligned(like, a), _aligned(like, b)
+    traits = _traits(a_k_major, b_k_major, promotes)
+    dispatch.run(Gemm(like, a, b, out, make_epilogue(extras), traits, blocks), tune)

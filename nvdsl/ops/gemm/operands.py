@@ -9,37 +9,52 @@ from nvdsl.ops.common.types import Index
 
 T = TypeVar("T")
 
-#: A K tile is one row of the 128-byte swizzle.
+#: The usual K tile is one row of the 128-byte swizzle.
 TILE_K_BYTES = 128
 
 
-def _as_stored(mn: T, k: T, k_major: bool) -> tuple[T, T]:
+def as_stored(mn: T, k: T, k_major: bool) -> tuple[T, T]:
     return (mn, k) if k_major else (k, mn)
 
 
-def operand_map(operand: nv.ArrayView, tile_mn: int, k_major: bool, sharers: int) -> nv.TensorMap:
+def operand_map(
+    operand: nv.ArrayView,
+    tile_mn: int,
+    k_major: bool,
+    sharers: int = 1,
+    tile_k_bytes: int = TILE_K_BYTES,
+) -> nv.TensorMap:
     """The map for an `Operand`. Each of the blocks that share a tile loads a slice of it."""
     itemsize = operand.dtype.itemsize
-    rows, columns = _as_stored(tile_mn, TILE_K_BYTES // itemsize, k_major)
+    rows, columns = as_stored(tile_mn, tile_k_bytes // itemsize, k_major)
     return nv.TensorMap(operand, (1, rows // sharers, columns), min(columns * itemsize, 128))
+
+
+@nv.func
+def prefetch(*tensor_maps: nv.TensorMap) -> None:
+    if nv.thread_idx.x == 0:
+        for tensor_map in tensor_maps:
+            tensor_map.prefetch()
 
 
 class Operand:
     """A as (M, K), or B as (N, K), whichever way it is stored."""
 
-    def __init__(self, source: nv.TensorMap, tile_mn: int, k_major: bool) -> None:
+    def __init__(
+        self, source: nv.TensorMap, tile_mn: int, k_major: bool, tile_k_bytes: int = TILE_K_BYTES
+    ) -> None:
         self._source, self._k_major = source, k_major
-        self.tile_k = TILE_K_BYTES // source.dtype.itemsize
+        self.tile_k = tile_k_bytes // source.dtype.itemsize
         _, rows, columns = source.shape
         self.mn, self.k = (rows, columns) if k_major else (columns, rows)
-        self.tile = nv.Tile(_as_stored(tile_mn, self.tile_k, k_major), source.dtype, source.swizzle)
+        self.tile = nv.Tile(as_stored(tile_mn, self.tile_k, k_major), source.dtype, source.swizzle)
 
     def load(
         self, tile: nv.Tensor, full: nv.MBarrier, batch: Index, mn: Index, k_tile: Index
     ) -> None:
         """If the map's box is a slice of the tile, each block multicasts one to the cluster."""
         batch = nv.minimum(batch, self._source.shape[0] - 1)
-        row, column = _as_stored(mn, k_tile * self.tile_k, self._k_major)
+        row, column = as_stored(mn, k_tile * self.tile_k, self._k_major)
         rows = self._source.box[1]
         if rows == tile.shape[0]:
             self._source.load(tile, (batch, row, column), full)

@@ -9,30 +9,27 @@ from __future__ import annotations
 import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
 from nvdsl.ops.common.ping_pong import PingPongBarriers
-from nvdsl.ops.common.tile_writer import WARPGROUP, WARPGROUP_M, TileWriter
-from nvdsl.ops.gemm import split_k
+from nvdsl.ops.common.tile_writer import WARPGROUP, WARPGROUP_M, TileWriter, output_map
+from nvdsl.ops.gemm import sm90_configs, split_k
+from nvdsl.ops.gemm.backend import Backend, Launch
 from nvdsl.ops.gemm.epilogue import Epilogue
-from nvdsl.ops.gemm.main_loop import (
+from nvdsl.ops.gemm.operands import TILE_K_BYTES, operand_map, prefetch
+from nvdsl.ops.gemm.problem import Gemm, Problem, Traits
+from nvdsl.ops.gemm.sm90_main_loop import (
     CONSUMERS,
     Config,
     CooperativeConfig,
     MainLoop,
     PingPongConfig,
-    Traits,
 )
 from nvdsl.ops.gemm.tile_scheduler import PersistentTileScheduler, split_k_tile
 
-__all__ = ["Config", "Traits"]
-
-PERSISTENT_THREADS = (1 + CONSUMERS) * WARPGROUP
-SPLIT_K_THREADS = CONSUMERS * WARPGROUP + 32
-
-
-@nv.func
-def _prefetch(*tensor_maps: nv.TensorMap) -> None:
-    if nv.thread_idx.x == 0:
-        for tensor_map in tensor_maps:
-            tensor_map.prefetch()
+_PERSISTENT_THREADS = (1 + CONSUMERS) * WARPGROUP
+_SPLIT_K_THREADS = CONSUMERS * WARPGROUP + 32
+#: What a block may have, less its mbarriers.
+_SHARED_BYTES = 226 * 1024
+#: The most elements of an epilogue's operands that a thread can hold beside its accumulator.
+_OPERAND_REGISTERS = 64
 
 
 @nv.func
@@ -58,7 +55,7 @@ def persistent_gemm(
     traits: nv.Const[Traits],
 ) -> None:
     """Each block takes tile after tile, and each consumer half the rows of every one."""
-    _prefetch(a, b, out)
+    prefetch(a, b, out)
     loop, writer = MainLoop(a, b, config, traits), TileWriter(out, CONSUMERS)
     tiles = PersistentTileScheduler(out.shape, config.tile_m, config.tile_n)
     follow_previous_kernel()
@@ -103,7 +100,7 @@ def ping_pong_gemm(
     traits: nv.Const[Traits],
 ) -> None:
     """The consumers take a block's tiles in turn, so one's epilogue overlaps the other's wgmmas."""
-    _prefetch(a, b, out)
+    prefetch(a, b, out)
     loop, writer = MainLoop(a, b, config, traits), TileWriter(out, CONSUMERS)
     tiles = PersistentTileScheduler(out.shape, config.tile_m, config.tile_n)
     follow_previous_kernel()
@@ -153,7 +150,7 @@ def split_k_gemm(
     Only a tile's N can be small. So for a small M the host swaps A and B, and the kernel computes
     the result's transpose.
     """
-    _prefetch(a, b)
+    prefetch(a, b)
     loop = MainLoop(a, b, config, traits)
     shape = (config.tile_n, config.tile_m) if swap_ab else (config.tile_m, config.tile_n)
     partial = split_k.partial_tile(*shape)
@@ -168,3 +165,41 @@ def split_k_gemm(
         loop.load(nv.i32(batch), m, n, nv.i32(k_slice) * k_tiles, k_tiles)
     offset = (batch, n, m) if swap_ab else (batch, m, n)
     split_k.reduce_and_store(partial, out, epilogue, offset, k_slice)
+
+
+def _launch(gemm: Gemm, problem: Problem, config: Config) -> Launch:
+    a, b, traits = gemm.a, gemm.b, gemm.traits
+    if swap_ab := sm90_configs.swaps_ab(problem, config):
+        a, b, traits = b, a, Traits(traits.b_k_major, traits.a_k_major, traits.promotes)
+    sharers = config.cluster if config.persistent else 1
+    maps = (
+        operand_map(a, config.tile_m, traits.a_k_major),
+        operand_map(b, config.tile_n, traits.b_k_major, sharers),
+    )
+    grid, common = sm90_configs.grid(problem, config), (gemm.epilogue, config, traits)
+    if not config.persistent:
+        arguments = *maps, gemm.out, *common, swap_ab
+        return Launch(split_k_gemm, arguments, grid, _SPLIT_K_THREADS, config.cluster)
+    kernel = ping_pong_gemm if isinstance(config, PingPongConfig) else persistent_gemm
+    out = output_map(gemm.out, _subtile(config, gemm.out.dtype.itemsize, problem.epilogue_reads))
+    return Launch(kernel, (*maps, out, *common), grid, _PERSISTENT_THREADS, config.cluster)
+
+
+def _subtile(config: Config, itemsize: int, reads: int) -> int:
+    """The columns of an epilogue subtile: as many as shared memory and the registers allow."""
+    left = _SHARED_BYTES - config.stages * (config.tile_m + config.tile_n) * TILE_K_BYTES
+    fitting = min(
+        left // (CONSUMERS * WARPGROUP_M * itemsize), 8 * _OPERAND_REGISTERS // max(reads, 1)
+    )
+    span = 128 // itemsize
+    return max((c for c in range(span, fitting + 1, span) if config.tile_n % c == 0), default=span)
+
+
+BACKEND = Backend(
+    features=("wgmma",),
+    configs=sm90_configs.CONFIGS,
+    fits=sm90_configs.fits,
+    cost=sm90_configs.cost,
+    launch=_launch,
+    stores_by_tma=lambda config: config.persistent,
+)

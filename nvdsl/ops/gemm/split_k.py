@@ -1,16 +1,23 @@
-"""The epilogue of split-K: a cluster's blocks add up their partial tiles.
+"""The epilogue of split-K, which adds up the slices' partial sums.
 
-They read one another's shared memory in a fixed order, so it takes no workspace, and the result is
-the same from run to run.
+A cluster's blocks read one another's shared memory. Other blocks leave theirs in a workspace, for a
+second kernel. Both add in a fixed order, so the result is the same from run to run.
 """
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
+
 import nvdsl as nv
-from nvdsl.ops.common.types import Index
+from nvdsl.ops.common import arrays
+from nvdsl.ops.common.dependent_launch import follow_previous_kernel
+from nvdsl.ops.common.types import Array, Index, Shape
 from nvdsl.ops.gemm.epilogue import Epilogue
 
 _VECTOR = 4
+_REDUCING_THREADS = 128
 
 
 def partial_tile(rows: int, columns: int) -> nv.Tensor:
@@ -41,6 +48,36 @@ def reduce_and_store(
     if blocks > 1:
         # A block must outlive the others' reads of its partial tile.
         nv.sync_cluster(relaxed=True)
+
+
+def workspace(like: Array, shape: Shape, slices: int) -> nv.ArrayView:
+    """For a result of (batches, M, N). Its rows are whole vectors."""
+    return arrays.padded(like, (shape[0] * slices, *shape[1:]), np.dtype(nv.f32))
+
+
+def reduce_workspace(partials: nv.ArrayView, out: nv.ArrayView, epilogue: Epilogue | None) -> None:
+    vectors = math.prod(out.shape[:2]) * partials.shape[2] // _VECTOR
+    launch = reduce_slices[nv.ceil_div(vectors, _REDUCING_THREADS), _REDUCING_THREADS]
+    launch(partials, out, epilogue, partials.shape[0] // out.shape[0])
+
+
+@nv.kernel
+def reduce_slices(
+    partials: nv.Tensor, out: nv.Tensor, epilogue: Epilogue | None, slices: nv.i32
+) -> None:
+    """A thread takes one vector of the result. A workspace is small, so 32 bits count them."""
+    index = nv.u32(nv.block_idx.x * _REDUCING_THREADS + nv.thread_idx.x)
+    index, vector = divmod(index, nv.u32(partials.shape[2] // _VECTOR))
+    batch, row = divmod(index, nv.u32(out.shape[1]))
+    column = nv.i64(vector) * _VECTOR
+    follow_previous_kernel()
+    if batch < out.shape[0]:
+        total = nv.vector([0] * _VECTOR, nv.f32)
+        for k_slice in nv.unroll(range(slices), 8):
+            total += partials[
+                nv.u32(batch * slices + k_slice), row, column : column + _VECTOR
+            ].load()
+        _store_vector(total, out, epilogue, batch, row, column)
 
 
 @nv.func

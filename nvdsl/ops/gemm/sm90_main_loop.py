@@ -9,6 +9,7 @@ import nvdsl as nv
 from nvdsl.ops.common.tile_writer import WARPGROUP_M
 from nvdsl.ops.common.types import Index
 from nvdsl.ops.gemm.operands import Operand
+from nvdsl.ops.gemm.problem import Traits
 
 CONSUMERS = 2
 
@@ -41,15 +42,6 @@ class PingPongConfig(NamedTuple):
 
 
 Config = CooperativeConfig | PingPongConfig
-
-
-class Traits(NamedTuple):
-    """How the operands are stored, and how their products are summed."""
-
-    a_k_major: bool
-    b_k_major: bool
-    #: Tensor cores sum fp8 with fewer bits than f32 has. Promotion adds each K tile's sum in f32.
-    promotes: bool
 
 
 class MainLoop:
