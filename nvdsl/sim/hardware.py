@@ -98,8 +98,10 @@ MAX_STACK_BYTES = 512 << 10
 SHARED_START = 1024
 #: A matrix descriptor has 18 bits for a shared address.
 SHARED_END = 1 << 18
-#: Above this bit, a shared::cluster address has its block's rank plus one; 0 is the thread's own.
+#: From this bit up, every shared address has its block's rank in the cluster. Compilers count on
+#: it: they reach the first block of a pair by clearing this bit.
 RANK_SHIFT = 24
+OFFSET_MASK = (1 << RANK_SHIFT) - 1
 PARAM_START = 0x200
 CONST_START = 0x100
 

@@ -18,6 +18,7 @@ from nvdsl.sim.checks.causality import Graph
 from nvdsl.sim.checks.ordering import Timeline
 from nvdsl.sim.checks.shadow import Shadow
 from nvdsl.sim.engine.batch import Batch
+from nvdsl.sim.engine.pending_blocks import PendingBlocks
 from nvdsl.sim.engine.program import Kernel
 from nvdsl.sim.engine.scheduler import Outcome, Scheduler
 from nvdsl.sim.engine.schedules import Schedule
@@ -82,8 +83,11 @@ class Launch:
         self._shadows: dict[Segment, Shadow] = {}
         self._started = 0
         self._wave = max(resident_blocks(kernel, shape), self.cluster_size)
-        #: Batches that have yet to start, of the wave of blocks that fit on the GPU together.
-        self._unstarted: list[range] = []
+        # The blocks of a cooperative launch all start at once, so none can be cancelled.
+        cancellable = "try_cancel" in kernel.features and not kernel.attributes.cooperative
+        self._pending = PendingBlocks(
+            self.blocks, self.cluster_size, self._wave, self.schedule, cancellable
+        )
         self._resident: list[Scheduler] = []
         self._progress: tqdm[NoReturn] | None = None
 
@@ -185,17 +189,21 @@ class Launch:
         stack = self.kernel.entry.stack_bytes * stride
         wanted = min(_BATCH_LANES // stride, _BATCH_BYTES // (shared + stack // 8))
         size = max(wanted // self.cluster_size, 1) * self.cluster_size
-        if not self._unstarted and self._started < self.blocks:
-            blocks = range(self._started, min(self._started + self._wave, self.blocks))
-            self._unstarted = self.schedule.batches(blocks, size)
         room = (self._wave - int(busy)) // self.cluster_size * self.cluster_size
-        if not self._unstarted or room <= 0:
+        if not (blocks := self._pending.start(size, room)):
             return False
-        blocks = self._unstarted.pop()
-        self._unstarted += [blocks[room:]] * (len(blocks) > room)
-        self._resident.append(Scheduler(Batch(self, blocks.start, len(blocks[:room]))))
-        self._started += len(blocks[:room])
+        self._resident.append(Scheduler(Batch(self, blocks.start, len(blocks))))
+        self._started += len(blocks)
         return True
+
+    def cancel_cluster(self, thief: Batch) -> Dim3 | None:
+        """The first block of a cluster that now will never start, if there is one."""
+        if (first := self._pending.cancel()) is None:
+            return None
+        # The batch that takes the work also gets the steps for it.
+        self.step_limit += config.sim_step_limit() * self.cluster_size // thief.blocks
+        self.show_progress(self.cluster_size)
+        return self.block_at(first)
 
     def report_deadlock(self) -> None:
         """No thread can run. Raises, unless a lenient run can report some wait and pass it."""
@@ -207,7 +215,7 @@ class Launch:
                 by_place.setdefault(report.place, report)
         error, *others = by_place.values()
         error.related += [(other.cause, other.place) for other in others[:8] if other.place]
-        if self._started < self.blocks and self.polls_memory:
+        if self._pending and self.polls_memory:
             error.remedy += (
                 f" Only {self._started} of the {self.blocks} blocks have started:"
                 " the others wait for room on the GPU."

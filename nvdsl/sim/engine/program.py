@@ -19,6 +19,7 @@ from nvdsl.sim.hardware import (
     FUNCTIONS_START,
     MAX_STACK_BYTES,
     PARAM_START,
+    RANK_SHIFT,
     SHARED_END,
     SHARED_START,
     WINDOWS,
@@ -190,7 +191,14 @@ class Kernel:
             # Placed once all of the kernel's shared variables are known.
             self.shared[symbol] = 0
             placed = cache(lambda: np.array([self.shared[symbol]]))
-            return lambda g: placed()
+
+            def in_own_block(g: Group) -> Array:
+                memory = g.batch.memory
+                if not memory.in_cluster:
+                    return placed()
+                return np.asarray(placed() | memory.ranks.take(g.ids) << RANK_SHIFT)
+
+            return in_own_block
         parameter = self.parameters.get(symbol) if isinstance(symbol, Variable) else None
         address = np.array([parameter or self.program.address_of(symbol)])
         return lambda g: address

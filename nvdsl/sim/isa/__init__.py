@@ -13,6 +13,7 @@ from nvdsl.sim.isa import (  # noqa: F401
     fence,
     floating,
     integer,
+    launch_control,
     lifetimes,
     mbarrier,
     mma,

@@ -10,7 +10,7 @@ from nvdsl.errors import KernelError
 from nvdsl.sim.checks.ordering import GPU, SCOPES, WEAK, Access
 from nvdsl.sim.engine.decoder import Instruction, Unsupported, instruction
 from nvdsl.sim.engine.lanes import Group
-from nvdsl.sim.hardware import RANK_SHIFT, WINDOW_BYTES, WINDOWS
+from nvdsl.sim.hardware import OFFSET_MASK, RANK_SHIFT, WINDOW_BYTES, WINDOWS
 from nvdsl.sim.ptx.scalars import B64, PRED, U32, Array, Scalar, columns, join, split
 from nvdsl.sim.ptx.syntax import Number, Variable
 
@@ -25,7 +25,6 @@ CACHE_HINTS = (
     *("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "L2::64B", "L2::128B", "L2::256B"),
     *(f"L{level}::{priority}" for level in (1, 2) for priority in _EVICTION),
 )
-_OFFSET_MASK = (1 << RANK_SHIFT) - 1
 
 
 def state_space(ins: Instruction) -> str:
@@ -164,28 +163,25 @@ def _is_in_space(ins: Instruction) -> None:
             # Kernel parameters lie within the global window.
             write(g, ~np.isin(window, [numbers[each] for each in ("shared", "local", "const")]))
         elif space == "shared":
-            write(g, (window == numbers[space]) & (_rank_of(g, read(g)) == _own_rank(g)))
+            write(
+                g, (window == numbers[space]) & (_rank_of(read(g)) == g.batch.memory.ranks[g.ids])
+            )
         else:
             write(g, window == numbers.get(space.partition("::")[0]))
 
     ins.do(run)
 
 
-def _own_rank(g: Group) -> Array:
-    return np.asarray(g.batch.clocks.rank[g.ids >> 5])
-
-
-def _rank_of(g: Group, addresses: Array) -> Array:
-    rank = (addresses >> RANK_SHIFT & 0xFF).astype(np.int64)
-    return np.where(rank > 0, rank - 1, _own_rank(g))
+def _rank_of(addresses: Array) -> Array:
+    return (addresses >> RANK_SHIFT & 0xFF).astype(np.uint32)
 
 
 @instruction("mapa")
 def _map_to_block(ins: Instruction) -> None:
     ins.ignore("shared::cluster")
     type_ = ins.type("u32", "u64")
-    keep = ~type_.dtype.type(0xFFFFFFFF ^ _OFFSET_MASK)
-    ins.compute(lambda a, rank: a & keep | rank + 1 << RANK_SHIFT, type_, type_, U32)
+    keep = ~type_.dtype.type(0xFFFFFFFF ^ OFFSET_MASK)
+    ins.compute(lambda a, rank: a & keep | rank << RANK_SHIFT, type_, type_, U32)
 
 
 @instruction("getctarank")
@@ -193,7 +189,7 @@ def _block_of_address(ins: Instruction) -> None:
     ins.ignore("shared::cluster")
     ins.expect(2)
     write, read = ins.write(0, U32), ins.read(1, ins.type("u32", "u64"))
-    ins.do(lambda g: write(g, _rank_of(g, read(g)).astype(np.uint32)))
+    ins.do(lambda g: write(g, _rank_of(read(g))))
 
 
 @instruction("prefetch", "prefetchu", "applypriority", "discard")

@@ -12,7 +12,7 @@ from nvdsl.sim.engine.batch import Batch
 from nvdsl.sim.engine.decoder import Instruction, Unsupported, instruction
 from nvdsl.sim.engine.flow import Reader
 from nvdsl.sim.engine.lanes import Group
-from nvdsl.sim.hardware import RANK_SHIFT
+from nvdsl.sim.hardware import OFFSET_MASK, RANK_SHIFT
 from nvdsl.sim.isa.access import CACHE_HINTS, expect_with_policy, state_space
 from nvdsl.sim.isa.async_copy import CommitGroups
 from nvdsl.sim.isa.atomic import REDUCTIONS, reduced_type, reduction
@@ -21,6 +21,8 @@ from nvdsl.sim.ptx.scalars import B16, U32, Array, Scalar, join, split
 
 CHUNK = 16
 COMPLETE_TX = "mbarrier::complete_tx::bytes"
+#: The two blocks of a pair have ranks that differ in their last bit.
+_PEER_BIT = 1 << RANK_SHIFT
 
 
 class BulkGroups(CommitGroups):
@@ -87,9 +89,14 @@ def read_for_store(
 
 
 class MbarrierCopies:
-    """Copies into shared memory that complete on mbarriers, one for each block that they reach."""
+    """Copies into shared memory that complete on mbarriers, one for each block that they reach.
 
-    def __init__(self, g: Group, barriers: Array, masks: Array | None, space: str) -> None:
+    With `.cta_group::2`, which is `paired`, the mbarrier may be in the other block of the pair.
+    """
+
+    def __init__(
+        self, g: Group, barriers: Array, masks: Array | None, space: str, paired: bool = False
+    ) -> None:
         self.batch = batch = g.batch
         #: For each copy, the position in the group of the lane that issued it.
         self.issuers = np.arange(g.size)
@@ -102,9 +109,14 @@ class MbarrierCopies:
                 raise batch.error("illegal", cause, remedy, g.ids[stray.argmax()])
             self.issuers, self.ranks = np.nonzero(masks[:, None] >> np.arange(size) & 1)
         self.ids = g.ids[self.issuers]
-        self.unit = batch.unit(Mbarriers)
+        self.unit, self.paired = batch.unit(Mbarriers), paired
         if len(self.ids):
-            offsets = self.unit.offsets(space, self.spread(g.spread(barriers)), self.ids)
+            given = g.spread(barriers)
+            self.addresses = self.spread(given)
+            if paired:
+                # A multicast signals, in each pair, the block of the given mbarrier's parity.
+                self.addresses = self.addresses & ~_PEER_BIT | given[self.issuers] & _PEER_BIT
+            offsets = self.unit.offsets(space, self.addresses, self.ids)
             self.barriers, self.index = self.unit.find(offsets, self.ids)
             self.agents = self.unit.agents(self.barriers)[self.index]
 
@@ -112,9 +124,23 @@ class MbarrierCopies:
         """Maps each issuer's shared address into each block that its multicast reaches."""
         if self.ranks is None:
             return addresses
-        return np.asarray(
-            addresses[self.issuers] & (1 << RANK_SHIFT) - 1 | self.ranks + 1 << RANK_SHIFT
-        )
+        return np.asarray(addresses[self.issuers] & OFFSET_MASK | self.ranks << RANK_SHIFT)
+
+    def check_targets(self, targets: Array) -> None:
+        """Each copy's mbarrier must be in the block that it writes to, or in that pair."""
+        batch, ranks = self.batch, targets >> RANK_SHIFT
+        theirs = self.addresses >> RANK_SHIFT
+        if (apart := (ranks ^ theirs) > self.paired).any():
+            at = apart.argmax()
+            cause = (
+                f"the copy writes to the block of rank {ranks[at]}, but its mbarrier is in that of"
+                f" rank {theirs[at]}"
+            )
+            remedy = "Use that block's mbarrier. With `.cta_group::2` it may be its peer's."
+            raise batch.error("illegal", cause, remedy, self.ids[at])
+        if len(at := np.flatnonzero(ranks != theirs)):
+            blocks = batch.block_of[self.ids[at]] - batch.memory.ranks[self.ids[at]] + ranks[at]
+            self.unit.note_copies(blocks, [self.barriers[each] for each in self.index[at]])
 
     def complete(self, nbytes: Array | int) -> None:
         self.unit.complete_tx(self.barriers, self.index, nbytes)
@@ -126,12 +152,12 @@ def mbarrier_copies(
     """Decodes the mbarrier operand, and the multicast mask that may follow it."""
     ins.kernel.features.add("mbarrier")
     ins.choice(COMPLETE_TX)
-    ins.ignore("cta_group::1")
+    paired = ins.option("cta_group::1", "cta_group::2") == "cta_group::2"
     multicasts = ins.flag("multicast::cluster")
     expect_with_policy(ins, barrier + 1 + multicasts)
     address = ins.address(barrier, space)
     mask = ins.read(barrier + 1, B16) if multicasts else None
-    return lambda g: MbarrierCopies(g, address(g), mask(g) if mask else None, space)
+    return lambda g: MbarrierCopies(g, address(g), mask(g) if mask else None, space, paired)
 
 
 def in_bulk_group(ins: Instruction, run: Callable[[Group], None]) -> None:

@@ -164,6 +164,7 @@ def _tensor_copy(ins: Instruction) -> None:
             targets = box.tile(starts[at])
             bulk.write(batch, "shared::cluster", targets, values, ids, agents, marks=marks)
         if len(sizes):
+            plan.check_targets(starts)
             plan.complete(sizes)
 
     def store(g: Group) -> None:

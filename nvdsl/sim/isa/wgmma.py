@@ -18,6 +18,7 @@ from nvdsl.sim.isa.bulk import CHUNK
 from nvdsl.sim.isa.convergence import converge_warpgroup
 from nvdsl.sim.isa.tma import swizzle
 from nvdsl.sim.isa.wgmma_hazards import InFlight
+from nvdsl.sim.memory.state_spaces import SHARED_OFFSET
 from nvdsl.sim.ptx.scalars import B32, B64, PRED, SCALARS, Array
 from nvdsl.sim.ptx.syntax import Vector
 
@@ -76,7 +77,7 @@ def _shared_operand(
     else:
         ids, agents = warps.repeat(lines * chunks // 4, axis=1)
     access = Access(agents=agents, async_proxy=True, by_warpgroup=not is_a)
-    values, marks = batch.memory.fetch("shared", addresses.ravel(), CHUNK, ids, access)
+    values, marks = batch.memory.fetch(SHARED_OFFSET, addresses.ravel(), CHUNK, ids, access)
     if marks is not None:
         if transposed:
             marks = marks.reshape(len(table), lines, rows, 2).swapaxes(1, 2)

@@ -15,7 +15,7 @@ from nvdsl.sim.checks.races import ORDINARY, RaceCheck
 from nvdsl.sim.checks.shadow import Shadow
 from nvdsl.sim.checks.undefined import place
 from nvdsl.sim.engine.lanes import LOCAL_START, Frame
-from nvdsl.sim.hardware import RANK_SHIFT, SHARED_START, WINDOW_BYTES, WINDOWS
+from nvdsl.sim.hardware import OFFSET_MASK, RANK_SHIFT, SHARED_START, WINDOW_BYTES, WINDOWS
 from nvdsl.sim.memory.heap import Allocation, Segment
 from nvdsl.sim.memory.layout import Layout, Range
 from nvdsl.sim.ptx.scalars import UNITS, Array, round_up
@@ -23,6 +23,9 @@ from nvdsl.sim.ptx.scalars import UNITS, Array, round_up
 if TYPE_CHECKING:
     from nvdsl.sim.engine.batch import Batch
 
+#: As a state space: the lane's own block's shared memory, by addresses with no rank in them. A
+#: matrix descriptor holds such an address.
+SHARED_OFFSET = "shared offset"
 _BOUNDS_REMEDY = "Check the index against the size, and guard the threads that fall outside."
 _WINDOW_SPACES = {
     start // WINDOW_BYTES: "shared::cluster" if space == "shared" else space
@@ -53,6 +56,9 @@ class Memory:
         if self.shared.written is not None:
             self.shared.written.reshape(batch.blocks, -1)[:, launch.kernel.zeroed] = 1
         self.shared_base = batch.block_of * self.shared_stride - SHARED_START
+        self.in_cluster = launch.cluster_size > 1
+        #: The rank of each lane's block in its cluster.
+        self.ranks: Array = batch.block_of % launch.cluster_size
         self.shared_shadow = Shadow(len(self.shared.data), launch.timeline, batch.clocks.barriers)
         self.local_stride = 0
         self.local = Segment(0)
@@ -241,6 +247,12 @@ class Memory:
                 self._check_aligned(part, align, ids, verb)
         return parts
 
+    def own_shared(self, space: str, addresses: Array, ids: Array) -> Array:
+        """Generic or shared addresses, which must be in the lanes' own blocks, as shared ones."""
+        addresses = addresses - WINDOWS["shared"] if space == "generic" else addresses
+        self.check("shared", addresses, 1, ids, "uses")
+        return addresses
+
     def _check_aligned(self, part: Part, align: int, ids: Array, verb: str) -> None:
         origin = part.segment.origin if isinstance(part.segment, Allocation) else 0
         if len(odd := np.flatnonzero(part.offsets + origin & align - 1)):
@@ -280,9 +292,10 @@ class Memory:
             yield Part(self.local, space, which, ids * self.local_stride + addresses - LOCAL_START)
         else:
             base = self.shared_base.take(ids)
-            if high >> RANK_SHIFT and low >= 0:
-                base = self._remote_base(space, addresses, ids)
-                addresses = addresses & (1 << RANK_SHIFT) - 1
+            if space != SHARED_OFFSET and low >= 0 and (high >> RANK_SHIFT or self.in_cluster):
+                if (addresses >> RANK_SHIFT != self.ranks.take(ids)).any():
+                    base = self._remote_base(space, addresses, ids)
+                addresses = addresses & OFFSET_MASK
                 low, high = int(addresses.min()), int(addresses.max())
             layout = self.launch.shared_layout
             if not layout.covers(low, high + nbytes):
@@ -305,8 +318,8 @@ class Memory:
 
     def _remote_base(self, space: str, addresses: Array, ids: Array) -> Array:
         batch, size = self.batch, self.launch.cluster_size
-        own, rank = batch.block_of[ids], (addresses >> RANK_SHIFT) - 1
-        blocks = np.where(rank < 0, own, own - own % size + rank)
+        own, rank = batch.block_of[ids], addresses >> RANK_SHIFT
+        blocks = own - own % size + rank
         stray = np.broadcast_to(rank >= size, blocks.shape) | (space == "shared") & (blocks != own)
         if stray.any():
             first = stray.argmax()
