@@ -6,7 +6,8 @@ import pytest
 import nvdsl as nv
 from tests.sim.support import ptx, reported, run_ptx
 
-pytestmark = [pytest.mark.nvdsl_sim, pytest.mark.nvdsl_on("b200")]
+pytestmark = pytest.mark.nvdsl_sim
+on_b200 = pytest.mark.nvdsl_on("b200")
 
 SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"
 LOAD = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -43,16 +44,19 @@ def paired_load(copy, mask=""):
     return rows, out
 
 
+@on_b200
 def test_both_blocks_of_a_pair_signal_the_first():
     rows, out = paired_load(f"{LOAD}.cta_group::2")
     np.testing.assert_array_equal(out, rows)
 
 
+@on_b200
 def test_a_multicast_signals_the_first_block_of_each_pair_that_it_reaches():
     rows, out = paired_load(f"{LOAD}.multicast::cluster.cta_group::2", ", h")
     np.testing.assert_array_equal(out, rows[[0, 1, 0, 1]])
 
 
+@on_b200
 @pytest.mark.parametrize("group", ["", ".cta_group::1"])
 def test_otherwise_the_mbarrier_is_in_the_block_that_is_written(group):
     with reported("illegal", LOAD, match="rank 1, but its mbarrier is in that of rank 0"):
