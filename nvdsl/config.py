@@ -97,6 +97,11 @@ def sim_gpu() -> str:
     return name
 
 
+def set_sim_gpu(name: str) -> None:
+    """For this process, and those that it starts."""
+    os.environ[SIM_GPU_VARIABLE] = name
+
+
 def sim_exact() -> bool:
     return _flag("NVDSL_SIM_EXACT", False)
 

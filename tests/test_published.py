@@ -16,6 +16,8 @@ from tests.driver.stand_in import ROOT
 
 pytestmark = pytest.mark.nvdsl_sim
 
+TOP_MHZ = {"a100": 1410, "rtx4090": 2850, "h100": 1980, "b200": 1965, "rtx5090": 3090}
+
 
 def point(**fields):
     defaults = {"family": Family.SIMT_GEMM, "problem": "p", "flops": 1e9, "peak": Peak.FP32}
@@ -30,11 +32,12 @@ def row(published_ms, estimated_ms, fitted=False, **fields):
 def test_every_third_kernel_of_a_family_is_fitted():
     points = [point(kernel=name) for name in "aabcdde"]
     points.insert(1, point(kernel="x", family=Family.ATTENTION))
-    assert fitted_kernels(points) == {"a", "d", "x"}
+    points.insert(2, point(kernel="b", gpu="a100"))
+    assert fitted_kernels(points) == {("h100", "a"), ("h100", "d"), ("h100", "x"), ("a100", "b")}
 
 
 def test_no_held_out_kernel_has_become_fitted():
-    assert sorted(FITTED) == sorted([
+    assert sorted(kernel for gpu, kernel in FITTED if gpu == "h100") == sorted([
         "Gluon pipelined, 2 stages of 128",
         "Gluon persistent, 2 stages of 128",
         "Gluon overlapped, 3 stages of 64",
@@ -56,9 +59,9 @@ def test_no_held_out_kernel_has_become_fitted():
 
 
 def test_no_published_time_beats_the_roofline_at_the_top_clock():
-    assert len({each.name for each in POINTS}) == len(POINTS)
+    assert len({(each.gpu, each.name) for each in POINTS}) == len(POINTS)
     for each in POINTS:
-        at_best = Row(each, False, Prediction(0, each.clock_mhz or 1980, "", 0))
+        at_best = Row(each, False, Prediction(0, each.clock_mhz or TOP_MHZ[each.gpu], "", 0))
         assert scores.roofline_ms(at_best) < each.published_ms, each.name
 
 
@@ -96,11 +99,12 @@ def verdicts(text):
 
 def test_targets_are_judged_on_the_held_out_points():
     rows = [row(1, 9, fitted=True), row(1, 1.24), row(2, 2.02)]
-    assert verdicts(report.markdown(rows)) == ["no", "yes", "yes", "yes", "yes"]
+    assert verdicts(report.markdown("h100", rows)) == ["no", "yes", "yes", "yes", "yes"]
 
 
 def test_no_target_is_met_by_leaving_a_point_out():
-    text = report.markdown([row(1, 1), row(2, 2)], [(point(kernel="hard"), "it depends on data")])
+    failures = [(point(kernel="hard"), "it depends on data")]
+    text = report.markdown("h100", [row(1, 1), row(2, 2)], failures)
     assert "- hard, p: it depends on data" in text and "yes" not in verdicts(text)
 
 
@@ -119,7 +123,7 @@ def run(*options):
 
 def test_the_command_checks_a_kernel():
     done = run("--check", "--name", "FAST.CU SUM")
-    assert (done.returncode, done.stdout) == (0, "- fast.cu sum: agrees with NumPy\n")
+    assert (done.returncode, done.stdout) == (0, "- h100, fast.cu sum: agrees with NumPy\n")
 
 
 def test_the_command_refuses_filters_that_leave_nothing():

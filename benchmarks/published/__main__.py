@@ -1,4 +1,4 @@
-"""Sets `nv.estimate` beside times that others measured on an H100, and prints Markdown.
+"""Sets `nv.estimate` beside times that others measured, and prints Markdown.
 
     pip install -e ".[published]"
     python -m benchmarks.published
@@ -24,6 +24,8 @@ def main() -> int:
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    gpus = list(dict.fromkeys(point.gpu for point in POINTS))
+    parser.add_argument("--gpu", choices=gpus, action="append", help="default: all")
     parser.add_argument("--family", choices=[str(each) for each in Family], action="append")
     parser.add_argument("--part", choices=["fitted", "held-out"])
     parser.add_argument("--name", default="", help="text that a point's kernel or problem has")
@@ -37,32 +39,35 @@ def main() -> int:
     chosen = [
         index
         for index, point in enumerate(POINTS)
-        if point.family in (options.family or Family)
-        and options.part in (None, "fitted" if point.kernel in FITTED else "held-out")
+        if point.gpu in (options.gpu or gpus)
+        and point.family in (options.family or Family)
+        and options.part in (None, "fitted" if point.kernel_on_gpu in FITTED else "held-out")
         and options.name.lower() in point.name.lower()
     ]
     if not chosen:
         kernels = ", ".join(dict.fromkeys(point.kernel for point in POINTS))
         parser.error(f"no point passes these filters. The kernels are: {kernels}")
     if options.check:
-        chosen = list({POINTS[index].kernel: index for index in chosen}.values())
+        chosen = list({POINTS[index].kernel_on_gpu: index for index in chosen}.values())
 
     os.environ["NVDSL_DEVICE"] = "sim"
     job = jobs.check if options.check else jobs.estimate
     results = process_map(job, chosen, max_workers=options.jobs, disable=None, leave=False)
     outcomes = [(POINTS[index], result) for index, result in zip(chosen, results, strict=True)]
-    failures = [(point, result) for point, result in outcomes if isinstance(result, str)]
-    if options.check:
-        for point, result in outcomes:
-            print(f"- {point.kernel}: {result or 'agrees with NumPy'}")
-    else:
+    for gpu in dict.fromkeys(point.gpu for point, _ in outcomes):
+        own = [(point, result) for point, result in outcomes if point.gpu == gpu]
+        if options.check:
+            for point, result in own:
+                print(f"- {gpu}, {point.kernel}: {result or 'agrees with NumPy'}")
+            continue
         rows = [
-            Row(point, point.kernel in FITTED, result)
-            for point, result in outcomes
+            Row(point, point.kernel_on_gpu in FITTED, result)
+            for point, result in own
             if not isinstance(result, str)
         ]
-        print(report.markdown(rows, failures))
-    return 1 if failures else 0
+        failures = [(point, result) for point, result in own if isinstance(result, str)]
+        print(report.markdown(gpu, rows, failures), end="\n\n")
+    return int(any(isinstance(result, str) for result in results))
 
 
 if __name__ == "__main__":

@@ -91,7 +91,13 @@ def _check(design: Design) -> None:
 
 
 def gemm_point(
-    kernel: str, design: Design, shape: Shape, tflops: float, family: Family, source: Source
+    kernel: str,
+    design: Design,
+    shape: Shape,
+    tflops: float,
+    family: Family,
+    source: Source,
+    gpu: str = "h100",
 ) -> Point:
     m, n, k = shape
     dtype, flops = np.dtype(design.dtype), 2 * m * n * k
@@ -100,6 +106,7 @@ def gemm_point(
         kernel=kernel,
         problem=problem,
         family=family,
+        gpu=gpu,
         source=source,
         rewrite=True,
         published_ms=flops / tflops / 1e9,

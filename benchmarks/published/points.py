@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum, StrEnum
+from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
 #: Launches kernels on arrays that are already there.
@@ -28,10 +28,33 @@ class Timing(StrEnum):
 
 
 class Peak(Enum):
-    """FLOPs per cycle of one H100 SM, from NVIDIA's Hopper architecture white paper."""
+    """The unit whose rate bounds a kernel."""
 
-    TENSOR_16_BIT = 4096
-    FP32 = 256
+    TENSOR_16_BIT = auto()
+    FP32 = auto()
+
+
+class DataSheet(NamedTuple):
+    """NVIDIA's figures, for the roofline. They are kept apart from the model that it judges."""
+
+    sms: int
+    #: For each SM and cycle.
+    flops: dict[Peak, int]
+    dram_bytes_per_ms: float
+    #: The baseline's rate: what a kernel that only streams is published to reach.
+    streaming_bytes_per_ms: float
+
+
+DATA_SHEETS = {
+    # gpu-benches' copy.
+    "a100": DataSheet(108, {Peak.TENSOR_16_BIT: 2048, Peak.FP32: 128}, 1.555e9, 1.38e9),
+    # A straight line through Liger's times.
+    "h100": DataSheet(132, {Peak.TENSOR_16_BIT: 4096, Peak.FP32: 256}, 3.35e9, 3.03e9),
+    # The others' 89% of the data sheet.
+    "b200": DataSheet(148, {Peak.TENSOR_16_BIT: 8192, Peak.FP32: 256}, 7.7e9, 6.85e9),
+    "rtx4090": DataSheet(128, {Peak.TENSOR_16_BIT: 512, Peak.FP32: 256}, 1.008e9, 0.9e9),
+    "rtx5090": DataSheet(170, {Peak.TENSOR_16_BIT: 512, Peak.FP32: 256}, 1.792e9, 1.6e9),
+}
 
 
 class Source(NamedTuple):
@@ -49,6 +72,8 @@ class Point:
     #: The same for all kernels that compute one thing at one size, such as "bf16 4096x4096x4096".
     problem: str
     family: Family
+    #: As `nv.estimate` and NVDSL_SIM_GPU name it.
+    gpu: str = "h100"
     source: Source
     #: Whether what is estimated is our own kernel of the published design, not the one timed.
     rewrite: bool
@@ -71,15 +96,19 @@ class Point:
     def name(self) -> str:
         return f"{self.kernel}, {self.problem}"
 
+    @property
+    def kernel_on_gpu(self) -> tuple[str, str]:
+        return self.gpu, self.kernel
 
-def fitted_kernels(points: Sequence[Point]) -> set[str]:
+
+def fitted_kernels(points: Sequence[Point]) -> set[tuple[str, str]]:
     """The kernels on which the model's parameters may be fitted. All others are held out.
 
-    They are the first, fourth, seventh and so on of each family, with all their sizes. The rule and
-    the kernels' order were fixed before any estimate was made, so a new kernel goes last.
+    They are the first, fourth, seventh and so on of each family on each GPU, with all their sizes.
+    The rule and the kernels' order were fixed before any estimate, so a new kernel goes last.
     """
-    fitted: set[str] = set()
-    for family in Family:
-        kernels = dict.fromkeys(point.kernel for point in points if point.family is family)
+    fitted: set[tuple[str, str]] = set()
+    for group in {(point.gpu, point.family) for point in points}:
+        kernels = dict.fromkeys(x.kernel_on_gpu for x in points if (x.gpu, x.family) == group)
         fitted.update(list(kernels)[::3])
     return fitted

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from benchmarks.published import scores
 from benchmarks.published.points import Family, Point, Source
 from benchmarks.published.scores import PAIRINGS, PREDICTORS, Order, Row
+from nvdsl.estimator.gpus import GPUS
 
 _MEAN_TARGET, _WORST_TARGET, _ORDER_TARGET = 0.10, 0.25, 0.90
 
@@ -14,8 +15,8 @@ An error is the predicted time over the published one, less 1. Means and worsts 
 
 - The roofline is the longer of the FLOPs at the peak rate, at the estimate's clock, and of the
   compulsory bytes at the data sheet's bandwidth.
-- The baseline is {scores.BASELINE_MS * 1e3:g} µs, and the compulsory bytes at \
-{scores.BASELINE_BYTES_PER_MS / 1e9:g} TB/s.
+- The baseline is {scores.BASELINE_MS * 1e3:g} µs, and the compulsory bytes at the GPU's
+  streaming rate.
 - A pair counts if it was published a tenth or more apart, and a predicted tie is wrong. *All pairs*
   compares any two times, which is easy. *Same family* compares throughputs: bytes a second for
   memory-bound kernels, and FLOP/s for the others. *Same problem* compares kernels that do the same.
@@ -98,7 +99,7 @@ def _sources(points: Iterable[Point]) -> str:
     )
 
 
-def markdown(rows: Sequence[Row], failures: Sequence[tuple[Point, str]] = ()) -> str:
+def markdown(gpu: str, rows: Sequence[Row], failures: Sequence[tuple[Point, str]] = ()) -> str:
     """`failures` are the points that have no estimate, with the reasons."""
     families = {f"{x}": [row for row in rows if row.point.family is x] for x in Family}
     held_out = [row for row in rows if not row.fitted]
@@ -114,4 +115,5 @@ def markdown(rows: Sequence[Row], failures: Sequence[tuple[Point, str]] = ()) ->
         "Sources": _sources(row.point for row in rows),
     }
     body = (f"## {title}\n\n{text}" for title, text in sections.items() if text)
-    return "\n\n".join(["# Estimates beside times that others measured on an H100", *body])
+    title = f"# Estimates beside times that others measured on the {GPUS[gpu].name}"
+    return "\n\n".join([title, *body])

@@ -8,12 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import nvdsl as nv
-from benchmarks.published.points import Family, Point, Timing
+from benchmarks.published.points import DATA_SHEETS, Family, Point, Timing
 
-#: An H100 SXM, from NVIDIA's data sheet.
-_SMS, _DRAM_BYTES_PER_MS = 132, 3.35e9
-#: A straight line through Liger's published times.
-BASELINE_MS, BASELINE_BYTES_PER_MS = 6.2e-3, 3.03e9
+#: Of a straight line through Liger's published times on an H100.
+BASELINE_MS = 6.2e-3
 #: Nearer times say little about an order.
 _DISTINCT = 1.1
 
@@ -46,7 +44,7 @@ def predict(point: Point) -> Prediction:
     calls = 2 if point.timing is Timing.BACK_TO_BACK else 1
     start = cpu_seconds()
     estimate = nv.estimate(
-        lambda: [work() for _ in range(calls)], gpu="h100", clock_mhz=point.clock_mhz
+        lambda: [work() for _ in range(calls)], gpu=point.gpu, clock_mhz=point.clock_mhz
     )
     # The first of two calls is there for what it leaves in L2.
     launches = estimate.launches[-len(estimate.launches) // calls :]
@@ -61,12 +59,14 @@ def estimate_ms(row: Row) -> float:
 
 def roofline_ms(row: Row) -> float:
     """At the estimate's own clock, so that the clock is no advantage of the estimate."""
-    flops_per_ms = row.point.peak.value * _SMS * row.prediction.clock_mhz * 1e3
-    return max(row.point.flops / flops_per_ms, row.point.compulsory_bytes / _DRAM_BYTES_PER_MS)
+    point, sheet = row.point, DATA_SHEETS[row.point.gpu]
+    flops_per_ms = sheet.flops[point.peak] * sheet.sms * row.prediction.clock_mhz * 1e3
+    return max(point.flops / flops_per_ms, point.compulsory_bytes / sheet.dram_bytes_per_ms)
 
 
 def baseline_ms(row: Row) -> float:
-    return BASELINE_MS + row.point.compulsory_bytes / BASELINE_BYTES_PER_MS
+    rate = DATA_SHEETS[row.point.gpu].streaming_bytes_per_ms
+    return BASELINE_MS + row.point.compulsory_bytes / rate
 
 
 Predictor = Callable[[Row], float]

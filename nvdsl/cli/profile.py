@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, help="default: SCRIPT.profile.html, here")
-    parser.add_argument("--gpu", default="h100", help="the GPU to estimate for (default: h100)")
+    parser.add_argument("--gpu", help="the GPU to simulate and estimate (default: NVDSL_SIM_GPU)")
     parser.add_argument("--clock-mhz", type=float, help="default: what it sustains under the load")
     parser.add_argument(
         "--estimate-only",
@@ -62,6 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _profile(script: Path, arguments: argparse.Namespace) -> tuple[int, list[Section]]:
+    from nvdsl.estimator.gpus import name_of
     from nvdsl.reports.script_launches import ScriptLaunches
     from nvdsl.reports.sections import sections_of
     from nvdsl.sim import Simulator
@@ -69,8 +70,10 @@ def _profile(script: Path, arguments: argparse.Namespace) -> tuple[int, list[Sec
     from nvdsl.tuning.interception import Interception
     from nvdsl.tuning.watching import simulated_launches
 
-    launches = ScriptLaunches(arguments.gpu, arguments.clock_mhz)
+    gpu = config.sim_gpu() if arguments.gpu is None else name_of(arguments.gpu)
+    launches = ScriptLaunches(gpu, arguments.clock_mhz)
     config.set_device("sim")
+    config.set_sim_gpu(gpu)
     status = 0
 
     def run() -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from nvdsl.arch import architecture, occupancy
 from nvdsl.errors import ArgumentError, EstimateError
 from nvdsl.estimator import diagnosis
-from nvdsl.estimator.gpus import gpu_named
+from nvdsl.estimator.gpus import GPUS, name_of
 from nvdsl.estimator.launches import KernelLaunch
 from nvdsl.estimator.replay.machine import Deadlock, Machine, Workload
 from nvdsl.estimator.results import TENSOR_CORES, LaunchEstimate, describe_line
@@ -21,19 +21,23 @@ _CLOCK_RANGE_MHZ = (100, 10_000)
 _CLOCK_STEP_MHZ = 15
 
 
+def checked_clock(clock_mhz: object) -> float | None:
+    low, high = _CLOCK_RANGE_MHZ
+    if clock_mhz is None:
+        return None
+    if not (isinstance(clock_mhz, numbers.Real) and low <= float(clock_mhz) <= high):
+        raise ArgumentError(
+            f"clock_mhz is {clock_mhz!r}",
+            f"Give the SM clock in MHz, from {low} to {high}, or None for a sustained one.",
+        )
+    return float(clock_mhz)
+
+
 class Estimator:
     """It remembers what earlier launches left in L2."""
 
     def __init__(self, gpu: str = "h100", clock_mhz: float | None = None) -> None:
-        self.gpu = gpu_named(gpu)
-        low, high = _CLOCK_RANGE_MHZ
-        is_number = isinstance(clock_mhz, numbers.Real)
-        if clock_mhz is not None and not (is_number and low <= clock_mhz <= high):
-            raise ArgumentError(
-                f"clock_mhz is {clock_mhz!r}",
-                f"Give the SM clock in MHz, from {low} to {high}, or None for a sustained one.",
-            )
-        self._clock_mhz = clock_mhz and float(clock_mhz)
+        self.gpu, self._clock_mhz = GPUS[name_of(gpu)], checked_clock(clock_mhz)
         self._cached: list[range] = []
         #: By all that they depend on, for the launches whose paths need no data.
         self._known: dict[object, tuple[LaunchEstimate, list[range]]] = {}
@@ -64,7 +68,7 @@ class Estimator:
         if not resident or not gpu.clusters(math.prod(shape.cluster)):
             why = "its cluster is too large" if resident else f"an SM lacks the {lacking} for it"
             raise EstimateError(
-                f"`{short_name(launch.name)}` cannot run on an {gpu.name}: {why}",
+                f"`{short_name(launch.name)}` cannot run on the {gpu.name}: {why}",
                 "Use smaller blocks, clusters or tiles.",
             )
         l1_bytes = gpu.l1_bytes - resident * (shared + arch.reserved_shared_bytes)
@@ -93,6 +97,7 @@ class Estimator:
         busy = diagnosis.utilisation(accounts, cycles)
         return LaunchEstimate(
             work.name,
+            gpu,
             launch.shape,
             cycles,
             clock,

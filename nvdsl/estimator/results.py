@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from nvdsl.device import LaunchShape
 from nvdsl.errors import Place
+from nvdsl.estimator.gpus import Gpu
 
 #: Roles that a summary treats apart. The tensor cores' idle time is told as a role's stalls are.
 TENSOR_CORES, PRODUCERS = "tensor cores", "producers"
@@ -66,6 +67,7 @@ class LaunchEstimate:
     """One launch. Stalls, the timeline and an SM's units are those of the SM that ends last."""
 
     kernel: str
+    gpu: Gpu = field(repr=False)
     shape: LaunchShape
     #: With the launch's own cost.
     cycles: float
@@ -109,5 +111,6 @@ class LaunchEstimate:
             "busy: " + ", ".join(f"{unit} {share:.0%}" for unit, share in units if share >= 0.005),
             *map(str, self.notable_stalls),
             *(f"assumed: {each}" for each in self.assumptions),
+            f"the model is {self.gpu.trust}",
         ]
         return "\n  ".join(lines)

@@ -24,6 +24,7 @@ from nvdsl.jit.fast_path import Config, KernelCache
 from nvdsl.language.core.conversion import integer, static_integer
 from nvdsl.language.printing.printf import has_run_time_part
 from nvdsl.runtime import launch
+from nvdsl.runtime.devices import compiled_for
 from nvdsl.runtime.launch import Geometry, are_ints, cache_put
 from nvdsl.runtime.observers import current_observer, is_dry_run, records_regions
 from nvdsl.runtime.ordering import in_order
@@ -152,7 +153,7 @@ class Kernel(EntryPoint):
             device, build = compile_for_device(arguments, prepare)
             dynamic = max(shared_bytes, build.traced.dynamic_shared_bytes)
             shape = shape._replace(dynamic_shared_bytes=dynamic)
-            return device.max_resident_blocks(build.function_on(device), shape)
+            return compiled_for(device).max_resident_blocks(build.function_on(device), shape)
         except Error as error:
             raise for_the_caller(error) from error.__cause__
 
@@ -204,7 +205,7 @@ class Kernel(EntryPoint):
             limits.check_stored_rows(
                 arguments.names[position], mapped.shape[-1], mapped.dtype.itemsize
             )
-        if shared_bytes > (limit := device.info.max_shared_bytes_per_block):
+        if shared_bytes > (limit := compiled_for(device).info.max_shared_bytes_per_block):
             raise ArgumentError(
                 f"shared_bytes is {shared_bytes}, and the limit is {limit}",
                 "Leave it out: a traced kernel sizes its own shared memory.",

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from nvdsl.arch import DEFAULT
+from nvdsl.arch import architecture
 from nvdsl.compiler import Binary, Options
 from nvdsl.compiler.ptxas import assemble
 from nvdsl.device import Image, LaunchShape
@@ -147,7 +147,8 @@ class Specialisation(NamedTuple):
 class KernelReport:
     """All launches of one specialisation."""
 
-    def __init__(self, launches: list[LaunchProfile]) -> None:
+    def __init__(self, launches: list[LaunchProfile], target: str) -> None:
+        self._arch = architecture(target)
         self._first = first = launches[0]
         self.name = first.kernel
         self.launches = len(launches)
@@ -201,7 +202,7 @@ class KernelReport:
         """An image keeps no log, and foreign PTX has no cubin."""
         ptx = self._first.image.ptx
         try:
-            return assemble(ptx, Options())
+            return assemble(ptx, Options(self._arch.name))
         except Error as error:
             return error
 
@@ -219,7 +220,7 @@ class KernelReport:
         shape, counts = self._first.shape, self.total
         if isinstance(self._binary, Binary):
             used, threads = self._binary.resources[self.name], math.prod(shape.block)
-            taken = resources.describe(used, shape.dynamic_shared_bytes, threads, DEFAULT)
+            taken = resources.describe(used, shape.dynamic_shared_bytes, threads, self._arch)
         else:
             taken = [("Resources", f"unknown, as {self._binary.cause}")]
         moved = counts.global_sectors * SECTOR_BYTES

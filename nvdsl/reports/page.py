@@ -88,8 +88,8 @@ def _section(section: Section, name: str) -> Element:
     notes += [tag("li", remark) for remark in section.remarks()]
     if isinstance(estimate := section.estimate, LaunchEstimate):
         overview.append(_utilisation(estimate))
-        if section.gpu and estimate.flops:
-            overview.append(roofline(estimate, section.gpu))
+        if estimate.flops:
+            overview.append(roofline(estimate))
     return tag(
         "section",
         tag("h2", section.title),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from xml.etree.ElementTree import Element
 
-from nvdsl.estimator.gpus import Gpu
 from nvdsl.estimator.replay.state import SCHEDULERS
 from nvdsl.estimator.results import LaunchEstimate
 from nvdsl.ir.trace import WARP
@@ -24,8 +23,9 @@ def _y(rate: float) -> float:
     return min(round(_BOTTOM - (math.log10(rate) + 1.5) * _DECADE_HEIGHT, 1), _BOTTOM)
 
 
-def roofline(estimate: LaunchEstimate, gpu: Gpu) -> Element:
+def roofline(estimate: LaunchEstimate) -> Element:
     """For a launch that has float operations. A point beyond an axis is drawn at its end."""
+    gpu = estimate.gpu
     least, right, bandwidth = 10.0 ** _X_DECADES[0], _x(math.inf), gpu.dram_read_tb_per_s
     shapes = [tag("path", d=f"M{_LEFT},{_TOP}V{_BOTTOM}H{right}", class_="axis")]
     for decade in _X_DECADES:

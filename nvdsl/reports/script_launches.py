@@ -8,8 +8,9 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from nvdsl.errors import Error
+from nvdsl.estimator.gpus import GPUS
 from nvdsl.estimator.launches import KernelLaunch
-from nvdsl.estimator.model import Estimator
+from nvdsl.estimator.model import Estimator, checked_clock
 from nvdsl.estimator.results import LaunchEstimate
 from nvdsl.reports.counts import KernelReport, Specialisation
 from nvdsl.reports.sections import Section
@@ -31,8 +32,8 @@ class _Launches:
 
 class ScriptLaunches:
     def __init__(self, gpu: str, clock_mhz: float | None) -> None:
-        self._gpu = Estimator(gpu, clock_mhz).gpu
-        self._settings = gpu, clock_mhz
+        self._settings = gpu, checked_clock(clock_mhz)
+        self._target = GPUS[gpu].target
         self._groups: dict[Specialisation, _Launches] = defaultdict(_Launches)
 
     def add(self, launch: KernelLaunch) -> None:
@@ -67,15 +68,13 @@ class ScriptLaunches:
                 title += f", specialisation {alike.index(key) + 1} of {len(alike)}"
             number, longest = max(group.estimates.items(), key=lambda e: getattr(e[1], "cycles", 0))
             which = f"launch {number:,} of {group.count:,}" if group.count > 1 else ""
-            counts = KernelReport(counted[key]) if key in counted else None
+            counts = KernelReport(counted[key], self._target) if key in counted else None
             is_small = isinstance(longest, LaunchEstimate) and longest.limit in (
                 "launch",
                 "idle SMs",
             )
             notes = [_TOO_SMALL] if is_small and counts else []
-            sections.append(
-                Section.of(title, longest, counts=counts, notes=notes, which=which, gpu=self._gpu)
-            )
+            sections.append(Section.of(title, longest, counts=counts, notes=notes, which=which))
         return sections
 
 

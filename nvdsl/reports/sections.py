@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from nvdsl.errors import Error, Place
-from nvdsl.estimator.gpus import Gpu
 from nvdsl.estimator.results import LaunchEstimate, Stall
 from nvdsl.reports.counts import KernelReport
 from nvdsl.reports.timeline import Timeline
@@ -25,9 +24,8 @@ class Section:
     estimate: LaunchEstimate | Error | None = None
     timeline: Timeline | None = None
     notes: Sequence[str] = ()
-    #: Which launch was estimated, if there were several, and for which GPU.
+    #: Which launch was estimated, if there were several.
     which: str = ""
-    gpu: Gpu | None = None
 
     @classmethod
     def of(cls, title: str, estimate: LaunchEstimate | Error, **rest: Any) -> Section:
@@ -53,6 +51,7 @@ class Section:
                 f"{_counted(grid, 'block')} of {_counted(block, 'thread')}{which}",
             ),
             ("Estimated time", f"{duration(estimate.ms)}, or {cycles}"),
+            ("Estimated for", f"the {estimate.gpu.name}"),
             ("Limited by", estimate.limit),
             ("Waves", f"{_rounded(estimate.waves)}, with room for {room} on each SM"),
             ("Estimated rates", ", ".join(shown) or "no float operations and no traffic"),
@@ -70,8 +69,10 @@ class Section:
             yield from self.counts.findings()
 
     def remarks(self) -> list[str]:
-        assumed = self.estimate.assumptions if isinstance(self.estimate, LaunchEstimate) else ()
-        return [*(f"assumed: {each}" for each in assumed), *self.notes]
+        if not isinstance(estimate := self.estimate, LaunchEstimate):
+            return [*self.notes]
+        assumed = (f"assumed: {each}" for each in estimate.assumptions)
+        return [*assumed, *self.notes, f"the model is {estimate.gpu.trust}"]
 
     def summary(self) -> str:
         facts = self.estimate_facts()
@@ -118,5 +119,5 @@ def sections_of(estimate: Estimate, suffix: str = "") -> list[Section]:
     for first, *rest in groups.values():
         which = f"one of {len(rest) + 1:,} alike" if rest else ""
         title = first.kernel + suffix
-        sections.append(Section.of(title, first, notes=notes, which=which, gpu=estimate.gpu))
+        sections.append(Section.of(title, first, notes=notes, which=which))
     return sections

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import TypeVar
 
 from nvdsl import config
@@ -19,6 +21,9 @@ T = TypeVar("T")
 _opening = threading.Lock()
 #: GPUs by their index, and simulators by their name.
 _opened: dict[int | str, Device] = {}
+_stand_in: ContextVar[Callable[[Device], Device] | None] = ContextVar(
+    "nvdsl_stand_in", default=None
+)
 
 
 def simulator(name: str | None = None) -> Device:
@@ -73,6 +78,21 @@ def default_device() -> Device:
     return gpu(0)
 
 
+@contextlib.contextmanager
+def compiling_for(stand_in: Callable[[Device], Device]) -> Iterator[None]:
+    """For an estimate, which runs nothing: code is for another GPU, and arrays stay put."""
+    token = _stand_in.set(stand_in)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
+
+
+def compiled_for(device: Device) -> Device:
+    """The device whose target, limits and SMs count for a call on `device`."""
+    return stand_in(device) if (stand_in := _stand_in.get()) else device
+
+
 def choose(prepare: Callable[[str], T], fixed: Device | None = None) -> tuple[Device, T]:
     """The device for a call, and what `prepare` compiles for that device's target.
 
@@ -101,6 +121,7 @@ def choose_for_target(name: str, target: str | None) -> Device:
 
 def mismatch(name: str, target: str, device: Device) -> str | None:
     """Why a device cannot run the code `name`, if it cannot."""
+    device = compiled_for(device)
     if ptx_runs_on(target, device.info.compute_capability):
         return None
     which = describe(device) if device.info.kind == "sim" else f"the {device.info.name}"
@@ -108,7 +129,7 @@ def mismatch(name: str, target: str, device: Device) -> str | None:
 
 
 def _may_fall_back(device: Device) -> bool:
-    return device.info.kind == "cuda" and config.device() == "auto"
+    return compiled_for(device).info.kind == "cuda" and config.device() == "auto"
 
 
 def _simulator_instead(reason: str) -> Device:
@@ -122,7 +143,7 @@ def _say_once(line: str) -> None:
 
 
 def target_of(device: Device) -> str:
-    return native_target(device.info.compute_capability)
+    return native_target(compiled_for(device).info.compute_capability)
 
 
 def describe(device: Device) -> str:
@@ -134,7 +155,7 @@ def describe(device: Device) -> str:
 
 def device_info() -> DeviceInfo:
     """The name, SM count and limits of the device that calls run on by default."""
-    return default_device().info
+    return compiled_for(default_device()).info
 
 
 def synchronize() -> None:

@@ -68,14 +68,15 @@ class PtxKernel:
         device = launch.common_device(views, names) or devices.choose_for_target(
             self.name, self._module._target
         )
-        if shape.dynamic_shared_bytes > (limit := device.info.max_shared_bytes_per_block):
+        gpu = devices.compiled_for(device)
+        if shape.dynamic_shared_bytes > (limit := gpu.info.max_shared_bytes_per_block):
             raise ArgumentError(
                 f"shared_bytes is {shape.dynamic_shared_bytes}, and the limit is {limit}",
                 "Use smaller tiles or fewer stages.",
             )
         if 0 in shape.grid:
             return
-        function = device.load(self._module._image, self.name)
+        function = gpu.load(self._module._image, self.name)
         with (
             in_order(stream, device, views, written) as handle,
             staging.on_device(device, views, names, handle) as addresses,

@@ -13,6 +13,7 @@ from nvdsl import config
 from nvdsl.device import Device, TensorMapFields
 from nvdsl.errors import ArgumentError
 from nvdsl.runtime.arrays import require_view
+from nvdsl.runtime.devices import compiled_for
 from nvdsl.runtime.launch import MAX_CACHE_ENTRIES, are_ints, cache_put, is_plain_tensor
 from nvdsl.runtime.observers import current_observer
 from nvdsl.runtime.views import ArrayView
@@ -202,7 +203,7 @@ def encode(device: Device, layout: BoxLayout, view: ArrayView, address: int) -> 
 
 
 def encode_fields(device: Device, fields: TensorMapFields) -> bytes:
-    encoded = encoded_maps(device, fields).at(fields.address)
+    encoded = encoded_maps(compiled_for(device), fields).at(fields.address)
     if observer := current_observer():
         observer.encoded(encoded, fields)
     return encoded

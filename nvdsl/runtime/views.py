@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from nvdsl.device import Device, DeviceInfo
 from nvdsl.errors import ArgumentError
-from nvdsl.runtime.devices import default_device
+from nvdsl.runtime.devices import compiled_for, default_device
 
 ELEMENT_TYPES = frozenset(
     np.dtype(element)
@@ -131,7 +131,7 @@ class ArrayView:
     @property
     def device_info(self) -> DeviceInfo:
         """The device that holds the array, or else the one that a call would take it to."""
-        return (self.device or default_device()).info
+        return compiled_for(self.device or default_device()).info
 
     def overlaps(self, other: ArrayView) -> bool:
         """Whether the two ranges of bytes, each from its first element to its last, meet."""

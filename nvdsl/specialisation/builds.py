@@ -9,6 +9,7 @@ from typing import Any
 from nvdsl.compiler import Binary, Options, compile_gpu_module, toolchain
 from nvdsl.device import Device, Image
 from nvdsl.errors import PerformanceWarning
+from nvdsl.runtime.devices import compiled_for
 from nvdsl.specialisation.kernel_trace import TracedKernel
 
 _A_IN_REGISTERS = re.compile(r"wgmma\.mma_async\S* \{[^}]*\}, \{")
@@ -63,6 +64,7 @@ class Build:
         warnings.warn_explicit(f"{self.traced.name}: {text}", category, place.file, place.line)
 
     def function_on(self, device: Device) -> Any:
+        device = compiled_for(device)
         if device not in self._functions:
             self._functions[device] = device.load(self.compile(), self.traced.name)
         return self._functions[device]

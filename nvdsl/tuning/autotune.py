@@ -203,11 +203,11 @@ class Autotuned(Generic[R]):
             device = next((v.device for v in views if v.device), None) or devices.default_device()
             rest = {name: kwargs[name] for name in kwargs.keys() - self._tuned}
             asked = self._key and (self._key(*args, **rest), *sorted(pinned.items()))
-            call = device, key_text(asked, True) if asked else self._shape_class(given)
-            known = self._chosen.get(call)
+            shape_class = key_text(asked, True) if asked else self._shape_class(given)
+            known = self._chosen.get((devices.compiled_for(device), shape_class))
             if known and (known.basis == "measured" or not can_measure(device)):
                 return known
-            return self._decide(*call, run, pinned, given.values(), stream)
+            return self._decide(device, shape_class, run, pinned, given.values(), stream)
 
         found = _Decision(0, "given" if len(pinned) == len(self._tuned) else "default")
         try:
@@ -238,10 +238,11 @@ class Autotuned(Generic[R]):
     ) -> _Decision:
         configs = [config | pinned for config in self.configs]
         labels = tuple(key_text(config, True) for config in configs)
-        gpu = f"{device.info.name}, {device.info.sm_count} SMs"
+        chosen_for = devices.compiled_for(device)
+        gpu = f"{chosen_for.info.name}, {chosen_for.info.sm_count} SMs"
         key = results.TuningKey(self.__qualname__, self._digest, gpu, shape_class, labels)
         with _tuning:
-            if (found := _stored(key, device)) is None:
+            if (found := _stored(key, chosen_for)) is None:
                 if observer := current_observer():
                     observer.note_untuned()
                 handle = stream_for(stream, device, list(arrays_in(arguments)))
@@ -250,7 +251,7 @@ class Autotuned(Generic[R]):
                 found = self._tune(key, configs, run, arguments, device, handle)
         # A failure may be this call's alone. But to the simulator each try costs seconds.
         if found.basis != "default" or not (device.info.kind == "cuda" or is_intercepted()):
-            cache_put(self._chosen, (device, shape_class), found._replace(made=None))
+            cache_put(self._chosen, (chosen_for, shape_class), found._replace(made=None))
         return found
 
     def _tune(

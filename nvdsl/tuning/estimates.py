@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from nvdsl.errors import ArgumentError, Error, Place
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.ir.trace import is_own_file, tracing
+from nvdsl.runtime import devices
 
 if TYPE_CHECKING:
-    from nvdsl.device import DeviceInfo
-    from nvdsl.estimator.gpus import Gpu
+    from nvdsl.device import Device
+    from nvdsl.estimator.gpus.parameters import Evidence, Gpu
     from nvdsl.estimator.launches import KernelLaunch
     from nvdsl.estimator.results import LaunchEstimate, Stall
 
@@ -34,10 +35,18 @@ class Estimate:
 
     #: In the order in which the function made them.
     launches: tuple[LaunchEstimate, ...]
-    gpu: Gpu
     #: Those that concern the function as a whole.
     _assumptions: tuple[str, ...] = ()
     _streams: int = 1
+
+    @property
+    def gpu(self) -> Gpu:
+        return self.launches[0].gpu
+
+    @property
+    def evidence(self) -> Evidence | None:
+        """The model's error on this GPU's published times, or None if it has been held to none."""
+        return self.gpu.evidence
 
     @property
     def _longest(self) -> LaunchEstimate:
@@ -80,7 +89,8 @@ class Estimate:
         return self._streams > 1 or any(launch.assumptions for launch in self.launches)
 
     def __repr__(self) -> str:
-        return f"<an estimated {self.ms:.4g} ms, limited by {self.limit}>"
+        time = f"{self.ms:.4g} ms on the {self.gpu.name}{'' if self.evidence else ' (unchecked)'}"
+        return f"<an estimated {time}, limited by {self.limit}>"
 
     def __str__(self) -> str:
         longest = self._longest
@@ -124,26 +134,26 @@ class Estimate:
         return framed(self._title, sections_of(self))
 
 
-def is_modelled(info: DeviceInfo) -> bool:
-    """Whether what is compiled for this device is what the model reads."""
-    return info.compute_capability == (9, 0)
-
-
-def estimate_call(function: Work, gpu: str = "h100", clock_mhz: float | None = None) -> Estimate:
+def estimate_call(function: Work, clock_mhz: float | None = None) -> Estimate:
+    """For the GPU that the launches are compiled for."""
+    from nvdsl.estimator.gpus import GPUS, model_of
     from nvdsl.estimator.model import Estimator
     from nvdsl.tuning.interception import Interception
 
-    estimator = Estimator(gpu, clock_mhz)
+    estimators: dict[str, Estimator] = {}
     launches: list[LaunchEstimate] = []
 
     def on_launch(launch: KernelLaunch) -> None:
+        remedy = f"Name the GPU to estimate for, with gpu=: {', '.join(GPUS)}."
         for device, _ in interception.streams:
-            if launch.image.cubin and not is_modelled(device.info):
-                raise ArgumentError(
-                    f"`{launch.name}` is compiled for the {device.info.name}, "
-                    f"and an estimate is for the {estimator.gpu.name}",
-                    "Set NVDSL_DEVICE=sim, which compiles for that.",
-                )
+            info = devices.compiled_for(device).info
+            if not (name := model_of(info)):
+                raise ArgumentError(f"there is no model of the {info.name}", remedy)
+            if name not in estimators:
+                estimators[name] = Estimator(name, clock_mhz)
+        if len(estimators) > 1:
+            raise ArgumentError("the function launches on GPUs of different kinds", remedy)
+        (estimator,) = estimators.values()
         launches.append(estimator.launch(launch))
 
     interception, token = Interception(on_launch), _is_estimating.set(True)
@@ -167,21 +177,27 @@ def estimate_call(function: Work, gpu: str = "h100", clock_mhz: float | None = N
         "a tuned call takes a configuration that no measurement chose": interception.is_untuned,
     }
     made = tuple(filter(assumptions.get, assumptions))
-    return Estimate(tuple(launches), estimator.gpu, made, streams)
+    return Estimate(tuple(launches), made, streams)
 
 
-@overload
-def estimate(function: Work, gpu: str = "h100", clock_mhz: float | None = None) -> Estimate: ...
 @overload
 def estimate(
-    function: Mapping[K, Work], gpu: str = "h100", clock_mhz: float | None = None
+    function: Work, gpu: str | None = None, clock_mhz: float | None = None
+) -> Estimate: ...
+@overload
+def estimate(
+    function: Mapping[K, Work], gpu: str | None = None, clock_mhz: float | None = None
 ) -> dict[K, Estimate]: ...
-def estimate(function: Any, gpu: str = "h100", clock_mhz: float | None = None) -> Any:
+def estimate(function: Any, gpu: str | None = None, clock_mhz: float | None = None) -> Any:
     """Estimates the launches that a function makes, or those of each function of a dict.
 
     It is called once. No kernel runs, and no launch, copy or fill changes an array that existed
-    before. By default the clock is one that the GPU sustains under each launch's kind of load.
+    before. By default `gpu` is the device that the launches would go to, and the clock is one that
+    the GPU sustains under each launch's kind of load.
     """
+    from nvdsl.estimator.gpus import name_of
+    from nvdsl.estimator.model import checked_clock
+
     works = list(function.values()) if isinstance(function, Mapping) else [function]
     try:
         if not works or not all(map(callable, works)):
@@ -192,7 +208,10 @@ def estimate(function: Any, gpu: str = "h100", clock_mhz: float | None = None) -
         if tracing() or _is_estimating.get():
             outer = "a kernel or a host program" if tracing() else "another estimate"
             raise ArgumentError(f"nv.estimate is called within {outer}", "Call it outside.")
-        estimates = [estimate_call(work, gpu, clock_mhz) for work in works]
+        clock_mhz = checked_clock(clock_mhz)
+        stand_in = None if gpu is None else devices.simulator(name_of(gpu))
+        with devices.compiling_for(lambda device: stand_in or _as_modelled(device)):
+            estimates = [estimate_call(work, clock_mhz) for work in works]
     except Error as error:
         error.place = error.place or _raised_at(error)
         raise for_the_caller(error) from error.__cause__
@@ -201,6 +220,14 @@ def estimate(function: Any, gpu: str = "h100", clock_mhz: float | None = None) -
     if isinstance(function, Mapping):
         return dict(zip(function, estimates, strict=True))
     return estimates[0]
+
+
+def _as_modelled(device: Device) -> Device:
+    """An op sizes its grid by the SMs, so a relative of the modelled GPU must count as many."""
+    from nvdsl.estimator.gpus import GPUS, model_of
+
+    name = model_of(device.info)
+    return devices.simulator(name) if name and GPUS[name].sms != device.info.sm_count else device
 
 
 def _raised_at(error: Error) -> Place | None:

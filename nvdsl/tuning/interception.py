@@ -21,6 +21,7 @@ from nvdsl.errors import ArgumentError, Error
 from nvdsl.estimator.launches import KernelLaunch
 from nvdsl.runtime import abi, printing
 from nvdsl.runtime.allocations import Allocation
+from nvdsl.runtime.devices import compiled_for, describe
 from nvdsl.runtime.observers import Observer, current_observer, observed_by
 from nvdsl.runtime.ptx_entries import Entry, entries_of
 from nvdsl.runtime.views import ArrayView
@@ -92,6 +93,7 @@ class Interception(Observer):
         self, device: Device, views: Sequence[ArrayView], written: Sequence[ArrayView], stream: int
     ) -> None:
         if device not in self._awaited:
+            self._refuse_second_simulator(device)
             self._awaited.add(device)
             device.synchronize()
         # Where arrays overlap, the largest is the extent.
@@ -106,6 +108,15 @@ class Interception(Observer):
         self._views, self._written = views, written
         if any(not isinstance(view.owner, Allocation) for view in written):
             self.count_unguarded_write()
+
+    def _refuse_second_simulator(self, device: Device) -> None:
+        """Two give out the same addresses, and the overlay has one space."""
+        for other in self._awaited:
+            if device.info.kind == other.info.kind == "sim":
+                raise ArgumentError(
+                    f"the function works on both {describe(other)} and {describe(device)}",
+                    "Keep the arrays of one estimate on one of them.",
+                )
 
     def exported(self) -> None:
         self.count_unguarded_write()
@@ -239,9 +250,9 @@ class _Worker:
 
     def launch(self, function: Any, shape: LaunchShape, parameters: int, stream: int = 0) -> None:
         # These refuse what the launch would.
-        self._device.max_resident_blocks(function, shape)
+        (gpu := compiled_for(self._device)).max_resident_blocks(function, shape)
         if function.attributes.cooperative:
-            self._device.require_resident(function, shape)
+            gpu.require_resident(function, shape)
         self._owner.streams.add((self._device, stream))
         self._owner.launch(function, shape, parameters)
 

@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from nvdsl.device import DeviceInfo
 from nvdsl.errors import Error
+from nvdsl.estimator.gpus import GPUS, model_of
 from nvdsl.specialisation.builds import Build
 from nvdsl.tuning.estimates import Work, estimate_call
 from nvdsl.tuning.interception import Interception
@@ -20,6 +22,16 @@ Outcomes = dict[int, float | str]
 
 #: This keeps the fastest unless one estimate is a third too high and another a third too low.
 PRUNING_RATIO = 2.0
+#: A model stands for a device with at least this share of its SMs, as an H100 PCIe has.
+_LEAST_SMS = 0.85
+
+
+def can_rank(info: DeviceInfo, to_prune: bool) -> bool:
+    """Only a model with evidence may keep a configuration from being timed."""
+    if (name := model_of(info)) is None:
+        return False
+    gpu = GPUS[name]
+    return not to_prune or (gpu.evidence is not None and info.sm_count >= _LEAST_SMS * gpu.sms)
 
 
 def progress(name: str, step: str, items: Mapping[int, T]) -> Iterable[tuple[int, T]]:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from nvdsl.device import Device
 from nvdsl.errors import ArgumentError, CompileError, Error
 from nvdsl.runtime import printing
+from nvdsl.runtime.devices import compiled_for
 from nvdsl.runtime.observers import current_observer, observed_by
 from nvdsl.runtime.views import ArrayView
 from nvdsl.tuning import ranking
-from nvdsl.tuning.estimates import is_modelled
 from nvdsl.tuning.restore import Snapshot, WriteLog, overlaps_any, snapshots
 from nvdsl.tuning.timing import Work, can_measure, measure
 
@@ -79,7 +79,7 @@ class Trials:
             self._try_all()
         estimates: ranking.Outcomes = {}
         measures = can_measure(self._device)
-        if is_modelled(self._device.info):
+        if ranking.can_rank(compiled_for(self._device).info, to_prune=measures):
             estimates = ranking.estimate_each(self._name, self._runs, self._reset, not measures)
         elif not keeps_state:
             ranking.compile_in_parallel(self._name, self._runs, self._reset)

@@ -98,12 +98,6 @@ def test_mistakes_are_named(mistake, words):
     assert caught.value.place.file == __file__
 
 
-@on_stand_in(gpus=(80,))
-def test_code_for_another_gpu_is_refused(driver):
-    with pytest.raises(nv.ArgumentError, match="NVDSL_DEVICE=sim"):
-        nv.estimate(launch)
-
-
 def plain(x, *, trips):
     x[2] += 1
     chase[1, 1](x, trips)

@@ -29,9 +29,8 @@ _OPCODES = {
 _PIPES_OF = {opcode: pipes.split() for pipes, some in _OPCODES.items() for opcode in some.split()}
 _FLOPS = {"FFMA": 2, "FADD": 1, "FMUL": 1, "DFMA": 2, "DADD": 1, "DMUL": 1}
 _FLOPS |= {"HFMA2": 4, "HADD2": 2, "HMUL2": 2}
-#: The tensor cores' rate for an MMA's operands, as a multiple of f16's.
-_RATES = {"TF32": 0.5, "DMMA": 1 / 16, "IMMA": 2, "QMMA": 2, "IGMMA": 2, "QGMMA": 2}
-_RATES |= {"BMMA": 16, "BGMMA": 16}
+#: An MMA's operands, by the first letter of its opcode.
+_MMA_OPERANDS = {"H": "f16", "D": "f64", "I": "i8", "Q": "f8", "O": "f4", "B": "b1"}
 
 
 class Segment(NamedTuple):
@@ -53,10 +52,18 @@ def mma_shape(i: Instruction) -> tuple[int, int, int]:
     return m, n, k
 
 
+def mma_kind(i: Instruction) -> str:
+    """A key of `Gpu.mma_rates`, such as "tf32", "f8 to f16" or "scaled f4"."""
+    kind = "tf32" if i.has("TF32") else "i4" if i.has("S4", "U4") else _MMA_OPERANDS[i.opcode[0]]
+    if i.has("SF"):
+        return f"scaled {kind}"
+    return f"{kind} to f16" if i.has("F16") and not i.has("F32") else kind
+
+
 def mma_work(i: Instruction, gpu: Gpu) -> tuple[float, float]:
     """One warp's operations in an MMA, and the cycles of its scheduler's tensor core."""
     flops = 2 * math.prod(mma_shape(i)) / (4 if i.opcode.endswith("GMMA") else 1)
-    rate = _RATES.get("TF32" if i.has("TF32") else i.opcode, 1) * (2 if i.has("SP") else 1)
+    rate = gpu.mma_rates.get(mma_kind(i), 1) * (2 if i.has("SP") else 1)
     if not i.opcode.endswith("GMMA") and i.opcode != "DMMA":
         rate *= gpu.mma_sync_share
     return flops, flops / (gpu.tensor_flops / 4 * rate)
