@@ -128,8 +128,13 @@ from nvdsl.language.core.types import (
     DType,
     bf16,
     bool_,
+    f4e2m1,
+    f4e2m1x2,
+    f6e2m3,
+    f6e3m2,
     f8e4m3,
     f8e5m2,
+    f8e8m0,
     f16,
     f32,
     f64,
@@ -152,6 +157,7 @@ from nvdsl.language.fragments.creation import (
 )
 from nvdsl.language.fragments.fragment import Fragment
 from nvdsl.language.fragments.gather import gather, scatter
+from nvdsl.language.fragments.packing import pack_fp4, unpack_fp4
 from nvdsl.language.inline_ptx import ptx
 from nvdsl.language.lifetimes import free_shared
 from nvdsl.language.memory.allocation import Tile, local, reinterpret, shared
@@ -320,8 +326,13 @@ __all__ = [
     "exp2",
     "expm1",
     "export",
+    "f4e2m1",
+    "f4e2m1x2",
+    "f6e2m3",
+    "f6e3m2",
     "f8e4m3",
     "f8e5m2",
+    "f8e8m0",
     "f16",
     "f32",
     "f64",
@@ -378,6 +389,7 @@ __all__ = [
     "minimum",
     "multiply_high",
     "ops",
+    "pack_fp4",
     "permute_bytes",
     "philox",
     "pinned",
@@ -430,6 +442,7 @@ __all__ = [
     "u16",
     "u32",
     "u64",
+    "unpack_fp4",
     "unroll",
     "vector",
     "view",

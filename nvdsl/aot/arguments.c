@@ -24,7 +24,8 @@ static const struct {
 } dtypes[] = {
     {"no nvdsl_dtype", 0}, {"bool", 1}, {"i8", 1},  {"i16", 2}, {"i32", 4},    {"i64", 8},
     {"u8", 1},             {"u16", 2},  {"u32", 4}, {"u64", 8}, {"f16", 2},    {"bf16", 2},
-    {"f32", 4},            {"f64", 8},  {"f8e4m3", 1}, {"f8e5m2", 1},
+    {"f32", 4},            {"f64", 8},  {"f8e4m3", 1}, {"f8e5m2", 1}, {"f8e8m0", 1},
+    {"f6e2m3", 1},         {"f6e3m2", 1}, {"f4e2m1", 1}, {"f4e2m1x2", 1},
 };
 
 #define REFUSE(...) fail(NVDSL_ERROR_ARGUMENT, __VA_ARGS__)

@@ -13,6 +13,7 @@ from nvdsl.arch import MAX_BLOCK, MAX_CLUSTER_BLOCKS, MAX_GRID
 from nvdsl.errors import CompileError
 from nvdsl.runner.signature import Parameter, Signature
 from nvdsl.runtime import abi
+from nvdsl.runtime.element_types import type_name
 
 FOLDER = Path(__file__).parent
 MAX_RANK = 8
@@ -30,6 +31,11 @@ _TYPES = {
     "float64": ("f64", "double"),
     "float8_e4m3fn": ("f8e4m3", "uint8_t"),
     "float8_e5m2": ("f8e5m2", "uint8_t"),
+    "float8_e8m0fnu": ("f8e8m0", "uint8_t"),
+    "float6_e2m3fn": ("f6e2m3", "uint8_t"),
+    "float6_e3m2fn": ("f6e3m2", "uint8_t"),
+    "float4_e2m1fn": ("f4e2m1", "uint8_t"),
+    "float4_e2m1fn_x2": ("f4e2m1x2", "uint8_t"),
 }
 
 _HEADER = """\
@@ -177,7 +183,7 @@ def _result_names(function: Signature) -> dict[str, str]:
 
 
 def _c_type(dtype: np.dtype[Any]) -> str:
-    return _TYPES[dtype.name][1]
+    return _TYPES[type_name(dtype)][1]
 
 
 def _comment(function: Signature, names: Sequence[str]) -> str:
@@ -192,7 +198,7 @@ def _comment(function: Signature, names: Sequence[str]) -> str:
 
 
 def _demands(parameter: Parameter) -> str:
-    dtype, c_type = _TYPES[parameter.dtype.name]
+    dtype, c_type = _TYPES[type_name(parameter.dtype)]
     if not parameter.is_array:
         return f"the bits of a {dtype}" if "f" in dtype and "int" in c_type else ""
 
@@ -273,8 +279,9 @@ def _rule(parameter: Parameter, slot: int) -> str:
     fields = [f"{{FIELD_{each.role.upper()}, {each.axis or 0}}}" for each in parameter.fields]
     numbers = parameter.offset, parameter.alignment, parameter.row_alignment
     flags = parameter.is_row_major, parameter.is_written, parameter.on_device
+    dtype = _TYPES[type_name(parameter.dtype)][0].upper()
     return (
-        f'{{"{name}", NVDSL_{_TYPES[parameter.dtype.name][0].upper()}, {len(parameter.shape)}, '
+        f'{{"{name}", NVDSL_{dtype}, {len(parameter.shape)}, '
         f"{{{listed(*parameter.shape)}}}, {{{listed(*parameter.strides)}}}, "
         f"{listed(*numbers, *flags, parameter.span, slot, len(fields))}, "
         f"{{{', '.join(fields)}}}}}, "

@@ -36,3 +36,11 @@ typedef struct nvdsl_array {
 #elif NVDSL_ABI_VERSION != 1
 #error "This header has version 1 of nvdsl's C interface, and an earlier one had another."
 #endif
+
+/* More values of nvdsl_dtype, apart so that a header without them may be included first. */
+#ifndef NVDSL_MICROSCALING_DTYPES
+#define NVDSL_MICROSCALING_DTYPES
+enum {
+  NVDSL_F8E8M0 = 16, NVDSL_F6E2M3 = 17, NVDSL_F6E3M2 = 18, NVDSL_F4E2M1 = 19, NVDSL_F4E2M1X2 = 20
+};
+#endif

@@ -106,7 +106,7 @@ def _run_time_values(arguments: Arguments) -> Iterator[Any]:
     offsets = {at: span.offset_of(at) for span in arguments.spans for at in span.members}
     for position, (spec, value) in enumerate(zip(arguments.specs, arguments.values, strict=True)):
         if isinstance(spec, NumberSpec):
-            yield value.view(np.uint8).item() if spec.dtype in types.FP8 else value.item()
+            yield value.view(np.uint8).item() if spec.dtype in types.BYTE_FLOATS else value.item()
             continue
         view, offset = arguments.arrays[position], offsets[position]
         if isinstance(spec, MapSpec):

@@ -15,6 +15,7 @@ from nvdsl.ir.builder import at, create, emit
 from nvdsl.ir.rewriting import children, module_of
 from nvdsl.language.core import types
 from nvdsl.runtime import abi
+from nvdsl.runtime.element_types import type_name
 from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.specialisation.specs import ArraySpec, NumberSpec, Spec
 
@@ -66,7 +67,7 @@ class _Interface(HostCode):
             "nvdsl.name": ir.StringAttr.get(traced.name),
             "arg_attrs": self._dictionaries(self._facts),
             "res_attrs": self._dictionaries(
-                [{"dtype": r.dtype.dtype.name} for r in traced.returned]
+                [{"dtype": type_name(r.dtype.dtype)} for r in traced.returned]
             ),
         }
         for name, attribute in attributes.items():
@@ -94,7 +95,7 @@ class _Interface(HostCode):
         name, spec = traced.names[position], traced.specs[position]
         if isinstance(spec, NumberSpec):
             kind = types.register_type(spec.dtype)
-            return self._parameter(name, kind, dtype=spec.dtype.dtype.name)
+            return self._parameter(name, kind, dtype=type_name(spec.dtype.dtype))
         array = _array_of(spec)
         number, span = next((n, s) for n, s in enumerate(traced.spans) if position in s.members)
         element = array.memref_type().element_type
@@ -104,7 +105,7 @@ class _Interface(HostCode):
         return self._parameter(
             name,
             ir.MemRefType.get([dynamic] * array.rank, element, layout),
-            dtype=array.dtype.name,
+            dtype=type_name(array.dtype),
             span=number,
             device=not span.on_host,
             written=position in traced.written,

@@ -12,6 +12,7 @@ from nvdsl.ir.bindings import ir
 from nvdsl.ir.diagnostics import error_at, place_of
 from nvdsl.ir.rewriting import attribute, children, symbol_name
 from nvdsl.runtime import abi
+from nvdsl.runtime.element_types import ELEMENT_TYPES, type_name
 
 
 class Parameter(NamedTuple):
@@ -109,9 +110,7 @@ def _with_facts(function: Any, key: str, values: list[Any]) -> list[tuple[Any, d
 def _dtype(kind: Any, facts: dict[str, Any]) -> np.dtype[Any]:
     """MLIR's integers have no sign, and traced code keeps bool and fp8 in them too."""
     own: np.dtype[Any] = np.dtype(NUMPY_TYPES[str(kind)])
-    stated = [
-        np.dtype(each) for each in NUMPY_TYPES.values() if np.dtype(each).name == facts.get("dtype")
-    ]
+    stated = [each for each in ELEMENT_TYPES if type_name(each) == facts.get("dtype")]
     return stated[0] if stated and stated[0].itemsize == own.itemsize else own
 
 

@@ -18,11 +18,12 @@ from nvdsl.errors import ArgumentError, with_article
 from nvdsl.runtime import frameworks
 from nvdsl.runtime.allocations import Allocation
 from nvdsl.runtime.devices import default_device, describe
+from nvdsl.runtime.element_types import element_type
 from nvdsl.runtime.observers import current_observer, worker_for
 from nvdsl.runtime.ordering import in_order, stream_for
 from nvdsl.runtime.signatures import ArrayLike, Dims, DTypeLike, StreamLike
 from nvdsl.runtime.streams import LEGACY_STREAM, release_with
-from nvdsl.runtime.views import ArrayView, element_type, numpy_view, row_major_strides
+from nvdsl.runtime.views import ArrayView, numpy_view, row_major_strides
 
 if TYPE_CHECKING:
     from nvdsl.runtime.cuda import CudaDevice

@@ -15,12 +15,12 @@ from nvdsl import config
 from nvdsl.device import Device
 from nvdsl.errors import ArgumentError, Error, with_article
 from nvdsl.runtime import devices
+from nvdsl.runtime.element_types import element_type, type_name
 from nvdsl.runtime.streams import LEGACY_STREAM
 from nvdsl.runtime.torch_tensors import TorchView
 from nvdsl.runtime.views import (
     ArrayView,
     default_stream,
-    element_type,
     numpy_view,
     require_aligned,
     row_major_strides,
@@ -214,8 +214,16 @@ def _jax_view(array: Any, name: str) -> ArrayView:
 
 
 def torch_empty(like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-    torch = sys.modules["torch"]
-    return torch.empty(shape, dtype=getattr(torch, dtype.name), device=like.device)
+    return sys.modules["torch"].empty(shape, dtype=torch_type(dtype), device=like.device)
+
+
+def torch_type(dtype: np.dtype[Any]) -> Any:
+    if (found := getattr(sys.modules["torch"], type_name(dtype), None)) is None:
+        raise ArgumentError(
+            f"PyTorch has no type {dtype}",
+            "Keep fp4 packed, as nv.f4e2m1x2. torch.float8_e4m3fn holds every value of fp6.",
+        )
+    return found
 
 
 def cupy_empty(like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:

@@ -7,23 +7,13 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from nvdsl.device import Device, DeviceInfo
 from nvdsl.errors import ArgumentError
 from nvdsl.runtime.devices import compiled_for, default_device
-
-ELEMENT_TYPES = frozenset(
-    np.dtype(element)
-    for element in (
-        *"? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split(),  # noqa: SIM905
-        ml_dtypes.bfloat16,
-        ml_dtypes.float8_e4m3fn,
-        ml_dtypes.float8_e5m2,
-    )
-)
+from nvdsl.runtime.element_types import element_type
 
 
 def default_stream() -> int:
@@ -171,26 +161,6 @@ class ArrayView:
 
 def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def element_type(dtype: Any, name: str) -> np.dtype[Any]:
-    try:
-        # PyTorch spells its types as NumPy and ml_dtypes do.
-        spelled = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
-        element: np.dtype[Any] = np.dtype(spelled)
-    except TypeError:
-        raise ArgumentError(f"{name}: {dtype!r} is not a type", "Use one such as nv.f32.") from None
-    if element in ELEMENT_TYPES:
-        return element
-    if not element.isnative:
-        raise ArgumentError(
-            f"{name} is big-endian ({element.str})",
-            "Convert it with .astype(x.dtype.newbyteorder('=')).",
-        )
-    raise ArgumentError(
-        f"{name} has elements of type {element}, which kernels do not have",
-        "Use a bool, integer or real floating-point type of at most 64 bits.",
-    )
 
 
 def require_aligned(aligned: bool, dtype: np.dtype[Any], name: str) -> None:

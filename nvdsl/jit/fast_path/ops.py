@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -17,7 +16,7 @@ from nvdsl.jit.fast_path.cache import Config, LaunchCache, Recorder
 from nvdsl.jit.fast_path.plans import Allocator, Plan, Unsupported, view_in
 from nvdsl.runtime import torch_tensors
 from nvdsl.runtime.arrays import empty_like, require_view, view_of
-from nvdsl.runtime.frameworks import is_torch
+from nvdsl.runtime.frameworks import is_torch, torch_type
 from nvdsl.runtime.launch import cache_put
 from nvdsl.runtime.observers import observed_by
 from nvdsl.runtime.ordering import on_stream_of
@@ -116,7 +115,7 @@ def _both(first: Callable[[], bool], second: Callable[[], bool]) -> Callable[[],
 def _allocator(shape: tuple[int, ...], dtype: np.dtype[Any], is_tensor: bool) -> Allocator:
     if not is_tensor:
         return lambda like: (new := empty_like(like, shape, dtype), require_view(new).address)
-    element = getattr(sys.modules["torch"], dtype.name)
+    element = torch_type(dtype)
     return lambda like: (new := like.new_empty(shape, dtype=element), new.data_ptr())
 
 

@@ -22,11 +22,11 @@ from nvdsl.language.core.conversion import (
     python_float,
     sized,
     static_integer,
-    to_fp8,
     truth,
     typed,
     unify,
 )
+from nvdsl.language.core.narrow_floats import narrowed
 from nvdsl.language.core.signatures import Integer, Number, V
 from nvdsl.language.core.types import DType, bool_, f32, f64, i64
 from nvdsl.language.core.values import (
@@ -126,7 +126,7 @@ def _extreme(side: str, float_suffix: str, left: Any, right: Any) -> Any:
         compute = functools.partial(apply, f"arith.{side}{float_suffix}")
         return in_python_floats(compute, left, right)
     a, b = unify((left, right), dtype)
-    if dtype in types.FP8:
+    if dtype in types.BYTE_FLOATS:
         return convert(_extreme(side, float_suffix, convert(a, f32), convert(b, f32)), dtype)
     suffix = float_suffix if dtype.is_float else "si" if dtype.is_signed else "ui"
     result = apply(f"arith.{side}{suffix}", a, b)
@@ -208,8 +208,8 @@ def saturate(value: V | Number, dtype: DTypeLike) -> V:
     """Converts, giving the type's nearest finite value to one that lies outside its range."""
     target = types.as_dtype(dtype)
     value = sized(value, f32 if target.is_float and target is not f64 else f64)
-    if target in types.FP8:
-        return to_fp8(convert(value, f32), target, saturate=True)
+    if target in types.BYTE_FLOATS:
+        return narrowed(convert(value, f32), target, saturate=True)
     if target.is_float:
         largest = float(types.limits(target).max)
         wide = convert(value, f64 if f64 in (target, value.dtype) else f32)

@@ -16,7 +16,8 @@ from nvdsl.ir.builder import arith, assembly, emit, intrinsic, named_type
 from nvdsl.ir.rewriting import defining_op
 from nvdsl.ir.trace import current
 from nvdsl.language.core import affine, types, values
-from nvdsl.language.core.types import DType, bool_, f16, f32, f64, i64
+from nvdsl.language.core.narrow_floats import narrowed, widened
+from nvdsl.language.core.types import DType, bool_, f32, f64, i64
 from nvdsl.language.core.values import (
     Value,
     VectorLayout,
@@ -26,13 +27,6 @@ from nvdsl.language.core.values import (
     raw,
     wrap,
 )
-from nvdsl.language.target import device_target
-
-# PTX's name, the least magnitude that rounds past the largest value, and what NumPy gives there.
-_FP8_FORMATS: dict[DType, tuple[str, float, int]] = {
-    types.f8e4m3: ("e4m3x2", float(np.nextafter(np.float32(464), np.float32(465))), 0x7F),
-    types.f8e5m2: ("e5m2x2", 61440.0, 0x7C),
-}
 
 
 def typed(value: Any) -> Any:
@@ -41,7 +35,10 @@ def typed(value: Any) -> Any:
         return value
     require_number(value)
     if isinstance(value, np.generic):
-        return constant(value.item(), types.as_dtype(value.dtype))
+        dtype = types.as_dtype(value.dtype)
+        if dtype in types.BYTE_FLOATS:
+            return wrap(raw(constant(int(value.view(np.uint8)), types.u8)), dtype)
+        return constant(value.item(), dtype)
     if isinstance(value, float):
         return python_float(value)
     return constant(value, types.literal_dtype(value))
@@ -76,10 +73,10 @@ def convert(value: Any, dtype: DType) -> Any:
         return wrap(raw(value), dtype, layout) if value._weak else value
     if value._single is not None and dtype.is_float:
         return convert(value._single, dtype)
-    if source in types.FP8:
-        return convert(_from_fp8(value), dtype)
-    if dtype in types.FP8:
-        return to_fp8(convert(value, f32), dtype, saturate=False)
+    if source in types.BYTE_FLOATS:
+        return convert(widened(value), dtype)
+    if dtype in types.BYTE_FLOATS:
+        return narrowed(convert(value, f32), dtype, saturate=False)
     result = mlir_type(dtype, layout)
     if dtype is bool_:
         operands = [raw(value), raw(values.broadcast(constant(0, source), layout))]
@@ -125,56 +122,11 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
-def _pairs(value: Value) -> list[list[Any]]:
-    scalars = values.elements(value)
-    scalars += scalars[-1:] * (len(scalars) % 2)
-    return [scalars[start : start + 2] for start in range(0, len(scalars), 2)]
-
-
-def _from_pairs(words: Sequence[Any], dtype: DType, layout: Any) -> Any:
-    pair = VectorLayout(2)
-    scalars = [
-        scalar
-        for word in words
-        for scalar in values.elements(
-            wrap(emit("llvm.bitcast", [word], mlir_type(dtype, pair)), dtype, pair)
-        )
-    ]
-    return values.from_elements(scalars[: layout.length if layout else 1], layout)
-
-
 def _from_bf16_pairs(value: Value) -> Any:
     """One instruction for each element, where LLVM's conversion first takes the pair apart."""
     words = values.elements(bitcast(value, types.u32))
     halves = [bitcast(half, f32) for word in words for half in (word << 16, word & 0xFFFF0000)]
     return values.from_elements(halves, value._layout)
-
-
-def _from_fp8(value: Value) -> Any:
-    device_target(f"converting {value.dtype}", "fp8")
-    text = f"cvt.rn.f16x2.{_FP8_FORMATS[value.dtype][0]} $0, $1;"
-    words = []
-    for pair in _pairs(value):
-        packed = raw(values.from_elements(pair, VectorLayout(2)))
-        half_word = emit("llvm.bitcast", [packed], named_type("i16"))
-        words += assembly(text, "=r,h", [half_word], [named_type("i32")], pure=True)
-    return _from_pairs(words, f16, value._layout)
-
-
-def to_fp8(value: Value, dtype: DType, saturate: bool) -> Any:
-    device_target(f"converting to {dtype}", "fp8")
-    name, overflow, overflowed_bits = _FP8_FORMATS[dtype]
-    # The first source goes in the high half.
-    text = f"cvt.rn.satfinite.{name}.f32 $0, $2, $1;"
-    words = [
-        assembly(text, "=h,f,f", list(map(raw, pair)), [named_type("i16")], pure=True)[0]
-        for pair in _pairs(value)
-    ]
-    bits = _from_pairs(words, types.u8, value._layout)
-    if not saturate:
-        sides = abs(value) >= overflow, bits & 0x80 | overflowed_bits, bits
-        return wrap(arith.select(*map(raw, sides)), dtype, value._layout)
-    return wrap(raw(bits), dtype, value._layout)
 
 
 def bitcast(value: Any, dtype: DTypeLike) -> Any:
@@ -247,6 +199,8 @@ def common_dtype(operands: Sequence[Any]) -> tuple[DType, bool]:
             has_integer |= not isinstance(operand, bool)
         else:
             dtype = types.promote(dtype, types.as_dtype(operand.dtype))
+    if dtype in types.MICROSCALING and (has_float or has_integer):
+        return f32, False
     if has_float and not dtype.is_float:
         return f64, True
     return i64 if has_integer and dtype is bool_ else dtype, False

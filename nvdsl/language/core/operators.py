@@ -59,7 +59,7 @@ def binary(operation: Operation, left: Any, right: Any) -> Any:
     if dtype.is_integer and is_literal(left) and left == 0 and operation is operator.add:
         return convert(right, dtype)
     a, b = unify((left, right), dtype)
-    if dtype in types.FP8:
+    if dtype in types.BYTE_FLOATS:
         result = binary(operation, convert(a, f32), convert(b, f32))
         return result if operation in _PREDICATES else convert(result, dtype)
     if operation in _PREDICATES:
@@ -206,7 +206,7 @@ def unary(operation: Callable[[Any], Any], value: Any) -> Any:
         return value
     if operation is operator.invert:
         return value ^ (-1 if dtype.is_signed else (1 << dtype.bits) - 1)
-    if dtype in types.FP8:
+    if dtype in types.BYTE_FLOATS:
         return convert(unary(operation, convert(value, f32)), dtype)
     if dtype.is_float:
         result = apply("arith.negf" if operation is operator.neg else "math.absf", value)

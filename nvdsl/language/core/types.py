@@ -13,6 +13,7 @@ import numpy as np
 from nvdsl.errors import ArgumentError, CompileError, with_article
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.trace import tracing
+from nvdsl.runtime.element_types import PACKED_FP4
 
 _BY_NUMPY: dict[np.dtype[Any], DType] = {}
 
@@ -26,6 +27,7 @@ class DType(type):
     _numpy: np.dtype[Any]
     #: NumPy's letter: b, i, u or f.
     _kind: str
+    #: What one takes in memory and in registers: 8 for fp4 and fp6, as in ml_dtypes.
     bits: int
     itemsize: int
 
@@ -91,6 +93,11 @@ if TYPE_CHECKING:
     u16: TypeAlias = Scalar
     u32: TypeAlias = Scalar
     u64: TypeAlias = Scalar
+    f4e2m1: TypeAlias = Scalar
+    f4e2m1x2: TypeAlias = Scalar
+    f6e2m3: TypeAlias = Scalar
+    f6e3m2: TypeAlias = Scalar
+    f8e8m0: TypeAlias = Scalar
     f8e4m3: TypeAlias = Scalar
     f8e5m2: TypeAlias = Scalar
     f16: TypeAlias = Scalar
@@ -108,6 +115,11 @@ else:
     class u16(metaclass=DType, numpy=np.uint16): ...
     class u32(metaclass=DType, numpy=np.uint32): ...
     class u64(metaclass=DType, numpy=np.uint64): ...
+    class f4e2m1(metaclass=DType, numpy=ml_dtypes.float4_e2m1fn): ...
+    class f4e2m1x2(metaclass=DType, numpy=PACKED_FP4): ...
+    class f6e2m3(metaclass=DType, numpy=ml_dtypes.float6_e2m3fn): ...
+    class f6e3m2(metaclass=DType, numpy=ml_dtypes.float6_e3m2fn): ...
+    class f8e8m0(metaclass=DType, numpy=ml_dtypes.float8_e8m0fnu): ...
     class f8e4m3(metaclass=DType, numpy=ml_dtypes.float8_e4m3fn): ...
     class f8e5m2(metaclass=DType, numpy=ml_dtypes.float8_e5m2): ...
     class f16(metaclass=DType, numpy=np.float16): ...
@@ -118,6 +130,9 @@ else:
 
 
 FP8: tuple[DType, ...] = (f8e4m3, f8e5m2)
+#: Too coarse to compute in: beside any other number they count as f32.
+MICROSCALING: tuple[DType, ...] = (f4e2m1, f6e2m3, f6e3m2, f8e8m0)
+BYTE_FLOATS: tuple[DType, ...] = (*FP8, *MICROSCALING, f4e2m1x2)
 UNSIGNED: dict[int, DType] = {8: u8, 16: u16, 32: u32, 64: u64}
 _FLOAT_TYPES = {"f16": "F16Type", "bf16": "BF16Type", "f32": "F32Type", "f64": "F64Type"}
 
@@ -135,7 +150,7 @@ def as_dtype(dtype: Any) -> DType:
 
 
 def register_type(dtype: DType, length: int | None = None) -> Any:
-    """The MLIR type of a value. LLVM has no fp8, so that travels as its bits."""
+    """The MLIR type of a value. A float that fits in a byte travels as its bits."""
     name = _FLOAT_TYPES.get(dtype.__name__)
     element = getattr(ir, name).get() if name else ir.IntegerType.get_signless(dtype.bits)
     return element if length is None else ir.VectorType.get([length], element)
@@ -171,9 +186,26 @@ def host_scalar(value: Any, dtype: DType, name: str) -> Any:
     too_large = isinstance(value, int) and abs(value) > sys.float_info.max
     if too_large or (dtype.is_integer and not (is_finite and fits(int(value), dtype))):
         raise ArgumentError(f"{name} is {value}, which does not fit {dtype}", "Use a wider type.")
+    if dtype in BYTE_FLOATS:
+        return byte_float(value, dtype)
     # A float past the type's range becomes an infinity, as it does in a kernel.
     with np.errstate(over="ignore"):
         return dtype._numpy.type(int(value) if dtype.is_integer else value)
+
+
+def byte_float(number: Any, dtype: DType) -> Any:
+    """A NumPy scalar. The integer 0, which pads tiles, has every bit clear, as in `np.zeros`.
+
+    For f8e8m0, which has no zero, that is its least value. A NaN would spoil a padded product.
+    """
+    if getattr(number, "dtype", None) == dtype._numpy:
+        return number
+    if dtype in (f8e8m0, f4e2m1x2) and isinstance(number, int) and number == 0:
+        return np.zeros((), dtype._numpy)[()]
+    if dtype is f4e2m1x2:
+        raise CompileError(f"{dtype} holds two numbers, and got {number}", "Use nv.pack_fp4.")
+    with np.errstate(over="ignore"):
+        return np.array(number, dtype._numpy)[()]
 
 
 def literal_dtype(value: bool | int | float) -> DType:
@@ -192,6 +224,8 @@ def promote(left: DType, right: DType) -> DType:
         return left
     if left is bool_:
         return right
+    if left in MICROSCALING or right in MICROSCALING:
+        return f64 if f64 in (left, right) else f32
     wider = left if left.bits >= right.bits else right
     if left.is_float and right.is_float:
         return f32 if left.bits == right.bits else wider

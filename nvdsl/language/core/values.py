@@ -350,8 +350,8 @@ def multiple_of(value: Any) -> int:
 
 def constant(number: PythonNumber, dtype: DType) -> Scalar:
     """A literal as a value of `dtype`."""
-    if dtype in types.FP8:
-        bits = int(np.array(number, dtype._numpy).view(np.uint8))
+    if dtype in types.BYTE_FLOATS:
+        bits = int(types.byte_float(number, dtype).view(np.uint8))
         return wrap(raw(constant(bits, types.u8)), dtype)
     if dtype.is_integer and not types.fits(int(number), dtype):
         raise CompileError(

@@ -1,0 +1,79 @@
+"""fp4 as tensor cores and PyTorch keep it: two neighbours to a byte, the first in the low half."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from nvdsl.errors import ArgumentError, CompileError
+from nvdsl.language.core import types, values
+from nvdsl.language.core.conversion import bitcast, convert
+from nvdsl.language.core.types import f4e2m1, f4e2m1x2, u8
+from nvdsl.language.core.values import Value, Vector, VectorLayout
+from nvdsl.language.fragments.fragment import Fragment
+from nvdsl.language.fragments.layouts import checked
+from nvdsl.layout.digits import Digit, along
+
+Numbers = TypeVar("Numbers", Vector, Fragment, NDArray[Any])
+
+
+def pack_fp4(numbers: Numbers) -> Numbers:
+    """Rounds to f4e2m1, and packs neighbours along the last axis into half as many f4e2m1x2.
+
+    It takes a vector or a fragment, and on the host a NumPy array.
+    """
+    if not isinstance(numbers, Vector | Fragment | np.ndarray) or not numbers.shape:
+        raise _error(numbers, "nv.pack_fp4 takes", "Pass a vector, a fragment or a NumPy array.")
+    if numbers.shape[-1] % 2:
+        raise _error(numbers, "nv.pack_fp4 pairs up", "Give its last axis an even length.")
+    if isinstance(numbers, np.ndarray):
+        if numbers.dtype == f4e2m1x2.dtype:
+            raise _error(numbers, "nv.pack_fp4 takes", "It is packed already.")
+        nibbles = numbers.astype(np.float32).astype(f4e2m1).view(np.uint8)
+        return np.ascontiguousarray(nibbles[..., ::2] | nibbles[..., 1::2] << 4).view(f4e2m1x2)
+    bits = bitcast(convert(numbers, f4e2m1), u8)
+    if isinstance(bits, Vector):
+        return bitcast(bits[::2] | bits[1::2] << 4, f4e2m1x2)
+    return bitcast(bits[..., ::2] | bits[..., 1::2] << 4, f4e2m1x2)
+
+
+def unpack_fp4(packed: Numbers, dtype: DTypeLike = f4e2m1) -> Numbers:
+    """The numbers in f4e2m1x2, as `dtype`, along a last axis of twice the length.
+
+    One byte gives a vector of two.
+    """
+    given: Any = packed
+    if not isinstance(given, Value | np.ndarray) or given.dtype != f4e2m1x2.dtype:
+        remedy = "Pass values or a NumPy array of f4e2m1x2. nv.bitcast or .view makes bytes so."
+        raise _error(given, "nv.unpack_fp4 takes", remedy)
+    target = types.as_dtype(dtype)
+    if isinstance(packed, np.ndarray):
+        bits = np.atleast_1d(packed).view(np.uint8)
+        nibbles = np.stack([bits & 15, bits >> 4], -1).reshape(*bits.shape[:-1], 2 * bits.shape[-1])
+        return nibbles.view(f4e2m1).astype(np.float32).astype(target)
+    halves = [
+        half for byte in values.elements(bitcast(given, u8)) for half in (byte & 15, byte >> 4)
+    ]
+    layout = _doubled(packed) if isinstance(packed, Fragment) else VectorLayout(len(halves))
+    return convert(bitcast(values.from_elements(halves, layout), f4e2m1), target)
+
+
+def _doubled(fragment: Fragment) -> Any:
+    """The layout in which each register has become two neighbours along the last axis."""
+    layout = fragment._layout
+    register, lane, warp = (
+        [Digit(size, (*step[:-1], 2 * step[-1])) for size, step in digits]
+        for digits in (layout.register, layout.lane, layout.warp)
+    )
+    shape = *layout.shape[:-1], 2 * layout.shape[-1]
+    pair = along(layout.rank - 1, layout.rank, 2)
+    return checked(layout.with_digits(shape, [pair, *register], lane, warp))
+
+
+def _error(given: Any, verb: str, remedy: str) -> Exception:
+    if isinstance(given, np.ndarray):
+        return ArgumentError(f"{verb} an array of {given.shape} {given.dtype} here", remedy)
+    kind = CompileError if isinstance(given, Value) else ArgumentError
+    return kind(f"{verb} {values.describe(given)} here", remedy)
