@@ -193,6 +193,9 @@ from nvdsl.language.threads.warps import (
     warp_all,
     warp_any,
 )
+from nvdsl.language.threads.work_queue import WorkQueue, work_queue
+from nvdsl.language.tmem.pipelines import AccumulatorPipeline, AccumulatorSlot, accumulator_pipeline
+from nvdsl.language.tmem.tensors import TensorMemory, tensor_memory
 from nvdsl.reports.pictures import Picture, draw_fragment, draw_swizzle
 from nvdsl.reports.recording import LaunchRecording, Recording, RegionTotal, record_regions
 from nvdsl.runner.running import FaultWarning, run_mlir
@@ -223,6 +226,8 @@ else:
 
 __all__ = [
     "Accumulator",
+    "AccumulatorPipeline",
+    "AccumulatorSlot",
     "Architecture",
     "ArgumentError",
     "ArrayLike",
@@ -262,10 +267,13 @@ __all__ = [
     "StreamLike",
     "Tensor",
     "TensorMap",
+    "TensorMemory",
     "Tile",
     "Timing",
     "Vector",
+    "WorkQueue",
     "accumulator",
+    "accumulator_pipeline",
     "acos",
     "acosh",
     "arange",
@@ -432,6 +440,7 @@ __all__ = [
     "tan",
     "tanh",
     "target",
+    "tensor_memory",
     "thread_idx",
     "thread_rank",
     "to_device",
@@ -456,5 +465,6 @@ __all__ = [
     "warp_scan",
     "warpgroup_idx",
     "where",
+    "work_queue",
     "zeros",
 ]

@@ -41,6 +41,7 @@ Feature = Literal[
     "clusterlaunchcontrol.multicast",
     "fp4",
     "tcgen05",
+    "tcgen05.i8",
     "mma.block_scale",
 ]
 FEATURES: tuple[Feature, ...] = get_args(Feature)
@@ -134,8 +135,8 @@ def _sm(threads: int, blocks: int, shared_kib: int) -> dict[str, Any]:
     }
 
 
-def _blackwell(baseline: Architecture, mma: Feature) -> Iterator[Architecture]:
-    """A chip's three targets. No feature that is listed here sets `a` apart from `f`."""
+def _blackwell(baseline: Architecture, mma: Feature, *own: Feature) -> Iterator[Architecture]:
+    """A chip's three targets. `own` features are `a`'s, and not its family's."""
     specific = _after(
         *(baseline, "setmaxnreg", "tensormap.replace", "clusterlaunchcontrol.multicast"),
         *("fp4", mma),
@@ -143,7 +144,7 @@ def _blackwell(baseline: Architecture, mma: Feature) -> Iterator[Architecture]:
     )
     yield baseline
     yield replace(specific, suffix="f", ptx_version=max(baseline.ptx_version, (8, 8)))
-    yield specific
+    yield _after(specific, *own)
 
 
 def _table() -> Iterator[Architecture]:
@@ -179,9 +180,11 @@ def _table() -> Iterator[Architecture]:
     yield ada
     yield hopper
     yield _after(hopper, "wgmma", "setmaxnreg", "tensormap.replace", suffix="a", ptx_version=(8, 0))
-    yield from _blackwell(blackwell, "tcgen05")
+    yield from _blackwell(blackwell, "tcgen05", "tcgen05.i8")
     yield from _blackwell(_chip(blackwell, (10, 3), (8, 8)), "tcgen05")
-    yield from _blackwell(_chip(blackwell, (11, 0), (9, 0), **_sm(1536, 24, 228)), "tcgen05")
+    yield from _blackwell(
+        _chip(blackwell, (11, 0), (9, 0), **_sm(1536, 24, 228)), "tcgen05", "tcgen05.i8"
+    )
     yield from _blackwell(geforce, "mma.block_scale")
     yield from _blackwell(_chip(geforce, (12, 1), (8, 8)), "mma.block_scale")
 

@@ -41,6 +41,7 @@ INSTRUCTIONS = {
     "st.bulk": "st.bulk.weak.shared::cta [r], 64, 0",
     "fp4": "cvt.rn.satfinite.e2m1x2.f32 b, r, r",
     "tcgen05": "tcgen05.fence::before_thread_sync",
+    "tcgen05.i8": "tcgen05.mma.cta_group::1.kind::i8 [r], d, d, r, p",
     "mma.block_scale": "mma.sync.aligned.m16n8k64.row.col.kind::mxf4.block_scale"
     f".f32.e2m1.e2m1.f32.ue8m0 {MMA}, r, {{0,0}}, r, {{0,0}}",
 }

@@ -31,6 +31,7 @@ _USES: dict[Feature, str] = {
     "st.bulk": r"st\.bulk",
     "fp4": r"nvvm\.convert\.\w*f[46]x",
     "tcgen05": r"tcgen05",
+    "tcgen05.i8": r"tcgen05\S*kind(?:::|<)i8",
     "mma.block_scale": r"(?<!tcgen05\.)mma\.\S*block_scale",
 }
 _TARGET = re.compile(r'#nvvm\.target<[^>]*chip = "(\w+)"')

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from nvdsl.arch import architecture
 from nvdsl.compiler import toolchain
 from nvdsl.compiler.options import Options
 from nvdsl.compiler.pipeline import Step, refuse_unlowered, run_steps
@@ -36,7 +37,9 @@ def serialize(module: Any, options: Options, form: str = "isa") -> bytes:
 
 def _attach_target(unit: Any, options: Options) -> None:
     with unit.context:
+        # MLIR's check of ops against the chip knows no family, and refuses tcgen05 on sm_103a.
         fields = f'O = 3, chip = "{options.arch}", features = "{_PTX_FEATURE}"'
+        fields += ", verifyTarget = false" * architecture(options.arch).has("tcgen05")
         if any(symbol_name(op).startswith("__nv_") for op in children(unit, "llvm.func")):
             fields += f", link = [{ir.StringAttr.get(str(toolchain.libdevice()))}]"
         unit.attributes["targets"] = ir.Attribute.parse(f"[#nvvm.target<{fields}>]")

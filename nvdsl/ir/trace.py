@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from nvdsl.language.mma.completion import InFlight
     from nvdsl.language.regions import RegionState
     from nvdsl.language.threads.registers import RegisterBudget
+    from nvdsl.language.tmem.allocation import Allocation
     from nvdsl.specialisation.builds import Build
 
 K = TypeVar("K")
@@ -105,6 +106,8 @@ class Trace:
     operations: int = 0
     #: Run when the function's body is done, for choices that depend on all of it.
     finishers: list[Callable[[], None]] = field(default_factory=list)
+    #: Emit what every thread of a kernel does last.
+    before_exit: list[Callable[[], None]] = field(default_factory=list)
     #: For the function's op.
     attributes: dict[str, Any] = field(default_factory=dict)
 
@@ -125,6 +128,8 @@ class Trace:
     shared_plan: SharedPlan | None = None
     register_budget: RegisterBudget | None = None
     products: InFlight | None = None
+    tensor_memory: Allocation | None = None
+    has_work_queue: bool = False
     #: Where it waits for the previous kernel, which it may overlap if there is any such place.
     dependency_waits: list[Scope] = field(default_factory=list)
     fragments: FragmentState | None = None

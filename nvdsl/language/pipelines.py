@@ -11,46 +11,22 @@ from nvdsl.ir.builder import nvvm, only_if
 from nvdsl.ir.trace import WARP, WARPGROUP, assigned_name
 from nvdsl.language.copy.tma import fence_async_proxy
 from nvdsl.language.core import types
-from nvdsl.language.core.arithmetic import where
 from nvdsl.language.core.bounds import within
-from nvdsl.language.core.conversion import integer, static_integer
-from nvdsl.language.core.divergence import decided_count
-from nvdsl.language.core.indices import lane_idx
+from nvdsl.language.core.conversion import choice, static_integer
+from nvdsl.language.core.divergence import decided_count, reaching_threads
+from nvdsl.language.core.indices import cluster_rank, lane_idx
 from nvdsl.language.core.pytrees import PytreeNode, sketch
 from nvdsl.language.core.values import Scalar, raw
 from nvdsl.language.memory.allocation import Tile, shared_tiles, variable
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma.completion import Release, released_after_products
 from nvdsl.language.target import device_target, target
-from nvdsl.language.threads.clusters import cluster_size
-from nvdsl.language.threads.mbarriers import MBarrier, MBarriers, initialize
+from nvdsl.language.threads.clusters import cluster_size, require_pair
+from nvdsl.language.threads.mbarriers import MBarrier, MBarriers, PipelineState, initialize
 from nvdsl.language.threads.synchronization import sync_warp
+from nvdsl.language.tmem.issuer import must_commit, require_issuer
 
 _NO_SLOT = -1
-
-
-class _PipelineState:
-    """A thread's stage and phase. They are mutable, so that they outlast any loop's variables."""
-
-    def __init__(self, stages: int, phase: int) -> None:
-        self._stages = stages
-        self._stage, self._phase = variable(0, types.i32), variable(phase, types.i32)
-
-    def advance(self) -> tuple[Scalar, Scalar]:
-        """Returns the stage and the phase, and moves on by one slot."""
-        stage, phase = self._stage[()], self._phase[()]
-        if self._stages == 2:
-            # Double buffering needs no comparison.
-            self._stage[()], self._phase[()] = stage ^ 1, phase ^ stage
-        else:
-            wraps = stage == self._stages - 1
-            self._stage[()], self._phase[()] = where(wraps, 0, stage + 1), phase ^ wraps
-        return within(stage, 0, self._stages - 1), phase
-
-    def skip(self, count: int | Scalar) -> None:
-        position = self._stage[()] + integer(count, "the count", types.i32)
-        self._stage[()] = position % self._stages
-        self._phase[()] ^= position // self._stages & 1
 
 
 class Slot(PytreeNode):
@@ -76,7 +52,8 @@ class Slot(PytreeNode):
 
     @property
     def full(self) -> MBarrier:
-        return self._ring.full[self.stage]
+        full = self._ring.full[self.stage]
+        return full.leader if self._ring._is_pair else full
 
     def commit(self) -> None:
         """Hands the slot on. Each of `producer_threads` calls it once it has started its copies.
@@ -95,8 +72,19 @@ class Slot(PytreeNode):
         full.arrive()
 
     def release(self) -> None:
-        """Hands the slot back. Every consumer warp calls it once it has done reading."""
-        empty, blocks = self._ring.empty[self.stage], self._ring._blocks
+        """Hands the slot back. Every consumer warp calls it once it has done reading.
+
+        A thread whose products into tensor memory read the slot calls it once it has issued them.
+        """
+        ring = self._ring
+        empty, blocks = ring.empty[self.stage], ring._blocks
+        if must_commit([tiles._memory.storage for tiles in ring.tiles]) or ring._is_pair:
+            ring._require_consumer_warps()
+            if ring._is_pair:
+                require_issuer("the release of a pair's slot")
+            everywhere = None if blocks == 1 else 2**blocks - 1
+            empty.arrive_after_products(multicast=everywhere)
+            return
         sync_warp()
         empty._release(lane_idx < blocks, lane_idx % blocks if blocks > 1 else None)
 
@@ -111,6 +99,8 @@ class Pipeline:
         warps: int,
         producer_threads: int | None,
         blocks: int,
+        is_pair: bool,
+        has_consumer_warps: bool,
     ) -> None:
         name = assigned_name("pipeline")
         self.stages = stages
@@ -119,11 +109,13 @@ class Pipeline:
             shared_tiles(f"{name}.tiles[{i}]", t, stages) for i, t in enumerate(tiles)
         )
         self.full = MBarriers(f"{name}.full", stages, producer_threads or 1, bool(producer_threads))
-        self.empty = MBarriers(f"{name}.empty", stages, warps * blocks)
+        # Of a pair, the leader alone consumes.
+        consumers = warps * max(blocks // (1 + is_pair), 1)
+        self.empty = MBarriers(f"{name}.empty", stages, consumers)
         self._tma_bytes = None if producer_threads else sum(tile.nbytes for tile in tiles)
-        self._blocks = blocks
+        self._blocks, self._is_pair, self._has_consumer_warps = blocks, is_pair, has_consumer_warps
         # Every slot starts empty, so the producer's first round waits for the phase before 0.
-        self._producer, self._consumer = _PipelineState(stages, 1), _PipelineState(stages, 0)
+        self._producer, self._consumer = PipelineState(stages, 1), PipelineState(stages, 0)
         #: The stage of the slot that wgmmas in flight may still be reading.
         self._held = variable(_NO_SLOT, types.i32)
         initialize(self.full, self.empty)
@@ -134,8 +126,20 @@ class Pipeline:
         self.empty[stage].wait(phase)
         if self._tma_bytes is not None:
             self._require_producers("fill a slot")
-            self.full[stage].arrive(expect_bytes=self._tma_bytes)
+            if self._is_pair:
+                with only_if(raw(cluster_rank % 2 == 0)):
+                    self.full[stage].arrive(expect_bytes=2 * self._tma_bytes)
+            else:
+                self.full[stage].arrive(expect_bytes=self._tma_bytes)
         return Slot(self, stage)
+
+    def _require_consumer_warps(self) -> None:
+        if not self._has_consumer_warps and reaching_threads().any(0).sum() <= WARP:
+            raise CompileError(
+                "the thread that issues products releases this slot, and the pipeline waits for "
+                "whole warpgroups",
+                "Pass consumer_warps=1 to nv.pipeline, and 1 more for each other warp that reads.",
+            )
 
     def _require_producers(self, action: str) -> None:
         """Fewer may get here, since the others can arrive from another branch."""
@@ -157,6 +161,8 @@ class Pipeline:
 
     def acquire(self) -> Slot:
         """Waits for the next slot to be full. It stays the consumer's until `slot.release()`."""
+        if self._is_pair:
+            require_issuer("the wait for a pair's slot")
         stage, phase = self._consumer.advance()
         self.full[stage].wait(phase)
         return Slot(self, stage)
@@ -208,6 +214,7 @@ def pipeline(
     consumer_warps: int | None = None,
     producer_threads: int | None = None,
     multicast: bool = False,
+    pair: bool = False,
 ) -> Pipeline:
     """A ring of `stages` slots that each hold the given tiles. It synchronises the block.
 
@@ -215,6 +222,9 @@ def pipeline(
     TMA, or else `producer_threads` threads with any mix of `cp.async`, TMA and ordinary stores.
     With `multicast`, a slot is empty only when it is so in every block of the cluster; end such a
     kernel with the producer's `drain()`, or with `nv.sync_cluster()`.
+
+    A thread that issues products into tensor memory counts as one of `consumer_warps`. With `pair`,
+    each block loads its own tiles, and that thread of the leader is the one consumer of both.
     """
     threads = device_target("nv.pipeline", "mbarrier").threads
     for tile in tiles:
@@ -223,6 +233,15 @@ def pipeline(
                 f"a pipeline holds tiles, and got {sketch(tile)}",
                 "Pass a tensor map's .tile, or nv.Tile(shape, dtype, swizzle).",
             )
+    if choice(pair, "pair", (False, True)):
+        require_pair("a pipeline for a pair")
+        if producer_threads is not None or consumer_warps not in (None, 1) or consumers != 1:
+            raise CompileError(
+                "a pair's pipeline is filled by TMA, and read by one thread's products",
+                "Leave out producer_threads and the consumers. For other tiles, make a second one.",
+            )
+        consumer_warps = 1
+    has_consumer_warps = consumer_warps is not None
     if consumer_warps is None:
         consumer_warps = (
             static_integer(consumers, "consumers", 1, threads // WARPGROUP) * WARPGROUP // WARP
@@ -241,4 +260,6 @@ def pipeline(
         static_integer(consumer_warps, "consumer_warps", 1, -(-threads // WARP)),
         producer_threads,
         cluster_size() if multicast else 1,
+        pair,
+        has_consumer_warps,
     )

@@ -57,6 +57,24 @@ class RegisterLayout:
         return cls((rows, columns), register, lane, (Digit(warps, (16, 0)),))
 
     @classmethod
+    def tensor_memory(cls, rows: int, columns: int, lanes: int, width: int, packed: int) -> Self:
+        """That of tcgen05.ld and tcgen05.st (PTX manual, "Data Movement Shape").
+
+        A warp has a quarter of the rows. It moves `lanes` of them by `width` 32-bit columns at a
+        time, each of `packed` elements: 32 by 1 is .32x32b, and 16 by 8 is .16x256b.
+        """
+        across = min(width, 4)
+        run, down = width // across * packed, LANES // across
+        register = (
+            Digit(run, (0, 1)),
+            Digit(lanes // down, (down, 0)),
+            Digit(columns // (across * run), (0, across * run)),
+            Digit(rows // 4 // lanes, (lanes, 0)),
+        )
+        lane = Digit(across, (0, run)), Digit(down, (1, 0))
+        return cls((rows, columns), register, lane, (Digit(4, (rows // 4, 0)),))
+
+    @classmethod
     def blocked(cls, shape: Sequence[int], warps: int, vector: int) -> Self:
         """Neighbouring threads hold neighbouring runs of up to `vector` along the last axis."""
         rank, covered = len(shape), [1] * len(shape)

@@ -94,6 +94,8 @@ def trace_kernel(
             given = rebuild(arguments.structure, iter(received))
             _refuse_result(parameters.call(kernel._traceable(), given))
             wait_before_exit()
+            for finish in trace.before_exit:
+                finish()
             recorded = finish_regions()
             create("gpu.return", [])
             checks, inputs = trace.checks, _integer_inputs(arguments.specs, received)

@@ -48,7 +48,11 @@ def assert_follows(layout, formula, shape, warps):
     np.testing.assert_array_equal(layout.coordinates, expected)
 
 
-@pytest.mark.parametrize("row", INSTRUCTIONS, ids=lambda row: f"{row.name}-{row.inputs[0]}")
+@pytest.mark.parametrize(
+    "row",
+    [row for row in INSTRUCTIONS if row.a.registers],
+    ids=lambda row: f"{row.name}-{row.inputs[0]}",
+)
 def test_layouts_are_the_manuals(row):
     bits, warps = row.inputs[0].bits, {"warp": 1, "warpgroup": 4}[row.scope]
     assert row.k == {8: 32, 16: 16, 32: 8, 64: 4}[bits]

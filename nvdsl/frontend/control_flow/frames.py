@@ -26,7 +26,7 @@ from nvdsl.ir.trace import current, is_own_file
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import logical_not, require
 from nvdsl.language.core.conversion import convert, truth
-from nvdsl.language.core.ranges import as_run_time_range
+from nvdsl.language.core.ranges import RunTimeIterable, as_run_time_range
 from nvdsl.language.core.values import raw
 from nvdsl.language.fragments.assignment import Variable
 from nvdsl.language.fragments.fragment import Fragment
@@ -141,6 +141,8 @@ class Frame(Checks):
     def for_loop(self, site: int, iterable: Any) -> Iterator[Any]:
         if (loop := as_run_time_range(iterable)) is not None:
             return loops.over_range(self, self._sites[site], loop)
+        if isinstance(iterable, RunTimeIterable):
+            return loops.CursorLoop(self, self._sites[site], iterable).trace_body()
         return loops.unrolled(self, self._sites[site], iterable)
 
     def while_loop(self, site: int, is_unrolled: bool) -> Iterator[Any]:

@@ -26,7 +26,7 @@ from nvdsl.language.core import affine, types
 from nvdsl.language.core.arithmetic import logical_not, require, where
 from nvdsl.language.core.conversion import convert
 from nvdsl.language.core.pytrees import PytreeNode
-from nvdsl.language.core.ranges import MAX_UNROLL, Range, too_long
+from nvdsl.language.core.ranges import MAX_UNROLL, Range, RunTimeIterable, too_long
 from nvdsl.language.core.treedefs import Mismatch, TreeDef, join, treedef_of
 from nvdsl.language.core.values import expr_of, raw, wrap
 
@@ -324,6 +324,31 @@ class WhileLoop(_Loop):
         create("scf.yield", list(back_edge.arguments)[: len(carried)])
         trace.leave(back_scope)
         return list(operation.results)[1 if self._range is not None else 0 :]
+
+
+class CursorLoop(WhileLoop):
+    """Over a `RunTimeIterable`, such as a work queue. Other threads count on it to finish."""
+
+    def __init__(self, frame: Frame, site: Site, items: RunTimeIterable) -> None:
+        super().__init__(frame, site)
+        self._items, self._cursor = items, items._start()
+
+    def trace_body(self) -> Iterator[Any]:
+        for _ in super().trace_body():
+            yield self._cursor.item()
+
+    def _close(
+        self, scope: Scope, counter: Any, carried: list[Any], live_out: list[Any]
+    ) -> list[Any]:
+        if self._stopped is not False:
+            raise CompileError(
+                f"this loop may leave {self._items!r} early, and its other items would be lost",
+                "Use `continue` in place of `break` or `return`.",
+                scope.place,
+            )
+        with current().inside(scope):
+            self._stopped = logical_not(self._cursor.advance())
+        return super()._close(scope, counter, carried, live_out)
 
 
 def _refuse_stale_locals(carried: dict[Slot, TreeDef], body: Scope) -> None:

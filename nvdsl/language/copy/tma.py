@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, get_args
 
 from nvdsl.errors import ArgumentError, CompileError
 from nvdsl.ir.builder import assembly, emit, named_type, nvgpu, nvvm, pointer_type
-from nvdsl.ir.memrefs import SHARED_CLUSTER
+from nvdsl.ir.memrefs import SHARED, SHARED_CLUSTER
 from nvdsl.ir.trace import tracing
 from nvdsl.language.copy.descriptors import Descriptor, write_descriptor
 from nvdsl.language.core import types
@@ -32,7 +32,7 @@ from nvdsl.language.memory.allocation import Tile
 from nvdsl.language.memory.buffers import Position
 from nvdsl.language.memory.tensors import Tensor, require_tensor
 from nvdsl.language.target import device_target
-from nvdsl.language.threads.clusters import cluster_size
+from nvdsl.language.threads.clusters import cluster_size, leader_rank
 from nvdsl.language.threads.mbarriers import MBarrier, require_barrier
 from nvdsl.layout.shared import TILE_ALIGNMENT
 from nvdsl.runtime.tensor_maps import MAX_SIDE, TMA_ALIGNMENT, BoxLayout, MappedArray, box_layout
@@ -229,7 +229,7 @@ class TensorMap(MappedArray, PytreeNode):
             mask = raw_integer(multicast, "the multicast mask", types.u16)
         barrier._expect_load(self.tile.nbytes, mask is not None)
         for first, at in self._copies(tile, coordinates):
-            if policy is None:
+            if policy is None and not barrier._is_leaders:
                 group, index = barrier._group_and_index()
                 operands = (
                     tile._memory.window(first, self._layout.copy_box),
@@ -245,7 +245,8 @@ class TensorMap(MappedArray, PytreeNode):
                     "llvm.addrspacecast", [tile._memory.pointer(first.offset)], in_cluster
                 )
                 nvvm.cp_async_bulk_tensor_shared_cluster_global(
-                    *(target, descriptor.pointer(), _words(at), barrier._pointer(), []),
+                    *(target, descriptor.pointer(), _words(at), _signalled(barrier), []),
+                    group=nvvm.CTAGroupKind.CTA_2 if barrier._is_leaders else None,
                     multicast_mask=mask,
                     l2_cache_hint=policy,
                 )
@@ -308,6 +309,13 @@ class TensorMap(MappedArray, PytreeNode):
             nvgpu.tma_prefetch_descriptor(descriptor.mlir)
         else:
             raise CompileError("a descriptor's prefetch takes no hint", "Give a box's coordinates.")
+
+
+def _signalled(barrier: MBarrier) -> Any:
+    """The op's pointer is into this block's window, but a pair's instruction takes the leader's."""
+    if not barrier._is_leaders:
+        return barrier._pointer()
+    return emit("llvm.inttoptr", [barrier._address(leader_rank())], pointer_type(SHARED))
 
 
 def _indices(coordinates: Sequence[int | Scalar]) -> list[Any]:

@@ -6,6 +6,9 @@ known only at run time. So a report has a witness, and what comes from memory is
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 import random
 from typing import Any
 
@@ -14,7 +17,7 @@ from numpy.typing import NDArray
 
 from nvdsl.ir.trace import current
 from nvdsl.language.core.affine import AffineExpr, Symbol
-from nvdsl.language.core.indices import thread_indices, threads_that_may_reach
+from nvdsl.language.core.indices import block_dim, thread_indices, threads_that_may_reach
 from nvdsl.language.core.values import expr_of
 
 _SAMPLES, _MAX_DEPTH = 32, 64
@@ -67,6 +70,45 @@ def _computed(symbol: Symbol, operands: list[Any]) -> Any:
     for dtype in symbol.tag if isinstance(symbol.tag, tuple) else (symbol.tag,):
         operands = [operand.astype(dtype._numpy) for operand in operands]
     return np.asarray(symbol.operation(*operands)).astype(np.int64)
+
+
+def roles(rank: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """In the cluster's block of this rank: the threads that may get here, and those that must.
+
+    Unlike `reaching_threads` it is a proof, but for taking lane 0 as the one that is elected.
+    """
+    known = {symbol: (value, True) for symbol, value in thread_indices(rank).items()}
+    may = must = np.ones(math.prod(block_dim), np.bool_)
+
+    def evaluate(expr: AffineExpr, depth: int) -> tuple[Any, Any]:
+        """Each thread's value, and whether that is known."""
+        total, is_known = np.asarray(expr.constant), np.asarray(True)
+        for symbol, factor in expr.terms:
+            value, has_value = value_of(symbol, depth)
+            total, is_known = total + factor * value, is_known & has_value
+        return total, is_known
+
+    def value_of(symbol: Symbol, depth: int) -> tuple[Any, Any]:
+        if symbol in known:
+            return known[symbol]
+        if symbol.operation in (None, "counter") or depth == _MAX_DEPTH:
+            return 0, False
+        operands, sure = zip(*(evaluate(each, depth + 1) for each in symbol.operands), strict=True)
+        is_known = functools.reduce(operator.and_, sure)
+        if symbol.operation == "select":
+            is_same = sure[1] & sure[2] & (operands[1] == operands[2])
+            is_known = is_same | sure[0] & np.where(operands[0], sure[1], sure[2])
+        elif symbol.operation is operator.and_:
+            is_known = is_known | sure[0] & (operands[0] == 0) | sure[1] & (operands[1] == 0)
+        return known.setdefault(symbol, (_computed(symbol, list(operands)), is_known))
+
+    with np.errstate(all="ignore"):
+        for scope in current().scope.outwards():
+            if scope.condition is not None:
+                value, is_known = evaluate(expr_of(scope.condition[0]), 0)
+                holds = (value != 0) == scope.condition[1]
+                may, must = may & (holds | ~is_known), must & holds & is_known
+    return may, must
 
 
 def decided_count() -> int | None:

@@ -157,11 +157,16 @@ def index_bounds(target: Target, grid: Dim3 | None = None) -> dict[affine.Symbol
     }
 
 
-def thread_indices() -> dict[affine.Symbol, NDArray[np.int64]]:
-    """The value of each index in each of the block's threads."""
+def thread_indices(block: int | None = None) -> dict[affine.Symbol, NDArray[np.int64]]:
+    """The value of each index in each of the block's threads. `block` is its cluster rank."""
     width, height, depth = block_dim
     rank = np.arange(width * height * depth)
-    return {
+    in_cluster = {}
+    if block is not None:
+        places = block, *np.unravel_index(block, tuple(cluster_dim), order="F")
+        indices = zip((cluster_rank, *block_idx_in_cluster), places, strict=True)
+        in_cluster = {_symbol(index): np.full_like(rank, place) for index, place in indices}
+    return in_cluster | {
         _symbol(thread_idx.x): rank % width,
         _symbol(thread_idx.y): rank // width % height,
         _symbol(thread_idx.z): rank // (width * height),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, TypeVar, overload
+from typing import Any, NoReturn, Protocol, TypeVar, overload
 
 import numpy as np
 
@@ -67,6 +67,29 @@ class Range:
         raise CompileError(
             "this range's length is known only at run time",
             "Loop over it with a `for` statement, or make its bounds compile-time values.",
+        )
+
+
+class Cursor(Protocol):
+    """One loop's way through a `RunTimeIterable`."""
+
+    def item(self) -> Any:
+        """Traced at the start of each iteration."""
+
+    def advance(self) -> Any:
+        """Traced at the end of each iteration: whether there is another."""
+
+
+class RunTimeIterable:
+    """Has at least one item, and finds out only at run time whether another follows."""
+
+    def _start(self) -> Cursor:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:
+        raise CompileError(
+            f"the length of {self!r} is known only at run time",
+            "Loop over it directly with a `for` statement, in a kernel or an @nv.func.",
         )
 
 

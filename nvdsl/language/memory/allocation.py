@@ -185,7 +185,7 @@ def local(shape: Shape, dtype: DTypeLike) -> Tensor:
     return array
 
 
-def variable(initial: int, dtype: DType) -> Tensor:
+def variable(initial: int | Scalar, dtype: DType) -> Tensor:
     """One number of each thread's, which library code may change in any branch or loop."""
     cell = _allocate_local((), dtype)
     cell[()] = initial

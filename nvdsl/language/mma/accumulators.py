@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any, Literal, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 from numpy.typing import DTypeLike
 
@@ -25,9 +25,13 @@ from nvdsl.language.fragments.layouts import (
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma import table
 
+if TYPE_CHECKING:
+    from nvdsl.language.tmem.tensors import TensorMemory
+
 #: The starts of the ops and the PTX that a product is made of. None of them changes a tile.
 _PRODUCT_PARTS = (
     *("nvvm.wgmma", "wgmma.", "nvgpu.mma", "nvvm.mma", "mma.sync"),
+    *("nvvm.tcgen05.mma", "nvvm.tcgen05.fence", "nvvm.elect"),
     *("nvgpu.ldmatrix", "nvvm.ldmatrix", "nvvm.shfl"),
 )
 
@@ -40,7 +44,7 @@ class Product:
         "print one, give it an accumulator of its own, and work on what .wait() returns."
     )
 
-    def __init__(self, a: Tensor | Fragment, b: Tensor | Fragment) -> None:
+    def __init__(self, a: Tensor | Fragment | TensorMemory, b: Tensor | Fragment) -> None:
         if not isinstance(b, Tensor | Fragment) or a.ndim != 2 or b.ndim != 2:
             raise CompileError(
                 f"this multiplies {sketch(a)} by {sketch(b)}",
@@ -94,14 +98,16 @@ class Product:
 Product.__name__ = "matrix product"
 
 
-def _typed(operand: Tensor | Fragment, other: Tensor | Fragment) -> Tensor | Fragment:
+def _typed(operand: Any, other: Any) -> Any:
     """A fragment of Python floats takes the other operand's type."""
     if isinstance(operand, Tensor):
         return operand._tile(
             remedy="Guard it with `if`, or pad the tile with zeros first: read it with "
             "nv.load_fragment, or nv.copy it to shared memory."
         )
-    is_other_typed = isinstance(other, Tensor) or not other._weak
+    if not isinstance(operand, Fragment):
+        return operand
+    is_other_typed = not (isinstance(other, Fragment) and other._weak)
     return convert(operand, other.dtype) if operand._weak and is_other_typed else sized(operand)
 
 
@@ -160,6 +166,11 @@ class Accumulator(PytreeNode):
         a, b, scope = product.a, product.b, self._sum._layout.scope
         row = table.choose(scope, a.dtype, b.dtype, self.dtype, a.shape[1])
         for side, operand, homes in ("left", a, row.a), ("right", b, row.b):
+            if not (isinstance(operand, Tensor | Fragment) or homes.tensor_memory):
+                raise CompileError(
+                    f"{row.name} cannot read {operand!r}",
+                    "Add the product to tensor memory, or read the operand with .load().",
+                )
             if isinstance(operand, Fragment) and operand._layout.scope != scope:
                 raise CompileError(
                     f"the {side} operand is {operand._layout}, but the accumulator is a {scope}'s",

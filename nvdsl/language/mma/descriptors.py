@@ -1,6 +1,6 @@
-"""Matrix descriptors, by which wgmma finds an operand in shared memory.
+"""Matrix descriptors, by which wgmma and tcgen05.mma find an operand in shared memory.
 
-See the PTX manual's "Matrix Descriptor Format" and "Strides".
+See the PTX manual's "Matrix Descriptor Format", "Shared memory descriptor" and "Strides".
 """
 
 from __future__ import annotations
@@ -37,24 +37,36 @@ LBO, SBO = Field(16, 14, 4), Field(32, 14, 4)
 SWIZZLE_MODE = Field(62, 2)
 #: By swizzle width. A width of 16 bytes is the manual's "no swizzle".
 SWIZZLE_MODES = {16: 0, 128: 1, 64: 2, 32: 3}
+#: tcgen05's descriptor has 1 here, and is otherwise wgmma's.
+VERSION = Field(46, 3)
+
+
+class _Reader(NamedTuple):
+    version: int
+    #: The sizes in bits of the elements that it can read M-major or N-major.
+    transposes: tuple[int, ...]
+
+
+_READERS = {"wgmma": _Reader(0, (16,)), "tcgen05": _Reader(1, (8, 16))}
 
 
 class SharedOperand:
     """A tile of (M or N) by K, and the descriptor of each instruction's part of it."""
 
-    def __init__(self, tile: Tensor, side: str, k: int) -> None:
+    def __init__(self, tile: Tensor, side: str, k: int, reader: str = "wgmma") -> None:
         """`side` is "left" or "right", and `k` is one instruction's K."""
         layout = tile._shared_layout
         if tile._memory.space != "shared" or layout is None or layout.contiguous_axis is None:
             raise CompileError(
-                f"wgmma reads a swizzled tile in shared memory, and the {side} operand is {tile!r}"
+                f"{reader} reads a swizzled tile in shared memory, and the {side} operand is "
+                + repr(tile)
                 + (" with no swizzle" if tile._memory.space == "shared" else ""),
                 "Make it with nv.shared(shape, dtype, swizzle=128), or from a tensor map's .tile.",
             )
         self.k_major = layout.contiguous_axis == 1
-        if not self.k_major and tile.dtype.bits != 16:
+        if not self.k_major and tile.dtype.bits not in _READERS[reader].transposes:
             raise CompileError(
-                f"wgmma reads {tile.dtype} only K-major, and in the {side} operand the elements "
+                f"{reader} reads {tile.dtype} only K-major, and in the {side} operand the elements "
                 "along K are not contiguous",
                 "Store it transposed, and multiply by its .T.",
             )
@@ -71,12 +83,13 @@ class SharedOperand:
             or multiple_of(tile._offset) % (ATOM_ROWS * width)
         ):
             raise CompileError(
-                f"wgmma needs the {side} operand to start on a multiple of {ATOM_ROWS} stored rows "
-                f"and of {unit} stored columns, and to skip no rows",
+                f"{reader} needs the {side} operand to start on a multiple of {ATOM_ROWS} stored "
+                f"rows and of {unit} stored columns, and to skip no rows",
                 "Slice it so; nv.assume_multiple states what the compiler cannot see.",
             )
         lbo, sbo = _strides(self.k_major, width, layout.atom_stride)
         self._high = SWIZZLE_MODE.encode(SWIZZLE_MODES[width]) | SBO.encode(sbo)
+        self._high |= VERSION.encode(_READERS[reader].version)
         # The buffer's own part is apart, so that a loop over stages has only an addition left.
         buffer = START_ADDRESS.encode(tile._memory.shared_address(0)) | LBO.encode(lbo)
         self._low = buffer + _in_address_units(tile._logical_offset([0, 0]))

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from nvdsl.arch import Feature
 from nvdsl.language.core import types
 from nvdsl.language.core.types import DType
-from nvdsl.language.fragments.fragment import Fragment
 from nvdsl.language.mma.completion import Completion
 from nvdsl.layout.registers import RegisterLayout
 
@@ -39,6 +38,7 @@ class Operand(NamedTuple):
     registers: RegisterLayout | None = None
     #: Whether it can be a tile in shared memory, given by a matrix descriptor.
     shared: bool = False
+    tensor_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Instruction:
 
     name: str
     feature: Feature
-    #: The threads that issue it together, and that hold D.
+    #: The threads that issue it together, and that hold D. One "thread" leaves D in tensor memory.
     scope: str
     m: int
     n: Sequence[int]
@@ -60,8 +60,8 @@ class Instruction:
     #: The fragment of D for the smallest n.
     d: RegisterLayout
     completion: Completion
-    #: Traces a whole product. A sum that `is_zero` need not be read.
-    issue: Callable[[Instruction, Fragment, Any, Any, bool], Fragment]
+    #: Traces a whole product. A sum that `is_zero` need not be read. One in registers is returned.
+    issue: Callable[[Instruction, Any, Any, Any, Any], Any]
 
     def takes(self, a: DType, b: DType) -> bool:
         return a in self.inputs and b in self.inputs

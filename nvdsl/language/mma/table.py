@@ -11,7 +11,7 @@ from dataclasses import replace
 from nvdsl.arch import Feature
 from nvdsl.errors import CompileError
 from nvdsl.language.core.types import DType, bf16, f8e4m3, f8e5m2, f16, f32, f64, i8, i32, u8
-from nvdsl.language.mma import mma_sync, wgmma
+from nvdsl.language.mma import mma_sync, tcgen05, wgmma
 from nvdsl.language.mma.completion import COMMIT_GROUPS, SYNCHRONOUS
 from nvdsl.language.mma.instruction import Instruction, Operand
 from nvdsl.language.target import device_target
@@ -86,6 +86,31 @@ def _wgmma(k: int, inputs: Types, sums: Types, n: Sequence[int] = range(8, 257, 
     )
 
 
+def _tcgen05(
+    k: int,
+    inputs: Types,
+    sums: Types,
+    feature: Feature = "tcgen05",
+    n: Sequence[int] = range(8, 257, 8),
+) -> Instruction:
+    """M is also 64, and for a pair 256."""
+    return Instruction(
+        name="tcgen05.mma",
+        feature=feature,
+        scope="thread",
+        m=128,
+        n=n,
+        k=k,
+        inputs=inputs,
+        sums=sums,
+        a=Operand(shared=True, tensor_memory=True),
+        b=Operand(shared=True),
+        d=RegisterLayout.tensor_memory(128, 8, lanes=32, width=1, packed=1),
+        completion=tcgen05.COMMITS,
+        issue=tcgen05.issue,
+    )
+
+
 _MMA_SYNC = (
     _mma_sync(16, 16, (f16,), (f32, f16)),
     _mma_sync(16, 16, (bf16,), (f32,)),
@@ -100,6 +125,11 @@ INSTRUCTIONS = (
     _wgmma(8, (f32,), (f32,)),
     _wgmma(32, (f8e4m3, f8e5m2), (f32, f16)),
     _wgmma(32, (i8, u8), (i32,), n=(8, 16, 24, *range(32, 257, 16))),
+    _tcgen05(16, (f16,), (f32,)),
+    _tcgen05(16, (bf16,), (f32,)),
+    _tcgen05(8, (f32,), (f32,)),
+    _tcgen05(32, (f8e4m3, f8e5m2), (f32,)),
+    _tcgen05(32, (i8, u8), (i32,), "tcgen05.i8", n=(8, 16, 24, *range(32, 257, 16))),
     *map(_for_warpgroup, _MMA_SYNC),
     *_MMA_SYNC,
     _mma_sync(8, 4, (f64,), (f64,)),

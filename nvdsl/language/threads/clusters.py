@@ -8,6 +8,7 @@ from nvdsl.errors import CompileError
 from nvdsl.ir.builder import nvvm, pointer_type
 from nvdsl.ir.memrefs import SHARED_CLUSTER
 from nvdsl.language.core.conversion import integer, raw_integer, static_integer
+from nvdsl.language.core.indices import cluster_rank
 from nvdsl.language.core.values import Scalar
 from nvdsl.language.memory.buffers import Memory
 from nvdsl.language.memory.tensors import Tensor, require_tensor
@@ -16,6 +17,20 @@ from nvdsl.language.target import device_target
 
 def cluster_size() -> int:
     return math.prod(device_target("a cluster").cluster)
+
+
+def require_pair(what: str) -> None:
+    """A pair is two blocks whose ranks differ in the last bit (PTX manual, "CTA Pair")."""
+    if (cluster := device_target(what, "tcgen05").cluster)[0] % 2:
+        raise CompileError(
+            f"{what} needs two blocks side by side along x, and the cluster is {cluster}",
+            "Launch with cluster=2, or another even number.",
+        )
+
+
+def leader_rank() -> int | Scalar:
+    """The rank of the even block of this one's pair."""
+    return 0 if cluster_size() == 2 else cluster_rank // 2 * 2
 
 
 def cluster_arrive(*, relaxed: bool = False) -> None:

@@ -15,7 +15,8 @@ from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import assembly, cast, named_type, nvgpu, nvvm, only_if, repeat
 from nvdsl.ir.trace import Scope, assigned_name, current
 from nvdsl.language.core import types
-from nvdsl.language.core.arithmetic import logical_not
+from nvdsl.language.core.arithmetic import logical_not, where
+from nvdsl.language.core.bounds import within
 from nvdsl.language.core.checks import OUT_OF_BOUNDS, check
 from nvdsl.language.core.conversion import (
     choice,
@@ -28,12 +29,20 @@ from nvdsl.language.core.conversion import (
 from nvdsl.language.core.indices import thread_rank, threads_that_may_reach
 from nvdsl.language.core.pytrees import PytreeNode, sketch
 from nvdsl.language.core.values import Scalar, raw, wrap
+from nvdsl.language.memory.allocation import variable
 from nvdsl.language.memory.buffers import Memory, Position
 from nvdsl.language.memory.indexing import Axis, select
 from nvdsl.language.memory.shared_plan import reserve_shared
 from nvdsl.language.target import device_target, target
-from nvdsl.language.threads.clusters import cluster_size, remote_memory, sync_cluster
+from nvdsl.language.threads.clusters import (
+    cluster_size,
+    leader_rank,
+    remote_memory,
+    require_pair,
+    sync_cluster,
+)
 from nvdsl.language.threads.synchronization import sync_threads
+from nvdsl.language.tmem.issuer import commit
 
 BARRIER_BYTES = 8
 MAX_COUNT = 2**20 - 1
@@ -46,26 +55,44 @@ _LOADS_ANNOUNCE, _KERNEL_ANNOUNCES = "loads announce bytes", "the kernel announc
 class MBarrier(PytreeNode):
     """One barrier, from `nv.mbarrier()` or out of `nv.mbarriers(n)`."""
 
-    def __init__(self, memory: Memory, index: int | Scalar, group: Any = None) -> None:
+    def __init__(
+        self, memory: Memory, index: int | Scalar, group: Any = None, is_leaders: bool = False
+    ) -> None:
         self._memory, self._index, self._group = memory, index, group
+        self._is_leaders = is_leaders
 
     def __repr__(self) -> str:
         return "an mbarrier"
 
     def _tree_flatten(self) -> tuple[Any, Sequence[Any]]:
-        return None, (self._memory, self._index)
+        return self._is_leaders, (self._memory, self._index)
 
     @classmethod
     def _tree_unflatten(cls, fixed: Any, parts: Sequence[Any]) -> Self:
-        return cls(*parts)
+        return cls(parts[0], parts[1], is_leaders=fixed)
+
+    @property
+    def leader(self) -> MBarrier:
+        """The same barrier in the even block of this one's pair, for `arrive` and TMA's loads."""
+        require_pair("a barrier's .leader")
+        return MBarrier(self._memory, self._index, self._group, is_leaders=True)
+
+    def _require_own(self) -> None:
+        if self._is_leaders:
+            raise CompileError(
+                "this barrier is the pair's leader's, and takes only arrive() and TMA's loads",
+                "Let the leader use its own barrier for this.",
+            )
 
     def _group_and_index(self) -> tuple[Any, Any]:
         """The barrier as nvgpu's ops name it."""
+        self._require_own()
         group = self._group or _as_group(self._memory.window(Position(types.i64, 0), (1,)))
         return group, raw_index(self._index)
 
     def _memory_in(self, block: int | Scalar | None) -> Memory:
         if block is None:
+            self._require_own()
             return self._memory
         memory, blocks = remote_memory(self._memory, block), cluster_size()
         block = integer(block, "the block's rank")
@@ -92,6 +119,8 @@ class MBarrier(PytreeNode):
         the same barrier in another block of the cluster.
         """
         count = None if expect_bytes is None else self._announce(expect_bytes)
+        if block is None and self._is_leaders:
+            block = leader_rank()
         if block is None:
             group, index = self._group_and_index()
             if count is None:
@@ -141,6 +170,14 @@ class MBarrier(PytreeNode):
     def arrive_after_copies(self) -> None:
         """Arrives once this thread's earlier `nv.copy_async` calls are done, without waiting."""
         nvvm.cp_async_mbarrier_arrive(self._pointer(), noinc=True)
+
+    def arrive_after_products(self, *, multicast: int | Scalar | None = None) -> None:
+        """Arrives once this thread's earlier products into tensor memory are done, without waiting.
+
+        A whole warp that calls it arrives once. `multicast` is a mask of the ranks at whose
+        barriers it arrives; in a pair, that is both blocks unless given.
+        """
+        commit(self._pointer(), multicast)
 
     def wait(self, phase: int | Scalar, *, scope: Literal["block", "cluster"] = "block") -> None:
         """Waits until `phase` is complete. Phase -1 is complete from the start.
@@ -203,6 +240,14 @@ class MBarriers:
             self._memory.storage.mark(_LOADS_ANNOUNCE)
         with current().prologue():
             self._group = _as_group(self._memory.mlir)
+        #: The ops that initialise them.
+        self._inits: list[Any] = []
+
+    def _set_arrivals(self, arrivals: int) -> None:
+        """For a count that only the whole trace knows."""
+        self._arrivals = arrivals
+        for op in self._inits:
+            op.operands[1] = raw_index(arrivals)
 
     def __len__(self) -> int:
         return self._count
@@ -217,12 +262,37 @@ class MBarriers:
         return (self[index] for index in range(self._count))
 
 
+class PipelineState:
+    """A thread's stage and phase. They are mutable, so that they outlast any loop's variables."""
+
+    def __init__(self, stages: int, phase: int) -> None:
+        self._stages = stages
+        self._stage, self._phase = variable(0, types.i32), variable(phase, types.i32)
+
+    def advance(self) -> tuple[Scalar, Scalar]:
+        """Returns the stage and the phase, and moves on by one slot."""
+        stage, phase = self._stage[()], self._phase[()]
+        if self._stages == 2:
+            # Double buffering needs no comparison.
+            self._stage[()], self._phase[()] = stage ^ 1, phase ^ stage
+        else:
+            wraps = stage == self._stages - 1
+            self._stage[()], self._phase[()] = where(wraps, 0, stage + 1), phase ^ wraps
+        return within(stage, 0, self._stages - 1), phase
+
+    def skip(self, count: int | Scalar) -> None:
+        position = self._stage[()] + integer(count, "the count", types.i32)
+        self._stage[()] = position % self._stages
+        self._phase[()] ^= position // self._stages & 1
+
+
 def _initialize_in_block(*sets: MBarriers) -> None:
     with only_if(raw(thread_rank == 0)):
         for barriers in sets:
             for barrier in barriers:
                 group, index = barrier._group_and_index()
-                nvgpu.mbarrier_init(group, raw_index(barriers._arrivals), index)
+                count = raw_index(barriers._arrivals)
+                barriers._inits.append(nvgpu.mbarrier_init(group, count, index))
         if target().has("clusters"):
             nvvm.fence_mbarrier_init()
     sync_threads()

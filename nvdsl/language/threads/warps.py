@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import named_type, nvvm
+from nvdsl.ir.builder import named_type, nvvm, only_if
 from nvdsl.ir.trace import WARP
 from nvdsl.language.core import affine, types, values
 from nvdsl.language.core.conversion import (
@@ -18,6 +19,7 @@ from nvdsl.language.core.conversion import (
     truth,
     typed,
 )
+from nvdsl.language.core.divergence import reaching_groups
 from nvdsl.language.core.indices import FULL_MASK, lane_idx
 from nvdsl.language.core.signatures import Integer, Number, Tree
 from nvdsl.language.core.types import bool_, u32
@@ -138,3 +140,21 @@ def elect_one() -> Scalar:
     if not device_target("nv.elect_one").arch.has("elect"):
         return lane_idx == 0
     return wrap(nvvm.elect_sync(named_type("i1")), bool_, expr=affine.elected(expr_of(lane_idx)))
+
+
+@contextlib.contextmanager
+def one_lane(what: str) -> Iterator[None]:
+    """For library code that each warp runs once, whether one of its lanes gets here or all."""
+    lanes = reaching_groups(WARP).sum(1)
+    if lanes.max(initial=0) <= 1:
+        yield
+    elif set(lanes.tolist()) <= {0, WARP}:
+        # The lane acts for the others, so what they have read or written must be done.
+        nvvm.bar_warp_sync(raw_integer(FULL_MASK, "the mask", u32))
+        with only_if(raw(elect_one())):
+            yield
+    else:
+        raise CompileError(
+            f"one thread issues {what}, and part of a warp may get here",
+            "Put it under `if nv.elect_one():`, or let the whole warp get here.",
+        )

@@ -1,0 +1,1 @@
+"""Tensor memory, where Blackwell's tensor cores keep their sums."""

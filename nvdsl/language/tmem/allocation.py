@@ -1,0 +1,138 @@
+"""A kernel's one allocation of tensor memory, which lasts from its start to its end.
+
+See the PTX manual's "Tensor Memory Allocation". With one allocation, no order of requests can be
+illegal or deadlock, and no path can leak.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from nvdsl.errors import CompileError
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import emit, integer_attribute, named_type, nvvm, only_if
+from nvdsl.ir.trace import WARP, Scope, current
+from nvdsl.language.core import types
+from nvdsl.language.core.indices import warp_idx
+from nvdsl.language.core.values import Scalar, constant, raw, wrap
+from nvdsl.language.memory.buffers import Position
+from nvdsl.language.memory.shared_plan import reserve_shared
+from nvdsl.language.target import device_target
+from nvdsl.language.threads.clusters import require_pair, sync_cluster
+from nvdsl.language.threads.synchronization import sync_threads
+from nvdsl.language.threads.warps import shuffle
+
+COLUMNS, LANES, COLUMN_BITS = 512, 128, 32
+_FEWEST_COLUMNS = 32
+
+
+@dataclass(eq=False)
+class Allocation:
+    is_pair: bool
+    #: The columns of each tensor, with its name.
+    tensors: list[tuple[str, int]] = field(default_factory=list)
+    #: MLIR values: the allocation's address, and its columns, which only the whole trace knows.
+    _base: Any = None
+    _columns: Any = None
+
+    @property
+    def used(self) -> int:
+        return sum(columns for _, columns in self.tensors)
+
+    @property
+    def base(self) -> Scalar:
+        base: Scalar = wrap(self._base, types.u32)
+        return base
+
+    @property
+    def group(self) -> Any:
+        return nvvm.CTAGroupKind.CTA_2 if self.is_pair else nvvm.CTAGroupKind.CTA_1
+
+    def allocate(self) -> None:
+        slot = reserve_shared("tensor memory's address", (1,), types.u32, 16)
+        self._columns = emit(
+            "arith.constant", [], named_type("i32"), value=integer_attribute(0, 32)
+        )
+        if self.is_pair:
+            # The two warps that allocate together must both be running.
+            sync_cluster(relaxed=True)
+        with only_if(raw(warp_idx == 0)):
+            nvvm.tcgen05_alloc(slot.pointer(0), self._columns, group=self.group)
+            # Until then, no other block starts on this SM.
+            nvvm.tcgen05_relinquish_alloc_permit(group=self.group)
+        nvvm.tcgen05_fence(nvvm.Tcgen05FenceKind.BEFORE_THREAD_SYNC)
+        sync_threads()
+        if self.is_pair:
+            sync_cluster(relaxed=True)
+        # ptxas takes a shuffle's result as uniform, as tcgen05's addresses must be.
+        self._base = raw(shuffle(slot.read(Position(types.u32, 0)), 0))
+
+    def free(self) -> None:
+        """Every thread gets to the kernel's end, since a `return` is only a flag."""
+        columns = max(1 << (self.used - 1).bit_length(), _FEWEST_COLUMNS)
+        self._columns.owner.attributes["value"] = integer_attribute(columns, 32)
+        sync_cluster(relaxed=True) if self.is_pair else sync_threads()
+        with only_if(raw(warp_idx == 0)):
+            nvvm.tcgen05_fence(nvvm.Tcgen05FenceKind.AFTER_THREAD_SYNC)
+            nvvm.tcgen05_dealloc(as_pointer(self.base), self._columns, group=self.group)
+        if columns == COLUMNS:
+            # All of the memory can start in one place only, and a constant takes no register.
+            self._base.replace_all_uses_with(raw(constant(0, types.u32)))
+
+
+def as_pointer(address: Scalar) -> Any:
+    return emit("llvm.inttoptr", [raw(address)], named_type("!llvm.ptr<6>"))
+
+
+def reserve(name: str, columns: int, is_pair: bool) -> int:
+    """The first of so many columns, counted from the allocation's start."""
+    trace, threads = current(), device_target("tensor memory", "tcgen05").threads
+    if any(scope.is_loop for scope in trace.scope.outwards()):
+        raise CompileError(
+            "tensor memory is taken in a run-time loop, and it lasts until the kernel's end",
+            "Make it before the loop.",
+        )
+    if threads % WARP:
+        raise CompileError(
+            f"tensor memory needs whole warps, and the block has {threads} threads",
+            f"Launch with a multiple of {WARP} threads.",
+        )
+    if is_pair:
+        require_pair("tensor memory for a pair")
+    if trace.tensor_memory is None:
+        trace.tensor_memory = Allocation(is_pair)
+        with trace.inside(Scope(trace, None, ir.InsertionPoint.after(trace._marker))):
+            trace.tensor_memory.allocate()
+        trace.before_exit.append(trace.tensor_memory.free)
+    allocation = trace.tensor_memory
+    if allocation.is_pair != is_pair:
+        raise CompileError(
+            f"`{name}` has pair={is_pair} and `{allocation.tensors[0][0]}` has not, and all of a "
+            "kernel's tcgen05 instructions have one cta_group",
+            "Give all of its tensor memory the same `pair`.",
+        )
+    first = allocation.used
+    allocation.tensors.append((name, columns))
+    if allocation.used > COLUMNS:
+        parts = ", ".join(f"`{each}` {count}" for each, count in allocation.tensors)
+        raise CompileError(
+            f"the kernel takes {allocation.used} columns of tensor memory ({parts}), and an SM "
+            f"has {COLUMNS}",
+            "Use fewer stages or columns, or let two tensors take turns with .view(dtype).",
+        )
+    return first
+
+
+def allocation(what: str = "this") -> Allocation:
+    device_target(what, "tcgen05")
+    if (found := current().tensor_memory) is None:
+        raise CompileError(
+            f"{what} is for products in tensor memory, and the kernel has none so far",
+            "Call nv.tensor_memory or nv.accumulator_pipeline first.",
+        )
+    return found
+
+
+def cta_group() -> Any:
+    return allocation().group
