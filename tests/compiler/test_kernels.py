@@ -72,7 +72,8 @@ def test_the_packages_tools_win_over_a_toolkit(toolkit, monkeypatch):
     monkeypatch.setenv("PATH", str(toolkit / "bin"), prepend=":")
     binary = compiled(SINE, "with a toolkit.mlir")
     assert toolchain.ptxas().samefile(ptxas) and toolchain.libdevice().samefile(libdevice)
-    assert f"V{metadata.version('nvidia-cuda-nvcc')}".encode() in binary.cubin
+    release = metadata.version("nvidia-cuda-nvcc").partition(".post")[0]
+    assert f"V{release}".encode() in binary.cubin
     assert "FFMA" in binary.sass and ".extern .func" not in binary.ptx
 
 

@@ -15,6 +15,7 @@ from nvdsl.sim.isa import (  # noqa: F401
     integer,
     launch_control,
     lifetimes,
+    matrix_moves,
     mbarrier,
     mma,
     registers,

@@ -10,7 +10,7 @@ import numpy as np
 from nvdsl.sim.checks import propagation
 from nvdsl.sim.engine.decoder import Instruction, Unsupported, instruction
 from nvdsl.sim.engine.lanes import Group
-from nvdsl.sim.isa import rounding
+from nvdsl.sim.isa import convert_packed, rounding
 from nvdsl.sim.isa.floating import canonical_nan, clamp_to_unit, rectify
 from nvdsl.sim.isa.integer import saturate
 from nvdsl.sim.ptx.scalars import (
@@ -62,6 +62,8 @@ def _move(ins: Instruction) -> None:
 
 @instruction("cvt")
 def _convert(ins: Instruction) -> None:
+    if convert_packed.takes(ins):
+        return convert_packed.convert(ins)
     target, source = ins.type(), ins.type()
     if "pred" in (target.kind, source.kind) or "bits" in (target.kind, source.kind):
         raise Unsupported("only numbers can be converted")

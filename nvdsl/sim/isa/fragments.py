@@ -1,4 +1,4 @@
-"""How the lanes of a warp hold a matrix, and the arithmetic of the tensor cores.
+"""How the lanes of a warp hold a matrix.
 
 Lane `4q + p` holds the `p`th quarter of row `q` of each tile of 8 rows. The PTX manual calls `q`
 groupID and `p` threadID_in_group, under "Matrix Fragments for mma.m16n8k16".
@@ -14,19 +14,21 @@ import numpy as np
 
 from nvdsl.sim.checks.undefined import by_element
 from nvdsl.sim.engine.decoder import Instruction
+from nvdsl.sim.isa import minifloats
 from nvdsl.sim.isa.floating import canonical_nan
-from nvdsl.sim.ptx.scalars import SCALARS, Array, Scalar, join, split
+from nvdsl.sim.ptx.scalars import SCALARS, Array, join
 
 
 class Element(NamedTuple):
     """The type of a matrix operand, which may be narrower than any register type."""
 
     name: str
+    #: With its padding: fp6, and fp4 beside wider types, take a byte each.
     bits: int
 
     @property
     def is_float(self) -> bool:
-        return self.name in SCALARS and SCALARS[self.name].kind == "float"
+        return self.name[0] not in "us" and self.name != "b1"
 
     def values(self, data: Array) -> Array:
         """The numbers packed along the last axis, in a type that multiplies them exactly."""
@@ -39,8 +41,13 @@ class Element(NamedTuple):
             return np.multiply(bits.view(np.float32), 2.0**112, out=bits.view(np.float32))
         if self.name == "bf16":
             return data.view(SCALARS["bf16"].dtype).astype(np.float32)
-        if self.name in _TABLES:
-            return _TABLES[self.name].take(data.view(f"u{self.bits // 8}"))
+        if self.name == "f16":
+            return data.view(np.float16).astype(np.float32)
+        if self.name in minifloats.VALUES:
+            codes = minifloats.unpack(data, 4) if self.bits == 4 else data.view(np.uint8)
+            # fp4 lies in the middle of a byte of its own.
+            is_padded = (self.name, self.bits) == ("e2m1", 8)
+            return minifloats.VALUES[self.name].take(codes >> 2 if is_padded else codes)
         if self.name == "tf32":
             # The tensor cores ignore the 13 lowest bits.
             return (data.view(np.uint32) & 0xFFFFE000).view(np.float32)
@@ -52,16 +59,15 @@ class Element(NamedTuple):
         return np.asarray(fields, np.float64).reshape(*data.shape[:-1], -1)
 
 
-def _table(type_: Scalar) -> Array:
-    with np.errstate(invalid="ignore"):
-        return np.arange(2**type_.bits, dtype=type_.storage).view(type_.dtype).astype(np.float32)
-
-
-_TABLES = {name: _table(SCALARS[name]) for name in ("f16", "e4m3", "e5m2")}
 ELEMENTS = {
-    name: Element(name, SCALARS[name].bits if name in SCALARS else int(name[1:]))
-    for name in (*_TABLES, "bf16", "tf32", "f32", "f64", "s32", "s8", "u8", "s4", "u4", "b1")
+    **{
+        name: Element(name, SCALARS[name].bits if name in SCALARS else int(name[1:]))
+        for name in ("f16", "bf16", "tf32", "f32", "f64", "s32", "s8", "u8", "s4", "u4", "b1")
+    },
+    **{name: Element(name, 8) for name in ("e4m3", "e5m2", "e3m2", "e2m3", "e2m1")},
 }
+#: For `kind::mxf4` and `kind::mxf4nvf4`.
+PACKED_E2M1 = Element("e2m1", 4)
 
 
 def element(ins: Instruction) -> Element:
@@ -98,12 +104,12 @@ def to_accumulators(matrices: Array) -> Array:
     return tiles.transpose(3, 1, 5, 0, 2, 4).reshape(-1, warps * 32)
 
 
-def unpack_accumulators(registers: Array, type_: Element) -> Array:
-    """From a row of lanes for each register to one for each element."""
-    if type_.name != "f16":
-        return registers.view(SCALARS[type_.name].dtype)
-    halves = split(registers, np.float16).transpose(0, 2, 1)
-    return halves.reshape(-1, registers.shape[1]).astype(np.float32)
+def accumulator_matrix(registers: Array, type_: Element, rows: int) -> Array:
+    """From a row of accumulator registers for each lane to a matrix for each warp."""
+    values = np.ascontiguousarray(registers).view(SCALARS[type_.name].dtype)
+    values = values.astype(np.float32) if type_.name == "f16" else values
+    tiles = values.reshape(len(registers) // 32, 8, 4, -1, rows // 8, 2)
+    return tiles.transpose(0, 4, 1, 3, 2, 5).reshape(len(tiles), rows, -1)
 
 
 def to_result(sums: Array, type_: Element, saturates: bool) -> Array:
@@ -119,19 +125,6 @@ def pack_accumulators(elements: Array, type_: Element, saturates: bool = False) 
     if type_.name != "f16":
         return elements.view(f"u{type_.bits // 8}")
     return join(elements.reshape(-1, 2, elements.shape[1]).transpose(0, 2, 1))
-
-
-def product(a: Array, b: Array, bitwise: str = "") -> Array:
-    """`a` times `b`, both K-major. For bits, `xor` counts those that differ.
-
-    The order of BLAS's sums depends on the place in the matrix, and the tensor cores' does not. So
-    the sums are made in f64, where that order is all but lost in the one rounding.
-    """
-    wide = a.astype(np.float64, copy=False) @ b.astype(np.float64, copy=False).swapaxes(-1, -2)
-    result: Array = wide.astype(a.dtype, copy=False)
-    if bitwise == "xor":
-        return np.asarray(a.sum(axis=-1)[..., None] + b.sum(axis=-1)[..., None, :] - 2 * result)
-    return result
 
 
 def undefined_rows(marks: Array | None, rows: int, register_bytes: int = 4) -> Array | None:

@@ -1,4 +1,4 @@
-"""The tensor-core instructions of one warp: `mma`, and the loads and stores of its fragments."""
+"""`mma`: the tensor-core product of one warp."""
 
 from __future__ import annotations
 
@@ -6,93 +6,63 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nvdsl.sim.checks.undefined import by_element
+from nvdsl import config
+from nvdsl.sim.checks.undefined import by_element, whole
 from nvdsl.sim.engine.decoder import Instruction, Unsupported, instruction
 from nvdsl.sim.engine.lanes import Group
-from nvdsl.sim.isa import fragments, rounding
-from nvdsl.sim.isa.access import state_space
+from nvdsl.sim.isa import fragments, minifloats, rounding
 from nvdsl.sim.isa.convergence import whole_warps
-from nvdsl.sim.isa.fragments import Element
-from nvdsl.sim.ptx.scalars import B32, B64, F64, UNITS, Array, Scalar, split
+from nvdsl.sim.isa.dot_products import DotProducts, block_scaled, fused_product, product
+from nvdsl.sim.isa.fragments import ELEMENTS, Element
+from nvdsl.sim.ptx.scalars import B16, B32, B64, Array, Scalar, split
+
+#: For each kind, the scale types with how many scales a row may have. The first is the default.
+_SCALED_KINDS = {
+    "kind::mxf8f6f4": [("ue8m0", 1)],
+    "kind::mxf4": [("ue8m0", 2)],
+    "kind::mxf4nvf4": [("ue8m0", 2), ("ue8m0", 4), ("ue4m3", 4)],
+}
+
+#: Gives each warp's D from its A, B and C.
+Sums = Callable[[Array, Array, Array], Array]
 
 
-def _transposed(rows: Array) -> Array:
-    """Transposes each 8 by 8 matrix of 16-bit elements, given as eight 16-byte rows."""
-    tiles = split(rows, np.uint16).reshape(-1, 8, 8).transpose(0, 2, 1)
-    return np.ascontiguousarray(tiles).view(UNITS[16]).ravel()
+class _BlockScales:
+    """One operand's scales (PTX manual, "Block Scaling for mma.sync").
 
+    Those of row `q` come from one lane of quad `q`, and those of row `q + 8` from the next lane.
+    """
 
-def _transposed_marks(marks: Array) -> Array:
-    return marks.reshape(-1, 8, 8, 2).swapaxes(1, 2).reshape(marks.shape)
+    def __init__(self, ins: Instruction, operand: int, rows: int, type_: str, count: int) -> None:
+        self._data, self._register = ins.read(operand, B32), ins.registers(operand)
+        self._selectors = [ins.read(each, B16) for each in ins.items(operand + 1, 2)]
+        self._lanes, self._count = rows // 8, count
+        self._table = minifloats.VALUES[type_]
 
+    def _select(self, g: Group, table: Array) -> Array:
+        """From each lane's four bytes to each warp's matrix of scales."""
+        byte, thread = (g.spread(read(g))[::32].astype(int) for read in self._selectors)
+        if (wrong := (byte % self._count != 0) | (byte > 3) | (thread * self._lanes > 3)).any():
+            warp = int(wrong.argmax())
+            cause = f"mma cannot select its block scales by {{{byte[warp]}, {thread[warp]}}}"
+            remedy = (
+                f"Give a byte below 4 that is a multiple of {self._count}, "
+                f"and a thread below {4 // self._lanes}."
+            )
+            raise g.batch.error("illegal", cause, remedy, g.ids[32 * warp])
+        quads = table.reshape(-1, 8, 4 // self._lanes, self._lanes, 4 // self._count, self._count)
+        chosen = quads[np.arange(len(quads)), :, thread, :, byte // self._count]
+        return np.asarray(chosen.swapaxes(1, 2).reshape(len(quads), -1, self._count))
 
-@instruction("ldmatrix", "stmatrix")
-def _move_matrices(ins: Instruction) -> None:
-    """Lane `8i + r` has the address of row `r` of matrix `i`: register `i` of lanes `4r` on."""
-    ins.choice("m8n8")
-    ins.type("b16")
-    ins.expect(2)
-    count, space, loads = (
-        int(ins.choice("x1", "x2", "x4")[1]),
-        state_space(ins),
-        ins.opcode[0] == "l",
-    )
-    transposes = ins.flag("trans")
-    arrange, arrange_marks = (_transposed, _transposed_marks) if transposes else (np.asarray,) * 2
-    address, registers = ins.address(int(loads), space), ins.registers(int(not loads))
+    def values(self, g: Group) -> Array:
+        return self._table.take(self._select(g, split(g.spread(self._data(g)), np.uint8)))
 
-    def rows(g: Group) -> tuple[Array, Array]:
-        addresses, ids = (
-            each.reshape(-1, 32)[:, : 8 * count].ravel() for each in (g.spread(address(g)), g.ids)
-        )
-        return addresses, ids
-
-    def load(g: Group) -> None:
-        addresses, ids = rows(g)
-        g.batch.clocks.sync_warps(g.lanes.warps)
-        data, marks = g.batch.memory.fetch(space, addresses, 16, ids)
-        words = arrange(data).view(np.uint32)
-        g.batch.clocks.sync_warps(g.lanes.warps)
-        write(g, words.reshape(-1, count, 32).transpose(1, 0, 2).reshape(count, -1).T)
-        if marks is not None:
-            by_lane = arrange_marks(marks).reshape(-1, count, 32, 4).swapaxes(1, 2)
-            g.batch.undefined.write(g, registers, by_lane.reshape(g.size, -1))
-
-    def store(g: Group) -> None:
-        addresses, ids = rows(g)
-        words = np.ascontiguousarray(read(g).reshape(-1, 32, count).transpose(0, 2, 1))
-        if (marks := g.batch.undefined.read(g, registers, 4)) is not None:
-            marks = arrange_marks(marks.reshape(-1, 32, count, 4).swapaxes(1, 2).reshape(-1, 16))
-        g.batch.clocks.sync_warps(g.lanes.warps)
-        values = arrange(words.view(UNITS[16]).ravel())
-        g.batch.memory.store(space, addresses, values, ids, marks=marks)
-        g.batch.clocks.sync_warps(g.lanes.warps)
-
-    if loads:
-        write = ins.write_table(0, B32, count)
-    else:
-        read = ins.read_table(1, B32, count)
-        ins.carry(1)
-    whole_warps(ins, load if loads else store)
-
-
-@instruction("movmatrix")
-def _transpose_matrix(ins: Instruction) -> None:
-    for modifier in ("m8n8", "trans", "b16"):
-        ins.choice(modifier)
-    ins.expect(2)
-    write, read = ins.write(0, B32), ins.read(1, B32)
-    target, source = ins.registers(0), ins.registers(1)
-    ins.carry(0, 1)
-
-    def run(g: Group) -> None:
-        write(
-            g, _transposed(np.ascontiguousarray(g.spread(read(g))).view(UNITS[16])).view(np.uint32)
-        )
-        marks = g.batch.undefined.read(g, source, 4)
-        g.batch.undefined.write(g, target, None if marks is None else _transposed_marks(marks))
-
-    whole_warps(ins, run)
+    def undefined_rows(self, g: Group, rows: Array | None) -> Array | None:
+        """Adds the marks of the scales to those of the operand's rows."""
+        if (marks := g.batch.undefined.read(g, self._register, 4)) is None:
+            return rows
+        own = whole(self._select(g, marks))
+        return own if rows is None else np.maximum(rows, own)
 
 
 def register_type(type_: Element) -> Scalar:
@@ -111,31 +81,59 @@ def follow_undefined(
     c_type: Element,
     d_type: Element,
     distinct: tuple[int, int] | None = None,
+    scales: tuple[_BlockScales, _BlockScales] | None = None,
 ) -> Callable[[Group], None]:
     """Gives what marks D of a warp's product. `distinct` counts the used registers of A and B."""
     d, a, b, c = map(ins.registers, range(4))
     a, b = (a[: distinct[0]], b[: distinct[1]]) if distinct else (a, b)
     nbytes = register_type(d_type).nbytes
-    ins.carry(0, 1, 2, 3)
+    last = len(ins.operands)
+    ins.carry(0, 1, 2, 3, *((last - 4, last - 2) if scales else ()))
 
     def follow(g: Group) -> None:
         if g.frame.marked:
             a_marks, b_marks, c_marks = (g.batch.undefined.read(g, x, nbytes) for x in (a, b, c))
             rows = fragments.undefined_rows(a_marks, m, nbytes)
             columns = fragments.undefined_rows(b_marks, n, nbytes)
+            if scales:
+                rows = scales[0].undefined_rows(g, rows)
+                columns = scales[1].undefined_rows(g, columns)
             marks = fragments.undefined_sums(rows, columns, c_marks, (m, n), (c_type, d_type))
             g.batch.undefined.write(g, d, marks)
 
     return follow
 
 
-def fused_product(a: Array, b: Array, c: Array, mode: str) -> Array:
-    """The f64 tensor cores round after each term, as a chain of `fma` would."""
-    for step in range(a.shape[-1]):
-        left, right = np.broadcast_arrays(a[..., step, None], b[..., None, :, step])
-        x, y = (fragments.to_accumulators(each).ravel() for each in (left, right))
-        c = rounding.fma(x, y, c.ravel(), F64, mode).reshape(c.shape)
-    return c
+def warp_sums(ins: Instruction, a: Element, b: Element, d: Element, sparse: bool = False) -> Sums:
+    """Claims the modifiers that say how `mma` or `wmma` adds."""
+    gpu, mode = ins.kernel.program.gpu, ins.option(*rounding.MODES, default="rn")
+    bitwise = ins.choice("xor", "and") if ins.flag("popc") else ""
+    if a.bits == 64:
+        return lambda x, y, z: fused_product(x, y, z, mode)
+    if not (a.is_float and a.bits == 8 and gpu.target.number // 10 in (9, 10)):
+        return DotProducts(gpu, a, b, d, sparse, bitwise)
+
+    # For fp8 on these chips ptxas converts to f16, multiplies the first two of every four elements
+    # and then the others, and adds C last. So unlike wgmma's, these sums are not short.
+    halves = DotProducts(gpu, ELEMENTS["f16"], ELEMENTS["f16"], d, sparse)
+
+    def as_f16(x: Array, y: Array, z: Array) -> Array:
+        if config.sim_exact() and not sparse:
+            order = np.argsort(np.arange(x.shape[-1]) & 2, kind="stable")
+            x, y = x[..., order], y[..., order]
+        return np.asarray(halves(x, y) + z)
+
+    return as_f16
+
+
+def _block_scales(ins: Instruction, kind: str) -> tuple[_BlockScales, _BlockScales]:
+    ins.choice("block_scale")
+    size = ins.option("scale_vec::1X", "scale_vec::2X", "scale_vec::4X")
+    form = ins.choice("ue8m0", "ue4m3"), int(size[-2]) if size else _SCALED_KINDS[kind][0][1]
+    if form not in _SCALED_KINDS[kind]:
+        raise Unsupported(f"`.{kind}` does not take {form[1]} scales of {form[0]} for a row")
+    last = len(ins.operands)
+    return _BlockScales(ins, last - 4, 16, *form), _BlockScales(ins, last - 2, 8, *form)
 
 
 @instruction("mma")
@@ -143,33 +141,38 @@ def _multiply(ins: Instruction) -> None:
     m, n, k = fragments.shape(ins)
     sparse = bool(ins.option("sp", "sp::ordered_metadata"))
     layouts = ins.choice("row", "col"), ins.choice("row", "col")
+    kind = ins.option("kind::f8f6f4", *_SCALED_KINDS)
     d_type, a_type, b_type, c_type = (fragments.element(ins) for _ in range(4))
-    saturates, mode = ins.flag("satfinite"), ins.option(*rounding.MODES, default="rn")
-    bitwise = ins.choice("xor", "and") if ins.flag("popc") else ""
+    if kind.startswith("kind::mxf4"):
+        a_type = b_type = fragments.PACKED_E2M1
+    saturates = ins.flag("satfinite")
     if (m, n, k, a_type.name) == (8, 8, 4, "f16"):
         return _multiply_in_quads(ins, layouts, d_type, c_type)
     if layouts != ("row", "col") or n != 8 or m not in (8, 16) or k * a_type.bits % 128:
-        raise Unsupported("an H100 has no such shape or layout")
-    ins.expect(6 if sparse else 4)
+        raise Unsupported("no GPU has this shape or layout")
+    ins.expect(4 + 2 * sparse + 4 * (kind in _SCALED_KINDS))
+    scales = _block_scales(ins, kind) if kind in _SCALED_KINDS else None
     a = ins.read_table(1, register_type(a_type), _registers(m * k >> sparse, a_type))
     b = ins.read_table(2, register_type(b_type), _registers(n * k, b_type))
     c = ins.read_table(3, register_type(c_type), _registers(m * n, c_type))
     write = ins.write_table(0, register_type(d_type), _registers(m * n, d_type))
     metadata, selector = (ins.read(4, B32), ins.immediate(5)) if sparse else (None, 0)
     ins.site.flops = 2 * m * n * k // 32 * a_type.is_float
-    follow = follow_undefined(ins, m, n, c_type, d_type)
+    sums = warp_sums(ins, a_type, b_type, d_type, sparse)
+    follow = follow_undefined(ins, m, n, c_type, d_type, scales=scales)
 
     def run(g: Group) -> None:
         left = fragments.operand_matrix(a(g), a_type, m)
         if metadata:
             left = fragments.expand_sparse(left, g.spread(metadata(g)), selector, a_type)
         right = fragments.operand_matrix(b(g), b_type, n)
-        total = fragments.unpack_accumulators(np.ascontiguousarray(c(g).T), c_type)
-        if a_type.bits == 64:
-            total = fused_product(left, right, total, mode)
+        total = fragments.accumulator_matrix(c(g), c_type, m)
+        if scales:
+            left = block_scaled(left, scales[0].values(g))
+            total = total + product(left, block_scaled(right, scales[1].values(g)))
         else:
-            total = total + fragments.to_accumulators(fragments.product(left, right, bitwise))
-        write(g, fragments.pack_accumulators(total, d_type, saturates).T)
+            total = sums(left, right, total)
+        write(g, fragments.pack_accumulators(fragments.to_accumulators(total), d_type, saturates).T)
         follow(g)
 
     whole_warps(ins, run)
@@ -209,7 +212,7 @@ def _multiply_in_quads(
 
     def run(g: Group) -> None:
         values = fragments.ELEMENTS["f16"].values
-        total = fragments.product(
+        total = product(
             matrices(values(a(g)), layouts[0] == "row"), matrices(values(b(g)), layouts[1] == "col")
         )
         total[:, *positions[c_type.name]] += c_type.values(c(g)).reshape(-1, 32, 8)

@@ -16,6 +16,7 @@ from nvdsl.sim.engine.lanes import WARP, WARPGROUP, Group
 from nvdsl.sim.isa import fragments
 from nvdsl.sim.isa.bulk import CHUNK
 from nvdsl.sim.isa.convergence import converge_warpgroup
+from nvdsl.sim.isa.dot_products import DotProducts
 from nvdsl.sim.isa.tma import swizzle
 from nvdsl.sim.isa.wgmma_hazards import InFlight
 from nvdsl.sim.memory.state_spaces import SHARED_OFFSET
@@ -86,8 +87,10 @@ def _shared_operand(
     return values.reshape(addresses.shape), marks
 
 
-def _product_by_lane(a: Array, b: Array, b_is_transposed: bool, bitwise: str) -> Array:
-    """The product, laid out so that each accumulator is a column and nothing need be transposed.
+def _product_by_lane(
+    a: Array, b: Array, b_is_transposed: bool, c: Array | None, sums: DotProducts
+) -> Array:
+    """The sums, laid out so that each accumulator is a column and nothing need be transposed.
 
     Element `[h, lane, 2j + e]` is the lane's accumulator `4j + 2h + e`.
     """
@@ -98,7 +101,8 @@ def _product_by_lane(a: Array, b: Array, b_is_transposed: bool, bitwise: str) ->
         b = np.ascontiguousarray(pairs).view(b.dtype).reshape(groups, k, -1).swapaxes(1, 2)
     else:
         b = b.reshape(groups, -1, 4, 2 * k).swapaxes(1, 2).reshape(groups, -1, k)
-    return fragments.product(a, b, bitwise).reshape(2, groups * WARPGROUP, -1)
+    c = None if c is None else c.reshape(2, groups, 32, -1)
+    return sums(a, b, c).reshape(2, groups * WARPGROUP, -1)
 
 
 class _Accumulators:
@@ -149,7 +153,7 @@ def _multiply(ins: Instruction) -> None:
         or d_type.name not in (("f16", "f32") if a_type.is_float else ("s32",))
         or (a_type.bits, a_type.is_float) != (b_type.bits, b_type.is_float)
     ):
-        raise Unsupported("an H100 has no such shape or types")
+        raise Unsupported("no GPU has this shape with these types")
     in_registers = isinstance(ins.operand(1), Vector)
     first = 3 + 2 * sparse
     flags = 2 * a_type.is_float + (2 - in_registers) * (a_type.bits == 16)
@@ -173,6 +177,7 @@ def _multiply(ins: Instruction) -> None:
     ins.carry(*range(1 + in_registers))
     a_in_order = ins.registers(1)
 
+    sums = DotProducts(ins.kernel.program.gpu, a_type, b_type, d_type, sparse, bitwise)
     pair = 1 if d_type.name == "f16" else 2
     by_column = np.reshape(registers, (-1, 2, pair)).swapaxes(0, 1).ravel().tolist()
     d_dtype = SCALARS[d_type.name].dtype
@@ -197,12 +202,12 @@ def _multiply(ins: Instruction) -> None:
             batch.unit(InFlight).issue(g, registers, a_registers)
         a, a_marks = operand_a(g)
         b, b_marks = _shared_operand(g, read_b(g), n, k_bytes, transposes_b, is_a=False)
-        total = _product_by_lane(a, b_type.values(b), transposes_b, bitwise)
-        accumulators, kept = batch.unit(_Accumulators), keeps(g)
+        accumulators, kept, before = batch.unit(_Accumulators), keeps(g), None
         if kept.any():
             before = accumulators.gather(g, by_column)
             before = (before if pair == 2 else np.ascontiguousarray(before)).view(d_dtype)
-            total += before if kept.all() else np.where(kept[:, None], before, 0)
+            before = before if kept.all() else np.where(kept[:, None], before, 0)
+        total = _product_by_lane(a, b_type.values(b), transposes_b, before, sums)
         accumulators.scatter(
             g, by_column, fragments.to_result(total, d_type, saturates).view(np.uint32)
         )

@@ -12,11 +12,11 @@ import numpy as np
 
 from nvdsl.sim.engine.decoder import Instruction, Unsupported, instruction
 from nvdsl.sim.engine.lanes import Group
-from nvdsl.sim.isa import fragments, rounding
+from nvdsl.sim.isa import fragments
 from nvdsl.sim.isa.access import state_space
 from nvdsl.sim.isa.convergence import whole_warps
 from nvdsl.sim.isa.fragments import ELEMENTS, Element
-from nvdsl.sim.isa.mma import follow_undefined, fused_product, register_type
+from nvdsl.sim.isa.mma import follow_undefined, register_type, warp_sums
 from nvdsl.sim.ptx.scalars import U32, UNITS, Array
 
 
@@ -119,8 +119,7 @@ def _multiply(ins: Instruction) -> None:
     d, a, b, c = (
         _fragment(role, type_, m, n, k) for role, type_ in zip("cabc", types, strict=True)
     )
-    saturates, mode = ins.flag("satfinite"), ins.option(*rounding.MODES, default="rn")
-    bitwise = ins.choice("xor", "and") if ins.flag("popc") else ""
+    saturates, sums = ins.flag("satfinite"), warp_sums(ins, a.type, b.type, d.type)
     write = ins.write_table(0, register_type(d.type), d.registers)
     read_a, read_b, read_c = (
         ins.read_table(index, register_type(each.type), each.registers)
@@ -132,11 +131,8 @@ def _multiply(ins: Instruction) -> None:
     def run(g: Group) -> None:
         left = fragments.operand_matrix(read_a(g)[:, : a.distinct], a.type, m)
         right = fragments.operand_matrix(read_b(g)[:, : b.distinct], b.type, n)
-        total = fragments.unpack_accumulators(np.ascontiguousarray(read_c(g).T), c.type)
-        if a.type.bits == 64:
-            total = fused_product(left, right, total, mode)
-        else:
-            total = total + fragments.to_accumulators(fragments.product(left, right, bitwise))
+        total = sums(left, right, fragments.accumulator_matrix(read_c(g), c.type, m))
+        total = fragments.to_accumulators(total)
         write(g, fragments.pack_accumulators(total, d.type, saturates).T)
         follow(g)
 
