@@ -16,6 +16,7 @@ from nvdsl.estimator.roles import IDLE
 #: The units as a result names them. The busiest of its parts stands for each.
 _UNITS = {
     TENSOR_CORES: ("tensor",),
+    "tensor memory": ("tmem",),
     "issue slots": ("issue", "uniform"),
     "register banks": ("bank0", "bank1"),
     "FMA pipes": ("fma", "imad"),

@@ -70,6 +70,9 @@ class Sampler:
         self._size = math.prod(launch.shape.cluster)
         self._threads = math.prod(launch.shape.block) * self._size
         self._clusters = math.prod(launch.shape.grid) // self._size
+        #: With cluster launch control, one wave starts and takes over the rest.
+        self._whole_grid, wave = self._clusters, gpu.clusters(self._size) * resident
+        self._clusters = min(self._clusters, wave) if kernel.program.steals_work else self._clusters
         self._paths_only, self._with_l2, self._whole = _slices(kernel.program)
         self._segments = _segments(kernel.program, gpu)
         self._block_costs = {block: cost(each, gpu) for block, each in self._segments.items()}
@@ -83,6 +86,12 @@ class Sampler:
         """`cached` has the arrays that earlier launches left in L2."""
         launch, gpu, size, resident = self._launch, self._gpu, self._size, self._resident
         l2 = self._survey_waves(cached)
+        if self._clusters + self._tickets.cancellations < self._whole_grid:
+            # Its blocks do not ask until none is left, so later ones must start.
+            if self._tickets.cancellations:
+                self._assumptions["no block takes over another's work", None] = None
+            self._clusters, self._tickets, self._costs = self._whole_grid, Tickets(), {}
+            l2 = self._survey_waves(cached)
         share = busiest_share(self._costs, self._clusters, gpu.clusters(size), resident)
         traced = list(dict.fromkeys([*share.clusters, *{share.straggler} - {None}]))
         inputs = self._inputs(np.array(traced))
@@ -124,7 +133,7 @@ class Sampler:
 
     def _inputs(self, clusters: Array) -> Inputs:
         blocks = clusters[:, None] * self._size + np.arange(self._size)
-        return Inputs(self._kernel, self._launch, blocks.ravel())
+        return Inputs(self._kernel, self._launch, blocks.ravel(), self._clusters)
 
     def _trace(self, inputs: Inputs) -> Paths:
         cluster, rank = np.divmod(np.arange(len(inputs.numbers)), self._size)

@@ -8,7 +8,8 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 
-from nvdsl import EstimateError
+from nvdsl import EstimateError, config
+from nvdsl.estimator.gpus import GPUS
 from nvdsl.estimator.model import Estimator
 from nvdsl.estimator.sass.cubins import kernel_of
 from nvdsl.estimator.sass.effects import is_atomic
@@ -121,7 +122,7 @@ class Traced(Footprint):
 
 
 def inputs_of(launch):
-    kernel = kernel_of(launch.image, launch.name, "sm_90a")
+    kernel = kernel_of(launch.image, launch.name, GPUS[config.sim_gpu()].target)
     return kernel.program, Inputs(kernel, launch, np.arange(math.prod(launch.shape.grid)))
 
 
@@ -257,11 +258,11 @@ def _recording(comparisons):
             comparisons[-1].simulated.copies.update(map(tuple, rows))
         return boxes(batch, maps, corners, ids)
 
-    def planning(copies, g, barriers, masks, space):
+    def planning(copies, g, barriers, masks, *rest):
         if g.batch.launch.profile and masks is not None:
             pairs = zip(blocks_of(g.batch, g.ids).tolist(), g.spread(masks).tolist(), strict=True)
             comparisons[-1].simulated.copies.update((block, "to", mask) for block, mask in pairs)
-        plan(copies, g, barriers, masks, space)
+        plan(copies, g, barriers, masks, *rest)
 
     with (
         mock.patch.multiple(Memory, resolve=resolving, store=storing),
@@ -283,6 +284,7 @@ def compare(function, whole=True):
     def watch(launch):
         steps = inputs_of(launch)[0].steps
         draws = any(is_atomic(x.instruction) and x.meaning.results for x in steps)
+        draws |= inputs_of(launch)[0].steals_work
         comparisons.append(
             each := Comparison(launch.name, {x.instruction.opcode for x in steps}, draws)
         )
@@ -295,7 +297,7 @@ def compare(function, whole=True):
             with without_skipping():
                 plain = paths_of(launch)
             assert paths_of(launch) == plain, f"skipping changes the paths of {launch.name}"
-            assert Estimator().launch(launch).cycles > 0
+            assert Estimator(config.sim_gpu()).launch(launch).cycles > 0
 
     with simulated_launches(watch), _recording(comparisons):
         function()

@@ -55,6 +55,11 @@ class Gpu:
     wgmma_queue: int
     #: The share of each register bank's reads that a running wgmma takes for its accumulator.
     wgmma_register_share: float
+    #: From a tcgen05 MMA's end until a warp has seen its commit, and what a pair's adds to that.
+    tcgen05_latency: float = 0
+    tcgen05_pair_latency: float = 0
+    #: The MMAs and copies that an SM takes before the oldest is done.
+    tcgen05_queue: int = 0
 
     #: L1 and shared memory are one array, which serves a wavefront of 128 bytes a cycle.
     l1_bytes: int

@@ -21,6 +21,8 @@ class Snapshot(NamedTuple):
 class Accounts:
     def __init__(self, units: int, mma_role: str | None, timeline: Timeline) -> None:
         self.mma_role, self.timeline = mma_role, timeline
+        #: The tensor cores that one warp feeds: its scheduler's, or with tcgen05 whole SMs'.
+        self.fed = 1
         #: When each unit will have served all that it has been asked, and how long it has served.
         self.free = [0.0] * units
         self.busy = [0.0] * units
@@ -53,10 +55,11 @@ class Accounts:
 
     def note_idle(self, warp: Warp, step: Step, cause: Cause, start: float, end: float) -> None:
         """Charges a warp that could issue MMAs with the time in which its tensor core has none."""
-        start = max(start, self.free[warp.scheduler + TENSOR], self._charged[warp.scheduler])
+        scheduler = warp.scheduler if self.fed == 1 else warp.block.sm
+        start = max(start, self.free[scheduler + TENSOR], self._charged[scheduler])
         if end > start:
-            self.stalls[TENSOR_CORES, step, cause] += end - start
-            self._charged[warp.scheduler] = end
+            self.stalls[TENSOR_CORES, step, cause] += (end - start) * self.fed
+            self._charged[scheduler] = end
 
     def snapshot(self, now: float) -> Snapshot:
         time = now + self.timeline.skipped

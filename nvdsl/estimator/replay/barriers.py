@@ -5,11 +5,13 @@ from __future__ import annotations
 from nvdsl.estimator.gpus import Gpu
 from nvdsl.estimator.replay.accounts import Accounts
 from nvdsl.estimator.replay.state import Barrier, Block, Cause, Events, Op, Warp
-from nvdsl.estimator.trace.inputs import RANK_SHIFT
+from nvdsl.estimator.sass.effects import RANK_SHIFT
 
 _OFFSET = (1 << RANK_SHIFT) - 1
 #: A published hand-off includes the arrival and the wait, whose issue is counted apart.
 _OWN_CYCLES = 9
+#: These arrive when the warp's earlier work of some kind is done.
+_ARRIVES_AFTER = {"ARRIVES": "cp.async", "UTCBAR": "tcgen05"}
 
 
 class Barriers:
@@ -86,8 +88,10 @@ class Barriers:
 
     def arrive(self, warp: Warp, op: Op, now: float) -> float:
         i, cause, when = op.step.instruction, Cause(f"the {warp.role}", op.step), now
-        if i.opcode == "ARRIVES":
-            when, cause = warp.issued.get("cp.async", (now, cause))
+        if i.opcode in _ARRIVES_AFTER:
+            when, cause = warp.issued.get(_ARRIVES_AFTER[i.opcode], (now, cause))
+        elif i.opcode == "UGETNEXTWORKID":
+            when, cause = now + self._gpu.block_latency, Cause("the next tile", op.step)
         for address, arrivals, nbytes in op.detail:
             block = warp.block_at(address)
             barrier = block.mbarriers[address & _OFFSET]

@@ -30,6 +30,7 @@ from nvdsl.estimator.replay.state import (
     Warp,
 )
 from nvdsl.estimator.replay.steady import SteadyState
+from nvdsl.estimator.replay.tcgen05 import Tcgen05, work_of
 from nvdsl.estimator.replay.timeline import Timeline
 from nvdsl.estimator.replay.wgmma import TensorCores, wgmma_of
 from nvdsl.estimator.results import TENSOR_CORES
@@ -37,6 +38,7 @@ from nvdsl.estimator.sass.flow import BasicBlock
 from nvdsl.estimator.trace.paths import Detail, Visit
 
 _PIPE_NAMES = {"tensor": "the tensor cores", "xu": "the special function units"}
+_PIPE_NAMES |= {"tmem": "tensor memory"}
 _TURNS = [Cause(_PIPE_NAMES.get(pipe, "their turn to issue")) for pipe in PIPES]
 _RESULTS = Cause("their own arithmetic")
 _WORK = Cause("other instructions")
@@ -81,6 +83,7 @@ class Machine:
         hierarchy = Hierarchy(gpu, clock_mhz, accounts, work.sharers)
         self._memory = Memory(gpu, accounts, hierarchy, self._barriers, work.misses)
         self._tensor_cores = TensorCores(gpu, accounts)
+        self._tcgen05 = Tcgen05(gpu, accounts, self._events)
         self._ops = [self._lower(visit) for visit in work.visits]
         self._steady = SteadyState(accounts, work.visits, self._ops, extrapolates)
         self._started, self._next_start, self._end = 0, 0.0, 0.0
@@ -103,11 +106,17 @@ class Machine:
 
     def _with_action(self, op: Op, detail: Detail) -> Op:
         i, effect = op.step.instruction, op.step.effect
-        memory, barriers = self._memory, self._barriers
+        memory, barriers, tcgen05 = self._memory, self._barriers, self._tcgen05
         assert effect
         if i.opcode.endswith("GMMA"):
             flops, detail = op.flops + mma_work(i, self._gpu)[0], wgmma_of(i, self._gpu)
             return op._replace(action=self._tensor_cores.issue, detail=detail, flops=flops)
+        if i.opcode == "UTCATOMSWS":
+            return op._replace(action=tcgen05.allocate if detail else tcgen05.free, detail=detail)
+        if effect.kind == "tcgen05":
+            work = work_of(i, detail, self._gpu)
+            self.accounts.fed = max(self.accounts.fed, SCHEDULERS * work.blocks)
+            return op._replace(action=tcgen05.issue, detail=work, flops=op.flops + work.flops)
         if i.opcode in ("DEPBAR", "WARPGROUP"):
             if not i.has("LE"):
                 return op

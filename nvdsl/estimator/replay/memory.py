@@ -11,10 +11,10 @@ from nvdsl.estimator.replay.barriers import Barriers
 from nvdsl.estimator.replay.hierarchy import Hierarchy, Misses
 from nvdsl.estimator.replay.segments import READ_CYCLES
 from nvdsl.estimator.replay.state import LSU, SHARED, TMA, Cause, Op, Warp
-from nvdsl.estimator.sass.effects import is_atomic
+from nvdsl.estimator.sass.effects import RANK_SHIFT, is_atomic
 from nvdsl.estimator.trace.accesses import LINE_BYTES
 
-#: wgmma books its reads of shared memory when it is queued, up to this long before it makes them.
+#: An MMA books its reads of shared memory when it is queued, up to this long before it makes them.
 _BOOKED_AHEAD = 512
 _LSU_QUEUE = Cause("a place in the load and store queue")
 _DRAINING = Cause("earlier stores to drain")
@@ -115,7 +115,8 @@ class Memory:
             warp.expected_bytes = max(warp.expected_bytes - nbytes, 0)
             blocks, cause = warp.block.cluster.blocks, Cause("the loads", op.step)
             targets = [each for rank, each in enumerate(blocks) if receivers >> rank & 1]
-            targets = targets or [warp.block_at(barrier)]
+            is_paired = op.step.instruction.has("2CTA")
+            targets = targets or [warp.block if is_paired else warp.block_at(barrier)]
             if op.step.instruction.modifiers[:2] == ("S", "S"):
                 done = max(issued, self._hierarchy.exchange(sm, start, moved))
             else:
@@ -124,7 +125,9 @@ class Memory:
             # The published latency includes the issue and the wait, which are counted apart.
             done += max(gpu.tma_latency - gpu.tma_interval - gpu.mbarrier_latency, 0)
             for block in targets:
-                self._barriers.update_at(done, block, barrier, 0, -nbytes, cause)
+                # In each pair, the mbarrier's address says which of the two counts the bytes.
+                counter = block.pair[barrier >> RANK_SHIFT & 1] if is_paired else block
+                self._barriers.update_at(done, counter, barrier, 0, -nbytes, cause)
         if not sm:
             label = "TMA store" if writes else "TMA load"
             self._accounts.timeline.draw("copies", now, done, "copy", label, op.step)

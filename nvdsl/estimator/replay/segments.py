@@ -10,6 +10,7 @@ from typing import NamedTuple
 from nvdsl.estimator.gpus import Gpu
 from nvdsl.estimator.sass.flow import BasicBlock, Program, Step
 from nvdsl.estimator.sass.listing import Instruction
+from nvdsl.estimator.sass.tcgen05 import MMAS, moved_words
 
 #: Warps take turns at the pipes by segments, so longer ones would hide how they interleave.
 _MAX_CYCLES = 48
@@ -17,18 +18,21 @@ _MAX_CYCLES = 48
 READ_CYCLES = 6
 
 #: What each of an SM's four schedulers has to itself.
-PIPES = ("issue", "fma", "imad", "alu", "xu", "fp64", "uniform", "tensor", "bank0", "bank1")
+PIPES = ("issue", "fma", "imad", "alu", "xu", "fp64", "uniform", "tensor", "tmem", "bank0", "bank1")
 _OPCODES = {
-    "fma": "FFMA FADD FMUL HFMA2 HADD2 HMUL2",
+    "fma": "FFMA FADD FMUL HFMA2 HADD2 HMUL2 FFMA2 FADD2 FMUL2",
     "fma imad": "IMAD VIADD IDP",
     "alu": "IADD3 LOP3 PLOP3 SHF SEL ISETP FSETP FSET FMNMX FSEL PRMT MOV LEA F2FP I2FP IABS P2R "
-    "R2P IMNMX VIMNMX VIMNMX3 VIADDMNMX SGXT BMSK VOTE HSETP2 HSET2 HMNMX2 CS2R",
+    "R2P IMNMX VIMNMX VIMNMX3 VIADDMNMX SGXT BMSK VOTE HSETP2 HSET2 HMNMX2 CS2R IADD FMNMX3",
+    "tmem": "LDTM STTM",
     "xu": "MUFU F2I I2F F2F FRND POPC FLO BREV",
     "fp64": "DFMA DADD DMUL DSETP",
 }
 _PIPES_OF = {opcode: pipes.split() for pipes, some in _OPCODES.items() for opcode in some.split()}
 _FLOPS = {"FFMA": 2, "FADD": 1, "FMUL": 1, "DFMA": 2, "DADD": 1, "DMUL": 1}
-_FLOPS |= {"HFMA2": 4, "HADD2": 2, "HMUL2": 2}
+_FLOPS |= {"HFMA2": 4, "HADD2": 2, "HMUL2": 2, "FFMA2": 4, "FADD2": 2, "FMUL2": 2}
+#: A tcgen05 MMA's size is not known before a trace, so a block's cost counts each as this.
+_TCGEN05_COST = 400
 #: An MMA's operands, by the first letter of its opcode.
 _MMA_OPERANDS = {"H": "f16", "D": "f64", "I": "i8", "Q": "f8", "O": "f4", "B": "b1"}
 
@@ -98,6 +102,7 @@ def _cut(block: BasicBlock, held: set[int | None], gpu: Gpu) -> list[Segment]:
         for pipe in uses.keys() & gpu.pipe_latencies.keys():
             begins, latency = max(now, free[pipe]), gpu.pipe_latencies[pipe]
             free[pipe] = begins + uses[pipe]
+            latency += uses[pipe] * (pipe == "tmem")
         if step.effect:
             held.update((i.write_scoreboard, i.read_scoreboard))
         else:
@@ -127,20 +132,29 @@ def _bank_reads(i: Instruction, cached: dict[int, str]) -> dict[str, float]:
     for at, text in enumerate(i.operands[1:], 1):
         if found := re.search(r"(?<!U)R(\d+)", text):
             if cached.pop(at, None) != found[1]:
-                read.add(int(found[1]))
+                read.update(range(int(found[1]), int(found[1]) + 1 + (".F32x2" in text)))
             if at in i.reused:
                 cached[at] = found[1]
     return dict(Counter(f"bank{number % 2}" for number in read))
 
 
 def _pipes(i: Instruction, gpu: Gpu) -> dict[str, float]:
-    if i.opcode.endswith("MMA") and not i.opcode.endswith("GMMA"):
+    if i.opcode.endswith("MMA") and not i.opcode.endswith("GMMA") and i.opcode not in MMAS:
         return {"issue": 1, "tensor": mma_work(i, gpu)[1]}
     pipes = _PIPES_OF.get(i.opcode) or ["uniform"] * (
         i.opcode[1:] in _PIPES_OF and i.opcode[0] == "U"
     )
-    words = 2 if i.opcode == "IMAD" and i.has("WIDE", "HI") else 1
-    return {"issue": 1} | {pipe: gpu.pipe_intervals[pipe] * words for pipe in pipes}
+    return {"issue": 1} | {pipe: gpu.pipe_intervals[pipe] * _passes(i) for pipe in pipes}
+
+
+def _passes(i: Instruction) -> int:
+    """Through its pipe, which takes a word of each lane at a time."""
+    if i.opcode in ("LDTM", "STTM"):
+        return moved_words(i)
+    if i.opcode in ("IADD", "MOV", "SEL", "ISETP", "IMNMX"):
+        return 1 + i.has("64", "U64", "S64")
+    is_double = i.opcode == "IMAD" and i.has("WIDE", "HI")
+    return 1 + (is_double or i.opcode in ("FFMA2", "FADD2", "FMUL2"))
 
 
 def cost(segments: list[Segment], gpu: Gpu) -> float:
@@ -151,6 +165,8 @@ def cost(segments: list[Segment], gpu: Gpu) -> float:
         total += max(segment.pipes.values())
         if step.instruction.opcode.endswith("GMMA"):
             total += mma_work(step.instruction, gpu)[1]
+        elif step.instruction.opcode in MMAS:
+            total += _TCGEN05_COST
         elif step.effect and step.effect.kind == "global":
             total += 8 * step.effect.nbytes
     return total

@@ -11,13 +11,13 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from nvdsl.estimator.replay.segments import PIPES
+from nvdsl.estimator.sass.effects import RANK_SHIFT
 from nvdsl.estimator.sass.flow import Step
 from nvdsl.estimator.sass.listing import SCOREBOARDS
-from nvdsl.estimator.trace.inputs import RANK_SHIFT
 
 SCHEDULERS = 4
 #: Each SM's units follow its schedulers' pipes. The LSU's queue is apart from the array's, which
-#: wgmma also reads.
+#: wgmma and tcgen05 also read.
 SM_UNITS = (
     "lsu",
     "shared",
@@ -80,6 +80,12 @@ class Block:
     sm: int
     named: dict[int, Barrier] = field(default_factory=lambda: defaultdict(Barrier))
     mbarriers: dict[int, Barrier] = field(default_factory=lambda: defaultdict(Barrier))
+
+    @property
+    def pair(self) -> list[Block]:
+        """The leader and the follower, of which it is one."""
+        leader = self.sm // UNITS_PER_SM & ~1
+        return self.cluster.blocks[leader : leader + 2]
 
 
 @dataclass(eq=False, slots=True)

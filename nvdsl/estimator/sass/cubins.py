@@ -87,6 +87,8 @@ def _read(cubin: bytes, name: str, has_sources: bool) -> Kernel:
             (base,) = struct.unpack_from("<H", value, 4)
         elif attribute in (_KPARAM_INFO, _KPARAM_INFO_V2):
             ordinal, offsets[ordinal] = struct.unpack_from("<HH", value, 4)
+    # A kernel with no parameters does not say where they would start.
+    base = base or sections[f".nv.constant0.{name}"].data_size
     constants = {
         bank: sections[section].data()
         for bank in range(1, 5)

@@ -17,9 +17,12 @@ from nvdsl.estimator.sass.operands import (
     wide,
     word,
 )
+from nvdsl.estimator.sass.tcgen05 import MMAS
 
-Kind = Literal["global", "shared", "local", "tma", "mbarrier", "barrier", "other"]
+Kind = Literal["global", "shared", "local", "tma", "mbarrier", "barrier", "tcgen05", "other"]
 
+#: A shared::cluster address has its block's rank above this bit.
+RANK_SHIFT = 24
 GENERIC = ("LD", "ST", "ATOM", "RED")
 _MEMORY: dict[Kind, tuple[str, ...]] = {
     # A generic address is taken for a global one until its value shows otherwise.
@@ -35,6 +38,9 @@ _OTHERS = (
 )
 _SIZES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "F64": 8, "S64": 8, "U64": 8, "128": 16}
 _SIZES |= {"F32x2": 8, "F16x4": 8, "BF16x4": 8, "F32x4": 16, "F16x8": 16, "BF16x8": 16}
+_SIZES |= {"256": 32}
+#: Of the answer to `clusterlaunchcontrol.try_cancel`.
+RESPONSE_BYTES = 16
 
 
 class Effect(NamedTuple):
@@ -66,6 +72,13 @@ def effect_of(i: Instruction) -> Effect | None:
         pair = brackets[0].strip("[]").partition(".")[0]
         operands = {"address": word(following(pair, 1)), "value": literal(size_of(i))}
         return Effect("mbarrier", operands, size_of(i), destination=word(pair))
+    if i.opcode == "UGETNEXTWORKID":
+        operands = {"address": address(brackets[1]), "value": literal(RESPONSE_BYTES)}
+        return Effect(
+            "mbarrier", operands, RESPONSE_BYTES, lanes=1, destination=address(brackets[0])
+        )
+    if i.opcode.startswith("UTC"):
+        return _tcgen05(i)
     if i.opcode in ("SYNCS", "ARRIVES") and not i.has("CCTL"):
         value = literal(0) if i.operands[-1] in brackets else word(i.operands[-1])
         return Effect("mbarrier", {"address": address(brackets[0]), "value": value})
@@ -96,7 +109,8 @@ def _access(i: Instruction, kind: Kind, brackets: list[str]) -> Effect:
         matrices = 4 if i.has("4") else 2 if i.has("2") else 1
         return Effect(kind, operands, 16, writes, lanes=8 * matrices)
     words = -(-size_of(i) // 4) if writes and not i.has("POPC") else 0
-    data = tuple(word(following(i.operands[-1], at)) for at in range(words))
+    runs = i.operands[1:3] if i.has("256") else i.operands[-1:]
+    data = tuple(word(following(run, at)) for run in runs for at in range(words // len(runs)))
     return Effect(kind, operands, size_of(i), writes, 32, data, operands.get("destination"))
 
 
@@ -116,11 +130,33 @@ def _tma(i: Instruction, first: str, second: str) -> Effect:
             operands["address"] = wide(second if loads else first)
     else:
         operands["map"] = wide(second)
-        for axis in range(int(i.modifiers[0][0])):
+        # A gather or a scatter has a column and four rows.
+        for axis in range(5 if i.has("GATHER4", "SCATTER4") else int(i.modifiers[0][0])):
             operands[f"corner{axis}"] = word(following(first, 1 + loads + axis))
     if i.has("MULTICAST"):
         operands["receivers"] = apply(lambda x: x >> 16, word(i.operands[2]))
     return Effect("tma", operands, writes=not loads, destination=word(first) if loads else None)
+
+
+def _tcgen05(i: Instruction) -> Effect:
+    """A commit's value has a bit for each block that it goes to, or none if it is no multicast."""
+    if i.opcode == "UTCBAR":
+        receivers = word(i.operands[2]) if i.has("MULTICAST") else literal(0)
+        return Effect("mbarrier", {"address": address(i.operands[0]), "value": receivers}, lanes=1)
+    if i.opcode in MMAS:
+        descriptor = next(text for text in i.operands if text.startswith("idesc"))
+        return Effect("tcgen05", {"descriptor": address(descriptor)})
+    return Effect("tcgen05", {"parts": word(i.operands[2])} if i.has("FIND_AND_SET") else {})
+
+
+def signalled(
+    i: Instruction, address: Value, value: Value, blocks: int
+) -> list[tuple[Value, Value]]:
+    """Each mbarrier that it may update in a cluster of `blocks`, and whether it does."""
+    if not i.has("MULTICAST", "BROADCAST"):
+        return [(address, True)]
+    mask, offset = -1 if i.has("BROADCAST") else value, address % (1 << RANK_SHIFT)
+    return [(offset | rank << RANK_SHIFT, mask >> rank & 1 != 0) for rank in range(blocks)]
 
 
 def initial_count(low: Value) -> Value:
@@ -131,14 +167,14 @@ def initial_count(low: Value) -> Value:
 def arrivals_of(i: Instruction, value: Value) -> Value:
     """What each lane adds to an mbarrier's arrivals. In `A1T0`, A is those and T the bytes."""
     if i.opcode != "SYNCS":
-        return int(i.has("ARVCNT"))
+        return int(i.has("ARVCNT") or i.opcode == "UTCBAR")
     return value if i.has("ART0") else int(not i.has("A0T1", "A0TR", "A0TX"))
 
 
-def bytes_expected(i: Instruction, value: int) -> int:
+def bytes_expected(i: Instruction, value: Value) -> Value:
     """What each lane adds to an mbarrier's transaction count."""
     if i.opcode != "SYNCS":
-        return 0 if i.has("ARVCNT") else -1 if i.has("TRANSCNT") else -value
+        return 0 if arrivals_of(i, value) else -1 if i.has("TRANSCNT") else -value
     return (
         0 if i.has("A1T0", "ART0") else 1 if i.has("A0T1") else -value if i.has("A0TX") else value
     )

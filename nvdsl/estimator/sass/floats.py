@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -169,6 +170,33 @@ def _arithmetic(i: Instruction, half: int = 0) -> Source:
 @decodes("FADD FMUL FFMA FMNMX DADD DMUL DFMA", "RZ RM RP FTZ SAT NAN D2 D4 D8 M2 M4 M8")
 def _scalar(i: Instruction) -> Meaning:
     return _stored(i, _arithmetic(i), _type_of(i))
+
+
+@decodes("FMNMX3", "FTZ NAN")
+def _min_max_of_three(i: Instruction) -> Meaning:
+    def best(is_min: Value, a: Value, b: Value) -> Value:
+        return np.where(_keeps_first(a, b, is_min, i.has("NAN")), a, b)
+
+    a, b, c = (_number(i, text, F32) for text in i.operands[1:4])
+    is_min = predicate(i.operands[4])
+    return _stored(i, apply(best, is_min, apply(best, is_min, a, b), c), F32)
+
+
+@decodes("FADD2 FMUL2 FFMA2", "RZ RM RP FTZ")
+def _two_singles(i: Instruction) -> Meaning:
+    """An operand is a pair of registers in either order, or one value for both halves."""
+
+    def half(text: str, at: int) -> str:
+        name, _, suffix = text.partition(".F32")
+        return following(name, at ^ ("LO_HI" in suffix)) if suffix.startswith("x2") else name
+
+    if any(text.count(".") > 2 for text in i.operands):
+        return unknown(i)
+    results: dict[str, Source | None] = {}
+    for at in range(2):
+        operands = following(i.operands[0], at), *(half(text, at) for text in i.operands[1:])
+        results |= _scalar(replace(i, opcode=i.opcode[:-1], operands=operands)).results
+    return Meaning(results)
 
 
 @decodes("HADD2 HMUL2 HFMA2 HMNMX2", "MMA BF16_V2 F32 FTZ SAT RELU NAN")

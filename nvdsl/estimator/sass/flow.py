@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from nvdsl.estimator.sass import floats, integers, lanes  # noqa: F401 (their decoders)
+from nvdsl.estimator.sass import floats, integers, lanes, wide_integers  # noqa: F401 (decoders)
 from nvdsl.estimator.sass.effects import Effect, effect_of, size_of
 from nvdsl.estimator.sass.listing import Instruction
 from nvdsl.estimator.sass.meanings import Meaning, meaning_of
@@ -17,14 +17,16 @@ from nvdsl.estimator.sass.operands import (
     apply,
     following,
     is_predicate,
+    literal,
     predicate,
     register,
     word,
 )
+from nvdsl.estimator.sass.tcgen05 import handshake_sites
 from nvdsl.sim.engine.flow import components
 
 INSTRUCTION_BYTES = 16
-_JUMPS = ("BRA", "BRX", "CALL", "RET", "EXIT", "BPT")
+_JUMPS = ("BRA", "BRX", "BRXU", "CALL", "RET", "EXIT", "BPT")
 _STACK_SLOT = re.compile(r"\[R1(?:\+(0x\w+))?\]")
 
 
@@ -91,6 +93,10 @@ class Program:
             )
             for site, i in enumerate(instructions)
         ]
+        for site in handshake_sites(instructions):
+            self.steps[site] = _without_effect(self.steps[site])
+        #: Whether its blocks take over others that have not started, by cluster launch control.
+        self.steals_work = any(i.opcode == "UGETNEXTWORKID" for i in instructions)
         self._labels = labels
         # A wait ends its block, so that a trace can stop there for another warp.
         ends = [each for each in self.steps if each.instruction.opcode in _JUMPS or waits(each)]
@@ -117,7 +123,7 @@ class Program:
         conditions = [predicate(text) for text in i.operands if is_predicate(text)]
         conditions += [step.guard] if step.guard else []
         block.successors = [after]
-        if i.opcode == "BRX":
+        if i.opcode.startswith("BRX"):
             block.successors = [self._at[self._labels[label]] for label in i.targets]
             block.choice = word(i.operands[0].split()[0])
         elif i.opcode == "CALL":
@@ -162,6 +168,12 @@ class Program:
             if rest or first in self._graph[first]:
                 block.loops = (*loops, Loop(block, [self._at[at] for at in (first, *rest)]))
                 self._order(set(rest), self._graph[first], block.loops)
+
+
+def _without_effect(step: Step) -> Step:
+    """What it would load is 0."""
+    results = {name: value or literal(0) for name, value in step.meaning.results.items()}
+    return replace(step, effect=None, meaning=step.meaning._replace(results=results))
 
 
 def _with_member_masks(instructions: list[Instruction]) -> list[Instruction]:

@@ -78,7 +78,8 @@ def _calls_slow_path(block: BasicBlock) -> bool:
 
 def _traps(block: BasicBlock) -> bool:
     while block.steps and not block.choice:
-        if block.last.opcode == "BPT" or _fails_assertion(block):
+        calls_trap = block.callee and block.callee.last.opcode == "BPT" and not block.callee.choice
+        if block.last.opcode == "BPT" or calls_trap or _fails_assertion(block):
             return True
         if block.successors[0].order <= block.order:
             break

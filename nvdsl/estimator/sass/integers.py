@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nvdsl.estimator.sass.effects import size_of
 from nvdsl.estimator.sass.listing import Instruction
 from nvdsl.estimator.sass.meanings import COMPARISONS, Meaning, compared, decodes, unknown
 from nvdsl.estimator.sass.operands import (
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from nvdsl.estimator.trace.groups import Group
 
 
-def _split(i: Instruction) -> tuple[str, list[str], list[str], list[Source]]:
+def split_operands(i: Instruction) -> tuple[str, list[str], list[str], list[Source]]:
     """The result, the predicates that take carries, the sources, and the carries in."""
     result, *rest = i.operands
     first = next(at for at, text in enumerate(rest) if not is_predicate(text))
@@ -42,7 +43,7 @@ def _split(i: Instruction) -> tuple[str, list[str], list[str], list[Source]]:
     return result, rest[:first], sources, [*map(predicate, rest[first + len(sources) :])]
 
 
-def _summed(result: str, carries: list[str], total: Source) -> Meaning:
+def summed(result: str, carries: list[str], total: Source) -> Meaning:
     flags = {name: apply(lambda x, at=at: x >> 32 > at, total) for at, name in enumerate(carries)}
     return Meaning({result: apply(lambda x: x & WORD, total), **flags})
 
@@ -53,46 +54,46 @@ def _integer(i: Instruction, text: str) -> Source:
     return apply(convert, word(text))
 
 
-@decodes("MOV S2R S2UR CS2R LDC", "32 64 U8 S8 U16 S16")
+@decodes("MOV S2R S2UR CS2R CS2UR LDC LDCU", "32 64 128 U8 S8 U16 S16")
 def _move(i: Instruction) -> Meaning:
     result, source = i.operands[:2]
     if narrower := next((each for each in i.modifiers if each[1:] in ("8", "16")), None):
         bits = int(narrower[1:])
         value = apply(extend, word(source, bits // 8), literal(bits), literal(narrower[0] == "S"))
         return Meaning({result: value})
-    words = 2 if i.has("64") or (i.opcode == "CS2R" and not i.has("32")) else 1
+    words = 2 if i.opcode.startswith("CS2") and not i.has("32") else size_of(i) // 4
     return Meaning({following(result, at): word(following(source, at)) for at in range(words)})
 
 
-@decodes("IADD3 VIADD", "X")
+@decodes("IADD IADD3 VIADD", "X")
 def _add(i: Instruction) -> Meaning:
-    result, carries, sources, more = _split(i)
+    result, carries, sources, more = split_operands(i)
     terms = [word(text) for text in sources if not text.endswith("RZ") or text[0] in "-~"]
-    return _summed(result, carries, apply(lambda *values: sum(values), *terms, *more))
+    return summed(result, carries, apply(lambda *values: sum(values), *terms, *more))
 
 
 @decodes("IMAD", "MOV SHL IADD U32 WIDE HI X")
 def _multiply_add(i: Instruction) -> Meaning:
-    result, carries, (a, b, c), more = _split(i)
+    result, carries, (a, b, c), more = split_operands(i)
     carry = more[0] if more else literal(0)
     if not i.has("WIDE", "HI"):
         if a.endswith("RZ") and not more:
-            return _summed(result, carries, word(c))
+            return summed(result, carries, word(c))
         total = apply(lambda a, b, c, p: (a * b & WORD) + c + p, word(a), word(b), word(c), carry)
-        return _summed(result, carries, total)
+        return summed(result, carries, total)
     product = apply(operator.mul, _integer(i, a), _integer(i, b))
     low = apply(lambda x, c, p: (x & WORD) + c + p, product, word(c), carry)
     upper = word(following(c, 1).replace("-", "~"))
     high = apply(lambda x, c, low: (x >> 32 & WORD) + c + (low >> 32), product, upper, low)
     if i.has("HI"):
-        return _summed(result, carries, high)
-    both = _summed(result, [], low).results | _summed(following(result, 1), carries, high).results
+        return summed(result, carries, high)
+    both = summed(result, [], low).results | summed(following(result, 1), carries, high).results
     return Meaning(both)
 
 
 @decodes("LEA", "HI SX32 X")
 def _shift_add(i: Instruction) -> Meaning:
-    result, carries, (a, b, *rest, count), more = _split(i)
+    result, carries, (a, b, *rest, count), more = split_operands(i)
     shift, negation = int(count, 0), a[0] if a[0] in "-~" else ""
     low = word(a.removeprefix(negation))
     if i.has("SX32"):
@@ -103,7 +104,7 @@ def _shift_add(i: Instruction) -> Meaning:
         term = apply(lambda x: x << shift & WORD, low)
     if negation:
         term = apply(lambda x: WORD + (negation == "-") - x, term)
-    return _summed(result, carries, apply(lambda *values: sum(values), term, word(b), *more))
+    return summed(result, carries, apply(lambda *values: sum(values), term, word(b), *more))
 
 
 @decodes("SHF", "L R W HI U32 S32 U64 S64")
@@ -169,11 +170,16 @@ def _predicate_logic(i: Instruction) -> Meaning:
 
 @decodes("ISETP", "EQ NE LT LE GT GE AND OR XOR U32 EX")
 def _compare(i: Instruction) -> Meaning:
-    first, second, a, b, other, *low = i.operands
+    _, _, a, b, _, *low = i.operands
     margin, test = apply(operator.sub, _integer(i, a), _integer(i, b)), COMPARISONS[i.modifiers[0]]
     holds = apply(lambda x: test(x, 0), margin)
     if low:
         holds = apply(lambda x, p: select(x == 0, p, test(x, 0)), margin, predicate(low[0]))
+    return comparison(i, holds, margin)
+
+
+def comparison(i: Instruction, holds: Source, margin: Source) -> Meaning:
+    first, second, _, _, other = i.operands[:5]
     fails = apply(lambda p: p ^ True, holds)
     results = {first: compared(i, holds, other), second: compared(i, fails, other)}
     if other.endswith("PT") or not second.endswith("PT") or i.has("XOR"):
@@ -194,20 +200,27 @@ def _compare(i: Instruction) -> Meaning:
 @decodes("SEL")
 def _select(i: Instruction) -> Meaning:
     result, first, second, flag = i.operands
-    a, b, condition = word(first), word(second), predicate(flag)
+    return selection([result], [word(first)], [word(second)], flag)
+
+
+def selection(results: list[str], a: Sequence[Source], b: Sequence[Source], flag: str) -> Meaning:
+    """Of one operand's words or the other's."""
+    condition = predicate(flag)
+    first, second = ([name for each in words for name in each.registers] for words in (a, b))
 
     def hidden(g: Group) -> Value:
-        chosen = select(condition.read(g), g.hidden(a.registers), g.hidden(b.registers))
+        chosen = select(condition.read(g), g.hidden(first), g.hidden(second))
         return chosen | g.hidden(condition.registers)
 
-    return Meaning({result: apply(select, condition, a, b)}, hidden=hidden)
+    rows = zip(results, a, b, strict=True)
+    return Meaning({name: apply(select, condition, x, y) for name, x, y in rows}, hidden=hidden)
 
 
-@decodes("IMNMX VIMNMX VIMNMX3 VIADDMNMX", "U32 RELU S16x2 U16x2")
+@decodes("IMNMX VIMNMX VIMNMX3 VIADDMNMX", "U32 S32 RELU S16x2 U16x2")
 def _min_max(i: Instruction) -> Meaning:
-    result, flags, sources, (is_min,) = _split(i)
+    result, flags, sources, (is_min,) = split_operands(i)
     is_pair, floor = i.has("S16x2", "U16x2"), i.has("RELU")
-    if flags or (is_pair and len(sources) > 2):
+    if any(not each.endswith("PT") for each in flags) or (is_pair and len(sources) > 2):
         return unknown(i)
     values = [_integer(i, text) for text in sources]
     if i.opcode == "VIADDMNMX":
@@ -267,7 +280,7 @@ def _bits(i: Instruction) -> Meaning:
     }
     result, *sources = i.operands
     values = [apply(lambda x: x & WORD, word(text)) for text in sources]
-    return Meaning({result: apply(functions[i.opcode.removeprefix("U")], *values)})
+    return Meaning({result: apply(functions[i.opcode], *values)})
 
 
 @decodes("R2P P2R", "B1 B2 B3")
@@ -299,6 +312,13 @@ def _succeeds(i: Instruction) -> Meaning:
     return Meaning({result: literal(True if is_predicate(result) else 1)})
 
 
+@decodes("UTCATOMSWS", None)
+def _allocate_tensor_memory(i: Instruction) -> Meaning:
+    """The replay makes the warp wait for room. Which columns it gets changes no time."""
+    flag, first = i.operands[:2]
+    return Meaning({flag: literal(True), first: literal(0)} if i.has("FIND_AND_SET") else {})
+
+
 @decodes("QSPC", "E S L G")
 def _query_space(i: Instruction) -> Meaning:
     wanted = {"S": "shared", "L": "local", "G": "global"}[i.modifiers[-1]]
@@ -307,7 +327,7 @@ def _query_space(i: Instruction) -> Meaning:
     return Meaning(unknown(i).results | {i.operands[0]: test})
 
 
-@decodes("BPT BRA BRX BREAK EXIT NANOSLEEP RET WARPSYNC", None)
+@decodes("BPT BRA BRX BRXU BREAK EXIT NANOSLEEP RET WARPSYNC", None)
 def _no_result(i: Instruction) -> Meaning:
     return Meaning({})
 

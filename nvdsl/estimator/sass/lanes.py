@@ -54,7 +54,7 @@ def _moved(value: Source, lane: Source) -> tuple[Source, Callable[[Group], Value
     return apply(from_lanes, value, lane), hidden
 
 
-@decodes("R2UR", "OR")
+@decodes("R2UR", "OR BROADCAST")
 def _to_uniform(i: Instruction) -> Meaning:
     *flag, result, source = i.operands
     value, hidden = _moved(word(source), apply(first_lane, ACTIVE))
@@ -109,7 +109,7 @@ def _match(i: Instruction) -> Meaning:
     return Meaning({result: value, **dict.fromkeys(flag, agree)}, hidden=_if_any_hidden(mask))
 
 
-@decodes("REDUX", "SUM MIN MAX OR XOR S32")
+@decodes("REDUX CREDUX", "SUM MIN MAX OR XOR S32")
 def _reduce(i: Instruction) -> Meaning:
     kinds: dict[str, Value] = {"SUM": np.add, "MIN": np.minimum, "MAX": np.maximum}
     kinds |= {"OR": np.bitwise_or, "XOR": np.bitwise_xor}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from nvdsl.estimator.sass.effects import size_of
@@ -21,6 +22,7 @@ from nvdsl.estimator.sass.operands import (
     is_register,
     predicate,
 )
+from nvdsl.estimator.sass.tcgen05 import moved_words
 
 if TYPE_CHECKING:
     from nvdsl.estimator.trace.groups import Group
@@ -31,6 +33,7 @@ COMPARISONS = {
 _CONNECTIVES = {"AND": operator.and_, "OR": operator.or_, "XOR": operator.xor}
 #: These write two runs of registers.
 _TEXTURES = ("TEX", "TLD", "TLD4", "TXD", "TXQ")
+_PAIRS = ("LEPC", "CS2R", "CS2UR", "FADD2", "FMUL2", "FFMA2", *_TEXTURES)
 
 
 class Meaning(NamedTuple):
@@ -47,7 +50,7 @@ _DECODERS: dict[str, tuple[Decoder, set[str] | None]] = {}
 
 
 def decodes(opcodes: str, modifiers: str | None = "") -> Callable[[Decoder], Decoder]:
-    """None claims every modifier."""
+    """None claims every modifier. An opcode such as IADD.64 names that one's 64-bit forms."""
 
     def register(decoder: Decoder) -> Decoder:
         claimed = None if modifiers is None else set(modifiers.split())
@@ -60,7 +63,9 @@ def decodes(opcodes: str, modifiers: str | None = "") -> Callable[[Decoder], Dec
 def meaning_of(i: Instruction) -> Meaning:
     # The uniform datapath has the same instructions, with a U before each.
     name = i.opcode if i.opcode in _DECODERS else i.opcode.removeprefix("U")
-    decoder, claimed = _DECODERS.get(name, (unknown, None))
+    is_wide = i.has("64", "U64", "S64") and f"{name}.64" in _DECODERS
+    decoder, claimed = _DECODERS.get(f"{name}.64" if is_wide else name, (unknown, None))
+    i = i if name == i.opcode else replace(i, opcode=name)
     try:
         meaning = (decoder if claimed is None or claimed.issuperset(i.modifiers) else unknown)(i)
     except (ValueError, IndexError, KeyError, StopIteration):
@@ -73,6 +78,10 @@ def meaning_of(i: Instruction) -> Meaning:
 def unknown(i: Instruction) -> Meaning:
     """Results come first: any predicates, a run of registers, and any predicates for carries."""
     names: list[str] = []
+    if i.opcode == "LDG" and i.has("256"):
+        # The upper half comes first.
+        halves = i.operands[1::-1]
+        return Meaning(dict.fromkeys(following(text, at) for text in halves for at in range(4)))
     runs = 0 if "SETP" in i.opcode or i.opcode == "FCHK" else 2 if i.opcode in _TEXTURES else 1
     for text in i.operands:
         if is_predicate(text):
@@ -93,11 +102,13 @@ def _result_words(i: Instruction) -> int:
         if i.opcode.endswith("GMMA"):
             return int(shape.split("x")[1]) * size // 8
         return size if shape.startswith("16") else size // 2
+    if i.opcode == "LDTM":
+        return moved_words(i)
     if i.opcode == "LDSM":
+        if i.has("MT1616"):
+            return 4 if i.has("2") else 2
         return 4 if i.has("4") else 2 if i.has("2") else 1
-    is_pair = (
-        i.has("WIDE", "TRANS64") or i.opcode in ("LEPC", "CS2R", *_TEXTURES) or i.opcode[0] == "D"
-    )
+    is_pair = i.has("WIDE", "TRANS64") or i.opcode in _PAIRS or i.opcode[0] == "D"
     return 2 if is_pair else max(size_of(i) // 4, 1)
 
 

@@ -65,7 +65,9 @@ def box_of(g: Group, effect: Effect) -> Box | None:
     rows = math.prod(np.minimum(*pair) for pair in zip(inside[1:], sides[1:], strict=True))
     moved = rows * -(-inside[0] * width // SECTOR_BYTES) * SECTOR_BYTES
     requests = math.prod(sides[1:]) * -(-sides[0] * width // LINE_BYTES)
-    return Box(address, math.prod(sides) * width, moved, requests)
+    # A gather's or a scatter's first row stands for its four.
+    times = 4 if len(fields.sizes) == 2 and "corner4" in operands else 1
+    return Box(address, math.prod(sides) * width * times, moved * times, requests * times)
 
 
 def request_of(g: Group, step: Step, blocks: Value = True) -> Request | None:

@@ -16,7 +16,7 @@ _HALF = 0xFFFF
 #: Each bit of a result comes from one bit of each operand, so zeros and ones show its reach.
 _BITWISE = ("PRMT", "LOP3", "MOV", "SEL", "SGXT", "SHF", "P2R", "R2P", "LDL", "STL")
 #: The lower half of a result comes from the lower halves alone.
-_UPWARD = ("IMAD", "IADD3", "VIADD")
+_UPWARD = ("IMAD", "IADD", "IADD3", "VIADD")
 
 
 def _unknown_bits(g: Group, name: str) -> Value:
@@ -40,7 +40,7 @@ def compute(g: Group, task: Task, doubt: Value) -> list[tuple[Value, Value]] | N
     """Each result, with its unknown bits. `doubt` has the lanes that may keep their old values."""
     i, names = task.step.instruction, [name for name in task.sources if name in g.unknown]
     opcode = i.opcode.removeprefix("U")
-    is_upward = (opcode in _UPWARD and not i.has("HI", "WIDE")) or i.has("S16x2", "U16x2")
+    is_upward = (opcode in _UPWARD and not i.has("HI", "WIDE", "64")) or i.has("S16x2", "U16x2")
     sources = [source for _, source in task.results if source]
     is_possible = (opcode in _BITWISE or is_upward) and len(sources) == len(task.results)
     if not (is_possible and _may_keep_some(g, task, names)):

@@ -67,7 +67,7 @@ class Branches:
         if block in self._code.settled:
             return self._code.settled[block]
         choice = block.choice.read(g)
-        if block.last.opcode == "BRX":
+        if block.last.opcode.startswith("BRX"):
             starts = [each.steps[0].site * INSTRUCTION_BYTES for each in ways]
             choice = sum((choice == x) * at for at, x in enumerate(starts) if x not in starts[:at])
         if (hidden := g.hidden(block.choice.registers)) is not False:

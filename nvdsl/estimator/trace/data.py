@@ -5,14 +5,23 @@ from __future__ import annotations
 import numpy as np
 
 from nvdsl.estimator.launches import Array
-from nvdsl.estimator.sass.effects import GENERIC, Effect, is_atomic
+from nvdsl.estimator.sass.effects import GENERIC, RANK_SHIFT, Effect, is_atomic, signalled
 from nvdsl.estimator.sass.flow import BasicBlock, Loop, Step
-from nvdsl.estimator.sass.operands import LANES, WORD, Value, extend, narrow, selected, some
+from nvdsl.estimator.sass.operands import (
+    LANES,
+    WORD,
+    Value,
+    extend,
+    first_lane,
+    narrow,
+    selected,
+    some,
+)
 from nvdsl.estimator.sass.slicing import Slice, Task
 from nvdsl.estimator.trace import accesses
 from nvdsl.estimator.trace.gates import Gates
 from nvdsl.estimator.trace.groups import Group, fingerprint
-from nvdsl.estimator.trace.inputs import RANK_SHIFT, Inputs
+from nvdsl.estimator.trace.inputs import Inputs
 from nvdsl.estimator.trace.memories import (
     GlobalMemory,
     Loaded,
@@ -48,6 +57,9 @@ class Data:
         """Does a load, a store or an atomic. `doubt` has the lanes that may not."""
         step, effect = task.step, task.step.effect
         assert effect
+        if step.instruction.opcode == "UGETNEXTWORKID":
+            self._cancel_cluster(g, step)
+            return _NOTHING
         if effect.kind in ("tma", "mbarrier"):
             self._overwrite(g, step)
             return _NOTHING
@@ -141,6 +153,21 @@ class Data:
             return
         place = g.blocks.reshape(-1, 1, 1), effect.destination.read(g) % (1 << RANK_SHIFT)
         self.changes += self._shared.store(*place, g.active, effect.nbytes, words, hidden)
+
+    def _cancel_cluster(self, g: Group, step: Step) -> None:
+        """The response holds x, then y and z in one word, then whether it succeeded."""
+        assert step.effect and step.effect.destination and self._shared and self._gates
+        inputs, lanes = g.inputs, g.spread(g.active & (first_lane(g.active) == LANES))
+        self.meter.note_scheduler(inputs, step, int(np.count_nonzero(lanes)))
+        cluster = inputs.not_started.start + self._global.cancel(g, lanes)
+        x, y, z = inputs.first_block(cluster)
+        words = [x, y | z << 16, cluster < inputs.not_started.stop, 0]
+        blocks, address = g.blocks.reshape(-1, 1, 1), step.effect.destination.read(g)
+        for place, _ in signalled(step.instruction, address, 0, inputs.cluster):
+            where = inputs.block_at(blocks, place), place % (1 << RANK_SHIFT)
+            self._shared.store(*where, lanes, step.effect.nbytes, words, False)
+        self._gates.note_access(g, False)
+        self.changes += 1
 
     def _overwrite(self, g: Group, step: Step) -> None:
         """A bulk or remote copy, whose data is not followed."""

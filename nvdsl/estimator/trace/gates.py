@@ -7,7 +7,14 @@ from collections import Counter
 import numpy as np
 
 from nvdsl.estimator.launches import Array
-from nvdsl.estimator.sass.effects import arrivals_of, initial_count
+from nvdsl.estimator.sass.effects import (
+    RANK_SHIFT,
+    RESPONSE_BYTES,
+    arrivals_of,
+    bytes_expected,
+    initial_count,
+    signalled,
+)
 from nvdsl.estimator.sass.flow import Step, waits
 from nvdsl.estimator.sass.listing import Instruction
 from nvdsl.estimator.sass.operands import (
@@ -22,7 +29,7 @@ from nvdsl.estimator.sass.operands import (
     some,
 )
 from nvdsl.estimator.trace.groups import Group
-from nvdsl.estimator.trace.inputs import RANK_SHIFT, Inputs
+from nvdsl.estimator.trace.inputs import Inputs
 
 #: Hidden registers of a waiting thread: which counter it watches, and the phase that frees it.
 _COUNTER, _GOAL = "@counter", "@goal"
@@ -106,6 +113,8 @@ class Gates:
         places = set(np.unique(selected(place, g.active)[0]).tolist())
         self._updates += 1
         arrives = step.instruction.opcode == "BAR" or not waits(step)
+        if step.instruction.opcode == "UGETNEXTWORKID":
+            self._announcing |= places
         if arrives and some((news := g.values.get(_HAS_NEWS, False)) & g.active):
             self._announcing |= places
             if not waits(step):
@@ -128,10 +137,20 @@ class Gates:
             at, count, active = np.broadcast_arrays(counter, initial_count(value), g.active)
             self._phases[at[active]] = self._arrivals[at[active]] = 0
             self._expected[at[active]] = count[active]
-        else:
-            each = arrivals_of(step.instruction, value) * (g.active & (LANES >= 0))
-            each = each if counter.shape[2] > 1 else each.sum(2, keepdims=True)
-            self._arrive(g, counter, each, self._expected[counter])
+            return 0
+        i, inputs, lanes = step.instruction, self._inputs, g.active & (LANES >= 0)
+        each = arrivals_of(i, value)
+        if inputs.steals_work and i.opcode != "UTCBAR":
+            # A response to try_cancel is data, so the arrival that expects it waits for it.
+            expected = bytes_expected(i, value)
+            each = each + (expected == -RESPONSE_BYTES) * 1 - (expected == RESPONSE_BYTES)
+        each = each * (lanes & (first_lane(g.active) == LANES) if step.effect.lanes == 1 else lanes)
+        block, place = np.divmod(counter, self._counters)
+        own = block % inputs.cluster << RANK_SHIFT
+        for address, is_named in signalled(i, own, value, inputs.cluster):
+            at, amount = inputs.block_at(block, address) * self._counters + place, each * is_named
+            amount = amount if at.shape[2] > 1 else amount.sum(2, keepdims=True)
+            self._arrive(g, at, amount, self._expected[at])
         return 0
 
     def _phase_under_way(self, counter: Array) -> Value:

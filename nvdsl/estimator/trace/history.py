@@ -17,7 +17,7 @@ FOR_EVER = 1 << 62
 _MAX_LANES = 12_000_000
 _ENTRY_LANES = 100
 #: Given operands that move by constant steps, these give results that do, until they wrap.
-_AFFINE = ("MOV", "IADD3", "VIADD", "IMAD", "LEA", "SEL", "ISETP", "SHFL", "R2UR")
+_AFFINE = ("MOV", "IADD", "IADD3", "VIADD", "IMAD", "LEA", "SEL", "ISETP", "SHFL", "R2UR")
 
 
 class Computed(NamedTuple):

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-import struct
 
 import numpy as np
 
 from nvdsl.device import TENSOR_MAP_BYTES, TensorMapFields
 from nvdsl.estimator.launches import Array, KernelLaunch
 from nvdsl.estimator.sass.cubins import Kernel, short_name
+from nvdsl.estimator.sass.effects import RANK_SHIFT
 from nvdsl.estimator.sass.operands import LANES, WORD, Value, narrow
+from nvdsl.estimator.trace.constant_bank import BANK_BYTES, launch_constants
 
 #: The upper words of the generic addresses that stand for other state spaces. No array is there.
 _WINDOWS = {"shared": 0x7F000001, "local": 0x7F000002, "param": 0x7F000003, "module": 0x7F000004}
-#: A shared::cluster address has its block's rank above this bit.
-RANK_SHIFT = 24
-_BANK_BYTES = 1 << 16
 #: Holds the addresses of the module's variables, which the driver would fill in.
 _ADDRESS_BANK = 4
 
@@ -26,9 +24,14 @@ class Unknown(Exception):
 
 
 class Inputs:
-    """For a sample of a launch's blocks, which are numbered cluster by cluster."""
+    """For a sample of a launch's blocks, which are numbered cluster by cluster.
 
-    def __init__(self, kernel: Kernel, launch: KernelLaunch, numbers: Array) -> None:
+    With `started`, only so many clusters start, and may take over the rest.
+    """
+
+    def __init__(
+        self, kernel: Kernel, launch: KernelLaunch, numbers: Array, started: int | None = None
+    ) -> None:
         self.launch, self.numbers, self._base = launch, numbers, kernel.parameter_base
         self.name = short_name(launch.name)
         grid, block, cluster, dynamic = launch.shape
@@ -37,12 +40,16 @@ class Inputs:
         #: With the first KiB, which the system reserves, and the most that alignment may add.
         self.shared_bytes = (kernel.static_shared_bytes + dynamic + 3072) // 1024 * 1024
         self.cluster = math.prod(cluster)
-        clusters = tuple(side // part for side, part in zip(grid, cluster, strict=True))
+        clusters = math.prod(grid) // self.cluster
+        self.not_started = range(started or clusters, clusters)
+        self.steals_work = kernel.program.steals_work
         outer, ranks = np.divmod(numbers.reshape(-1, 1, 1), self.cluster)
         threads = np.arange(self.warps).reshape(1, -1, 1) * 32 + LANES
         self.mask = narrow(threads < self.threads)
         self._special: dict[str, Value] = {
             "SR_CgaCtaId": ranks,
+            # Whether the cluster has its preferred size, in place of the usual one.
+            "SR_CgaSize": 0,
             "SR_LANEID": LANES,
             # Any SM may run a block.
             "SR_VIRTUALSMID": numbers.reshape(-1, 1, 1) % 64,
@@ -53,27 +60,23 @@ class Inputs:
             "SR_GTMASK": -(2 << LANES) & WORD,
             "SR_GEMASK": -(1 << LANES) & WORD,
         }
-        for at, axis in enumerate("XYZ"):
+        for at, (axis, first) in enumerate(zip("XYZ", self.first_block(outer), strict=True)):
             self._special[f"SR_TID.{axis}"] = _coordinate(threads, block, at)
-            first = _coordinate(outer, clusters, at) * cluster[at]
             self._special[f"SR_CTAID.{axis}"] = first + _coordinate(ranks, cluster, at)
 
-        # Where ptxas reads %ntid, %nctaid and the like.
-        bank = bytearray(_BANK_BYTES)
-        struct.pack_into("<6I", bank, 0, *block, *grid)
-        struct.pack_into("<4I", bank, 0x20, 0, _WINDOWS["local"], 1 << 20, dynamic)
-        struct.pack_into("<2I", bank, 0x44, _WINDOWS["module"], 0)
-        struct.pack_into("<2I", bank, 0xD0, 0, _WINDOWS["module"])
-        struct.pack_into("<4I", bank, 0x140, self.cluster > 1, *cluster)
-        struct.pack_into("<3f3I", bank, 0x150, *(_reciprocal(x) for x in cluster), *clusters)
-        struct.pack_into("<I", bank, 0x188, self.cluster)
-        struct.pack_into("<2I", bank, 0x198, 0, _WINDOWS["param"])
+        bank = launch_constants(self._base, launch.shape, _WINDOWS)
         for offset, data in zip(kernel.parameter_offsets, launch.parameters, strict=True):
             bank[self._base + offset : self._base + offset + len(data)] = data
-        variables = np.arange(_BANK_BYTES // 8) + _WINDOWS["module"] + 1 << 32
+        variables = np.arange(BANK_BYTES // 8) + _WINDOWS["module"] + 1 << 32
         banks = {**kernel.constants, 0: bytes(bank), _ADDRESS_BANK: variables.tobytes()}
-        self._banks = {number: data.ljust(_BANK_BYTES, b"\0") for number, data in banks.items()}
+        self._banks = {number: data.ljust(BANK_BYTES, b"\0") for number, data in banks.items()}
         self._maps: dict[int, TensorMapFields | None] = {}
+
+    def first_block(self, clusters: Array) -> list[Value]:
+        """The x, y and z of each cluster's first block."""
+        grid, _, size, _ = self.launch.shape
+        counts = tuple(side // part for side, part in zip(grid, size, strict=True))
+        return [_coordinate(clusters, counts, at) * size[at] for at in range(3)]
 
     def constant(self, bank: int, offset: Value, nbytes: int) -> Value:
         if bank not in self._banks:
@@ -118,9 +121,3 @@ class Inputs:
 
 def _coordinate(numbers: Array, sizes: tuple[int, ...], axis: int) -> Value:
     return numbers // math.prod(sizes[:axis]) % sizes[axis]
-
-
-def _reciprocal(size: int) -> float:
-    """Rounded up, since ptxas multiplies by it and truncates."""
-    near = np.float32(1 / size)
-    return float(near if float(near) * size >= 1 else np.nextafter(near, np.float32(2)))

@@ -20,6 +20,8 @@ _LOCAL = "@local"
 _SECTOR_SHIFT = 5
 #: What a trace has done to a sector.
 _DRAWN_FROM, _OVERWRITTEN = 1, 2
+#: Stands for the address of the counter that cluster launch control draws from.
+_LAUNCHER = -1
 
 
 class Tickets:
@@ -31,6 +33,11 @@ class Tickets:
     def __init__(self) -> None:
         self.added: dict[int, int] = defaultdict(int)
         self.drawn: dict[tuple[int, int, int, int], int] = {}
+
+    @property
+    def cancellations(self) -> int:
+        """The tries to take over a cluster that has not started."""
+        return self.added[_LAUNCHER]
 
 
 class GlobalMemory:
@@ -91,12 +98,24 @@ class GlobalMemory:
         return _scattered(rows, lanes)
 
     def draw(self, g: Group, address: Value, amounts: Value) -> Array | None:
-        """Adds to counters. The block that has done the least so far would get there first."""
+        """Adds to counters."""
         addresses, active = selected(address, g.spread(g.active))
         if (first := self._read(addresses, 4, _OVERWRITTEN)) is None:
             return None
         for extent, sectors in self._by_array(addresses):
             self._mark(extent, sectors, _DRAWN_FROM)
+        old = np.zeros(active.shape, np.int64)
+        old[active] = first[:, 0] + self._take(g, active, addresses, amounts) & WORD
+        return old
+
+    def cancel(self, g: Group, active: Array) -> Array:
+        """For each of these threads, how many tries to cancel a cluster came before its own."""
+        before = np.zeros(active.shape, np.int64)
+        before[active] = self._take(g, active, np.full(np.count_nonzero(active), _LAUNCHER), 1)
+        return before
+
+    def _take(self, g: Group, active: Array, addresses: Array, amounts: Value) -> Array:
+        """The block that has done the least so far would get there first."""
         blocks, warps, lanes = np.nonzero(active)
         blocks, threads = g.blocks[blocks], g.warps[warps] * 32 + lanes
         columns = self._inputs.numbers[blocks], threads, addresses, g.spread(amounts)[active]
@@ -110,9 +129,7 @@ class GlobalMemory:
                 tickets.drawn[key] = tickets.added[counter]
                 tickets.added[counter] += amount
             taken[at] = tickets.drawn[key]
-        old = np.zeros(active.shape, np.int64)
-        old[active] = first[:, 0] + np.array(taken) & WORD
-        return old
+        return np.array(taken)
 
 
 class SharedMemory:

@@ -11,7 +11,13 @@ import numpy as np
 
 from nvdsl.estimator.caches import SECTOR_BYTES, Stream
 from nvdsl.estimator.launches import Array
-from nvdsl.estimator.sass.effects import arrivals_of, bytes_expected, initial_count, is_atomic
+from nvdsl.estimator.sass.effects import (
+    arrivals_of,
+    bytes_expected,
+    initial_count,
+    is_atomic,
+    signalled,
+)
 from nvdsl.estimator.sass.flow import BasicBlock, Step
 from nvdsl.estimator.sass.operands import LANES, Value, first_lane, from_lanes
 from nvdsl.estimator.trace import accesses
@@ -154,8 +160,11 @@ class Paths:
         some = g.warps_of(active).ravel().tolist()
         if step.effect.kind == "mbarrier" and not step.instruction.has("PHASECHK"):
             lanes, addresses, counts = (g.spread(x).reshape(-1, 32) for x in (active, *values))
+            size = self._inputs.cluster
             return [
-                _updates(step, addresses[at][lanes[at]], counts[at][lanes[at]]) if runs else None
+                _updates(step, addresses[at][lanes[at]], counts[at][lanes[at]], size)
+                if runs
+                else None
                 for at, runs in enumerate(some)
             ]
         lane = first_lane(active)
@@ -184,10 +193,16 @@ class Paths:
         self.l1.repeat(before[1], start[1], times)
 
 
-def _updates(step: Step, addresses: Array, values: Array) -> Detail:
+def _updates(step: Step, addresses: Array, values: Array, blocks: int) -> Detail:
     """Each address, with its arrivals and its bytes; or with its count, if it is initialised."""
-    i = step.instruction
-    lanes = Counter(zip(addresses.tolist(), values.tolist(), strict=True)).items()
+    assert step.effect
+    i, pairs = step.instruction, list(zip(addresses.tolist(), values.tolist(), strict=True))
+    lanes = Counter(pairs[: step.effect.lanes]).items()
     if i.has("EXCH"):
         return tuple((address, initial_count(value), 0) for (address, value), _ in lanes)
-    return tuple((at, arrivals_of(i, x) * n, bytes_expected(i, x) * n) for (at, x), n in lanes)
+    return tuple(
+        (at, arrivals_of(i, x) * n, bytes_expected(i, x) * n)
+        for (address, x), n in lanes
+        for at, is_named in signalled(i, address, x, blocks)
+        if is_named
+    )
