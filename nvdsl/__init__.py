@@ -164,6 +164,7 @@ from nvdsl.language.memory.allocation import Tile, local, reinterpret, shared
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma.accumulators import Accumulator, accumulator
 from nvdsl.language.mma.completion import wait_products
+from nvdsl.language.mma.loads import load_operands
 from nvdsl.language.pipelines import Pipeline, Slot, pipeline
 from nvdsl.language.random import philox, rand, randint, randn
 from nvdsl.language.regions import region
@@ -384,6 +385,7 @@ __all__ = [
     "launch_dependents",
     "leading_zeros",
     "load_fragment",
+    "load_operands",
     "load_ptx",
     "local",
     "log",

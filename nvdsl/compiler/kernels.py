@@ -11,6 +11,7 @@ from nvdsl.compiler.binary import Binary
 from nvdsl.compiler.options import Options
 from nvdsl.compiler.passes import (
     accesses,
+    carried_sums,
     kernel_passes,
     mma_sync,
     register_vectors,
@@ -50,6 +51,7 @@ KERNEL_STEPS = (
     Step("nvdsl-check-names", kernel_passes.check_names),
     Step("nvdsl-prepare-parameters", kernel_passes.prepare_parameters),
     Step("nvdsl-promote-printf", kernel_passes.promote_printf_arguments, ("gpu.printf",)),
+    Step("nvdsl-spread-carried-sums", carried_sums.spread_carried_sums, carried_sums.OPS),
     Step("nvdsl-lower-bf16-mma", mma_sync.lower_bf16, (mma_sync.OP,)),
     Step("nvdsl-fuse-wgmma", wgmma_chains.fuse_chains, (wgmma_chains.OP,)),
     Step("nvdsl-spread-vectors", register_vectors.spread_vectors, register_vectors.OPS),

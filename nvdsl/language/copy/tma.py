@@ -31,7 +31,7 @@ from nvdsl.language.memory.addresses import is_same
 from nvdsl.language.memory.allocation import Tile
 from nvdsl.language.memory.buffers import Position
 from nvdsl.language.memory.tensors import Tensor, require_tensor
-from nvdsl.language.target import device_target
+from nvdsl.language.target import device_target, target
 from nvdsl.language.threads.clusters import cluster_size, leader_rank
 from nvdsl.language.threads.mbarriers import MBarrier, require_barrier
 from nvdsl.layout.shared import TILE_ALIGNMENT
@@ -228,8 +228,18 @@ class TensorMap(MappedArray, PytreeNode):
                 static_integer(multicast, "the multicast mask", 1, (1 << cluster_size()) - 1)
             mask = raw_integer(multicast, "the multicast mask", types.u16)
         barrier._expect_load(self.tile.nbytes, mask is not None)
+        # sm_120 runs the form for a cluster as a call into the driver, which also undoes
+        # setmaxnreg. The form for a block came with PTX 8.6.
+        is_local = mask is None and not barrier._is_leaders and target().ptx_version >= (8, 6)
         for first, at in self._copies(tile, coordinates):
-            if policy is None and not barrier._is_leaders:
+            if is_local:
+                nvvm.cp_async_bulk_tensor_shared_cluster_global(
+                    *(tile._memory.pointer(first.offset), descriptor.pointer(), _words(at)),
+                    *(barrier._pointer(), []),
+                    l2_cache_hint=policy,
+                    is_cta_only=True,
+                )
+            elif policy is None and not barrier._is_leaders:
                 group, index = barrier._group_and_index()
                 operands = (
                     tile._memory.window(first, self._layout.copy_box),
@@ -241,11 +251,11 @@ class TensorMap(MappedArray, PytreeNode):
                 nvgpu.tma_async_load(*operands, multicast_mask=mask)
             else:
                 in_cluster = pointer_type(SHARED_CLUSTER)
-                target = emit(
+                destination = emit(
                     "llvm.addrspacecast", [tile._memory.pointer(first.offset)], in_cluster
                 )
                 nvvm.cp_async_bulk_tensor_shared_cluster_global(
-                    *(target, descriptor.pointer(), _words(at), _signalled(barrier), []),
+                    *(destination, descriptor.pointer(), _words(at), _signalled(barrier), []),
                     group=nvvm.CTAGroupKind.CTA_2 if barrier._is_leaders else None,
                     multicast_mask=mask,
                     l2_cache_hint=policy,

@@ -15,6 +15,25 @@ def output_map(out: nv.ArrayView, columns: int) -> nv.TensorMap:
     return nv.TensorMap(out, (*[1] * (len(out.shape) - 2), WARP_M, columns))
 
 
+@nv.func
+def write_by_tma(
+    out: nv.TensorMap,
+    fragment: nv.Fragment,
+    staging: nv.Tensor,
+    row: Index,
+    warp_row: Index,
+    offset: tuple[Index, ...],
+) -> None:
+    """Stages a fragment from `row`, and starts storing this warp's rows, from `warp_row`."""
+    nv.wait_stores(reads_only=True)
+    nv.sync_warp()
+    fragment.store(staging, (row, 0))
+    nv.fence_async_proxy()
+    nv.sync_warp()
+    if nv.elect_one():
+        out.store(staging[warp_row : warp_row + WARP_M], offset)
+
+
 class TileWriter:
     """For the consumer warpgroups, which follow the producer's warpgroup 0.
 
@@ -26,19 +45,12 @@ class TileWriter:
         self._out = out
         self._staging = nv.shared((consumers * WARPGROUP_M, self.columns), out.dtype, swizzle=128)
 
-    @nv.func
     def write(self, fragment: nv.Fragment, offset: tuple[Index, ...]) -> None:
         """Starts storing a warpgroup's fragment. TMA clips it at the array's edges."""
         *outer, row, column = offset
         group_row, warp_row = (nv.warpgroup_idx - 1) * WARPGROUP_M, nv.warp_idx % 4 * WARP_M
-        nv.wait_stores(reads_only=True)
-        nv.sync_warp()
-        fragment.store(self._staging, (group_row, 0))
-        nv.fence_async_proxy()
-        nv.sync_warp()
-        if nv.elect_one():
-            rows = self._staging[group_row + warp_row : group_row + warp_row + WARP_M]
-            self._out.store(rows, (*outer, row + warp_row, column))
+        place = *outer, row + warp_row, column
+        write_by_tma(self._out, fragment, self._staging, group_row, group_row + warp_row, place)
 
     def finish(self) -> None:
         """Shared memory has to outlive the stores that read it."""

@@ -7,12 +7,12 @@ from typing import Any
 
 import nvdsl as nv
 from nvdsl.ops.common import arrays
-from nvdsl.ops.gemm import sm90, split_k
+from nvdsl.ops.gemm import sm80, sm90, sm120, split_k
 from nvdsl.ops.gemm.backend import Backend, Config
 from nvdsl.ops.gemm.problem import Gemm, Problem
 
 #: The first that the target has the features for, and that has a configuration that fits, is used.
-BACKENDS: tuple[Backend[Any], ...] = (sm90.BACKEND,)
+BACKENDS: tuple[Backend[Any], ...] = (sm90.BACKEND, sm120.BACKEND, sm80.BACKEND)
 _TUNED_CONFIGS = 6
 
 

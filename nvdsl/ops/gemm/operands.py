@@ -44,7 +44,7 @@ class Operand:
         self, source: nv.TensorMap, tile_mn: int, k_major: bool, tile_k_bytes: int = TILE_K_BYTES
     ) -> None:
         self._source, self._k_major = source, k_major
-        self.tile_k = tile_k_bytes // source.dtype.itemsize
+        self.tile_mn, self.tile_k = tile_mn, tile_k_bytes // source.dtype.itemsize
         _, rows, columns = source.shape
         self.mn, self.k = (rows, columns) if k_major else (columns, rows)
         self.tile = nv.Tile(as_stored(tile_mn, self.tile_k, k_major), source.dtype, source.swizzle)

@@ -12,6 +12,7 @@ from nvdsl.ops.common.ping_pong import PingPongBarriers
 from nvdsl.ops.common.tile_writer import WARPGROUP, WARPGROUP_M, TileWriter, output_map
 from nvdsl.ops.gemm import sm90_configs, split_k
 from nvdsl.ops.gemm.backend import Backend, Launch
+from nvdsl.ops.gemm.block_scales import BlockScales
 from nvdsl.ops.gemm.epilogue import Epilogue
 from nvdsl.ops.gemm.operands import TILE_K_BYTES, operand_map, prefetch
 from nvdsl.ops.gemm.problem import Gemm, Problem, Traits
@@ -34,11 +35,11 @@ _OPERAND_REGISTERS = 64
 
 @nv.func
 def _produce(loop: MainLoop, tiles: PersistentTileScheduler) -> None:
-    """One thread runs ahead of the consumers, from one tile into the next."""
-    if nv.warp_idx == 0 and nv.elect_one():
+    """It runs ahead of the consumers, from one tile into the next."""
+    if nv.warp_idx == 0 and loop.producer.takes_part():
         index = tiles.first
         while index < tiles.count:
-            loop.load(*tiles.offset(index), 0, loop.k_tiles)
+            loop.producer.load(*tiles.offset(index), 0, loop.k_tiles)
             index += tiles.stride
         if nv.cluster_dim.x > 1:
             # A block must outlive the other's arrivals at its mbarriers.
@@ -50,13 +51,14 @@ def persistent_gemm(
     a: nv.TensorMap,
     b: nv.TensorMap,
     out: nv.TensorMap,
+    scales: BlockScales | None,
     epilogue: Epilogue | None,
     config: nv.Const[CooperativeConfig],
     traits: nv.Const[Traits],
 ) -> None:
     """Each block takes tile after tile, and each consumer half the rows of every one."""
     prefetch(a, b, out)
-    loop, writer = MainLoop(a, b, config, traits), TileWriter(out, CONSUMERS)
+    loop, writer = MainLoop(a, b, scales, config, traits), TileWriter(out, CONSUMERS)
     tiles = PersistentTileScheduler(out.shape, config.tile_m, config.tile_n)
     follow_previous_kernel()
 
@@ -95,13 +97,14 @@ def ping_pong_gemm(
     a: nv.TensorMap,
     b: nv.TensorMap,
     out: nv.TensorMap,
+    scales: BlockScales | None,
     epilogue: Epilogue | None,
     config: nv.Const[PingPongConfig],
     traits: nv.Const[Traits],
 ) -> None:
     """The consumers take a block's tiles in turn, so one's epilogue overlaps the other's wgmmas."""
     prefetch(a, b, out)
-    loop, writer = MainLoop(a, b, config, traits), TileWriter(out, CONSUMERS)
+    loop, writer = MainLoop(a, b, scales, config, traits), TileWriter(out, CONSUMERS)
     tiles = PersistentTileScheduler(out.shape, config.tile_m, config.tile_n)
     follow_previous_kernel()
 
@@ -140,6 +143,7 @@ def split_k_gemm(
     a: nv.TensorMap,
     b: nv.TensorMap,
     out: nv.Tensor,
+    scales: BlockScales | None,
     epilogue: Epilogue | None,
     config: nv.Const[CooperativeConfig],
     traits: nv.Const[Traits],
@@ -151,7 +155,7 @@ def split_k_gemm(
     the result's transpose.
     """
     prefetch(a, b)
-    loop = MainLoop(a, b, config, traits)
+    loop = MainLoop(a, b, scales, config, traits)
     shape = (config.tile_n, config.tile_m) if swap_ab else (config.tile_m, config.tile_n)
     partial = split_k.partial_tile(*shape)
 
@@ -161,33 +165,35 @@ def split_k_gemm(
     if nv.warpgroup_idx < CONSUMERS:
         row = nv.warpgroup_idx * WARPGROUP_M
         loop.mma(row, k_tiles).store(partial.T if swap_ab else partial, (row, 0))
-    elif nv.elect_one():
-        loop.load(nv.i32(batch), m, n, nv.i32(k_slice) * k_tiles, k_tiles)
+    elif loop.producer.takes_part():
+        loop.producer.load(nv.i32(batch), m, n, nv.i32(k_slice) * k_tiles, k_tiles)
     offset = (batch, n, m) if swap_ab else (batch, m, n)
     split_k.reduce_and_store(partial, out, epilogue, offset, k_slice)
 
 
 def _launch(gemm: Gemm, problem: Problem, config: Config) -> Launch:
-    a, b, traits = gemm.a, gemm.b, gemm.traits
+    a, b, scales, traits = gemm.a, gemm.b, gemm.scales, gemm.traits
     if swap_ab := sm90_configs.swaps_ab(problem, config):
         a, b, traits = b, a, Traits(traits.b_k_major, traits.a_k_major, traits.promotes)
+        scales = scales and scales.swapped()
     sharers = config.cluster if config.persistent else 1
     maps = (
         operand_map(a, config.tile_m, traits.a_k_major),
         operand_map(b, config.tile_n, traits.b_k_major, sharers),
     )
-    grid, common = sm90_configs.grid(problem, config), (gemm.epilogue, config, traits)
+    grid, common = sm90_configs.grid(problem, config), (scales, gemm.epilogue, config, traits)
     if not config.persistent:
         arguments = *maps, gemm.out, *common, swap_ab
         return Launch(split_k_gemm, arguments, grid, _SPLIT_K_THREADS, config.cluster)
     kernel = ping_pong_gemm if isinstance(config, PingPongConfig) else persistent_gemm
-    out = output_map(gemm.out, _subtile(config, gemm.out.dtype.itemsize, problem.epilogue_reads))
+    out = output_map(gemm.out, _subtile(problem, config, gemm.out.dtype.itemsize))
     return Launch(kernel, (*maps, out, *common), grid, _PERSISTENT_THREADS, config.cluster)
 
 
-def _subtile(config: Config, itemsize: int, reads: int) -> int:
+def _subtile(problem: Problem, config: Config, itemsize: int) -> int:
     """The columns of an epilogue subtile: as many as shared memory and the registers allow."""
-    left = _SHARED_BYTES - config.stages * (config.tile_m + config.tile_n) * TILE_K_BYTES
+    per_row, reads = TILE_K_BYTES + 4 * (problem.scaling is not None), problem.epilogue_reads
+    left = _SHARED_BYTES - config.stages * (config.tile_m + config.tile_n) * per_row
     fitting = min(
         left // (CONSUMERS * WARPGROUP_M * itemsize), 8 * _OPERAND_REGISTERS // max(reads, 1)
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import nvdsl as nv
+from nvdsl.ops.gemm import promotion
 from nvdsl.ops.gemm.operands import TILE_K_BYTES
 from nvdsl.ops.gemm.problem import Problem
 from nvdsl.ops.gemm.sm90_main_loop import Config, CooperativeConfig, PingPongConfig
@@ -78,7 +79,9 @@ def grid(problem: Problem, config: Config) -> int:
 
 def fits(problem: Problem, config: Config) -> bool:
     """Whether the accumulator leaves registers for a second one, or for the operands."""
-    if problem.scaling:
+    if problem.scaling and not (
+        config.tile_n <= 128 and promotion.takes_scales(problem, config.tile_m, config.tile_n)
+    ):
         return False
     if isinstance(config, PingPongConfig):
         return not problem.promotes and (config.tile_n <= 128 or problem.epilogue_reads <= 2)

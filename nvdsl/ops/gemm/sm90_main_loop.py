@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 import nvdsl as nv
 from nvdsl.ops.common.tile_writer import WARPGROUP_M
 from nvdsl.ops.common.types import Index
+from nvdsl.ops.gemm import promotion
+from nvdsl.ops.gemm.block_scales import BlockScales
 from nvdsl.ops.gemm.operands import Operand
 from nvdsl.ops.gemm.problem import Traits
+from nvdsl.ops.gemm.producer import Producer
 
 CONSUMERS = 2
 
@@ -47,7 +50,14 @@ Config = CooperativeConfig | PingPongConfig
 class MainLoop:
     """The pipeline over K, and the producer's and the consumers' sides of it for one tile."""
 
-    def __init__(self, a: nv.TensorMap, b: nv.TensorMap, config: Config, traits: Traits) -> None:
+    def __init__(
+        self,
+        a: nv.TensorMap,
+        b: nv.TensorMap,
+        scales: BlockScales | None,
+        config: Config,
+        traits: Traits,
+    ) -> None:
         self.a = Operand(a, config.tile_m, traits.a_k_major)
         self.b = Operand(b, config.tile_n, traits.b_k_major)
         # TMA fills with zeros past the end of K, so a K tile too many does no harm.
@@ -55,16 +65,8 @@ class MainLoop:
         readers = 1 if isinstance(config, PingPongConfig) else CONSUMERS
         self._shape, self._promotes = (config.tile_m // readers, config.tile_n), traits.promotes
         multicast = config.persistent and config.cluster > 1
-        self.pipeline = nv.pipeline(
-            config.stages, self.a.tile, self.b.tile, consumers=readers, multicast=multicast
-        )
-
-    @nv.func
-    def load(self, batch: Index, m: Index, n: Index, first: Index, k_tiles: Index) -> None:
-        for k_tile in nv.unroll(range(first, first + k_tiles), 1):
-            with self.pipeline.produce() as (tile_a, tile_b, full):
-                self.a.load(tile_a, full, batch, m, k_tile)
-                self.b.load(tile_b, full, batch, n, k_tile)
+        self.producer = Producer(self.a, self.b, scales, config.stages, 4 * readers, multicast)
+        self.pipeline = self.producer.pipeline
 
     @nv.func
     def mma(
@@ -77,20 +79,23 @@ class MainLoop:
         """A consumer's part of the tile, from `row`. The callbacks run under those wgmmas."""
 
         def product(slot: nv.Slot) -> Any:
-            tile_a, tile_b = slot.tiles
+            tile_a, tile_b, *_ = slot.tiles
             return self.a.matrix(tile_a)[row : row + self._shape[0]] @ self.b.matrix(tile_b).T
+
+        def promoted(part: nv.Accumulator, slot: nv.Slot) -> nv.Fragment:
+            factors = promotion.read_scales(slot.tiles[2:], (row, 0), self._shape, "warpgroup")
+            sums = part.wait()
+            slot.release()
+            return promotion.scaled(sums, factors)
 
         slot = self.pipeline.acquire()
         acc = nv.accumulator(self._shape) + product(slot)
         after_first()
         if self._promotes:
-            total = acc.wait()
-            slot.release()
+            total = promoted(acc, slot)
             for _ in nv.unroll(range(1, k_tiles), 1):
                 slot = self.pipeline.acquire()
-                part = (nv.accumulator(self._shape) + product(slot)).wait()
-                slot.release()
-                total += part
+                total += promoted(nv.accumulator(self._shape) + product(slot), slot)
             after_last()
             return total
         for _ in nv.unroll(range(1, k_tiles), 1):

@@ -74,9 +74,8 @@ def reduce_slices(
     if batch < out.shape[0]:
         total = nv.vector([0] * _VECTOR, nv.f32)
         for k_slice in nv.unroll(range(slices), 8):
-            total += partials[
-                nv.u32(batch * slices + k_slice), row, column : column + _VECTOR
-            ].load()
+            line = partials[nv.u32(batch * slices + k_slice), row]
+            total += line[column : column + _VECTOR].load()
         _store_vector(total, out, epilogue, batch, row, column)
 
 

@@ -45,3 +45,11 @@ def split_k_tile(m: Index, n: Index, tile_m: int, tile_n: int) -> tuple[TileOffs
     tile, column = divmod(tile, nv.u32(nv.ceil_div(n, tile_n)))
     batch, row = divmod(tile, nv.u32(nv.ceil_div(m, tile_m)))
     return (batch, nv.i32(row) * tile_m, nv.i32(column) * tile_n), k_slice
+
+
+def k_slice_of(batch: Index, k_slices: Index, k_tiles: Index) -> tuple[nv.Scalar, ...]:
+    """For a batch of a split-K workspace: the operands' batch, its first K tile, and how many."""
+    (batch, k_slice), k_tiles = divmod(nv.u32(batch), nv.u32(k_slices)), nv.u32(k_tiles)
+    each = nv.ceil_div(k_tiles, nv.u32(k_slices))
+    first = nv.minimum(k_slice * each, k_tiles)
+    return batch, first, nv.minimum(each, k_tiles - first)
