@@ -17,6 +17,13 @@ class Target(NamedTuple):
     def __str__(self) -> str:
         return f"sm_{self.number}{self.suffix}"
 
+    def includes(self, other: "Target") -> bool:
+        """Whether it has all the instructions that `other` has."""
+        if not other.suffix:
+            return self.number >= other.number
+        in_family = self.number // 10 == other.number // 10 and self.number >= other.number
+        return self == other or (other.suffix == "f" and bool(self.suffix) and in_family)
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -30,10 +37,7 @@ class Gpu:
         return Target(10 * major + minor, "a" if major >= 9 else "")
 
     def runs(self, target: Target) -> bool:
-        own = self.target.number
-        if target.suffix == "a":
-            return own == target.number
-        return own >= target.number and (not target.suffix or own // 10 == target.number // 10)
+        return self.target.includes(target)
 
 
 def _gpu(

@@ -33,7 +33,7 @@ from nvdsl.sim.ptx.parser import parse
 from nvdsl.sim.ptx.scalars import B8, PRED, Array, round_up
 from nvdsl.sim.ptx.sites import Site
 from nvdsl.sim.ptx.syntax import Function, Number, Pointer, Register, Statement, Variable
-from nvdsl.sim.targets import target_of
+from nvdsl.sim.targets import refusals, target_of
 
 _MAX_CONST_BYTES = 64 << 10
 _MAX_PARAM_BYTES = 32764
@@ -246,6 +246,8 @@ class Kernel:
 
     def _decode(self, routine: Routine) -> None:
         function = routine.function
+        for error in refusals(self.program.module, function, self.program.target):
+            raise error
         last = Statement(("ret",), (), None, function.scope, function.line, None)
         decoded = [
             self._decode_one(routine, each)
