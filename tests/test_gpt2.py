@@ -12,6 +12,7 @@ import nvdsl as nv
 from nvdsl import ops
 from nvdsl.ops.common import arrays
 from tests.driver.stand_in import on_stand_in
+from tests.sweeps import sweep
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -22,7 +23,9 @@ TINY = ["--tiny", "--tokens=3"]
 
 
 @pytest.mark.filterwarnings("error::nvdsl.PerformanceWarning")
-@pytest.mark.parametrize("prompt", ["a", "Füße", "x" * 61], ids=["one", "utf8", "longest"])
+@pytest.mark.parametrize(
+    "prompt", ["Füße", *map(sweep, ["a", "x" * 61])], ids=["utf8", "one", "longest"]
+)
 def test_it_agrees_with_pytorch_and_repacks_nothing(prompt, monkeypatch, capsys):
     monkeypatch.setattr(arrays, "copy", lambda *views: pytest.fail("an op fell back to a copy"))
     gpt2.main([*TINY, "--prompt", prompt])
@@ -61,7 +64,7 @@ def not_a_number(patch):
     patch.setattr(gpt2, "add_bias", lambda x, bias: x * float("nan"))
 
 
-MISTAKES = [no_mask, mask_on_later_tokens, stale_cache, dropped_bias, not_a_number]
+MISTAKES = [no_mask, stale_cache, *map(sweep, [mask_on_later_tokens, dropped_bias, not_a_number])]
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
@@ -103,6 +106,7 @@ def test_a_download_that_stopped_before_the_vocabulary_is_refused(tmp_path, monk
         gpt2.main([])
 
 
+@pytest.mark.sweep
 @on_stand_in()
 def test_the_timing_gives_each_rate_after_the_warm_up(driver):
     """The clock is scripted: ours takes 0.5 s and PyTorch 2 s, after a slow first round."""

@@ -60,6 +60,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.sweep
 def test_every_stage(tmp_path):
     pytest.importorskip("torch")
     pytest.importorskip("matplotlib")

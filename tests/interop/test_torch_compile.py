@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.driver.stand_in import ROOT
+from tests.sweeps import sweep
 
 pytest.importorskip("torch")
 
@@ -65,7 +66,7 @@ except NotImplementedError as error:
 
 
 @pytest.mark.parametrize(
-    "imports", ["import nvdsl as nv, torch", "import torch, torch._dynamo, nvdsl as nv"]
+    "imports", ["import nvdsl as nv, torch", sweep("import torch, torch._dynamo, nvdsl as nv")]
 )
 def test_it_gives_eagers_answer(imports, tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT.format(imports=imports))

@@ -16,6 +16,7 @@ from nvdsl.sim.targets import refusals
 from tests.conformance.instructions import FORMS
 from tests.conformance.instructions.form import HEADER
 from tests.sim.support import ptx, run_ptx
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.nvdsl_sim
 
@@ -46,10 +47,7 @@ def refused_lines(text, target, folder):
     return ({lines[line - 1].strip() for line in found} for found in (ours, theirs))
 
 
-@pytest.mark.parametrize(
-    "target",
-    ["sm_80", *(pytest.param(t, marks=pytest.mark.sweep) for t in TARGETS if t != "sm_80")],
-)
+@pytest.mark.parametrize("target", [each if each == "sm_80" else sweep(each) for each in TARGETS])
 def test_the_arithmetic_that_is_refused_is_what_ptxas_refuses(target, tmp_path):
     ours, theirs = refused_lines(HEADER + "".join(form.entry() for form in FORMS), target, tmp_path)
     assert ours == theirs
