@@ -62,7 +62,8 @@ class Estimator:
     def _sample(self, launch: KernelLaunch) -> Sample:
         gpu, shape, arch = self.gpu, launch.shape, architecture(self.gpu.target)
         kernel = kernel_of(launch.image, launch.name, gpu.target)
-        static = max(kernel.static_shared_bytes - arch.reserved_shared_bytes, 0)
+        reserved = arch.reserved_shared_bytes * arch.has("clusters")
+        static = max(kernel.static_shared_bytes - reserved, 0)
         shared, threads = static + shape.dynamic_shared_bytes, math.prod(shape.block)
         resident, lacking = occupancy(threads, kernel.registers, shared, arch)
         if not resident or not gpu.clusters(math.prod(shape.cluster)):

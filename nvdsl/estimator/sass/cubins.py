@@ -16,27 +16,30 @@ from typing import cast
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import Section, SymbolTableSection
 
+from nvdsl.arch import Architecture, architecture
 from nvdsl.compiler import cache, ptxas, toolchain
 from nvdsl.compiler.binary import Binary
 from nvdsl.compiler.options import Options
 from nvdsl.device import Image
+from nvdsl.estimator.sass import ampere
 from nvdsl.estimator.sass.flow import Program
 from nvdsl.estimator.sass.listing import parse
 from nvdsl.sim.ptx.syntax import PTX_FILE
 
 # Attributes in .nv.info, as nvdisasm names them after EIATTR_.
 _PARAM_CBANK, _KPARAM_INFO, _KPARAM_INFO_V2 = 0x0A, 0x17, 0x45
-_FRAME_SIZE, _REGCOUNT = 0x11, 0x2F
+_FRAME_SIZE, _REGCOUNT, _MBARRIER_INSTR_OFFSETS = 0x11, 0x2F, 0x39
 _SIZED_FORMAT = 4
 
 
 @dataclass(frozen=True)
 class Kernel:
     program: Program
+    arch: Architecture
     #: For each thread.
     registers: int
     stack_bytes: int
-    #: With what the system reserves, if the kernel uses shared memory at all.
+    #: From sm_90 on, with what the system reserves, if the kernel uses shared memory at all.
     static_shared_bytes: int
     #: By bank. Bank 0 is for a launch to fill.
     constants: Mapping[int, bytes]
@@ -61,7 +64,8 @@ def kernel_of(image: Image, name: str, target: str) -> Kernel:
         options = Options(target)
         key = cache.key(hashlib.sha256(image.ptx.encode()).digest(), options)
         cubin = cache.cached(key, lambda: ptxas.assemble(image.ptx, options)).cubin
-    return _read(cubin, name, bool(re.search(r"^\s*\.loc\s", image.ptx, re.MULTILINE)))
+    has_sources = bool(re.search(r"^\s*\.loc\s", image.ptx, re.MULTILINE))
+    return _read(cubin, name, architecture(target), has_sources)
 
 
 @functools.lru_cache(maxsize=4)
@@ -73,7 +77,7 @@ def _contents(cubin: bytes) -> tuple[dict[str, Section], list[str]]:
 
 
 @functools.lru_cache(maxsize=64)
-def _read(cubin: bytes, name: str, has_sources: bool) -> Kernel:
+def _read(cubin: bytes, name: str, arch: Architecture, has_sources: bool) -> Kernel:
     sections, symbols = _contents(cubin)
     symbol = symbols.index(name)
     own = {
@@ -81,12 +85,17 @@ def _read(cubin: bytes, name: str, has_sources: bool) -> Kernel:
         for attribute, value in _attributes(sections[".nv.info"].data())
         if attribute in (_FRAME_SIZE, _REGCOUNT) and value.startswith(struct.pack("<I", symbol))
     }
-    base, offsets = 0, {}
+    base, offsets, mbarriers = 0, {}, b""
     for attribute, value in _attributes(sections[f".nv.info.{name}"].data()):
         if attribute == _PARAM_CBANK:
             (base,) = struct.unpack_from("<H", value, 4)
         elif attribute in (_KPARAM_INFO, _KPARAM_INFO_V2):
             ordinal, offsets[ordinal] = struct.unpack_from("<HH", value, 4)
+        elif attribute == _MBARRIER_INSTR_OFFSETS:
+            mbarriers += value
+    instructions, labels = parse(_listing(cubin, symbol, has_sources))
+    if not arch.has("mbarrier.try_wait"):
+        instructions = ampere.with_syncs(instructions, mbarriers)
     # A kernel with no parameters does not say where they would start.
     base = base or sections[f".nv.constant0.{name}"].data_size
     constants = {
@@ -97,7 +106,8 @@ def _read(cubin: bytes, name: str, has_sources: bool) -> Kernel:
     }
     shared = sections.get(f".nv.shared.{name}")
     return Kernel(
-        Program(*parse(_listing(cubin, symbol, has_sources))),
+        Program(instructions, labels),
+        arch,
         own[_REGCOUNT],
         own.get(_FRAME_SIZE, 0),
         shared.data_size if shared else 0,

@@ -14,6 +14,7 @@ from nvdsl.estimator.sass.operands import (
     is_predicate,
     literal,
     predicate,
+    signed,
     wide,
     word,
 )
@@ -81,6 +82,8 @@ def effect_of(i: Instruction) -> Effect | None:
         return _tcgen05(i)
     if i.opcode in ("SYNCS", "ARRIVES") and not i.has("CCTL"):
         value = literal(0) if i.operands[-1] in brackets else word(i.operands[-1])
+        if i.has("NEGATED"):
+            value = apply(lambda x: x % (1 << 20) << 1, value)
         return Effect("mbarrier", {"address": address(brackets[0]), "value": value})
     if i.opcode == "BAR":
         return _named_barrier(*(text for text in i.operands if not is_predicate(text)))
@@ -168,7 +171,7 @@ def arrivals_of(i: Instruction, value: Value) -> Value:
     """What each lane adds to an mbarrier's arrivals. In `A1T0`, A is those and T the bytes."""
     if i.opcode != "SYNCS":
         return int(i.has("ARVCNT") or i.opcode == "UTCBAR")
-    return value if i.has("ART0") else int(not i.has("A0T1", "A0TR", "A0TX"))
+    return signed(value) if i.has("ART0") else int(not i.has("A0T1", "A0TR", "A0TX"))
 
 
 def bytes_expected(i: Instruction, value: Value) -> Value:
