@@ -165,6 +165,8 @@ from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma.accumulators import Accumulator, accumulator
 from nvdsl.language.mma.completion import wait_products
 from nvdsl.language.mma.loads import load_operands
+from nvdsl.language.mma.scale_layout import interleave_scales, scale_index
+from nvdsl.language.mma.scaled import Scaled, scaled
 from nvdsl.language.pipelines import Pipeline, Slot, pipeline
 from nvdsl.language.random import philox, rand, randint, randn
 from nvdsl.language.regions import region
@@ -263,6 +265,7 @@ __all__ = [
     "RegionTotal",
     "Resources",
     "Scalar",
+    "Scaled",
     "Slot",
     "Stream",
     "StreamLike",
@@ -377,6 +380,7 @@ __all__ = [
     "i16",
     "i32",
     "i64",
+    "interleave_scales",
     "isfinite",
     "isinf",
     "isnan",
@@ -419,6 +423,8 @@ __all__ = [
     "run_mlir",
     "same_kind",
     "saturate",
+    "scale_index",
+    "scaled",
     "scatter",
     "set_registers",
     "shared",

@@ -57,20 +57,33 @@ def nvvm_mma_sync(shape: Sequence[int], inputs: tuple[str, str], a: Any, b: Any,
     return from_elements(unpack_struct(result, kinds), d.type.shape)
 
 
+class ScaleOperand(NamedTuple):
+    """A register of block scales, and where in it and in a quad the instruction finds its own."""
+
+    register: Any
+    byte_id: int
+    thread_id: int
+
+
 def inline_mma_sync(
-    shape: Sequence[int], inputs: tuple[str, str], sums: str, a: Any, b: Any, d: Any
+    shape: Sequence[int],
+    qualifiers: Sequence[str],
+    a: Any,
+    b: Any,
+    d: Any,
+    scales: Sequence[ScaleOperand],
 ) -> Any:
-    """The same as inline PTX, for the float inputs narrower than 16 bits, which `nvvm` lacks."""
-    groups = [elements(words(from_elements(elements(operand)))) for operand in (d, a, b)]
-    numbers = itertools.count()
-    lists = [", ".join(f"${next(numbers)}" for _ in group) for group in (*groups[:1], *groups)]
-    opcode = "mma.sync.aligned.m{}n{}k{}.row.col".format(*shape)
-    opcode += ".{0}.{1}.{2}.{0}".format(sums, *inputs)
-    text = "{} {{{}}}, {{{}}}, {{{}}}, {{{}}};".format(opcode, *(lists[i] for i in (0, 2, 3, 1)))
-    letters = ["f" if sums == "f32" else "r"] * len(groups[0])
-    constraints = [f"={letter}" for letter in letters] + letters + ["r"] * sum(map(len, groups[1:]))
-    operands = [register for group in groups for register in group]
-    results = assembly(text, ",".join(constraints), operands, [each.type for each in groups[0]])
+    """The same as inline PTX, for floats that fit in a byte: `nvvm.mma.sync` has none."""
+    sums, *inputs = (elements(words(from_elements(elements(each)))) for each in (d, a, b))
+    groups, numbers = [sums, *inputs, sums], (f"${number}" for number in itertools.count())
+    places = ["{" + ", ".join(next(numbers) for _ in group) + "}" for group in groups]
+    places += [f"{next(numbers)}, {{{each.byte_id}, {each.thread_id}}}" for each in scales]
+    opcode = ".".join(["mma.sync.aligned.m{}n{}k{}.row.col".format(*shape), *qualifiers])
+    operands = [*itertools.chain(*groups[1:]), *(each.register for each in scales)]
+    letters = ["f" if isinstance(each.type, ir.F32Type) else "r" for each in (*sums, *operands)]
+    constraints = ",".join([f"={letter}" for letter in letters[: len(sums)]] + letters[len(sums) :])
+    text = f"{opcode} {', '.join(places)};"
+    results = assembly(text, constraints, operands, [each.type for each in sums])
     flat = ir.VectorType.get([math.prod(d.type.shape)], d.type.element_type)
     total = from_elements(results)
     total = total if total.type == flat else emit("llvm.bitcast", [total], flat)

@@ -92,7 +92,7 @@ def test_mma_sync(rng, dtype, total, shape, flips, swizzle, a_in_registers):
 def test_a_feature_that_the_target_lacks_names_both():
     a = np.zeros((64, 64), np.float16)
     arguments = a, a, a, (64, 64, 64), (False, False), 64
-    with refused("f8e4m3 needs sm_89 or later, and the target is sm_80", "acc += left"):
+    with refused("by f8e4m3 needs sm_89 or later, and the target is sm_80", "acc += left"):
         product.compile(*[a.astype(nv.f8e4m3)] * 2, *arguments[2:], "warp", False, arch="sm_80")
     with refused("mma.sync needs sm_80 or later, and the target is sm_75", "nv.accumulator"):
         product.compile(*arguments, "warp", False, arch="sm_75", block=32)

@@ -24,6 +24,7 @@ from nvdsl.language.fragments.layouts import (
 )
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma import table
+from nvdsl.language.mma.instruction import Instruction, Scales
 
 if TYPE_CHECKING:
     from nvdsl.language.tmem.tensors import TensorMemory
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 #: The starts of the ops and the PTX that a product is made of. None of them changes a tile.
 _PRODUCT_PARTS = (
     *("nvvm.wgmma", "wgmma.", "nvgpu.mma", "nvvm.mma", "mma.sync"),
-    *("nvvm.tcgen05.mma", "nvvm.tcgen05.fence", "nvvm.elect"),
+    *("nvvm.tcgen05.mma", "nvvm.tcgen05.cp", "nvvm.tcgen05.fence", "nvvm.elect"),
     *("nvgpu.ldmatrix", "nvvm.ldmatrix", "nvvm.shfl"),
 )
 
@@ -44,11 +45,18 @@ class Product:
         "print one, give it an accumulator of its own, and work on what .wait() returns."
     )
 
-    def __init__(self, a: Tensor | Fragment | TensorMemory, b: Tensor | Fragment) -> None:
+    def __init__(
+        self,
+        a: Tensor | Fragment | TensorMemory,
+        b: Tensor | Fragment,
+        scales: Sequence[Scales] = (),
+    ) -> None:
+        """`scales` are those of both operands, or none."""
         if not isinstance(b, Tensor | Fragment) or a.ndim != 2 or b.ndim != 2:
             raise CompileError(
                 f"this multiplies {sketch(a)} by {sketch(b)}",
-                "Each operand is a tile in memory or a fragment, with two axes.",
+                "Each operand is a tile in memory or a fragment, with two axes. Give both to "
+                "nv.scaled, or neither.",
             )
         a = _typed(a, b)
         b = _typed(b, a)
@@ -60,13 +68,17 @@ class Product:
                 f"this multiplies {m}x{k} by {b_rows}x{n}",
                 "Give the right operand as many rows as the left has columns; .T transposes.",
             )
-        self.a, self.b, self.shape = a, b, (m, n)
+        self.a, self.b, self.scales, self.shape = a, b, scales, (m, n)
         self._scope, self._place = current().scope, user_place()
         before = self._scope.insertion_point.block.operations
         self._last_op = before[-1] if len(before) else None
 
     def __repr__(self) -> str:
         return "a matrix product"
+
+    def instruction(self, scope: str, total: types.DType) -> Instruction:
+        scales = self.scales[0].dtype if self.scales else None
+        return table.choose(scope, self.a.dtype, self.b.dtype, total, self.a.shape[1], scales)
 
     def __radd__(self, other: Any) -> NoReturn:
         raise CompileError(
@@ -77,7 +89,7 @@ class Product:
     def _require_same_tiles(self) -> None:
         """The tiles are read only now, and must hold what they did where `@` was written."""
         values.check_in_scope(self._scope)
-        if isinstance(self.a, Fragment) and isinstance(self.b, Fragment):
+        if all(isinstance(operand, Fragment) for operand in (self.a, self.b, *self.scales)):
             return
         inner = list(takewhile(lambda s: s is not self._scope, current().scope.outwards()))
         since = [op for scope in inner for op in scope.insertion_point.block.operations]
@@ -164,7 +176,13 @@ class Accumulator(PytreeNode):
                 "Slice the tiles, or change the accumulator's shape.",
             )
         a, b, scope = product.a, product.b, self._sum._layout.scope
-        row = table.choose(scope, a.dtype, b.dtype, self.dtype, a.shape[1])
+        row = product.instruction(scope, self.dtype)
+        for side, scales in zip(("left", "right"), product.scales, strict=False):
+            if isinstance(scales, Fragment) and scales._layout.scope != scope:
+                raise CompileError(
+                    f"the {side} scales are {scales._layout}, but the accumulator is a {scope}'s",
+                    "Give both the same scope.",
+                )
         for side, operand, homes in ("left", a, row.a), ("right", b, row.b):
             if not (isinstance(operand, Tensor | Fragment) or homes.tensor_memory):
                 raise CompileError(
@@ -185,7 +203,7 @@ class Accumulator(PytreeNode):
                     'the transpose, f.T @ a.T, or use scope="warp".',
                 )
         product._require_same_tiles()
-        return row.issue(row, self._sum, a, b, self._sum is self._zeros)
+        return row.issue(row, self._sum, a, b, self._sum is self._zeros, *product.scales)
 
     def wait(self, pending: int = 0) -> Fragment:
         """Waits until all but the newest `pending` of this warpgroup's `+=` are done.

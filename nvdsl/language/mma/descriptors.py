@@ -6,6 +6,7 @@ See the PTX manual's "Matrix Descriptor Format", "Shared memory descriptor" and 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from nvdsl.errors import CompileError
@@ -99,6 +100,13 @@ class SharedOperand:
         step = self._tile._logical_offset([mn, k]) - self._tile._logical_offset([0, 0])
         # The address cannot overflow its field, so a step is one 32-bit addition.
         return convert(self._low + _in_address_units(step), types.u64) | self._high
+
+
+def unswizzled_descriptor(tile: Tensor, indices: Sequence[Any]) -> Scalar:
+    """For tcgen05.cp: rows of 16 bytes that follow one another from an element on."""
+    fields = VERSION.encode(_READERS["tcgen05"].version) | SBO.encode(ATOM_ROWS * 16)
+    buffer = START_ADDRESS.encode(tile._memory.shared_address(0))
+    return convert(buffer + _in_address_units(tile._logical_offset(indices)), types.u64) | fields
 
 
 def _strides(k_major: bool, swizzle_width: int, atom_stride: int) -> tuple[int, int]:

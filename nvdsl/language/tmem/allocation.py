@@ -32,6 +32,8 @@ class Allocation:
     is_pair: bool
     #: The columns of each tensor, with its name.
     tensors: list[tuple[str, int]] = field(default_factory=list)
+    #: The first of the columns that products keep block scales in, by their warp and their number.
+    scratch: dict[tuple[Any, int], int] = field(default_factory=dict)
     #: MLIR values: the allocation's address, and its columns, which only the whole trace knows.
     _base: Any = None
     _columns: Any = None
@@ -48,6 +50,18 @@ class Allocation:
     @property
     def group(self) -> Any:
         return nvvm.CTAGroupKind.CTA_2 if self.is_pair else nvvm.CTAGroupKind.CTA_1
+
+    def take(self, name: str, columns: int) -> int:
+        first = self.used
+        self.tensors.append((name, columns))
+        if self.used > COLUMNS:
+            parts = ", ".join(f"`{each}` {count}" for each, count in self.tensors)
+            raise CompileError(
+                f"the kernel takes {self.used} columns of tensor memory ({parts}), and an SM "
+                f"has {COLUMNS}",
+                "Use fewer stages or columns, or let two tensors take turns with .view(dtype).",
+            )
+        return first
 
     def allocate(self) -> None:
         slot = reserve_shared("tensor memory's address", (1,), types.u32, 16)
@@ -112,16 +126,7 @@ def reserve(name: str, columns: int, is_pair: bool) -> int:
             "kernel's tcgen05 instructions have one cta_group",
             "Give all of its tensor memory the same `pair`.",
         )
-    first = allocation.used
-    allocation.tensors.append((name, columns))
-    if allocation.used > COLUMNS:
-        parts = ", ".join(f"`{each}` {count}" for each, count in allocation.tensors)
-        raise CompileError(
-            f"the kernel takes {allocation.used} columns of tensor memory ({parts}), and an SM "
-            f"has {COLUMNS}",
-            "Use fewer stages or columns, or let two tensors take turns with .view(dtype).",
-        )
-    return first
+    return allocation.take(name, columns)
 
 
 def allocation(what: str = "this") -> Allocation:

@@ -69,6 +69,14 @@ def one_thread(what: str, *tiles: Tensor) -> Iterator[None]:
         yield
 
 
+def scratch_columns(name: str, columns: int) -> Scalar:
+    """The address of columns that all this warp's products share, since those run in order."""
+    owner, key = allocation(), (tuple(_warps()), columns)
+    if key not in owner.scratch:
+        owner.scratch[key] = owner.take(name, columns)
+    return owner.base + owner.scratch[key]
+
+
 def must_commit(storages: list[Storage]) -> bool:
     """Whether the warps that are releasing these tiles have products that may still read them."""
     if current().tensor_memory is None:

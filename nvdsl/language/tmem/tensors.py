@@ -21,7 +21,6 @@ from nvdsl.language.fragments.fragment import Fragment
 from nvdsl.language.memory.addresses import is_same
 from nvdsl.language.memory.indexing import Axis, expand, select
 from nvdsl.language.memory.tensors import Tensor
-from nvdsl.language.mma import table
 from nvdsl.language.mma.accumulators import Product
 from nvdsl.language.target import device_target
 from nvdsl.language.tmem import access
@@ -188,10 +187,9 @@ class TensorMemory(PytreeNode):
                 "Work on the fragment that .load() gives, and .store() it back.",
             )
         self._matrix()
-        a, b = product.a, product.b
-        row = table.choose("thread", a.dtype, b.dtype, self.dtype, a.shape[1])
+        row = product.instruction("thread", self.dtype)
         product._require_same_tiles()
-        row.issue(row, self, a, b, truth(overwrite))
+        row.issue(row, self, product.a, product.b, truth(overwrite), *product.scales)
 
     def __iadd__(self, product: Product) -> Self:
         self.add(product)
