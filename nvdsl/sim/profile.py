@@ -21,7 +21,7 @@ SECTOR_BYTES = 32
 _BANKS = 32
 _WAVEFRONT_BYTES = 4 * _BANKS
 #: These move whole tiles by themselves, not an address for each lane.
-_ENGINES = ("wgmma", "cp.async.bulk", "cp.reduce")
+_ENGINES = ("wgmma", "cp.async.bulk", "cp.reduce", "tcgen05")
 
 
 @dataclass
@@ -42,6 +42,8 @@ class LineCounts:
     ideal_shared_wavefronts: int = 0
     #: A multiply-add counts as two.
     flops: int = 0
+    #: Loaded, stored, copied in, or used by an MMA. An accumulator counts once for each MMA.
+    tensor_memory_bytes: int = 0
 
 
 @dataclass
@@ -70,6 +72,13 @@ class Counter:
         line.issued_lanes += issued.size
         line.active_lanes += lanes
         line.flops += site.flops * lanes
+
+    def count_flops(self, site: Site, flops: int) -> None:
+        """For an instruction whose shape is known only at run time."""
+        self._line(site).flops += flops
+
+    def count_tensor_memory(self, site: Site, nbytes: int) -> None:
+        self._line(site).tensor_memory_bytes += nbytes
 
     def count_access(self, site: Site, parts: list[Part], nbytes: int, ids: Array) -> None:
         line = self._line(site)

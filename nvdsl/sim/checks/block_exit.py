@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nvdsl.sim.checks.ordering import COMPLETED
+from nvdsl.sim.checks.ordering import COMPLETED, TCGEN05
 from nvdsl.sim.engine.lanes import Group, run_starts
 from nvdsl.sim.ptx.scalars import Array
 
@@ -47,9 +47,10 @@ class BlockExitCheck:
             remedy = "Pass a barrier of the cluster first."
             batch.fault(batch.error("race", cause, remedy, ids[started.argmin()]))
 
-    def note_copies(self, blocks: Array, agents: Array) -> None:
-        """Copies to or from these blocks complete on the mbarriers that the agents stand for."""
-        epochs = self.batch.launch.timeline.epoch(agents)
+    def note_copies(self, blocks: Array, agents: Array, ticks: Array | None = None) -> None:
+        """The agents' work, up to now or up to `ticks`, uses these blocks' shared memory."""
+        timeline = self.batch.launch.timeline
+        epochs = timeline.epoch(agents) if ticks is None else agents | ticks << timeline.tick_shift
         for block, agent, epoch in np.stack((blocks, agents, epochs), axis=1).tolist():
             self.copies[block][agent] = epoch
 
@@ -74,7 +75,16 @@ class BlockExitCheck:
         batch, timeline = self.batch, self.batch.launch.timeline
         tick, accessor, column, lane = (int(each) for each in timeline.unpack(epoch))
         site = timeline.sites[tick]
-        if timeline.feature_of(column):
+        if timeline.feature_of(column) == TCGEN05:
+            lane = block * batch.stride
+            cause = (
+                f"race: the block exits while `{site.opcode}` of block"
+                f" {batch.launch.block_at(accessor)}, or its commit, may still use its memory"
+            )
+            remedy = (
+                "Wait for that block's last `tcgen05.commit` first, or end with a cluster barrier."
+            )
+        elif timeline.feature_of(column):
             lane = block * batch.stride
             cause = "race: the block exits while this copy may still use its shared memory"
             remedy = "Keep the block alive until the copy's mbarrier has been waited for."

@@ -46,10 +46,6 @@ class Clock(NamedTuple):
     def put(self, index: Array | slice, other: Clock, source: Array | slice) -> None:
         self.rows[index], self.nodes[:, index] = other.rows[source], other.nodes[:, source]
 
-    def hide_writes(self, index: Array | slice) -> None:
-        """Keeps only `COMPLETED`, as an arrival that is no release does."""
-        self.rows[index, COMPLETED + 1 :] = self.nodes[COMPLETED + 1 :, index] = 0
-
 
 class Clocks:
     def __init__(self, batch: Batch) -> None:
@@ -96,6 +92,12 @@ class Clocks:
         """Joins each clock into one of `target`, of which none is named twice."""
         target.rows[index] = np.maximum(target.rows[index], clock.rows)
         target.nodes[:, index] = self.graph.join(target.nodes[:, index], clock.nodes)
+
+    def hide_writes(self, clock: Clock) -> None:
+        """Keeps only `COMPLETED`, as an arrival that is no release does. See `Access.by_pair`."""
+        for proxy in range(COMPLETED + 1, self.timeline.proxies):
+            if proxy != self.timeline.pair_proxy:
+                clock.rows[:, proxy] = clock.nodes[proxy] = 0
 
     def reduce(self, clock: Clock, starts: Array) -> Clock:
         rows = np.maximum.reduceat(clock.rows, starts)
@@ -148,8 +150,9 @@ class Clocks:
             agents, ticks = self.work_agents(feature, ahead)[:, None], waited[ahead, None]
             self.learn_nodes(ahead, self.with_entries(self.empty(len(ahead)).nodes, agents, ticks))
 
-    def wait_for_wgmmas(self, warps: Array, ticks: Array) -> None:
-        if first := self.timeline.first_column.get("wgmma"):
+    def wait_for_warps(self, feature: str, warps: Array, ticks: Array | int) -> None:
+        """Each warp has waited for the work that it does as a whole, up to its tick."""
+        if first := self.timeline.first_column.get(feature):
             at = warps, COMPLETED, self.rank[warps], first + self.own[warps]
             self.rows[at] = np.maximum(self.rows[at], ticks)
 
@@ -295,12 +298,19 @@ class Clocks:
         for proxy in (self.timeline.async_proxies[space] for space in spaces):
             self.rows[warps, proxy] = np.maximum(self.rows[warps, proxy], rows[:, generic])
             if self.graph.size > 1:
-                self.nodes[proxy, lanes.ids] = self.nodes[generic, lanes.ids]
+                self._fence_nodes(proxy, lanes.ids, self.nodes[generic, lanes.ids])
         if len(alone):
             nodes = self.snapshot(alone)[generic]
             for space in spaces:
-                self.nodes[self.timeline.async_proxies[space], alone] = nodes
+                self._fence_nodes(self.timeline.async_proxies[space], alone, nodes)
             self.divergent[alone >> 5] = True
+
+    def _fence_nodes(self, proxy: int, ids: Array, nodes: Array) -> None:
+        # No other part can know more than the generic one.
+        is_ahead = proxy == self.timeline.pair_proxy
+        self.nodes[proxy, ids] = (
+            self.graph.join(self.nodes[proxy, ids], nodes) if is_ahead else nodes
+        )
 
     def covers(
         self, clock: Clock, index: Array, warps: Array, epochs: Array, proxies: Array | int

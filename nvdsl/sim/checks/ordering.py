@@ -1,8 +1,9 @@
 """The terms of PTX's memory consistency model (chapter 8 of its manual), and a launch's clock.
 
 An agent is whatever accesses memory: a thread, or its `cp.async` copies, its bulk stores, its
-warp's wgmmas, or the copies that complete on one mbarrier. It is named by a block, a lane, and a
-column of the vector clocks, which is one for each warp and each kind of asynchronous work.
+warp's wgmmas or tcgen05 work, or the copies that complete on one mbarrier. It is named by a block,
+a lane, and a column of the vector clocks, which is one for each warp and each kind of asynchronous
+work.
 
 As in FastTrack, an access is recorded as an epoch: one integer that packs its agent, the tick of
 the launch's clock, its scope and its operation.
@@ -34,6 +35,9 @@ LANE_BITS = 6
 COMPLETED = 0
 #: A block's first 16 mbarriers have a column each. Later ones go 32 to a column, in the graph.
 _MBARRIER_DENSE_COLUMNS, _MBARRIER_SPARSE_COLUMNS = 16, 32
+#: The kinds of asynchronous work. `TCGEN05` is what a commit tracks: MMAs, copies and shifts.
+TCGEN05, TCGEN05_LD, TCGEN05_ST = "tcgen05", "tcgen05.ld", "tcgen05.st"
+_WORK = ("cp.async", "bulk read", "bulk write", "wgmma", TCGEN05, TCGEN05_LD, TCGEN05_ST)
 
 
 class Access(NamedTuple):
@@ -46,10 +50,13 @@ class Access(NamedTuple):
     returns: bool = False
     #: For asynchronous work, its agents. The lanes are then those that issued it.
     agents: Array | None = None
-    #: By TMA or wgmma, which see threads' writes only after a proxy fence (section 8.6).
+    #: By TMA or a tensor core, which see threads' writes only after a proxy fence (section 8.6).
     async_proxy: bool = False
     #: By each warp of the lane's warpgroup, as wgmma's B is.
     by_warpgroup: bool = False
+    #: By a pair's tensor cores. Each reads its own block's memory, so a write that is complete and
+    #: has passed a proxy fence needs no release at the cluster's scope.
+    by_pair: bool = False
     #: By `ld.global.nc`, of bytes that the launch must not write.
     read_only: bool = False
 
@@ -77,7 +84,7 @@ class Timeline:
         self.start_column = warps
         self.columns = warps + 1
         self.first_column: dict[str, int] = {}
-        for feature in ("cp.async", "bulk read", "bulk write", "wgmma", "mbarrier"):
+        for feature in (*_WORK, "mbarrier"):
             if feature in features:
                 self.first_column[feature] = self.columns
                 self.columns += _MBARRIER_DENSE_COLUMNS + 1 if feature == "mbarrier" else warps
@@ -99,6 +106,8 @@ class Timeline:
             space: proxy for proxy, space in enumerate(fenced, self.generic_proxy + 1)
         }
         self.proxies = self.generic_proxy + 1 + len(fenced)
+        #: The part that a relaxed or narrow arrival passes on besides `COMPLETED`, or 0.
+        self.pair_proxy = self.async_proxies.get("shared", 0) * ("tcgen05 cta_group::2" in features)
 
         def scopes(*uses: str) -> list[int]:
             found = (SCOPES[s] for s in SCOPES for use in uses if f"{use} {s}" in features)

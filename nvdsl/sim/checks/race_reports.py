@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nvdsl.errors import KernelError
-from nvdsl.sim.checks.ordering import ASYNC, COMPLETED, LOAD
+from nvdsl.sim.checks.ordering import ASYNC, COMPLETED, LOAD, TCGEN05, TCGEN05_LD, TCGEN05_ST
 from nvdsl.sim.ptx.scalars import Array
 from nvdsl.sim.ptx.sites import Site
 
@@ -22,9 +22,15 @@ _REMEDIES = {
     "bulk write": "Wait for the bulk store's group (`cp.async.bulk.wait_group`) first.",
     "wgmma": "Wait for the wgmma (`wgmma.wait_group`), then pass a barrier or release the stage,"
     " before its operand is refilled.",
+    TCGEN05: "Commit that work to an mbarrier (`tcgen05.commit`), and wait for the right phase"
+    " before its operands are refilled, or its tensor memory is used or freed.",
+    TCGEN05_LD: "Wait for the load (`tcgen05.wait::ld`), then pass a barrier or release the stage,"
+    " before its columns are written or freed.",
+    TCGEN05_ST: "Wait for the store (`tcgen05.wait::st`), then pass a barrier if another warp is to"
+    " use its columns.",
     "mbarrier": "Wait for the right phase of the copy's mbarrier first, and let that phase expect"
     " all of the copy's bytes.",
-    "proxy": "TMA and wgmma follow a thread's writes only after a proxy fence"
+    "proxy": "TMA and tensor cores follow a thread's writes only after a proxy fence"
     " (`fence.proxy.async`): put one for that state space, shared or global, after the writes and"
     " before the barrier.",
     "scope": "Give both atomics a scope that includes the other's block.",
@@ -49,6 +55,7 @@ def race_report(
     tick, block, column, its_lane = (int(each) for each in timeline.unpack(earlier))
     its_site, feature = timeline.sites[tick], timeline.feature_of(column)
     verb = "reads" if timeline.operation_of(epoch) == LOAD else "writes"
+    verb = "frees" if site.opcode.startswith("tcgen05.dealloc") else verb
     done = "read" if timeline.operation_of(earlier) == LOAD else "written"
     between = _BETWEEN.get(lack, "no wait" if feature else "no synchronisation")
     if feature:

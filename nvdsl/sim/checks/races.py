@@ -19,7 +19,7 @@ from nvdsl.sim.checks.benign_races import are_benign
 from nvdsl.sim.checks.causality import index_ranges
 from nvdsl.sim.checks.clocks import Precede
 from nvdsl.sim.checks.history import FaultTest, History
-from nvdsl.sim.checks.ordering import ASYNC, ATOM, GPU, LOAD, RED, STORE, Access
+from nvdsl.sim.checks.ordering import ASYNC, ATOM, COMPLETED, GPU, LOAD, RED, STORE, Access
 from nvdsl.sim.checks.race_reports import race_report
 from nvdsl.sim.checks.shadow import Shadow
 from nvdsl.sim.checks.speculation import Speculation
@@ -213,7 +213,8 @@ class RaceCheck:
         own = earlier & self.timeline.agent_mask == clocks.threads.take(ids)
         if not len(at := np.flatnonzero((earlier > self.settled) & ~own)):
             return _NONE
-        at = at[~clocks.precede(earlier.take(at), ids.take(at))]
+        proxy = COMPLETED if self.access.by_pair else None
+        at = at[~clocks.precede(earlier.take(at), ids.take(at), proxy)]
         if starts is None or not len(at):
             return at
         return index_ranges(starts[at], lengths(starts, len(self.lanes))[at])

@@ -26,6 +26,7 @@ from nvdsl.sim.hardware import (
     Gpu,
 )
 from nvdsl.sim.isa.stack import reserve_dynamic_stack
+from nvdsl.sim.isa.tcgen05.loads_in_flight import watch_tensor_memory_loads
 from nvdsl.sim.isa.wgmma_hazards import watch_wgmma_registers
 from nvdsl.sim.memory.heap import Heap, Segment
 from nvdsl.sim.memory.layout import Layout, layout_of, pack
@@ -254,6 +255,7 @@ class Kernel:
             for each in (*function.prologue, *(function.body or ()), last)
         ]
         watch_wgmma_registers(decoded)
+        watch_tensor_memory_loads(decoded)
         watch_speculative_loads(decoded)
         relax_initial_loads(decoded)
         added = len(function.prologue)

@@ -20,6 +20,7 @@ from nvdsl.sim.isa import (  # noqa: F401
     mma,
     registers,
     stack,
+    tcgen05,
     tma,
     video,
     warp,

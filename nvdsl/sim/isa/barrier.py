@@ -231,7 +231,7 @@ class ClusterBarrier:
         clocks, clusters = self.batch.clocks, self.cluster_of(g.ids)
         clock, starts = clocks.publish(g.ids, clusters), run_starts(clusters)
         if not releases:
-            clock.hide_writes(slice(None))
+            clocks.hide_writes(clock)
             if clocks.timeline.levels:
                 fences, graph = self.batch.unit(Fences), clocks.graph
                 fenced = graph.reduce(fences.fenced(g.ids, CLUSTER), starts)

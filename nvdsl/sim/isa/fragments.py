@@ -171,11 +171,16 @@ def expand_sparse(kept: Array, metadata: Array, selector: int, type_: Element) -
         by_row = chosen.reshape(warps, 8, lanes, 2, 4).transpose(0, 3, 1, 2, 4)
     else:
         by_row = chosen.reshape(warps, 8, lanes // 2, 2, 8).transpose(0, 3, 1, 2, 4)
-    codes = by_row.reshape(warps, rows, pieces, 1, 1).astype(int)
+    return spread_sparse(kept, by_row.reshape(warps, rows, pieces).astype(int), type_)
+
+
+def spread_sparse(kept: Array, codes: Array, type_: Element) -> Array:
+    """Puts a sparse A's elements in their places, by 4 bits of metadata for each piece of a row."""
+    pieces, unit, codes = codes.shape, 2 if type_.bits == 4 else 1, codes[..., None, None]
     if type_.bits == 32:
         places, size = codes >> 1 & 1, 2
     else:
-        places, size = np.concatenate((codes & 3, codes >> 2), axis=3), 4
-    dense = np.zeros((warps, rows, pieces, size, unit), kept.dtype)
-    np.put_along_axis(dense, places, kept.reshape(warps, rows, pieces, -1, unit), axis=3)
-    return dense.reshape(warps, rows, -1)
+        places, size = np.concatenate((codes & 3, codes >> 2), axis=-2), 4
+    dense = np.zeros((*pieces, size, unit), kept.dtype)
+    np.put_along_axis(dense, places, kept.reshape(*pieces, -1, unit), axis=-2)
+    return dense.reshape(*pieces[:-1], -1)

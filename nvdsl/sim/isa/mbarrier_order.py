@@ -57,13 +57,13 @@ class MbarrierOrder:
         clock, slots, needed = clocks.publish(ids, slots), slots[starts], CTA + is_remote
         self._extend_to_warpgroups(clock)
         if access.strength < needed or not access.releases:
-            clock.hide_writes(slice(None))
+            clocks.hide_writes(clock)
             if access.strength >= needed and clocks.timeline.levels:
                 fenced = clocks.graph.reduce(self.batch.unit(Fences).fenced(ids, needed), starts)
                 clocks.add(self.pending, slots + is_remote, Clock(clock.rows, fenced))
         elif is_remote:
             clocks.add(self.pending, slots + 1, clock)
-            clock.hide_writes(slice(None))
+            clocks.hide_writes(clock)
         clocks.add(self.pending, slots, clock)
 
     def _extend_to_warpgroups(self, clock: Clock) -> None:
@@ -115,5 +115,5 @@ class MbarrierOrder:
                 nodes = clocks.as_nodes(clock, ids[starts] >> 5)
                 self.batch.unit(Fences).observe(ids, nodes[:, index], needed)
             if needed == CTA:
-                clock.hide_writes(slice(None))
+                clocks.hide_writes(clock)
                 clocks.learn(ids, clock, index)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from operator import is_
 
 import numpy as np
@@ -17,45 +16,17 @@ from nvdsl.sim.isa import fragments
 from nvdsl.sim.isa.bulk import CHUNK
 from nvdsl.sim.isa.convergence import converge_warpgroup
 from nvdsl.sim.isa.dot_products import DotProducts
-from nvdsl.sim.isa.tma import swizzle
+from nvdsl.sim.isa.matrix_descriptors import TCGEN05_BITS, chunk_addresses
 from nvdsl.sim.isa.wgmma_hazards import InFlight
 from nvdsl.sim.memory.state_spaces import SHARED_OFFSET
 from nvdsl.sim.ptx.scalars import B32, B64, PRED, SCALARS, Array
 from nvdsl.sim.ptx.syntax import Vector
 
-_SWIZZLE_WIDTHS = (0, 128, 64, 32)
-_FIELD = 0x3FFF
-
-
-@lru_cache(maxsize=1024)
-def _chunk_addresses(descriptor: int, rows: int, k_bytes: int, transposed: bool) -> Array:
-    """The addresses of an operand's 16-byte chunks (PTX manual, "Matrix Descriptor Format").
-
-    They are by row and then along K if it is K-major, and by K and then along the rows if it is
-    transposed, or MN-major. Either way a swizzle atom is 8 lines of the swizzle width, and LBO and
-    SBO, the leading and stride byte offsets, step from atom to atom.
-    """
-    start, lbo, sbo = ((descriptor >> shift & _FIELD) * CHUNK for shift in (0, 16, 32))
-    swizzle_width, base = _SWIZZLE_WIDTHS[descriptor >> 62], (descriptor >> 49 & 7) << 7
-    lines, length = (k_bytes // 2, rows * 2) if transposed else (rows, k_bytes)
-    line, byte = np.arange(lines)[:, None], np.arange(0, length, CHUNK)
-    if swizzle_width:
-        offsets = (
-            line % 8 * swizzle_width
-            + line // 8 * sbo
-            + byte % swizzle_width
-            + byte // swizzle_width * lbo
-        )
-    else:
-        down, along = (lbo, sbo) if transposed else (sbo, lbo)
-        offsets = line % 8 * CHUNK + line // 8 * down + byte // CHUNK * along
-    return swizzle(offsets + (start - base), swizzle_width) + base
-
 
 def _shared_operand(
     g: Group, descriptors: Array, rows: int, k_bytes: int, transposed: bool, is_a: bool
 ) -> tuple[Array, Array | None]:
-    """Each warpgroup's chunks of an operand, in the order of `_chunk_addresses`; and the marks of
+    """Each warpgroup's chunks of an operand, in the order of `chunk_addresses`; and the marks of
     undefined values, for each warp and each of its rows along K.
     """
     batch, leaders = g.batch, g.ids[::WARP]
@@ -64,8 +35,9 @@ def _shared_operand(
         cause = "the threads of a warpgroup give wgmma different matrix descriptors"
         remedy = "Compute it from what they all share."
         raise batch.error("illegal", cause, remedy, g.ids[differs.argmax()])
+    tile = (k_bytes // 2, rows * 2) if transposed else (rows, k_bytes)
     addresses = np.array(
-        [_chunk_addresses(each, rows, k_bytes, transposed) for each in table[:, 0].tolist()]
+        [chunk_addresses(each & ~TCGEN05_BITS, *tile, transposed) for each in table[:, 0].tolist()]
     )
     # Each warp reads its own 16 rows of A, and all of B.
     _, lines, chunks = addresses.shape

@@ -51,7 +51,7 @@ class InFlight:
         warps = g.lanes.warps
         ticks = self.groups.finished(warps * 32, pending)
         self.retired[warps] = np.maximum(self.retired[warps], ticks)
-        self.batch.clocks.wait_for_wgmmas(warps, ticks)
+        self.batch.clocks.wait_for_warps("wgmma", warps, ticks)
         self.busy = bool((self.issued > self.retired).any())
 
     def issue(self, g: Group, accumulators: list[int], operands: list[int]) -> None:
