@@ -38,6 +38,8 @@ Feature = Literal[
     "tensormap.replace",
     "clusterlaunchcontrol",
     "st.bulk",
+    "tma.gather",
+    "tma.scatter",
     "clusterlaunchcontrol.multicast",
     "fp4",
     "tcgen05",
@@ -135,11 +137,13 @@ def _sm(threads: int, blocks: int, shared_kib: int) -> dict[str, Any]:
     }
 
 
-def _blackwell(baseline: Architecture, mma: Feature, *own: Feature) -> Iterator[Architecture]:
+def _blackwell(
+    baseline: Architecture, family: tuple[Feature, ...], *own: Feature
+) -> Iterator[Architecture]:
     """A chip's three targets. `own` features are `a`'s, and not its family's."""
     specific = _after(
         *(baseline, "setmaxnreg", "tensormap.replace", "clusterlaunchcontrol.multicast"),
-        *("fp4", mma),
+        *("fp4", *family),
         suffix="a",
     )
     yield baseline
@@ -169,7 +173,7 @@ def _table() -> Iterator[Architecture]:
         *("st.async", "elect", "stmatrix", "atom.bf16", "atom.vector", "griddepcontrol"),
         **_sm(2048, 32, 228),
     )
-    blackwell = _chip(hopper, (10, 0), (8, 6), "clusterlaunchcontrol", "st.bulk")
+    blackwell = _chip(hopper, (10, 0), (8, 6), "clusterlaunchcontrol", "st.bulk", "tma.gather")
     geforce = _chip(blackwell, (12, 0), (8, 7), **_sm(1536, 24, 100))
 
     yield turing
@@ -180,13 +184,13 @@ def _table() -> Iterator[Architecture]:
     yield ada
     yield hopper
     yield _after(hopper, "wgmma", "setmaxnreg", "tensormap.replace", suffix="a", ptx_version=(8, 0))
-    yield from _blackwell(blackwell, "tcgen05", "tcgen05.i8")
-    yield from _blackwell(_chip(blackwell, (10, 3), (8, 8)), "tcgen05")
-    yield from _blackwell(
-        _chip(blackwell, (11, 0), (9, 0), **_sm(1536, 24, 228)), "tcgen05", "tcgen05.i8"
-    )
-    yield from _blackwell(geforce, "mma.block_scale")
-    yield from _blackwell(_chip(geforce, (12, 1), (8, 8)), "mma.block_scale")
+    tcgen05: tuple[Feature, ...] = "tcgen05", "tma.scatter"
+    thor = _chip(blackwell, (11, 0), (9, 0), **_sm(1536, 24, 228))
+    yield from _blackwell(blackwell, tcgen05, "tcgen05.i8")
+    yield from _blackwell(_chip(blackwell, (10, 3), (8, 8)), tcgen05)
+    yield from _blackwell(thor, tcgen05, "tcgen05.i8")
+    yield from _blackwell(geforce, ("mma.block_scale",))
+    yield from _blackwell(_chip(geforce, (12, 1), (8, 8)), ("mma.block_scale",))
 
 
 #: By name, the oldest first; of one chip's targets, the most specific last.

@@ -39,6 +39,10 @@ INSTRUCTIONS = {
     "clusterlaunchcontrol": f"{TRY_CANCEL}.b128 [r], [r]",
     "clusterlaunchcontrol.multicast": f"{TRY_CANCEL}.multicast::cluster::all.b128 [r], [r]",
     "st.bulk": "st.bulk.weak.shared::cta [r], 64, 0",
+    "tma.gather": "cp.async.bulk.tensor.2d.shared::cta.global.tile::gather4"
+    ".mbarrier::complete_tx::bytes [r], [d, {r,r,r,r,r}], [r]",
+    "tma.scatter": "cp.async.bulk.tensor.2d.global.shared::cta.tile::scatter4.bulk_group"
+    " [d, {r,r,r,r,r}], [r]",
     "fp4": "cvt.rn.satfinite.e2m1x2.f32 b, r, r",
     "tcgen05": "tcgen05.fence::before_thread_sync",
     "tcgen05.i8": "tcgen05.mma.cta_group::1.kind::i8 [r], d, d, r, p",

@@ -29,6 +29,8 @@ _USES: dict[Feature, str] = {
     "clusterlaunchcontrol": r"clusterlaunchcontrol",
     "clusterlaunchcontrol.multicast": r"clusterlaunchcontrol.*multicast",
     "st.bulk": r"st\.bulk",
+    "tma.gather": r"gather4",
+    "tma.scatter": r"scatter4",
     "fp4": r"nvvm\.convert\.\w*f[46]x",
     "tcgen05": r"tcgen05",
     "tcgen05.i8": r"tcgen05\S*kind(?:::|<)i8",

@@ -12,6 +12,7 @@ from nvdsl.ir.builder import assembly, emit, named_type, nvgpu, nvvm, pointer_ty
 from nvdsl.ir.memrefs import SHARED, SHARED_CLUSTER
 from nvdsl.ir.trace import tracing
 from nvdsl.language.copy.descriptors import Descriptor, write_descriptor
+from nvdsl.language.copy.tma_rows import ROWS, Rows, four_rows_at_a_time
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import where
 from nvdsl.language.core.bounds import within
@@ -281,17 +282,7 @@ class TensorMap(MappedArray, PytreeNode):
                 f"TMA cannot {reduce} elements of {self.dtype}",
                 f"It can for {', '.join(map(str, allowed))}.",
             )
-        descriptor.storage.mark("written")
-        descriptor.storage.mark("stored by TMA")
-        if self._is_empty is not None:
-            row_bytes = self.shape[-1] * self.dtype.itemsize
-            check(
-                self._is_empty | (row_bytes % TMA_ALIGNMENT == 0),
-                f"a TMA store writes on past a row that is no multiple of {TMA_ALIGNMENT} bytes: "
-                "this one has {}",
-                "Map whole multiples of that, or use ordinary stores.",
-                row_bytes,
-            )
+        self._note_store(descriptor)
         for first, at in self._copies(tile, coordinates):
             if reduce is None and policy is None:
                 nvgpu.tma_async_store(
@@ -304,6 +295,45 @@ class TensorMap(MappedArray, PytreeNode):
             else:
                 kind = nvvm.TMAReduxKind[reduce.upper()]
                 nvvm.cp_async_bulk_tensor_reduce(*ends, kind, _words(at), l2_cache_hint=policy)
+        nvvm.cp_async_bulk_commit_group()
+
+    def _note_store(self, descriptor: Descriptor) -> None:
+        descriptor.storage.mark("written")
+        descriptor.storage.mark("stored by TMA")
+        if self._is_empty is not None:
+            row_bytes = self.shape[-1] * self.dtype.itemsize
+            check(
+                self._is_empty | (row_bytes % TMA_ALIGNMENT == 0),
+                f"a TMA store writes on past a row that is no multiple of {TMA_ALIGNMENT} bytes: "
+                "this one has {}",
+                "Map whole multiples of that, or use ordinary stores.",
+                row_bytes,
+            )
+
+    def gather(self, tile: Tensor, rows: Rows, column: int | Scalar, barrier: MBarrier) -> None:
+        """Starts copying the array's `rows`, from `column` on, into those of `tile`.
+
+        The box is one row, and the tile has a multiple of 4. Its bytes count at `barrier`.
+        """
+        device_target("TMA's gather", "tma.gather")
+        descriptor = self._on_device()
+        require_barrier(barrier)
+        for start, at in four_rows_at_a_time(self, tile, rows, column):
+            barrier._expect_load(ROWS * self._layout.copy_box[-1] * self.dtype.itemsize, False)
+            nvvm.cp_async_bulk_tensor_shared_cluster_global(
+                *(start, descriptor.pointer(), _words(at), barrier._pointer(), []),
+                mode=nvvm.TMALoadMode.TILE_GATHER4,
+                is_cta_only=True,
+            )
+
+    def scatter(self, tile: Tensor, rows: Rows, column: int | Scalar) -> None:
+        """The reverse of `gather`, as one group for `nv.wait_stores`."""
+        device_target("TMA's scatter", "tma.scatter")
+        self._note_store(descriptor := self._on_device())
+        for start, at in four_rows_at_a_time(self, tile, rows, column):
+            nvvm.cp_async_bulk_tensor_global_shared_cta(
+                descriptor.pointer(), start, _words(at), mode=nvvm.TMAStoreMode.TILE_SCATTER4
+            )
         nvvm.cp_async_bulk_commit_group()
 
     def prefetch(

@@ -10,9 +10,9 @@ WARPGROUP = 128
 WARPGROUP_M, WARP_M = 64, 16
 
 
-def output_map(out: nv.ArrayView, columns: int) -> nv.TensorMap:
-    """The map for a `TileWriter` that takes fragments of so many columns."""
-    return nv.TensorMap(out, (*[1] * (len(out.shape) - 2), WARP_M, columns))
+def output_map(out: nv.ArrayView, columns: int, rows: int = WARPGROUP_M) -> nv.TensorMap:
+    """The map for a `TileWriter` of such fragments. Each warp holds a quarter of the rows."""
+    return nv.TensorMap(out, (*[1] * (len(out.shape) - 2), rows // 4, columns))
 
 
 @nv.func
@@ -31,7 +31,7 @@ def write_by_tma(
     nv.fence_async_proxy()
     nv.sync_warp()
     if nv.elect_one():
-        out.store(staging[warp_row : warp_row + WARP_M], offset)
+        out.store(staging[warp_row : warp_row + out.box[-2]], offset)
 
 
 class TileWriter:
@@ -42,13 +42,14 @@ class TileWriter:
 
     def __init__(self, out: nv.TensorMap, consumers: int) -> None:
         self.columns, self.dtype = out.box[-1], out.dtype
-        self._out = out
-        self._staging = nv.shared((consumers * WARPGROUP_M, self.columns), out.dtype, swizzle=128)
+        self._out, self._rows = out, 4 * out.box[-2]
+        self._staging = nv.shared((consumers * self._rows, self.columns), out.dtype, swizzle=128)
 
     def write(self, fragment: nv.Fragment, offset: tuple[Index, ...]) -> None:
         """Starts storing a warpgroup's fragment. TMA clips it at the array's edges."""
         *outer, row, column = offset
-        group_row, warp_row = (nv.warpgroup_idx - 1) * WARPGROUP_M, nv.warp_idx % 4 * WARP_M
+        group_row = (nv.warpgroup_idx - 1) * self._rows
+        warp_row = nv.warp_idx % 4 * (self._rows // 4)
         place = *outer, row + warp_row, column
         write_by_tma(self._out, fragment, self._staging, group_row, group_row + warp_row, place)
 

@@ -20,13 +20,13 @@ class Broadcast:
     by_column: nv.Const[bool]
 
     def fragment(
-        self, batch: Index, row: Index, column: Index, shape: tuple[int, ...]
+        self, batch: Index, row: Index, column: Index, acc: nv.Fragment
     ) -> nv.Fragment | nv.Scalar:
         if not (self.by_row or self.by_column):
             return self.array[batch, 0, 0]
         offset = row if self.by_row else 0, column if self.by_column else 0
-        sizes = shape[0] if self.by_row else 1, shape[1] if self.by_column else 1
-        return nv.load_fragment(self.array[batch], offset, sizes)
+        sizes = acc.shape[0] if self.by_row else 1, acc.shape[1] if self.by_column else 1
+        return nv.load_fragment(self.array[batch], offset, sizes, like=acc)
 
     def element(self, batch: Index, row: Index, column: Index) -> nv.Scalar:
         return self.array[batch, row if self.by_row else 0, column if self.by_column else 0]
@@ -51,7 +51,7 @@ class Epilogue:
 
     def of_fragment(self, acc: nv.Fragment, batch: Index, row: Index, column: Index) -> nv.Fragment:
         batch, row, column = nv.u32(batch), nv.u32(row), nv.u32(column)
-        acc, operands = self._scaled(acc, lambda x: x.fragment(batch, row, column, acc.shape))
+        acc, operands = self._scaled(acc, lambda x: x.fragment(batch, row, column, acc))
         return acc.map(self.function, *operands) if self.function else acc
 
     def of_element(self, acc: nv.Scalar, batch: Index, row: Index, column: Index) -> nv.Scalar:
