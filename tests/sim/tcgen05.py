@@ -33,8 +33,11 @@ def vector(count, first=0):
     return "{" + ", ".join(f"v{first + index}" for index in range(count)) + "}"
 
 
-def kernel(body, pair=False, target="sm_100a"):
-    """`tmem` is the allocation, and `own` the warp's lanes of it. `tile` starts a descriptor."""
+def kernel(body, pair=False, target="sm_100a", changes=()):
+    """`tmem` is the allocation, and `own` the warp's lanes of it. `tile` starts a descriptor.
+
+    `changes` are pairs of old and new text.
+    """
     group = f"cta_group::{1 + pair}"
     sync = "barrier.cluster.arrive; barrier.cluster.wait;" if pair else "bar.sync 0;"
     text = f""".version 9.0
@@ -47,7 +50,8 @@ def kernel(body, pair=False, target="sm_100a"):
 .shared .align 4 .b32 slot;
 .reg .pred p, first_warp, issuer, yes, no;
 .reg .b32 t, block, rank, tmem, own, at, i, v<33>;
-.reg .b64 tile, source, row, cursor, a, b;
+.reg .b64 tile, source, row, cursor, a, b, mask;
+.reg .b16 both; mov.b16 both, 3;
 mov.u32 t, %tid.x; mov.u32 block, %ctaid.x; mov.u32 rank, %cluster_ctarank;
 setp.lt.u32 first_warp, t, 32; or.b32 i, t, rank; setp.eq.u32 issuer, i, 0;
 setp.eq.u32 yes, t, t; setp.ne.u32 no, t, t; setp.eq.u32 p, t, 0;
@@ -66,8 +70,11 @@ ld.shared.b32 tmem, [slot]; and.b32 i, t, 96; mad.lo.u32 own, i, 65536, tmem;
 ret;
 }}
 """
+    for old, new in zip(changes[::2], changes[1::2], strict=True):
+        assert old in text
+        text = text.replace(old, new, 1)
     commit = f"tcgen05.commit.{group}.mbarrier::arrive::one"
-    commit += ".multicast::cluster.b64 [done], 3;" if pair else ".b64 [done];"
+    commit += ".multicast::cluster.b64 [done], both;" if pair else ".b64 [done];"
     return text.replace("GROUP", group).replace("SYNC", sync).replace("COMMIT", commit)
 
 
@@ -163,3 +170,8 @@ def descriptor(m, n, a=0, b=0, d=1, **bits):
     """An instruction descriptor. A keyword such as `at13=1` sets a field at that bit."""
     extra = sum(int(value) << int(name[2:]) for name, value in bits.items())
     return d << 4 | a << 7 | b << 10 | n >> 3 << 17 | m >> 4 << 24 | extra
+
+
+def allow_sm_103(monkeypatch):
+    """No simulated GPU has that target, so the B200 stands in."""
+    monkeypatch.setattr("nvdsl.sim.hardware.Gpu.runs", lambda gpu, target: True)

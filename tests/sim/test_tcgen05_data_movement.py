@@ -97,3 +97,24 @@ def test_a_shift_and_a_copy_of_four_rows_slide_a_window():
     tmem[0, :-1, 8:16] = tmem[0, 1:, 8:16]
     tmem[0, 31::32, 8:16] = rows.view(np.uint32)
     np.testing.assert_array_equal(found, tmem)
+
+
+@pytest.mark.parametrize(
+    ("modifiers", "dtype", "reference"),
+    [
+        ("max.f32", np.float32, lambda x: np.nanmax(x, axis=1)),
+        ("min.abs.NaN.f32", np.float32, lambda x: np.abs(x).min(axis=1)),
+        ("min.s32", np.int32, lambda x: x.min(axis=1)),
+        ("max.u32", np.uint32, lambda x: x.max(axis=1)),
+    ],
+)
+def test_a_reducing_load_also_gives_each_threads_extreme(modifiers, dtype, reference, monkeypatch):
+    tcgen05.allow_sm_103(monkeypatch)
+    tmem = np.random.default_rng(0).normal(size=(1, 128, COLUMNS)).astype(np.float32)
+    tmem[0, 5, 2] = np.nan
+    body = f"""{fill_tmem(32)}
+tcgen05.ld.red.sync.aligned.32x32b.x8.{modifiers} {vector(8, 1)}, v0, [own];
+tcgen05.wait::ld.sync.aligned; mov.u64 cursor, row; {tcgen05.store_row(9)} SYNC"""
+    (found,) = tcgen05.launch(tcgen05.kernel(body, target="sm_103a"), tmem=tmem.view(dtype))
+    np.testing.assert_array_equal(found[:, 1:9], loaded := tmem.view(dtype)[0, :, :8])
+    np.testing.assert_array_equal(found[:, 0], reference(loaded))

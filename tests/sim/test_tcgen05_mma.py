@@ -264,7 +264,8 @@ def test_a_zero_column_mask_is_the_manuals_fourth_example():
     a, b = random.integers(1, 4, (32, 16)), random.integers(1, 4, (72, 16))
     tiles = [place(shared[0], at, codes(each, "f16")) for at, each in ((0, a), (B_START, b))]
     mask = 0x01020100 | 0b0011 << 32 | 1 << 39 | 2 << 40 | 3 << 48 | 2 << 56
-    text = f"tcgen05.mma.ws.GROUP.kind::f16 [tmem], a, b, {tcgen05.descriptor(32, 64)}, no, {mask}"
+    text = f"""mov.b64 mask, {mask};
+@issuer tcgen05.mma.ws.GROUP.kind::f16 [tmem], a, b, {tcgen05.descriptor(32, 64)}, no, mask"""
     found = tcgen05.issue(text, shared, None, *tiles)[0, :, :16].view(np.float32)
     # Each from its first column on.
     masks = "1110000111000011", "1100001110000111", "0011100001110000", "0001110000111000"
@@ -284,3 +285,27 @@ def test_ashift_moves_a_after_the_product():
     np.testing.assert_array_equal(found[:, :8].view(np.float32), a @ b.T)
     lanes = np.arange(128)
     np.testing.assert_array_equal(found[:, 8:16], tmem[0, lanes + (lanes % 32 < 31), 8:16])
+
+
+def test_a_k_of_96_goes_on_in_the_next_tile_and_the_next_scales(monkeypatch):
+    tcgen05.allow_sm_103(monkeypatch)
+    random, case = np.random.default_rng(4), Case(**NV4)
+    shared, tmem = np.zeros((1, SHARED_BYTES), np.uint8), np.zeros((1, 128, COLUMNS), np.uint32)
+    a, b = numbers(random, "e2m1", (128, 96)), numbers(random, "e2m1", (32, 512))
+    a_tile = in_shared(case, shared[0], 0, a, "e2m1", False)
+    b_tile = in_shared(case, shared[0], B_START, b[:, :256], "e2m1", False)
+    after = in_shared(case, shared[0], B_START + 8192, b[:, 256:], "e2m1", False)
+    scales = [2.0 ** random.integers(-2, 3, (count, 3)) for count in (128, 32)]
+    for column, each in zip((SCALE_A, SCALE_B), scales, strict=True):
+        each = each.astype(ml_dtypes.float8_e8m0fnu).view(np.uint8)
+        place_scales(tmem[0].view(np.uint8), column, 3, each[:, :1], range(4))
+        place_scales(tmem[0].view(np.uint8), column + 4, 0, each[:, 1:], range(4))
+    # B starts 96 bytes into its rows, and LBO is the address of the tile after it.
+    b_tile = b_tile + 6 & ~0x3FFF0000 | (after & 0x3FFF) << 16 | 1 << 52
+    fields = tcgen05.descriptor(128, 32, 1, 1, 3, at23=1, at29=3, at31=1)
+    text = f"""mad.lo.u64 b, tile, 65536, b;
+@issuer tcgen05.mma.GROUP.kind::mxf4.block_scale.block32
+[tmem], a, b, {fields}, [tmem+{SCALE_A}], [tmem+{SCALE_B}], no"""
+    found = tcgen05.issue(text, shared, tmem, a_tile, b_tile, target="sm_103a")
+    a, b = a * scales[0].repeat(32, axis=1), b[:, 192:288] * scales[1].repeat(32, axis=1)
+    np.testing.assert_array_equal(found[0, :, :32].view(np.float32), a @ b.T)

@@ -50,10 +50,9 @@ class Operands:
     def a(self, address: int | None, descriptors: Array | None) -> Marked:
         shape = self.shape
         if descriptors is not None:
-            tile = self._tile(
-                descriptors, self.a_type, shape.rows, self.a_bytes, shape.transposes_a
-            )
-            return Marked(*(None if each is None else each[:, :, None] for each in tile))  # type: ignore[arg-type]
+            tile = self.a_type, shape.rows, self.a_bytes, shape.transposes_a
+            values, marks = self._tile(descriptors, *tile)
+            return Marked(values[:, :, None], None if marks is None else marks[:, :, None])
         if shape.transposes_a:
             remedy = "An A in tensor memory is K-major: clear bit 15."
             raise self.issue.error("is given an instruction descriptor that transposes A", remedy)
@@ -128,7 +127,12 @@ class Operands:
         address += shape.sparsity_selector * is_wide
         data, marks = self._read("the metadata", address, 2 - is_wide, pick, self.strips)
         codes = minifloats.unpack(data, 4).astype(int)
+        kept = np.broadcast_to(a.values, (*codes.shape[:-1], a.values.shape[-1]))
         known = np.isin(codes, _ONE_OF_TWO if self.bits == 32 else _TWO_OF_FOUR)
+        # Past a matrix's edge, TMA fills both A and its metadata with zeros.
+        known |= ~kept.reshape(*codes.shape, -1).any(axis=-1)
+        if a.marks is not None:
+            marks = np.maximum(a.marks, np.zeros(codes.shape[:-1], int) if marks is None else marks)
         if marks is not None:
             known |= marks[..., None] != 0
         if not known.all():
@@ -137,7 +141,4 @@ class Operands:
             )
             cause = f"finds {codes[~known][0]:#06b} in its sparsity metadata"
             self.issue.batch.fault(self.issue.error(cause, remedy))
-        if a.marks is not None:
-            marks = np.maximum(a.marks, np.zeros(codes.shape[:-1], int) if marks is None else marks)
-        kept = np.broadcast_to(a.values, (*codes.shape[:-1], a.values.shape[-1]))
         return Marked(fragments.spread_sparse(kept, codes, self.a_type), marks)

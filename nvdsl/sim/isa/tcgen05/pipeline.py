@@ -15,7 +15,7 @@ from nvdsl.sim.checks.block_exit import BlockExitCheck
 from nvdsl.sim.checks.ordering import COMPLETED, TCGEN05, Access
 from nvdsl.sim.engine.batch import Batch
 from nvdsl.sim.engine.decoder import Instruction, instruction
-from nvdsl.sim.engine.lanes import Group
+from nvdsl.sim.engine.lanes import Group, run_starts
 from nvdsl.sim.hardware import OFFSET_MASK, RANK_SHIFT
 from nvdsl.sim.isa.access import state_space
 from nvdsl.sim.isa.bulk import CHUNK
@@ -29,10 +29,10 @@ ALL_STRIPS = np.arange(STRIPS)
 
 
 class LastIssues:
-    """For each warp, the tick of its last MMA, copy or shift."""
+    """For each thread, the tick of its last MMA, copy or shift."""
 
     def __init__(self, batch: Batch) -> None:
-        self.ticks = np.zeros(batch.size >> 5, int)
+        self.ticks = np.zeros(batch.size, int)
 
 
 class Issue(NamedTuple):
@@ -114,7 +114,7 @@ def issues(g: Group, size: int, *operands: Array) -> Iterator[tuple[Issue, Array
             _check_peer(issue)
         batch.tick()
         yield issue, at, tuple(values)
-        batch.unit(LastIssues).ticks[issue.ids >> 5] = batch.launch.timeline.now
+        batch.unit(LastIssues).ticks[issue.ids] = batch.launch.timeline.now
         if batch.launch.checks_races:
             agents = batch.clocks.async_agents(TCGEN05, issue.ids).repeat(size)
             batch.unit(BlockExitCheck).note_copies(issue.blocks.ravel(), agents)
@@ -157,7 +157,8 @@ def _commit(ins: Instruction) -> None:
             addresses, ids = _multicast(g, addresses, g.spread(mask(g)))
         if not len(ids):
             return
-        offsets, now = unit.offsets(space, addresses, ids), batch.tick()
+        offsets, ticks = unit.offsets(space, addresses, ids), batch.unit(LastIssues).ticks[ids]
+        batch.tick()
 
         def publish(at: Array, slots: Array) -> None:
             # The arrival is the tensor core's, so even a wait at the block's scope sees it all.
@@ -165,8 +166,9 @@ def _commit(ins: Instruction) -> None:
             first = clocks.timeline.first_column[TCGEN05]
             work = clock.rows[:, COMPLETED, :, first : first + clocks.timeline.warps]
             np.maximum(work, batch.unit(TensorMemory).races.behind[warps], out=work)
-            work[np.arange(len(at)), clocks.rank[warps], clocks.own[warps]] = now
-            starts = np.flatnonzero(np.diff(slots, prepend=-1))
+            own = np.arange(len(at)), clocks.rank[warps], clocks.own[warps]
+            work[own] = np.maximum(work[own], ticks[at])
+            starts = run_starts(slots)
             clocks.add(unit.order.pending, slots[starts], clocks.reduce(clock, starts))
 
         for barrier, at in unit.arrive_in_turn(offsets, ids, np.ones(len(ids), int), publish):
@@ -174,8 +176,7 @@ def _commit(ins: Instruction) -> None:
         blocks = offsets // batch.memory.shared_stride
         if batch.launch.checks_races and (remote := blocks != batch.block_of[ids]).any():
             # Commits with no work between them arrive together, so a wait for one is enough.
-            ticks = batch.unit(LastIssues).ticks[ids[remote] >> 5]
             agents = clocks.async_agents(TCGEN05, ids[remote])
-            batch.unit(BlockExitCheck).note_copies(blocks[remote], agents, ticks)
+            batch.unit(BlockExitCheck).note_copies(blocks[remote], agents, ticks[remote])
 
     ins.do(run)
