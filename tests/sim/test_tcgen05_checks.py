@@ -202,6 +202,7 @@ def test_a_load_from_a_bad_address_is_refused(kind, address, match):
         (TILE, TILE | 3 << 61, "mode 3 does not exist"),
         (TILE, TILE | 1 << 61, "does not suit"),
         (TILE, TILE | 1 << 52, "LBO an address"),
+        (TILE, TILE | 1 << 52 | 2 << 61, "needs sm_103a"),
         (MMA, MMA.replace("[tmem]", "[tmem+2097152]"), "lane 32"),
     ],
 )

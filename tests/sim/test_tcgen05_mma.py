@@ -132,9 +132,9 @@ def instruction(case, masks):
         opcode += f".block_scale{modifier}"
         rest = f"[tmem+{SCALE_A}], [tmem+{SCALE_B}], "
     elif case.disables:
-        rest = "{" + ", ".join(map(str, masks)) + "}, "
+        rest = f"{tcgen05.vector(len(masks))}, "
     lane = case.lane << 16
-    return (
+    return "".join(f"mov.b32 v{at}, {mask}; @issuer " for at, mask in enumerate(masks)) + (
         f"tcgen05.mma{'.ws' * case.ws}{'.sp' * case.sparse}.GROUP.{opcode} [tmem+{D + lane}],"
         f" {f'[tmem+{A + lane}]' if case.a_in_tmem else 'a'}, b,"
         f" {f'[tmem+{METADATA + lane}], ' * case.sparse}"
@@ -248,6 +248,18 @@ def every_form():
 @pytest.mark.parametrize("case", list(every_form()))
 def test_every_form_is_numpys(case):
     check(case)
+
+
+@pytest.mark.parametrize(("exact", "expected"), [("0", 1 + 2.0**-23), ("1", 1.0)])
+def test_exact_sums_are_cut_toward_zero(exact, expected, monkeypatch):
+    monkeypatch.setenv("NVDSL_SIM_EXACT", exact)
+    shared, tmem = np.zeros((1, SHARED_BYTES), np.uint8), np.ones((1, 128, COLUMNS), np.float32)
+    # The squares add up to three quarters of the last bit of 1.
+    row = [2.0**-12, 2.0**-13, 2.0**-13, *[0] * 13]
+    tile = place(shared[0], 0, codes(np.tile(row, (128, 1)), "f16"))
+    text = f"tcgen05.mma.GROUP.kind::f16 [tmem], a, b, {tcgen05.descriptor(128, 8)}, yes"
+    assert (tcgen05.issue(text, shared, tmem, tile, tile)[0, :, :8] == expected).all()
+    check(CASES["pair of 128 rows"])
 
 
 def test_integer_sums_saturate_or_wrap():

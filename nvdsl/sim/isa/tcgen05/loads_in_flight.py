@@ -39,9 +39,19 @@ class LoadsInFlight:
                 del self.ticks[site]
 
 
+def _not_waited_for_at_once(decoded: list[Instruction]) -> list[Instruction]:
+    loads, is_waited_for = [], False
+    for ins in reversed(decoded):
+        if ins.opcode.startswith(TCGEN05_LD):
+            loads += [] if is_waited_for else [ins]
+        elif not ins.is_pure:
+            is_waited_for = ins.opcode == "tcgen05.wait::ld" and not ins.site.statement.guard
+    return loads
+
+
 def watch_tensor_memory_loads(decoded: list[Instruction]) -> None:
     """Finds the instructions that such a load's values reach."""
-    loads = [ins for ins in decoded if ins.opcode.startswith(TCGEN05_LD)]
+    loads = _not_waited_for_at_once(decoded)
     users = defaultdict(list)
     for ins in decoded if loads else ():
         for register in members(ins.uses):
@@ -60,10 +70,21 @@ def watch_tensor_memory_loads(decoded: list[Instruction]) -> None:
                     sources[ins].add(load.site)
     for ins, sites in sources.items():
         if callable(last := ins.actions[-1]):
-            ins.actions[-1] = _watch(last, sites)
+            ins.actions[-1] = _using(last, sites)
+    for load in loads:
+        if callable(last := load.actions[-1]):
+            load.actions[-1] = _issuing(last, load.site)
 
 
-def _watch(run: Run, sites: set[Site]) -> Run:
+def _issuing(run: Run, site: Site) -> Run:
+    def watched(g: Group) -> None:
+        run(g)
+        g.batch.unit(LoadsInFlight).issue(site, g.lanes.warps)
+
+    return watched
+
+
+def _using(run: Run, sites: set[Site]) -> Run:
     def watched(g: Group) -> None:
         if (unit := g.batch.existing(LoadsInFlight)) and unit.ticks:
             unit.use(sites, g.lanes.warps)

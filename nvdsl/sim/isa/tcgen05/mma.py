@@ -44,15 +44,15 @@ _COLLECTORS = [
 
 
 class Arguments(NamedTuple):
-    """The operands that are not shared memory descriptors. Absent ones are None."""
+    """The operands that are not shared memory descriptors. Absent ones are 0."""
 
     d: int
     descriptor: int
     accumulates: int
-    a: int | None = None
-    metadata: int | None = None
-    scale_a: int | None = None
-    scale_b: int | None = None
+    a: int = 0
+    metadata: int = 0
+    scale_a: int = 0
+    scale_b: int = 0
     zero_columns: int = 0
 
 
@@ -102,12 +102,13 @@ def _multiply(ins: Instruction) -> None:
         for issue, positions, found in issues(g, form.cta_group, *values):
             given = Arguments(**dict(zip(readers, found, strict=False)))
             mma = _Mma(issue, form, given)
-            a = mma.operands.a(
-                given.a, g.spread(a_descriptors(g))[positions] if a_descriptors else None
-            )
+            if a_descriptors:
+                a = mma.operands.a_in_shared_memory(g.spread(a_descriptors(g))[positions])
+            else:
+                a = mma.operands.a_in_tensor_memory(given.a)
             mma.run(a, g.spread(b_descriptors(g))[positions], found[len(readers) :], halvings)
-            if shifts_a and given.a is not None:
-                mma.shift_a(given.a)
+            if shifts_a:
+                mma.shift_a()
 
     ins.do(run)
 
@@ -119,43 +120,42 @@ class _Mma:
         except BadDescriptor as bad:
             cause = f"is given the instruction descriptor {given.descriptor:#010x}, in which"
             raise issue.error(f"{cause} {bad.args[0]}", bad.args[1]) from None
+        if self.shape.k == 96:
+            issue.needs_sm_103("an instruction descriptor whose bit 31 makes K 96")
         self.issue, self.form, self.given = issue, form, given
         self.operands = Operands(issue, self.shape, KINDS[form.kind].bits, given.d)
 
     def run(
         self, a: Marked, b_descriptors: Array, disabled: tuple[int, ...], halvings: int
     ) -> None:
-        issue, shape, given, operands = self.issue, self.shape, self.given, self.operands
-        if given.metadata is not None:
-            a = operands.expand_sparse(a, given.metadata)
+        issue, shape, given = self.issue, self.shape, self.given
+        if self.form.sparse:
+            a = self.operands.expand_sparse(a, given.metadata)
         b = self._b(b_descriptors)
-        if given.scale_a is not None and given.scale_b is not None:
+        if shape.scales:
             a, b = self._scaled(a, given.scale_a, "A"), self._scaled(b, given.scale_b, "B")
-        window = issue.window("D", given.d, shape.n // shape.parts, operands.strips)
-        d_type = fragments.ELEMENTS[shape.d_type]
-        tiles = (*issue.blocks.shape, max(a.values.shape[2], shape.parts), a.values.shape[3], -1)
-        c, c_marks = self._accumulator(window, halvings) if given.accumulates else (None, None)
-        gpu = issue.batch.launch.kernel.program.gpu
-        add = DotProducts(gpu, operands.a_type, operands.b_type, d_type, self.form.sparse)
-        left, c = -a.values if shape.negates else a.values, None if c is None else c.reshape(tiles)
-        result = fragments.to_result(
-            add(left, b.values, c, bool(shape.scales)), d_type, shape.saturates
+        window = issue.window("D", given.d, shape.n // shape.parts, self.operands.strips)
+        tiles = *np.broadcast_shapes(a.values.shape[:3], b.values.shape[:3]), a.values.shape[3], -1
+        c, c_marks = (
+            self._accumulator(window, tiles, halvings) if given.accumulates else (None,) * 2
         )
-        # An f16 has a whole cell.
-        cells = result.view(np.uint16).astype(np.uint32) if d_type.bits == 16 else result
-        found = [] if c_marks is None else [c_marks.reshape(tiles)]
-        found += [] if a.marks is None else [a.marks[..., :, None]]
-        found += [] if b.marks is None else [b.marks[..., None, :]]
-        marks, by_strip = None, (len(window.strips), STRIP, -1)
-        if found and (marks := reduce(np.maximum, found)).any():
-            marks = np.broadcast_to(marks | (marks != 0) * ALL_BITS, cells.shape)
-            marks = marks.repeat(4, axis=-1).reshape(by_strip)
-        else:
-            marks = None
-        cells = cells.view(np.uint32).reshape(by_strip)
-        issue.memory.write(window, TCGEN05, cells, marks, self._enabled_lanes(disabled))
-        if (profile := issue.batch.launch.profile) and d_type.is_float:
+        cells = self._sums(a.values, b.values, c)
+        marks = _undefined_sums(a.marks, b.marks, c_marks, cells.shape)
+        by_strip = len(window.strips), STRIP, -1
+        marks = None if marks is None else marks.reshape(by_strip)
+        lanes = self._enabled_lanes(disabled)
+        issue.memory.write(window, TCGEN05, cells.reshape(by_strip), marks, lanes)
+        if (profile := issue.batch.launch.profile) and shape.d_type != "s32":
             profile.count_flops(issue.batch.site, 2 * shape.m * shape.n * shape.k * len(issue.ids))
+
+    def _sums(self, a: Array, b: Array, c: Array | None) -> Array:
+        """D's cells. An f16 has a whole one."""
+        shape, d_type = self.shape, fragments.ELEMENTS[self.shape.d_type]
+        gpu, operands = self.issue.batch.launch.kernel.program.gpu, self.operands
+        add = DotProducts(gpu, operands.a_type, operands.b_type, d_type, self.form.sparse)
+        sums = add(-a if shape.negates else a, b, c, scaled=bool(shape.scales))
+        result = fragments.to_result(sums, d_type, shape.saturates)
+        return result.view(f"u{result.itemsize}").astype(np.uint32, copy=False)
 
     def _b(self, descriptors: Array) -> Marked:
         """Each block of a pair holds half of B, and both use all of it."""
@@ -184,11 +184,16 @@ class _Mma:
         values = np.broadcast_to(by_quarter(matrix.values), (*codes.shape[:-1], self.shape.k))
         return Marked(block_scaled(values, minifloats.VALUES[self.shape.scale_type][codes]), marks)
 
-    def _accumulator(self, window: Window, halvings: int) -> tuple[Array, Array | None]:
+    def _accumulator(
+        self, window: Window, tiles: tuple[int, ...], halvings: int
+    ) -> tuple[Array, Array | None]:
         cells, marks = self.issue.memory.peek(window)
+        cells = cells.reshape(tiles)
         nbytes = 2 if self.shape.d_type == "f16" else 4
         if marks is not None:
-            marks = reduce(np.maximum, (marks[..., byte::4] for byte in range(nbytes)))
+            marks = reduce(np.maximum, (marks[..., byte::4] for byte in range(nbytes))).reshape(
+                tiles
+            )
         if self.shape.d_type == "s32":
             return cells.view(np.int32), marks
         values = cells.astype(np.uint16).view(np.float16) if nbytes == 2 else cells.view(np.float32)
@@ -202,7 +207,20 @@ class _Mma:
         by_strip = bits.reshape(self.form.cta_group, -1, STRIP)[:, self.operands.strips]
         return np.tile(by_strip.reshape(-1, STRIP) == 0, (len(self.issue.ids), 1))
 
-    def shift_a(self, start: int) -> None:
+    def shift_a(self) -> None:
         if self.shape.m < 128:
             raise self.issue.error(f"has an M of {self.shape.m}", "`.ashift` needs 128 or 256.")
-        shift_rows(self.issue, self.issue.window("A", start & 0xFFFF, 8))
+        shift_rows(self.issue, self.issue.window("A", self.given.a & 0xFFFF, 8))
+
+
+def _undefined_sums(
+    a: Array | None, b: Array | None, c: Array | None, shape: tuple[int, ...]
+) -> Array | None:
+    """The marks of D's bytes. An undefined element spoils its whole row or column."""
+    found = [] if c is None else [c]
+    found += [] if a is None else [a[..., :, None]]
+    found += [] if b is None else [b[..., None, :]]
+    if not any(each.any() for each in found):
+        return None
+    marks = reduce(np.maximum, found)
+    return np.broadcast_to(marks | (marks != 0) * ALL_BITS, shape).repeat(4, axis=-1)

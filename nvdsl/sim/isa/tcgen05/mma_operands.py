@@ -47,16 +47,15 @@ class Operands:
             self.strips = ALL_STRIPS[d_address >> 20 & 1 :: 2]
         self.a_bytes = 48 if shape.k == 96 else 32
 
-    def a(self, address: int | None, descriptors: Array | None) -> Marked:
-        shape = self.shape
-        if descriptors is not None:
-            tile = self.a_type, shape.rows, self.a_bytes, shape.transposes_a
-            values, marks = self._tile(descriptors, *tile)
-            return Marked(values[:, :, None], None if marks is None else marks[:, :, None])
-        if shape.transposes_a:
+    def a_in_shared_memory(self, descriptors: Array) -> Marked:
+        tile = self.a_type, self.shape.rows, self.a_bytes, self.shape.transposes_a
+        values, marks = self._tile(descriptors, *tile)
+        return Marked(values[:, :, None], None if marks is None else marks[:, :, None])
+
+    def a_in_tensor_memory(self, address: int) -> Marked:
+        if self.shape.transposes_a:
             remedy = "An A in tensor memory is K-major: clear bit 15."
             raise self.issue.error("is given an instruction descriptor that transposes A", remedy)
-        assert address is not None
         data, marks = self._read("A", address, self.a_bytes // 4, self._by_row, self.strips)
         return Marked(self.a_type.values(data), marks)
 
@@ -109,7 +108,7 @@ class Operands:
         index = (lanes * width + columns) * 4 + bytes_ % 4
 
         def pick(data: Array) -> Array:
-            return data.reshape(*self.issue.blocks.shape, -1).take(index, axis=2)
+            return np.asarray(data.reshape(*self.issue.blocks.shape, -1).take(index, axis=2))
 
         # CUTLASS leaves the scale factor ID in an address's top two bits.
         return self._read(f"{which}'s scales", address & 2**30 - 1, width, pick, ALL_STRIPS)

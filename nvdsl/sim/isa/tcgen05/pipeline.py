@@ -16,7 +16,7 @@ from nvdsl.sim.checks.ordering import COMPLETED, TCGEN05, Access
 from nvdsl.sim.engine.batch import Batch
 from nvdsl.sim.engine.decoder import Instruction, instruction
 from nvdsl.sim.engine.lanes import Group, run_starts
-from nvdsl.sim.hardware import OFFSET_MASK, RANK_SHIFT
+from nvdsl.sim.hardware import OFFSET_MASK, RANK_SHIFT, Target
 from nvdsl.sim.isa.access import state_space
 from nvdsl.sim.isa.bulk import CHUNK
 from nvdsl.sim.isa.matrix_descriptors import ABSOLUTE_LBO, ATOMS_OF_32_BYTES, chunk_addresses
@@ -51,6 +51,10 @@ class Issue(NamedTuple):
         return self.batch.error(
             "illegal", f"`{self.batch.site.opcode}` {cause}", remedy, self.ids[0]
         )
+
+    def needs_sm_103(self, what: str) -> None:
+        if (target := self.batch.launch.kernel.program.target) != Target(103, "a"):
+            raise self.error(f"is given {what}", f"That needs sm_103a, and the target is {target}.")
 
     def window(self, what: str, address: int, columns: int, strips: Array = ALL_STRIPS) -> Window:
         """Columns of these strips in every block. The address must name the first one's lane."""
@@ -100,6 +104,8 @@ class Issue(NamedTuple):
         if descriptor & ABSOLUTE_LBO and (mn_major or mode != 2 or descriptor >> 49 & 7):
             remedy = "That needs a K-major tile, the 128-byte swizzle and a base offset of 0."
             raise self.error(f"{given}, whose bit 52 makes LBO an address", remedy)
+        if descriptor & ABSOLUTE_LBO:
+            self.needs_sm_103("a shared memory descriptor whose bit 52 makes LBO an address")
         if descriptor >> 46 & 7 != 1 or descriptor >> 53 & 0xFF:
             remedy = "Unlike wgmma's, it has 1 in bits 46 to 48; and it has 0 in bits 53 to 60."
             self.batch.fault(self.error(f"{given}, whose fixed bits are wrong", remedy))

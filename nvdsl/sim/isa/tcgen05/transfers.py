@@ -12,7 +12,6 @@ from nvdsl.sim.engine.decoder import Instruction, Unsupported, instruction
 from nvdsl.sim.engine.lanes import WARP, Group
 from nvdsl.sim.isa.convergence import whole_warps
 from nvdsl.sim.isa.floating import canonical_nan
-from nvdsl.sim.isa.tcgen05.loads_in_flight import LoadsInFlight
 from nvdsl.sim.isa.tcgen05.operands import address, alike, of_warps
 from nvdsl.sim.memory.tensor_memory import STRIP, STRIPS, TensorMemory, Window
 from nvdsl.sim.ptx.scalars import B32, Array
@@ -105,7 +104,7 @@ class Transfer:
         return np.uint16 if self.packs else np.uint32
 
 
-def _load(ins: Instruction, transfer: Transfer, g: Group) -> tuple[Array, Array | None]:
+def _load(transfer: Transfer, g: Group) -> tuple[Array, Array | None]:
     """A row of registers for each lane, and a row of marks."""
     memory, warps, count = g.batch.unit(TensorMemory), g.size // WARP, transfer.registers
     table, marks = np.empty((warps, WARP, count), np.uint32), None
@@ -119,7 +118,6 @@ def _load(ins: Instruction, transfer: Transfer, g: Group) -> tuple[Array, Array 
                 for cells, each in found
             ]
             marks = place(marks, warps, at, transfer.to_registers(parts).reshape(len(at), -1))
-    g.batch.unit(LoadsInFlight).issue(ins.site, g.lanes.warps)
     return table.reshape(g.size, count), None if marks is None else marks.reshape(g.size, -1)
 
 
@@ -132,7 +130,7 @@ def _plain_load(ins: Instruction) -> None:
     write, registers = ins.write_table(0, B32, transfer.registers), ins.registers(0)
 
     def run(g: Group) -> None:
-        table, marks = _load(ins, transfer, g)
+        table, marks = _load(transfer, g)
         write(g, table)
         g.batch.undefined.write(g, registers, marks)
 
@@ -161,7 +159,7 @@ def _reducing_load(ins: Instruction) -> None:
         return canonical_nan(values[np.arange(len(values)), best])
 
     def run(g: Group) -> None:
-        table, marks = _load(ins, transfer, g)
+        table, marks = _load(transfer, g)
         write(g, table)
         write_reduced(g, reduce(table.view(type_.dtype)))
         g.batch.undefined.write(g, registers, marks)
