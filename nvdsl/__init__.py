@@ -205,6 +205,7 @@ from nvdsl.runner.running import FaultWarning, run_mlir
 from nvdsl.runtime.arrays import DeviceArray, empty_like, pinned, same_kind, to_device
 from nvdsl.runtime.arrays import require_view as view
 from nvdsl.runtime.devices import device_info, synchronize
+from nvdsl.runtime.driver_maps import CUtensorMap
 from nvdsl.runtime.foreign_ptx import load_ptx
 from nvdsl.runtime.signatures import ArrayLike, DTypeLike, StreamLike
 from nvdsl.runtime.streams import Event, Stream
@@ -236,6 +237,7 @@ __all__ = [
     "ArrayLike",
     "ArrayView",
     "Autotuned",
+    "CUtensorMap",
     "Choice",
     "CompileError",
     "CompiledKernel",

@@ -128,8 +128,21 @@ class LaunchShape(NamedTuple):
     dynamic_shared_bytes: int = 0
 
 
+#: By `CUtensorMapDataType`, in global memory. The last three are the packed sub-byte types.
+ELEMENT_BITS = (8, 16, 32, 32, 64, 64, 16, 32, 64, 16, 32, 32, 32, 4, 4, 6)
+
+
+class Im2col(NamedTuple):
+    """An im2col tensor map's bounding box: its corners' offsets along W, H and D."""
+
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    #: A `CUtensorMapIm2ColWideMode`, if the map is a wide one, whose corners have only W.
+    wide_mode: int | None = None
+
+
 class TensorMapFields(NamedTuple):
-    """The arguments of `cuTensorMapEncodeTiled`, with axes innermost first as it has them."""
+    """The arguments of a `cuTensorMapEncode` function, with axes innermost first as it has them."""
 
     #: A `CUtensorMapDataType`.
     data_type: int
@@ -137,6 +150,7 @@ class TensorMapFields(NamedTuple):
     sizes: tuple[int, ...]
     #: In bytes, for every axis but the innermost.
     strides: tuple[int, ...]
+    #: For im2col, the channels of a pixel and the pixels of a column.
     box: tuple[int, ...]
     element_strides: tuple[int, ...]
     #: The remaining fields are the driver's enumerations of the same names.
@@ -144,6 +158,14 @@ class TensorMapFields(NamedTuple):
     swizzle: int = 0
     l2_promotion: int = 0
     oob_fill: int = 0
+    im2col: Im2col | None = None
+
+    @property
+    def extent(self) -> int:
+        """The bytes from the tensor's start to its end."""
+        outer = zip(self.sizes[1:], self.strides, strict=True)
+        row = self.sizes[0] * ELEMENT_BITS[self.data_type] // 8
+        return row + sum((size - 1) * stride for size, stride in outer)
 
 
 class Worker(Protocol):

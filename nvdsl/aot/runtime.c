@@ -153,6 +153,15 @@ static int register_host(int64_t start, int64_t end) {
   return status;
 }
 
+/* Drivers up to 13.1 may set bit 85 in the map of a tensor under 128 KiB, and a Blackwell GPU can
+ * then fault. CUTLASS and Triton clear it too. */
+static void clear_bit_85(CUtensorMap *map, int data_type, int rank, const cuuint64_t *axes) {
+  static const int bits[] = {8, 16, 32, 32, 64, 64, 16, 32, 64, 16, 32, 32, 32, 4, 4, 6};
+  cuuint64_t extent = axes[0] * bits[data_type] / 8;
+  for (int axis = 1; axis < rank; axis++) extent += (axes[axis] - 1) * axes[rank + axis];
+  if (driver_version <= 13010 && extent < 128 << 10) map->opaque[1] &= ~(1ull << (85 - 64));
+}
+
 /* `axes` holds the sizes, the strides in bytes and the box, each innermost first. */
 static int encode_tensor_map(CUtensorMap *out, int data_type, int64_t address, int rank,
                              const cuuint64_t *axes, const int64_t modes[4]) {
@@ -162,6 +171,7 @@ static int encode_tensor_map(CUtensorMap *out, int data_type, int64_t address, i
   CUresult result =
       cu.cuTensorMapEncodeTiled(out, data_type, rank, (void *)address, axes, axes + rank + 1, box,
                                 steps, modes[0], modes[1], modes[2], modes[3]);
+  if (result == CUDA_SUCCESS) clear_bit_85(out, data_type, rank, axes);
   if (result != CUDA_ERROR_INVALID_VALUE) return check(result, "cuTensorMapEncodeTiled");
   return fail(NVDSL_ERROR_ARGUMENT,
               "TMA cannot map the array at %p: it must not be empty, and its start and its strides "

@@ -28,16 +28,20 @@ from nvdsl.device import (
 )
 from nvdsl.errors import ArgumentError, DeviceError, Error
 from nvdsl.runtime.driver import (
+    LAST_DRIVER_WITH_BIT_85,
+    SMALL_TENSOR_BYTES,
     MapSlot,
     ask_capture_info,
     ask_has_happened,
     ask_is_capturing,
     check,
     code_of,
-    encode_tiled,
+    encode_map,
     error_of,
+    has_bit_85,
     library,
     outside_any_capture,
+    without_bit_85,
 )
 from nvdsl.runtime.lifetimes import KeepAlive, graph_watch
 from nvdsl.runtime.printing import forwarding_c_output
@@ -159,6 +163,7 @@ class CudaDevice(Device):
         self._loading = threading.Lock()
         self._launch_config = functools.lru_cache(maxsize=4096)(self._new_launch_config)
         self._free_map_slots: list[MapSlot] = []
+        self._sets_bit_85 = check(cu.cuDriverGetVersion) <= LAST_DRIVER_WITH_BIT_85
         self._has_pool = bool(_attribute(handle, "MEMORY_POOLS_SUPPORTED"))
         if self._has_pool:
             self._raise_release_threshold(check(cu.cuDeviceGetMemPool, handle))
@@ -296,7 +301,9 @@ class CudaDevice(Device):
 
     def encode_tensor_map(self, fields: TensorMapFields) -> bytes:
         failure = f"the {self.info.name} cannot take the tensor map {fields}"
-        return bytes(self._call(encode_tiled, fields, failure=failure))
+        encoded = bytes(self._call(encode_map, fields, failure=failure))
+        is_faulty = self._sets_bit_85 and fields.extent < SMALL_TENSOR_BYTES
+        return without_bit_85(encoded) if is_faulty else encoded
 
     def replace_map_address(self, encoded: bytes, address: int) -> bytes:
         slot = self._free_map_slots.pop() if self._free_map_slots else MapSlot()
@@ -308,7 +315,9 @@ class CudaDevice(Device):
             self._call(lambda: [cu.CUresult(slot.replace())], failure=failure)
         moved = slot.bytes.raw
         self._free_map_slots.append(slot)
-        return moved
+        # Nothing says that the driver leaves the bit alone here.
+        is_faulty = self._sets_bit_85 and has_bit_85(moved) and not has_bit_85(encoded)
+        return without_bit_85(moved) if is_faulty else moved
 
     def launch(self, function: Any, shape: LaunchShape, parameters: int, stream: int = 0) -> None:
         self.prepare(function, shape, parameters, stream)()

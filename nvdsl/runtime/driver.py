@@ -119,21 +119,36 @@ class MapSlot:
         self.replace = functools.partial(replace, ctypes.byref(self.bytes), self.address)
 
 
-def encode_tiled(fields: TensorMapFields) -> tuple[Any, bytes]:
-    result = MapSlot().bytes
-    longs, words = ctypes.c_uint64 * len(fields.sizes), ctypes.c_uint32 * len(fields.sizes)
-    status = library().cuTensorMapEncodeTiled(
-        result,
-        fields.data_type,
-        len(fields.sizes),
-        ctypes.c_void_p(fields.address),
-        longs(*fields.sizes),
-        longs(*fields.strides),
-        words(*fields.box),
-        words(*fields.element_strides),
-        fields.interleave,
-        fields.swizzle,
-        fields.l2_promotion,
-        fields.oob_fill,
-    )
+def encode_map(fields: TensorMapFields) -> tuple[Any, bytes]:
+    result, rank = MapSlot().bytes, len(fields.sizes)
+    longs, words, ints = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank, ctypes.c_int * rank
+    tensor = fields.data_type, rank, ctypes.c_void_p(fields.address)
+    head = result, *tensor, longs(*fields.sizes), longs(*fields.strides)
+    steps = words(*fields.element_strides), fields.interleave
+    tail = fields.swizzle, fields.l2_promotion, fields.oob_fill
+    if not fields.im2col:
+        status = library().cuTensorMapEncodeTiled(*head, words(*fields.box), *steps, *tail)
+    elif (mode := fields.im2col.wide_mode) is None:
+        box = ints(*fields.im2col.lower), ints(*fields.im2col.upper), *fields.box
+        status = library().cuTensorMapEncodeIm2col(*head, *box, *steps, *tail)
+    else:
+        wide = *fields.im2col.lower, *fields.im2col.upper, *fields.box
+        status = library().cuTensorMapEncodeIm2colWide(*head, *wide, *steps, mode, *tail)
     return cu.CUresult(status), result.raw
+
+
+#: Drivers up to this one may set bit 85 in the map of a tensor under 128 KiB, and a Blackwell GPU
+#: can then fault. CUTLASS and Triton clear it too.
+LAST_DRIVER_WITH_BIT_85 = 13010
+SMALL_TENSOR_BYTES = 128 << 10
+_BYTE_85, _BIT_85 = 85 // 8, 1 << 85 % 8
+
+
+def has_bit_85(encoded: bytes) -> bool:
+    return bool(encoded[_BYTE_85] & _BIT_85)
+
+
+def without_bit_85(encoded: bytes) -> bytes:
+    cleared = bytearray(encoded)
+    cleared[_BYTE_85] &= ~_BIT_85
+    return bytes(cleared)

@@ -14,6 +14,7 @@ from nvdsl.device import Device, Image, LaunchShape
 from nvdsl.errors import ArgumentError, with_article
 from nvdsl.runtime import abi, devices, launch, staging, tensor_maps
 from nvdsl.runtime.arrays import allocate, view_of
+from nvdsl.runtime.driver_maps import CUtensorMap
 from nvdsl.runtime.observers import worker_for
 from nvdsl.runtime.ordering import in_order
 from nvdsl.runtime.ptx_entries import COMMENT, Entry, entries_of
@@ -57,7 +58,7 @@ class PtxKernel:
         for parameter, values in zip(self._parameters, fields, strict=True):
             for offset, value in values.items():
                 name = parameter.name if offset is None else f"{parameter.name}+{offset}"
-                is_map = isinstance(value, tensor_maps.MappedArray)
+                is_map = isinstance(value, tensor_maps.MappedArray | CUtensorMap)
                 if view := value._source if is_map else view_of(value, name):
                     slots.append((values, offset, parameter))
                     views.append(view)
@@ -85,8 +86,8 @@ class PtxKernel:
             for (values, offset, parameter), view, address in zip(
                 slots, views, addresses, strict=True
             ):
-                if isinstance(mapped := values[offset], tensor_maps.MappedArray):
-                    values[offset] = tensor_maps.encode(device, mapped._layout, view, address)
+                if encoded := _encoded(values[offset], device, view, address):
+                    values[offset] = encoded
                     if parameter.nbytes != abi.POINTER.dtype.itemsize:
                         continue
                     maps.append(_uploaded(values[offset], device, handle))
@@ -97,6 +98,13 @@ class PtxKernel:
             )
             with in_order(handle, device, maps) if maps else contextlib.nullcontext():
                 worker_for(device).launch(function, shape, packed.address, handle)
+
+
+def _encoded(value: Any, device: Device, view: ArrayView, address: int) -> bytes | None:
+    """The bytes of either kind of tensor map."""
+    if isinstance(value, tensor_maps.MappedArray):
+        return tensor_maps.encode(device, value._layout, view, address)
+    return value._encode(device, address) if isinstance(value, CUtensorMap) else None
 
 
 def _uploaded(tensor_map: bytes, device: Device, stream: int) -> ArrayView:

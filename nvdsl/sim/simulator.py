@@ -173,7 +173,13 @@ class Simulator(Device):
             return self._programs[image].kernel(name)
 
     def encode_tensor_map(self, fields: TensorMapFields) -> bytes:
-        return tensor_map.encode(fields)
+        encoded = tensor_map.encode(fields)
+        if tensor_map.needs_blackwell(fields) and self.info.compute_capability < (10, 0):
+            raise DeviceError(
+                f"the {self.info.name} lacks sub-byte types, wide swizzle atoms and wide im2col",
+                "Such a tensor map needs a Blackwell GPU.",
+            )
+        return encoded
 
     def replace_map_address(self, encoded: bytes, address: int) -> bytes:
         return tensor_map.encode(tensor_map.decode(encoded)._replace(address=address))

@@ -141,6 +141,20 @@ HOT_ENTRY(cuTensorMapEncodeTiled,
            const cuuint64_t *strides, const cuuint32_t *box, const cuuint32_t *steps, CUtensorMapInterleave interleave,
            CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill),
           P(out), type, rank, P(address), P(sizes), P(strides), P(box), P(steps), interleave, swizzle, promotion, fill)
+ENTRY(cuTensorMapEncodeIm2col,
+      (CUtensorMap *out, CUtensorMapDataType type, cuuint32_t rank, void *address, const cuuint64_t *sizes,
+       const cuuint64_t *strides, const int *lower, const int *upper, cuuint32_t channels, cuuint32_t pixels,
+       const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+       CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill),
+      P(out), type, rank, P(address), P(sizes), P(strides), P(lower), P(upper), channels, pixels, P(steps), interleave,
+      swizzle, promotion, fill)
+ENTRY(cuTensorMapEncodeIm2colWide,
+      (CUtensorMap *out, CUtensorMapDataType type, cuuint32_t rank, void *address, const cuuint64_t *sizes,
+       const cuuint64_t *strides, int lower, int upper, cuuint32_t channels, cuuint32_t pixels, const cuuint32_t *steps,
+       CUtensorMapInterleave interleave, CUtensorMapIm2ColWideMode mode, CUtensorMapSwizzle swizzle,
+       CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill),
+      P(out), type, rank, P(address), P(sizes), P(strides), lower, upper, channels, pixels, P(steps), interleave, mode,
+      swizzle, promotion, fill)
 HOT_ENTRY(cuTensorMapReplaceAddress, (CUtensorMap *map, void *address), P(map), P(address))
 
 ENTRY(cuModuleLoadData, (CUmodule *out, const void *image), P(out), P(image))

@@ -8,11 +8,11 @@ import numpy as np
 
 from nvdsl.errors import KernelError
 from nvdsl.sim.checks.ordering import GPU, SCOPES, WEAK, Access
-from nvdsl.sim.engine.decoder import Instruction, Unsupported, instruction
+from nvdsl.sim.engine.decoder import Instruction, instruction
 from nvdsl.sim.engine.lanes import Group
 from nvdsl.sim.hardware import OFFSET_MASK, RANK_SHIFT, WINDOW_BYTES, WINDOWS
-from nvdsl.sim.ptx.scalars import B64, PRED, U32, Array, Scalar, columns, join, split
-from nvdsl.sim.ptx.syntax import Number, Variable
+from nvdsl.sim.ptx.scalars import B64, PRED, U32, UNITS, Array, Scalar, columns, join, split
+from nvdsl.sim.ptx.syntax import Name, Number, Variable
 
 _SPACES = {
     **{name: name for name in ("global", "shared", "shared::cluster", "local", "const", "param")},
@@ -25,6 +25,8 @@ CACHE_HINTS = (
     *("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "L2::64B", "L2::128B", "L2::256B"),
     *(f"L{level}::{priority}" for level in (1, 2) for priority in _EVICTION),
 )
+#: The widest access, in bytes, that memory takes at once.
+_UNIT = 16
 
 
 def state_space(ins: Instruction) -> str:
@@ -90,6 +92,17 @@ def _vector_length(ins: Instruction) -> int:
     return int(ins.option("v2", "v4", "v8", default="v1")[1])
 
 
+def _halves(g: Group, space: str, addresses: Array, verb: str) -> tuple[Array, Array]:
+    """An access of 256 bits is made as two of 128. Gives their addresses and lanes."""
+    addresses = g.spread(addresses)
+    for part in g.batch.memory.check(space, addresses, 1, g.ids, verb, 2 * _UNIT):
+        if part.space != "global":
+            cause = f"`{g.batch.site.opcode}` {verb} {part.space} memory, 256 bits at once"
+            remedy = "Only global memory has such accesses. Move 128 bits at a time."
+            raise g.batch.error("illegal", cause, remedy, g.ids[part.which][0])
+    return (addresses[:, None] + (0, _UNIT)).ravel(), g.ids.repeat(2)
+
+
 @instruction("ld", "ldu")
 def _load(ins: Instruction) -> None:
     space, access, count, type_ = state_space(ins), semantics(ins), _vector_length(ins), ins.type()
@@ -98,8 +111,6 @@ def _load(ins: Instruction) -> None:
     ins.ignore(*CACHE_HINTS)
     expect_with_policy(ins, 2)
     address, nbytes, poll = ins.address(1, space), count * type_.nbytes, note_poll(ins)
-    if nbytes > 16:
-        raise Unsupported("an H100 moves at most 16 bytes for each thread")
     write = ins.write(0, type_) if count == 1 else ins.write_table(0, type_, count)
 
     targets, used = ins.registers(0), ins.site.statement.used_bytes & (1 << nbytes) - 1
@@ -107,10 +118,17 @@ def _load(ins: Instruction) -> None:
     def run(g: Group) -> None:
         if access.strength:
             poll(g)
-        values, marks = g.batch.memory.fetch(space, address(g), nbytes, g.ids, access, used)
-        write(g, values if count == 1 else split(values, type_.storage))
+        values, marks = fetch(g)
+        write(g, values if count == 1 else split(values, type_.storage).reshape(-1, count))
         if marks is not None:
             g.batch.undefined.write(g, targets, marks, signed=type_.kind == "signed")
+
+    def fetch(g: Group) -> tuple[Array, Array | None]:
+        if nbytes <= _UNIT:
+            return g.batch.memory.fetch(space, address(g), nbytes, g.ids, access, used)
+        addresses, ids = _halves(g, space, address(g), "reads")
+        values, marks = g.batch.memory.fetch(space, addresses, _UNIT, ids, access)
+        return values.reshape(-1, 2), marks if marks is None else marks.reshape(-1, nbytes)
 
     def relax() -> None:
         nonlocal access
@@ -121,15 +139,16 @@ def _load(ins: Instruction) -> None:
 
 
 @instruction("st")
-def _store(ins: Instruction) -> None:
+def store(ins: Instruction) -> None:
     space, access, count, type_ = state_space(ins), semantics(ins), _vector_length(ins), ins.type()
     note_strong(ins, access, type_)
     ins.ignore(*CACHE_HINTS)
     expect_with_policy(ins, 2)
-    if count * type_.nbytes > 16:
-        raise Unsupported("an H100 moves at most 16 bytes for each thread")
-    address, readers = ins.address(0, space), [ins.read(x, type_) for x in ins.items(1, count)]
-    sources = ins.registers(1)
+    address, items = ins.address(0, space), ins.items(1, count)
+    # A 256-bit store skips the elements that are sinks.
+    kept = [at for at, each in enumerate(items) if each != Name("_")]
+    readers = [ins.read(items[at], type_) for at in kept]
+    sources = [ins.registers(1)[at] for at in kept]
     ins.carry(1)
 
     def run(g: Group) -> None:
@@ -137,7 +156,17 @@ def _store(ins: Instruction) -> None:
         marks = g.batch.undefined.read(g, sources, type_.nbytes)
         g.batch.memory.store(space, address(g), values, g.ids, access, marks)
 
-    ins.do(run)
+    def run_wide(g: Group) -> None:
+        addresses, ids = _halves(g, space, address(g), "writes")
+        values, size = g.spread(columns([read(g) for read in readers])), _UNIT
+        if len(kept) < count:
+            addresses = (addresses[::2, None] + np.multiply(kept, type_.nbytes)).ravel()
+            ids, size = g.ids.repeat(len(kept)), type_.nbytes
+        marks = g.batch.undefined.read(g, sources, type_.nbytes)
+        marks = marks if marks is None else marks.reshape(-1, size)
+        g.batch.memory.store(space, addresses, values.view(UNITS[size]).ravel(), ids, access, marks)
+
+    ins.do(run if count * type_.nbytes <= _UNIT else run_wide)
 
 
 @instruction("cvta")

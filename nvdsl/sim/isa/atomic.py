@@ -115,7 +115,7 @@ def _compare_and_swap(expected: Array, new: Array) -> Update:
 
 
 @instruction("atom", "red")
-def _atomic(ins: Instruction) -> None:
+def atomic(ins: Instruction) -> None:
     returns = ins.opcode == "atom"
     space, name = state_space(ins), ins.choice(*REDUCTIONS, *["exch", "cas"] * returns)
     access = semantics(ins, "relaxed")._replace(returns=returns)

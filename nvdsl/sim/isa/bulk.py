@@ -13,9 +13,9 @@ from nvdsl.sim.engine.decoder import Instruction, Unsupported, instruction
 from nvdsl.sim.engine.flow import Reader
 from nvdsl.sim.engine.lanes import Group
 from nvdsl.sim.hardware import OFFSET_MASK, RANK_SHIFT
-from nvdsl.sim.isa.access import CACHE_HINTS, expect_with_policy, state_space
+from nvdsl.sim.isa.access import CACHE_HINTS, expect_with_policy, state_space, store
 from nvdsl.sim.isa.async_copy import CommitGroups
-from nvdsl.sim.isa.atomic import REDUCTIONS, reduced_type, reduction
+from nvdsl.sim.isa.atomic import REDUCTIONS, atomic, reduced_type, reduction
 from nvdsl.sim.isa.mbarrier import Mbarriers
 from nvdsl.sim.ptx.scalars import B16, U32, Array, Scalar, join, split
 
@@ -147,16 +147,16 @@ class MbarrierCopies:
 
 
 def mbarrier_copies(
-    ins: Instruction, barrier: int, space: str = "shared::cluster"
+    ins: Instruction, barrier: int, space: str = "shared::cluster", skipped: int = 0
 ) -> Callable[[Group], MbarrierCopies]:
-    """Decodes the mbarrier operand, and the multicast mask that may follow it."""
+    """Decodes the mbarrier operand, and the multicast mask that may follow `skipped` others."""
     ins.kernel.features.add("mbarrier")
     ins.choice(COMPLETE_TX)
     paired = ins.option("cta_group::1", "cta_group::2") == "cta_group::2"
     multicasts = ins.flag("multicast::cluster")
-    expect_with_policy(ins, barrier + 1 + multicasts)
+    expect_with_policy(ins, barrier + 1 + skipped + multicasts)
     address = ins.address(barrier, space)
-    mask = ins.read(barrier + 1, B16) if multicasts else None
+    mask = ins.read(barrier + 1 + skipped, B16) if multicasts else None
     return lambda g: MbarrierCopies(g, address(g), mask(g) if mask else None, space, paired)
 
 
@@ -171,14 +171,16 @@ def in_bulk_group(ins: Instruction, run: Callable[[Group], None]) -> None:
     ins.do(issue)
 
 
-def _chunks(g: Group, sizes: Array, ids: Array) -> tuple[Array, Array]:
-    """For each 16 bytes of some copies, which copy it is part of and its offset."""
-    if (odd := (sizes % CHUNK != 0) | (sizes >> 20 != 0)).any():
+def _chunks(g: Group, sizes: Array, ids: Array, unit: int = CHUNK) -> tuple[Array, Array]:
+    """For each `unit` bytes of some copies, which copy it is part of and its offset."""
+    if (odd := (sizes % unit != 0) | (sizes >> 20 != 0)).any():
         cause = f"a bulk copy cannot move {sizes[odd.argmax()]} bytes"
-        raise g.batch.error("misaligned", cause, "Copy a multiple of 16 bytes.", ids[odd.argmax()])
-    counts = sizes.astype(int) // CHUNK
+        raise g.batch.error(
+            "misaligned", cause, f"Copy a multiple of {unit} bytes.", ids[odd.argmax()]
+        )
+    counts = sizes.astype(int) // unit
     copies = np.arange(len(sizes)).repeat(counts)
-    return copies, (np.arange(len(copies)) - (counts.cumsum() - counts)[copies]) * CHUNK
+    return copies, (np.arange(len(copies)) - (counts.cumsum() - counts)[copies]) * unit
 
 
 @instruction("cp.async.bulk", "cp.reduce.async.bulk")
@@ -190,14 +192,18 @@ def _bulk_copy(ins: Instruction) -> None:
     reduce = _reduce(ins) if "reduce" in ins.opcode else None
     target, source, size = ins.address(0, to), ins.address(1, origin), ins.read(2, U32)
 
-    def store(g: Group) -> None:
+    def to_global(g: Group) -> None:
         copies, offsets = _chunks(g, g.spread(size(g)), g.ids)
         if len(ids := g.ids[copies]):
-            values, marks = read_for_store(
-                g.batch, g.spread(source(g))[copies] + offsets, CHUNK, ids
-            )
+            sources, targets = (g.spread(each(g))[copies] + offsets for each in (source, target))
+            nbytes = CHUNK
+            if byte_mask:
+                g.batch.memory.check("shared", sources, CHUNK, ids, "reads")
+                at, byte = np.nonzero(g.spread(byte_mask(g))[copies, None] >> np.arange(CHUNK) & 1)
+                sources, targets, ids, nbytes = sources[at] + byte, targets[at] + byte, ids[at], 1
+        if len(ids):
+            values, marks = read_for_store(g.batch, sources, nbytes, ids)
             agents = g.batch.clocks.async_agents("bulk write", ids)
-            targets = g.spread(target(g))[copies] + offsets
             write(g.batch, to, targets, values, ids, agents, reduce, marks)
 
     def load(g: Group) -> None:
@@ -218,8 +224,10 @@ def _bulk_copy(ins: Instruction) -> None:
             plan.complete(sizes)
 
     if to == "global":
-        expect_with_policy(ins, 3)
-        in_bulk_group(ins, store)
+        is_masked = ins.flag("cp_mask")
+        expect_with_policy(ins, 3 + is_masked)
+        byte_mask = ins.read(len(ins.operands) - 1, B16) if is_masked else None
+        in_bulk_group(ins, to_global)
     else:
         plan_copies = mbarrier_copies(ins, 3)
         ins.do(load)
@@ -227,12 +235,15 @@ def _bulk_copy(ins: Instruction) -> None:
 
 @instruction("st.async", "red.async")
 def _remote_store(ins: Instruction) -> None:
+    if "release" in ins.modifiers:
+        # To global memory, with no mbarrier: nothing can tell it from a release that is not async.
+        return atomic(ins) if ins.opcode == "red.async" else store(ins)
     ins.ignore("weak", "relaxed", "cluster")
     space, count = state_space(ins), int(ins.option("v2", "v4", default="v1")[1])
     reduce = _reduce(ins) if ins.opcode == "red.async" else None
     type_ = reduce.type if reduce else ins.type()
     if count * type_.nbytes > CHUNK:
-        raise Unsupported("an H100 moves at most 16 bytes for each thread")
+        raise Unsupported("it moves at most 16 bytes for each thread")
     target, plan_copies = ins.address(0, space), mbarrier_copies(ins, 2, space)
     source: Reader = ins.read_table(1, type_, count)
     registers = ins.registers(1)
@@ -243,6 +254,25 @@ def _remote_store(ins: Instruction) -> None:
         targets, values = g.spread(target(g)), join(source(g))
         write(g.batch, space, targets, values, g.ids, plan.agents, reduce, marks, async_proxy=False)
         plan.complete(count * type_.nbytes)
+
+    ins.do(run)
+
+
+@instruction("st.bulk")
+def _clear(ins: Instruction) -> None:
+    ins.ignore("weak")
+    space = state_space(ins)
+    ins.expect(3)
+    if ins.immediate(2):
+        raise ins.error("`st.bulk` can store only zeros")
+    address, size = ins.address(0, space), ins.read(1, U32)
+
+    def run(g: Group) -> None:
+        memory = g.batch.memory
+        starts = memory.own_shared(space, g.spread(address(g)), g.ids)
+        lanes, offsets = _chunks(g, g.spread(size(g)), g.ids, 8)
+        if len(lanes):
+            memory.store("shared", starts[lanes] + offsets, np.zeros(1, np.uint64), g.ids[lanes])
 
     ins.do(run)
 
@@ -271,6 +301,6 @@ def _wait(ins: Instruction) -> None:
 @instruction("cp.async.bulk.prefetch")
 def _prefetch(ins: Instruction) -> None:
     ins.ignore("tensor", "1d", "2d", "3d", "4d", "5d", "L2", "global", "tile", "L2::cache_hint")
-    ins.ignore("im2col", *CACHE_HINTS)
+    ins.ignore("tile::gather4", "im2col", "im2col::w", "im2col::w::128", *CACHE_HINTS)
     ins.bracketed(0)
     ins.do(lambda g: None)

@@ -12,7 +12,7 @@ import numpy as np
 from nvdsl.sim.engine.decoder import FLOAT, Instruction, instruction
 from nvdsl.sim.isa import rounding
 from nvdsl.sim.isa.integer import lanewise
-from nvdsl.sim.ptx.scalars import F32, F64, PRED, Array, Scalar
+from nvdsl.sim.ptx.scalars import F32, F64, PRED, SCALARS, Array, Scalar
 
 TYPES = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f64")
 _NEW_F64_NAN = 0xFFF8 << 48
@@ -121,7 +121,7 @@ def _finish(
 
 @instruction(*_ROUNDED, kinds=FLOAT)
 def _rounded(ins: Instruction) -> None:
-    type_ = ins.type(*TYPES)
+    type_ = ins.type(*TYPES, "f32x2")
     element, (function, operands, flops) = type_.half or type_, _ROUNDED[ins.opcode]
     loose = ("approx", "full") if ins.opcode in ("div", "rcp", "sqrt") else ()
     mode = ins.option(*rounding.MODES, *loose, default="rn")
@@ -131,6 +131,15 @@ def _rounded(ins: Instruction) -> None:
     elif mode == "approx" and ins.opcode == "div":
         # The hardware multiplies by a reciprocal, which underflows for the largest divisors.
         _finish(ins, lambda a, b: a / np.where(np.abs(b) > 2.0**126, b * np.inf, b), type_, 2)
+    elif type_ is F32 and (narrow := ins.option("f16", "bf16")):
+        # Mixed precision: all but the last operand are widened first.
+        exact, clamps = with_gpu_nans(lambda *values: function(*values, F32, mode)), ins.flag("sat")
+
+        def mixed(*values: Array) -> Array:
+            result = exact(*(each.astype(np.float32) for each in values))
+            return clamp_to_unit(result) if clamps else result
+
+        ins.compute(mixed, F32, *[SCALARS[narrow]] * (operands - 1), F32)
     else:
         mode = mode if mode in rounding.MODES else "rn"
         _finish(ins, lambda *values: function(*values, element, mode), type_, operands)

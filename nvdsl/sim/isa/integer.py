@@ -22,9 +22,12 @@ def lanewise(function: Callable[..., Any], type_: Scalar) -> Callable[..., Any]:
     """Applies a function to each half if the type is a packed pair."""
     if (half := type_.half) is None:
         return function
-    return lambda *values: join(
-        function(*(split(each, half.dtype) for each in values)).astype(half.dtype, copy=False)
-    )
+
+    def by_halves(*values: Array) -> Array:
+        halves = (split(each, half.dtype).ravel() for each in np.broadcast_arrays(*values))
+        return join(function(*halves).astype(half.dtype, copy=False).reshape(-1, 2))
+
+    return by_halves
 
 
 def saturate(values: Array, type_: Scalar) -> Array:

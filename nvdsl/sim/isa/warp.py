@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from nvdsl.sim.engine.batch import Batch
-from nvdsl.sim.engine.decoder import Instruction, instruction
+from nvdsl.sim.engine.decoder import FLOAT, INTEGER, Instruction, instruction
 from nvdsl.sim.engine.flow import Gate, Writer
 from nvdsl.sim.engine.lanes import LANE_BITS, Group
 from nvdsl.sim.isa.atomic import REDUCTIONS
 from nvdsl.sim.isa.convergence import FULL_MASK, collective, divergence
+from nvdsl.sim.isa.floating import extreme
 from nvdsl.sim.ptx.scalars import B32, PRED, U32, Array
 
 _TRUE, _FALSE = np.ones(1, bool), np.zeros(1, bool)
@@ -108,7 +109,26 @@ def _match(ins: Instruction) -> None:
     collective(ins, exchange, [ins.read(1, ins.type("b32", "b64"))], _value_and_flag(ins))
 
 
-@instruction("redux")
+@instruction("redux", kinds=FLOAT)
+def _reduce_floats(ins: Instruction) -> None:
+    ins.expect(3)
+    largest, type_ = ins.choice("min", "max") == "max", ins.type("f32")
+    by_magnitude, keeps_nan = ins.flag("abs"), ins.flag("NaN")
+
+    def exchange(g: Group, mask: Array, values: Array) -> tuple[Array]:
+        values = g.spread(np.abs(values) if by_magnitude else values)
+        # A lane that the mask leaves out counts as a second copy of the lane's own value.
+        table = g.lanes.by_warp(values)[g.lanes.warp_index]
+        named = g.spread(mask) & g.lanes.present[g.lanes.warp_index]
+        table = np.where(named[:, None] & LANE_BITS, table, values[:, None])
+        while table.shape[1] > 1:
+            table = extreme(*np.hsplit(table, 2), largest, keeps_nan)
+        return (table[:, 0].copy(),)
+
+    collective(ins, exchange, [ins.read(1, type_)], [ins.write(0, type_)])
+
+
+@instruction("redux", kinds=INTEGER)
 def _reduce(ins: Instruction) -> None:
     ins.expect(3)
     name, type_ = ins.choice("add", "min", "max", "and", "or", "xor"), ins.type("u32", "s32", "b32")

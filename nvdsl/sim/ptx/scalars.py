@@ -65,7 +65,7 @@ def _scalars() -> dict[str, Scalar]:
     found += [
         Scalar(f"{half.name}x2", half.kind, UNITS[2 * half.nbytes], half)
         for half in found
-        if half.name in ("e4m3", "e5m2", "f16", "bf16", "u16", "s16")
+        if half.name in ("e4m3", "e5m2", "f16", "bf16", "f32", "u16", "s16")
     ]
     return {scalar.name: scalar for scalar in found}
 
