@@ -1,7 +1,8 @@
-"""Estimates of `matmul` on an H100. None is a measurement.
+"""Estimates of `matmul`. None is a measurement.
 
 python -m benchmarks.gemm_estimates large      the largest products, at a sustained clock
-python -m benchmarks.gemm_estimates cutlass    the transformer shapes, beside CUTLASS's best
+python -m benchmarks.gemm_estimates layers     the transformer shapes
+python -m benchmarks.gemm_estimates cutlass    the same on an H100, beside CUTLASS's best
 python -m benchmarks.gemm_estimates model      matmul's own cost model, beside the estimate
 """
 
@@ -9,14 +10,14 @@ import argparse
 import functools
 import math
 import statistics
-from unittest import mock
 
 import nvdsl as nv
 from benchmarks.cutlass_gemm import GEMMS
-from nvdsl.ops.gemm import dispatch, interface, sm90_configs
-from nvdsl.ops.gemm.dispatch import ranked
-from nvdsl.ops.gemm.sm90_configs import CLOCK_MHZ
-from nvdsl.ops.gemm.sm90_main_loop import PingPongConfig
+from benchmarks.launches import in_configuration, problem_of, simulating
+from nvdsl.config import SIM_GPUS, sim_gpu
+from nvdsl.ops.gemm import interface, sm90_configs
+from nvdsl.ops.gemm.dispatch import backend_of, ranked
+from nvdsl.ops.gemm.sm90_main_loop import CooperativeConfig, PingPongConfig
 from tutorials import ch5_warp_specialised_gemm as chapter5
 
 #: (tokens, outputs, inputs) of the linear layers of models of about 7 and 70 billion parameters.
@@ -43,7 +44,16 @@ HELD_OUT = [
 _CONFIGS_TRIED = 6
 _SWIZZLES = (1, 8)
 
-estimate = functools.partial(nv.estimate, clock_mhz=CLOCK_MHZ)
+#: The clocks at which the cost models were fitted.
+_CLOCKS_MHZ = {"h100": sm90_configs.CLOCK_MHZ, "a100": 1410}
+
+
+def estimate(function):
+    return nv.estimate(function, clock_mhz=_CLOCKS_MHZ.get(sim_gpu()))
+
+
+def target() -> nv.Architecture:
+    return nv.Architecture.of(SIM_GPUS[sim_gpu()])
 
 
 def biased(x, bias, residual=0.0):
@@ -61,28 +71,35 @@ def operands(m, n, k, dtype=nv.bf16):
 
 def layer(m, n, k, kind=None):
     """A call of `matmul` that has no plan, so that it ranks its configurations each time."""
-    a, b, out = operands(m, n, k, nv.f8e4m3 if kind == "fp8" else nv.bf16)
+    a, b, out = operands(m, n, k, nv.f8e4m3 if "fp8" in str(kind) else nv.bf16)
+    scales = None
+    if kind == "fp8 in blocks of 128":
+        scales = nv.empty((m, k // 128), nv.f32), nv.empty((n // 128, k // 128), nv.f32).T
     epilogue = {"bias": biased, "residual": biased, "gelu": gelu}.get(kind)
     shapes = [n, (m, n)] if kind == "residual" else [n] if epilogue else []
     extras = [nv.empty(shape, nv.bf16) for shape in shapes]
-    return lambda: interface.matmul(a, b.T, out=out, epilogue=epilogue, operands=extras)
-
-
-def problem_of(call):
-    with mock.patch.object(dispatch, "_run") as run:
-        call()
-    return run.call_args.args[-2]
+    options = {"block_scales": scales, "epilogue": epilogue, "operands": extras}
+    return lambda: interface.matmul(a, b.T, out=out, **options)
 
 
 def cycles_with(call, config) -> float:
-    with mock.patch.object(dispatch, "ranked", lambda problem: (config,)):
-        return estimate(call).launches[0].cycles
+    return sum(launch.cycles for launch in estimate(in_configuration(call, config)).launches)
+
+
+def modelled_cycles(problem, config) -> float:
+    """Hopper's cost has a penalty beside its cycles."""
+    is_hopper = isinstance(config, CooperativeConfig | PingPongConfig)
+    return (sm90_configs.cycles if is_hopper else backend_of(config).cost)(problem, config)
 
 
 def named(config) -> str:
-    schedule = "ping-pong" if isinstance(config, PingPongConfig) else "cooperative"
     tile = f"{config.tile_m}x{config.tile_n}"
-    return f"{schedule} {tile}" if config.persistent else f"split-K {tile}, /{config.cluster}"
+    if isinstance(config, PingPongConfig):
+        return f"ping-pong {tile}"
+    if isinstance(config, CooperativeConfig):
+        return f"cooperative {tile}" if config.persistent else f"split-K {tile}, /{config.cluster}"
+    slices = backend_of(config).workspace_slices(config)
+    return f"split-K {tile}, /{slices}" if slices > 1 else tile
 
 
 def row(*cells) -> None:
@@ -99,18 +116,28 @@ def title(shape) -> str:
 
 
 def large() -> None:
-    a, b, c = (nv.empty((4096, 4096), nv.f16) for _ in range(3))
-    launch = chapter5.gemm[chapter5.grid_for(c), chapter5.THREADS]
-    calls = {(4096, 4096, 4096, "chapter 5"): lambda: launch(*chapter5.arguments(a, b, c))}
-    calls |= {s: layer(*s) for s in [(4096,) * 3, (8192,) * 3, (8192, 8192, 8192, "fp8")]}
-    header("M, N, K", "Estimated, µs", "TFLOP/s", "MHz", "Limit")
-    for shape, each in nv.estimate(calls).items():
-        figures = (
-            each.ms * 1e3,
-            2 * math.prod(shape[:3]) / each.ms / 1e9,
-            each.launches[0].clock_mhz,
-        )
-        row(title(shape), *map(round, figures), each.limit)
+    shapes, has_fp8 = [(4096,) * 3, (8192,) * 3], target().has("fp8")
+    shapes += [(*shapes[1], kind) for kind in ("fp8", "fp8 in blocks of 128") if has_fp8]
+    calls = {shape: layer(*shape) for shape in shapes}
+    if target().has("wgmma"):
+        a, b, c = (nv.empty((4096, 4096), nv.f16) for _ in range(3))
+        launch = chapter5.gemm[chapter5.grid_for(c), chapter5.THREADS]
+        calls[4096, 4096, 4096, "chapter 5"] = lambda: launch(*chapter5.arguments(a, b, c))
+    header(f"{sim_gpu()}: M, N, K", "Estimated, µs", "TFLOP/s", "MHz", "Limit", "Evidence")
+    for shape, call in calls.items():
+        each = nv.estimate(call)
+        speed = 2 * math.prod(shape[:3]) / each.ms / 1e9
+        figures = map(round, (each.ms * 1e3, speed, each.launches[0].clock_mhz))
+        row(title(shape), *figures, each.limit, "published times" if each.evidence else "none")
+
+
+def layers() -> None:
+    header(f"{sim_gpu()}: M, N, K", "`matmul`", "Estimated, µs", "TFLOP/s", "GB/s", "Limit")
+    for shape in TRANSFORMER_SHAPES:
+        each, (m, n, k) = nv.estimate(call := layer(*shape)), shape
+        rates = 2 * m * n * k / each.ms / 1e9, 2 * (m * k + n * k + m * n) / each.ms / 1e6
+        cells = named(ranked(problem_of(call))[0]), f"{each.ms * 1e3:.1f}", *map(round, rates)
+        row(title(shape), *cells, each.limit)
 
 
 def cutlass() -> None:
@@ -138,7 +165,7 @@ def agreement(shape, tried: int = _CONFIGS_TRIED) -> tuple[float, list[float]]:
     """How much slower the model's pick is than the estimate's best, and the model's errors."""
     problem = problem_of(call := layer(*shape))
     cycles = {config: cycles_with(call, config) for config in ranked(problem)[:tried]}
-    errors = [sm90_configs.cycles(problem, config) / each - 1 for config, each in cycles.items()]
+    errors = [modelled_cycles(problem, config) / each - 1 for config, each in cycles.items()]
     return cycles[ranked(problem)[0]] / min(cycles.values()) - 1, errors
 
 
@@ -146,7 +173,7 @@ def model() -> None:
     for part, shapes in ("Held out", HELD_OUT), ("Fitted", FITTED):
         header(part, "The pick is slower than the best by", "Error in its cycles", "Mean error")
         losses, errors = [], []
-        for shape in shapes:
+        for shape in (each for each in shapes if "fp8" not in each or target().has("fp8")):
             loss, own = agreement(shape)
             losses.append(loss)
             errors += map(abs, own)
@@ -159,10 +186,20 @@ def model() -> None:
 
 
 def main() -> None:
-    tables = {each.__name__: each for each in (large, cutlass, model)}
+    # Each table, and the GPUs that it is for.
+    tables = {large: SIM_GPUS, layers: SIM_GPUS, cutlass: ["h100"], model: _CLOCKS_MHZ}
+    names = {table.__name__: table for table in tables}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("table", choices=tables)
-    tables[parser.parse_args().table]()
+    parser.add_argument("table", choices=names)
+    parser.add_argument("--gpu", choices=SIM_GPUS, help="by default, each that the table is for")
+    options = parser.parse_args()
+    gpus = tables[table := names[options.table]]
+    if options.gpu and options.gpu not in gpus:
+        parser.error(f"that table is for {' and '.join(gpus)}")
+    for gpu in [options.gpu] if options.gpu else gpus:
+        with simulating(gpu):
+            table()
+        print()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Checks chapter 5 and nvdsl.ops on an H100, and times each beside its peer.
+"""Checks chapter 5 and nvdsl.ops on any GPU from sm_80 on, and times each beside its peer.
 
 This is the benchmark stage of `python -m tests.hardware`, by groups.
 """

@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import nvdsl as nv
 from benchmarks.gemm_estimates import TRANSFORMER_SHAPES
 from nvdsl import ops
 from tutorials import ch5_warp_specialised_gemm as chapter5
@@ -40,11 +41,15 @@ class Cases:
         self._matmul = functools.partial(ops.matmul, tune=tune)
 
     def __iter__(self) -> Iterator[Case]:
-        yield self._chapter_5(*self._sizes(4096, 4096, 4096))
+        arch = nv.Architecture.of(nv.device_info().compute_capability)
+        if arch.has("wgmma"):
+            yield self._chapter_5(*self._sizes(4096, 4096, 4096))
         for side in (4096, 8192):
             yield self._product("matmul", *self._sizes(side, side, side), target=1.0)
         yield self._product("matmul", *self._sizes(4096, 4096, 4096), dtype=F16)
-        yield self._scaled_product(*self._sizes(8192, 8192, 8192))
+        if arch.has("fp8"):
+            yield self._scaled_product(*self._sizes(8192, 8192, 8192))
+            yield self._block_scaled_product(*self._sizes(8192, 8192, 8192))
         for shape in TRANSFORMER_SHAPES:
             yield self._product("transformer", *self._sizes(*shape), as_layer=True)
         for width, causal, length in itertools.product((128, 64), (False, True), (4096, 16384)):
@@ -90,6 +95,26 @@ class Cases:
             *("matmul", f"fp8 {m}x{n}x{k}{self._suffix}", arrays),
             reference=lambda a, b, s, t: a @ b * s * t,
             ours=lambda a, b, s, t, out: self._matmul(a, b, scale_a=s, scale_b=t, out=out),
+            peers={"cuBLAS": lambda a, b, s, t, _: torch._scaled_mm(a, b, s, t, out_dtype=BF16)},
+            flops=2 * m * n * k,
+        )
+
+    def _block_scaled_product(self, m: int, n: int, k: int) -> Case:
+        """cuBLAS has such scales on Hopper alone, and wants their first axes contiguous."""
+
+        def arrays():
+            a, b = self._random(m, k, dtype=FP8), self._random(n, k, dtype=FP8).T
+            shapes = (nv.ceil_div(k, 128), m), (nv.ceil_div(n, 128), nv.ceil_div(k, 128))
+            scales = (0.5 + torch.rand(shape, device=self._device).T for shape in shapes)
+            return a, b, *scales, self._random(m, n)
+
+        def reference(a, b, s, t):
+            s, t = s.repeat_interleave(128, 1), t.repeat_interleave(128, 0)
+            return (a * s[:, :k]) @ (b * t.repeat_interleave(128, 1)[:k, :n])
+
+        return Case(
+            *("matmul", f"fp8 in blocks {m}x{n}x{k}{self._suffix}", arrays, reference),
+            ours=lambda a, b, s, t, out: self._matmul(a, b, block_scales=(s, t), out=out),
             peers={"cuBLAS": lambda a, b, s, t, _: torch._scaled_mm(a, b, s, t, out_dtype=BF16)},
             flops=2 * m * n * k,
         )

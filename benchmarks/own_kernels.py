@@ -52,3 +52,10 @@ def attention(causal: bool = True) -> nv.CompiledKernel:
 
 def full_attention() -> nv.CompiledKernel:
     return attention(causal=False)
+
+
+def attention_tile(arch: nv.Architecture) -> tuple[tuple[int, int], int, int]:
+    """For Triton's kernel at head dim 128: the queries and keys of a step, warps and stages."""
+    config = fmha.interface.main_loop_for(arch).config_for(arch, 128)
+    warps = (config.threads - 128 * arch.has("tma")) // 32
+    return (config.tile_q, config.tile_kv), warps, max(config.stages, 2)

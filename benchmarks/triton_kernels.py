@@ -5,6 +5,8 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+_ALIGNED = [["tt.divisibility", 16]]
+
 
 @triton.jit
 def fill(x):
@@ -18,12 +20,54 @@ def saxpy(alpha, x, y, n):
 
 
 @triton.jit
-def gemm(a, b, c, depth):
-    row, column = tl.program_id(0) * 128, tl.program_id(1) * 256
-    total = tl.zeros((128, 256), tl.float32)
-    for k in range(0, depth, 64):
-        total = tl.dot(a.load([row, k]), b.load([column, k]).T, total)
-    c.store([row, column], total.to(tl.bfloat16))
+def _load(source, row, k, side, depth, ROWS: tl.constexpr, K: tl.constexpr, TMA: tl.constexpr):
+    """As ours, it gives zeros past the edges."""
+    if TMA:
+        return source.load([row, k])
+    else:
+        rows, columns = row + tl.arange(0, ROWS)[:, None], tl.arange(0, K)[None, :]
+        inside = (rows < side) & (columns < depth - k)
+        return tl.load(source + rows.to(tl.int64) * depth + columns + k, inside, 0.0)
+
+
+@triton.jit
+def _store(target, row, column, side, tile, TMA: tl.constexpr):
+    if TMA:
+        target.store([row, column], tile.to(tl.bfloat16))
+    else:
+        rows = row + tl.arange(0, tile.shape[0])[:, None]
+        columns = column + tl.arange(0, tile.shape[1])[None, :]
+        tl.store(target + rows * side + columns, tile.to(tl.bfloat16))
+
+
+@triton.jit
+def matmul(
+    a, b, c, scales_a, scales_b, m, n, depth,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TMA: tl.constexpr, SUMS: tl.constexpr,
+):  # fmt: skip
+    """`SUMS` is "plain", "promoted", or "scaled" by 1x128 of A and 128x128 of B."""
+    row, column = tl.program_id(0) * M, tl.program_id(1) * N
+    total, blocks = tl.zeros((M, N), tl.float32), tl.cdiv(depth, 128)
+    for k in range(0, depth, K):
+        x, y = _load(a, row, k, m, depth, M, K, TMA), _load(b, column, k, n, depth, N, K, TMA)
+        if SUMS == "plain":
+            total = tl.dot(x, y.T, total)
+        elif SUMS == "promoted":
+            total = _added(total, tl.dot(x, y.T))
+        else:
+            rows = row + tl.arange(0, M)
+            scale = tl.load(scales_a + rows * blocks + k // 128, rows < m, 0.0)
+            scale *= tl.load(scales_b + column // 128 * blocks + k // 128)
+            total += tl.dot(x, y.T) * scale[:, None]
+    _store(c, row, column, n, total, TMA)
+
+
+@triton.jit
+def _added(total, part):
+    """Triton would fold a plain sum into the product, and so undo the promotion."""
+    return tl.inline_asm_elementwise(
+        "add.f32 $0, $1, $2;", "=f,f,f", [total, part], tl.float32, True, 1
+    )
 
 
 @triton.jit
@@ -35,41 +79,62 @@ def _attend(scores, values, scale, row_max, total, sums):
 
 
 @triton.jit
-def attention(q, k, v, out, scale, length, causal: tl.constexpr):
+def attention(
+    q, k, v, out, scale, length,
+    causal: tl.constexpr, Q: tl.constexpr, KV: tl.constexpr, TMA: tl.constexpr,
+):  # fmt: skip
     first = tl.program_id(1) * length
-    row = first + tl.program_id(0) * 128
-    queries = q.load([row, 0])
-    row_max, total = tl.full((128,), -1e30, tl.float32), tl.zeros((128,), tl.float32)
-    sums = tl.zeros((128, 128), tl.float32)
-    for key in range(first, row if causal else first + length, 128):
-        scores = tl.dot(queries, k.load([key, 0]).T)
-        row_max, total, sums = _attend(scores, v.load([key, 0]), scale, row_max, total, sums)
+    row, end = first + tl.program_id(0) * Q, first + length
+    queries = _load(q, row, 0, end, 128, Q, 128, TMA)
+    row_max, total = tl.full((Q,), -1e30, tl.float32), tl.zeros((Q,), tl.float32)
+    sums = tl.zeros((Q, 128), tl.float32)
+    for key in range(first, row if causal else end, KV):
+        scores = tl.dot(queries, _load(k, key, 0, end, 128, KV, 128, TMA).T)
+        values = _load(v, key, 0, end, 128, KV, 128, TMA)
+        row_max, total, sums = _attend(scores, values, scale, row_max, total, sums)
     if causal:
-        # As in ours, only the step on the diagonal has a mask.
-        seen = tl.arange(0, 128)[None, :] <= tl.arange(0, 128)[:, None]
-        scores = tl.where(seen, tl.dot(queries, k.load([row, 0]).T), float("-inf"))
-        row_max, total, sums = _attend(scores, v.load([row, 0]), scale, row_max, total, sums)
-    out.store([row, 0], (sums / total[:, None]).to(tl.bfloat16))
+        # As in ours, only the steps on the diagonal have a mask.
+        for step in tl.static_range(0, Q, KV):
+            seen = step + tl.arange(0, KV)[None, :] <= tl.arange(0, Q)[:, None]
+            scores = tl.dot(queries, _load(k, row + step, 0, end, 128, KV, 128, TMA).T)
+            scores = tl.where(seen, scores, float("-inf"))
+            values = _load(v, row + step, 0, end, 128, KV, 128, TMA)
+            row_max, total, sums = _attend(scores, values, scale, row_max, total, sums)
+    _store(out, row, 0, 128, sums / total[:, None], TMA)
 
 
-def _maps(*boxes):
-    return [f"tensordesc<bf16[{rows}, {columns}]>" for rows, columns in boxes]
+def _arrays(tma, dtype, *boxes):
+    return [f"tensordesc<{dtype}[{rows}, {side}]>" if tma else f"*{dtype}" for rows, side in boxes]
 
 
-_ATTENTION = [*_maps(*[(128, 128)] * 4), "fp32", "i32", "constexpr"]
-#: The kernel, its parameters' types, and its stages.
-_KERNELS = {
-    "fill": (fill, ["*fp32"], 1),
-    "saxpy": (saxpy, ["fp32", "*fp32", "*fp32", "i32"], 1),
-    "gemm": (gemm, [*_maps((128, 64), (256, 64), (128, 256)), "i32"], 4),
-    "attention": (attention, _ATTENTION, 2),
-    "causal_attention": (attention, _ATTENTION, 2),
-}
+def _compiled(kernel, types, constants, chip=90, warps=8, stages=1, aligned=False) -> bytes:
+    """`aligned` says that pointers and integers are multiples of 16, as a launch would find."""
+    signature = dict(zip(kernel.arg_names, [*types, *["constexpr"] * len(constants)], strict=True))
+    constants = dict(zip(kernel.arg_names[len(types) :], constants, strict=True))
+    hinted = [at for at, kind in enumerate(types) if aligned and kind.startswith(("*", "i"))]
+    source = ASTSource(kernel, signature, constants, {(at,): _ALIGNED for at in hinted})
+    options = {"num_warps": warps, "num_stages": stages}
+    return triton.compile(source, GPUTarget("cuda", chip, 32), options).asm["cubin"]
+
+
+def matmul_cubin(chip, tma, dtype, sums, tile, warps, stages) -> bytes:
+    m, n, k = tile
+    types = *_arrays(tma, dtype, (m, k), (n, k)), *_arrays(tma, "bf16", (m, n))
+    types += "*fp32", "*fp32", "i32", "i32", "i32"
+    return _compiled(matmul, types, (*tile, tma, sums), chip, warps, stages, aligned=True)
+
+
+def attention_cubin(chip, tma, causal, tile, warps, stages) -> bytes:
+    of_q, of_kv = ((side, 128) for side in tile)
+    types = *_arrays(tma, "bf16", of_q, of_kv, of_kv, of_q), "fp32", "i32"
+    return _compiled(attention, types, (causal, *tile, tma), chip, warps, stages, aligned=not tma)
 
 
 def cubin(name: str) -> bytes:
-    kernel, types, stages = _KERNELS[name]
-    constants = {"causal": name == "causal_attention"} if kernel is attention else {}
-    source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants)
-    options = {"num_warps": 8, "num_stages": stages}
-    return triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["cubin"]
+    """For the H100."""
+    if name.endswith("attention"):
+        return attention_cubin(90, True, name == "causal_attention", (128, 128), 8, 2)
+    if name == "gemm":
+        return matmul_cubin(90, True, "bf16", "plain", (128, 256, 64), 8, 4)
+    vectors = {"fill": (fill, ["*fp32"]), "saxpy": (saxpy, ["fp32", "*fp32", "*fp32", "i32"])}
+    return _compiled(*vectors[name], ())

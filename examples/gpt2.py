@@ -3,7 +3,7 @@
     python examples/gpt2.py --prompt "The Moon is" --tokens 8
     python examples/gpt2.py --random
 
-It needs PyTorch and transformers. Each step's logits are checked against PyTorch's, and on an H100
+It needs PyTorch and transformers. Each step's logits are checked against PyTorch's, and on a GPU
 both are timed.
 """
 
@@ -139,10 +139,8 @@ def compare_speed(model: Any, prompt: torch.Tensor, count: int, rounds: int = 9)
 
 
 def run(model: Any, ids: list[int], count: int, decode: Callable[[list[int]], str]) -> None:
-    # CPU tensors go to an H100 if there is one, by a copy at each call, and else to the simulator.
-    info = nv.device_info()
-    is_hopper = info.kind == "cuda" and info.compute_capability == (9, 0)
-    device = "cuda" if is_hopper and torch.cuda.is_available() else "cpu"
+    # CPU tensors go to a GPU if there is one, by a copy at each call, and else to the simulator.
+    device = "cuda" if nv.device_info().kind == "cuda" and torch.cuda.is_available() else "cpu"
     single = model.to(device, torch.float32).eval()
     half, prompt = copy.deepcopy(single).half(), torch.tensor(ids, device=device)
 
@@ -153,7 +151,7 @@ def run(model: Any, ids: list[int], count: int, decode: Callable[[list[int]], st
     if device == "cuda":
         compare_speed(half, prompt, count)
     else:
-        print("not timed: that takes an H100 or H200, and a CUDA build of PyTorch")
+        print("not timed: that takes a GPU, and a CUDA build of PyTorch")
 
 
 def random_model(config: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Tuned kernels for the H100. Each module is written on nvdsl's public interface alone."""
+"""Tuned kernels for sm_80 and later. Each module is written on nvdsl's public interface alone."""
 
 from nvdsl.jit.fast_path import planned as _planned
 from nvdsl.ops.fmha.interface import attention as _attention

@@ -240,7 +240,7 @@ class Autotuned(Generic[R]):
         labels = tuple(key_text(config, True) for config in configs)
         chosen_for = devices.compiled_for(device)
         gpu = f"{chosen_for.info.name}, {chosen_for.info.sm_count} SMs"
-        key = results.TuningKey(self.__qualname__, self._digest, gpu, shape_class, labels)
+        key = results.TuningKey(self.__qualname__, self.revision, gpu, shape_class, labels)
         with _tuning:
             if (found := _stored(key, chosen_for)) is None:
                 if observer := current_observer():
@@ -289,8 +289,11 @@ class Autotuned(Generic[R]):
         return found._replace(made=trials.unrepeated_run)
 
     @functools.cached_property
-    def _digest(self) -> str:
-        """Of the function's source, and that of the kernels and helpers that it names."""
+    def revision(self) -> str:
+        """What stored results belong to. Set it to keep them across edits that change no speed.
+
+        By default it is a digest of the function's source, and of the kernels that it names.
+        """
         digest, code = hashlib.sha256(), self._function.__code__
         named = (self._function.__globals__.get(name) for name in code.co_names)
         for function in (self._function, *(f for f in named if isinstance(f, Traceable))):

@@ -2,6 +2,8 @@ import re
 
 import pytest
 
+from nvdsl.ops.gemm import dispatch
+from nvdsl.ops.gemm.problem import Problem
 from nvdsl.specialisation.builds import Build
 
 
@@ -25,3 +27,27 @@ def launched(monkeypatch):
         assert not waits or not re.search(r"^\s*(?!cvta)\S.*\.global\b", early, re.M)
         assert not waits or ".nc" not in binary.ptx
         assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in binary.log
+
+
+_SIZES = {"large": (8192, 8192, 16384), "skinny": (16, 1024, 32768)}
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Fixes `matmul`'s configuration: a given one, or that of a "large" or a "skinny" product.
+
+    The GPU then has so few SMs that each block of a persistent kernel takes several tiles.
+    """
+    ranked, problem_of = dispatch.ranked, Problem.of
+
+    def choose(choice):
+        def only(problem):
+            if not isinstance(choice, str):
+                return (choice,)
+            m, n, k_bytes = _SIZES[choice]
+            return ranked(problem._replace(sms=128, batches=1, m=m, n=n, k_bytes=k_bytes))[:1]
+
+        monkeypatch.setattr(dispatch, "ranked", only)
+        monkeypatch.setattr(Problem, "of", lambda gemm: problem_of(gemm)._replace(sms=2))
+
+    return choose

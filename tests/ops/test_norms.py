@@ -6,9 +6,10 @@ from numpy.testing import assert_allclose
 
 import nvdsl as nv
 from nvdsl import ops
-from nvdsl.ops.rowwise.plans import PLANS
+from nvdsl.ops.rowwise.plans import PLANS, Plan
 from tests.driver.stand_in import on_stand_in
-from tests.ops.support import opcodes, poisoned, wide
+from tests.ops.support import opcodes, poisoned, target, wide
+from tests.sweeps import sweep
 
 TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-5, "float64": 1e-12}
 
@@ -32,25 +33,33 @@ def check_rms_norm(x, eps=1e-6):
 BOTH = pytest.mark.parametrize("check", [check_softmax, check_rms_norm], ids=["softmax", "rms"])
 
 
+def plans(every, usual):
+    cases = [plan if plan in usual else sweep(plan) for plan in every]
+    return pytest.mark.parametrize("plan", cases, ids=lambda plan: "-".join(map(str, plan)))
+
+
 def normal(rng, shape, dtype):
     return (3 * rng.standard_normal(shape, np.float32)).astype(dtype)
 
 
 @BOTH
-@pytest.mark.parametrize("plan", PLANS, ids=lambda plan: "-".join(map(str, plan)))
+@plans(PLANS, usual=[Plan(8, 2), Plan(256, 16, 2)])
 def test_every_plan_with_whole_rows_in_16_byte_accesses(rng, launched, check, plan):
+    if not plan.runs_on(target()):
+        pytest.skip("such rows are streamed on this GPU")
     check(normal(rng, (plan.rows + 1, plan.vectors * 8), nv.bf16))
     accesses = {op for op in opcodes(launched[0]) if op.startswith(("LDG", "STG")) and ".E" in op}
     assert accesses and all(".128" in op for op in accesses)
 
 
 @BOTH
-@pytest.mark.parametrize("plan", PLANS[1:], ids=lambda plan: "-".join(map(str, plan)))
+@plans(PLANS[1:], usual=[Plan(32, 4)])
 def test_every_plan_with_ragged_rows(rng, check, plan):
     check(normal(rng, (3, plan.vectors * 4 - 3), nv.f32))
 
 
-@pytest.mark.parametrize("weights", [nv.bf16, nv.f32], ids=str)
+@pytest.mark.nvdsl_needs("clusters")
+@pytest.mark.parametrize("weights", [nv.bf16, sweep(nv.f32)], ids=str)
 def test_rows_at_every_shift_share_a_cluster_and_load_whole_vectors(rng, launched, weights):
     x, w = normal(rng, (8, 50257), nv.bf16), normal(rng, 50257, weights)
     want = wide(x) / np.sqrt((wide(x) ** 2).mean(-1, keepdims=True) + 1e-6) * wide(w)
@@ -59,13 +68,14 @@ def test_rows_at_every_shift_share_a_cluster_and_load_whole_vectors(rng, launche
     assert not any(op.startswith("MEMBAR") for op in opcodes(launched[0]))
 
 
+@pytest.mark.sweep
 def test_a_cluster_of_whole_f32_rows_has_registers_for_its_weights(rng):
     check_rms_norm(normal(rng, (2, 2**15), nv.f32))
 
 
 @BOTH
-@pytest.mark.parametrize("dtype", [nv.f16, nv.f32, nv.f64], ids=str)
-@pytest.mark.parametrize("width", [1, 3, 1001, 2**18])
+@pytest.mark.parametrize("dtype", [sweep(nv.f16), sweep(nv.f32), nv.f64], ids=str)
+@pytest.mark.parametrize("width", [1, sweep(3), 1001, sweep(2**18)])
 def test_widths_and_types(rng, check, dtype, width):
     check(normal(rng, (2, width), dtype))
 
@@ -78,13 +88,20 @@ def test_views(rng, check, view):
     check(normal(rng, (3, 4, 72), nv.f32)[view])
 
 
-@pytest.mark.parametrize("width", [5, 64, 40000])
+@pytest.mark.parametrize("width", [5, sweep(64), 40000])
 def test_softmax_of_extreme_values(rng, width):
     x = normal(rng, (6, width), nv.f32)
     x[0] += 1e4
     x[1, 1:], x[2], x[3, 2], x[4, -1] = -np.inf, -np.inf, np.nan, np.inf
     x[5] = np.finfo(np.float32).min
     check_softmax(x)
+
+
+@pytest.mark.nvdsl_on()
+def test_each_gpu(rng):
+    x = normal(rng, (5, 136), nv.bf16)
+    check_softmax(x)
+    check_rms_norm(x)
 
 
 def test_squares_of_halves_do_not_overflow():
@@ -117,8 +134,8 @@ def test_an_op_pickles_by_its_name(name):
     assert pickle.loads(pickle.dumps(getattr(ops, name))) is getattr(ops, name)
 
 
-@on_stand_in(gpus=(89,))
-def test_a_row_too_long_for_one_block_needs_no_cluster(driver):
+@pytest.mark.nvdsl_on("rtx4090")
+def test_a_row_too_long_for_one_block_needs_no_cluster():
     check_softmax(normal(np.random.default_rng(0), (1, 17000), nv.f32))
 
 

@@ -22,7 +22,7 @@ def load_operands(a: Tensor, b: Tensor) -> tuple[Fragment, Fragment]:
     product = Product(require_tensor(a, "the left operand"), require_tensor(b, "the right operand"))
     left, right = product.a, product.b
     assert isinstance(left, Tensor) and isinstance(right, Tensor)
-    rows = (row for row in table.available("warp") if row.takes(left.dtype, right.dtype))
+    rows = (row for row in table.available("warp") if row.takes(left.dtype, right.dtype, None))
     total = next((row.sums[0] for row in rows), types.f32)
     row = table.choose("warp", left.dtype, right.dtype, total, left.shape[1])
     if product.shape[0] % row.m or product.shape[1] % row.n[0]:

@@ -14,6 +14,8 @@ from nvdsl.ops.gemm.problem import Gemm, Problem
 #: The first that the target has the features for, and that has a configuration that fits, is used.
 BACKENDS: tuple[Backend[Any], ...] = (sm90.BACKEND, sm120.BACKEND, sm80.BACKEND)
 _TUNED_CONFIGS = 6
+#: Stored tuning results belong to it. Change it when a configuration's speed does.
+_REVISION = "907985562a187c3ff61481984482c187c0bb36e10c3d044bc97aa9c50a07ee44"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -59,7 +61,9 @@ def _run(gemm: Gemm, problem: Problem, config: Config) -> None:
 @functools.lru_cache(maxsize=1024)
 def _tuned(configs: tuple[Config, ...], arch: nv.Architecture) -> nv.Autotuned:
     """`arch` keeps apart two backends' configurations, which as tuples may be equal."""
-    return nv.autotune(config=configs, key=_tuning_class)(_run)
+    tuned = nv.autotune(config=configs, key=_tuning_class)(_run)
+    tuned.revision = _REVISION
+    return tuned
 
 
 def _tuning_class(gemm: Gemm, problem: Problem) -> Any:

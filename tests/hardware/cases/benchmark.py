@@ -47,7 +47,7 @@ def time_case(case, rounds, l2_bytes):
         try:
             peer(*first)
             contenders[name] = peer
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             unavailable[name] = str(error).partition("\n")[0]
     works = {name: lambda run=run: run(*next(sets)) for name, run in contenders.items()}
     timings = nv.benchmark(works, rounds=rounds, flush_l2=False)

@@ -11,7 +11,7 @@ from tests.hardware.pool import ROOT
 EXAMPLE = ROOT / "examples/gpt2.py"
 
 
-@pytest.mark.nvdsl_gpu("sm_90a")
+@pytest.mark.nvdsl_gpu("sm_80")
 def test_gpt2(small, record_property):
     if not importlib.util.find_spec("transformers"):
         pytest.skip("transformers is not installed")
