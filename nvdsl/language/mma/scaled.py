@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from nvdsl.errors import CompileError
 from nvdsl.language.core import types
-from nvdsl.language.core.conversion import static_integer
+from nvdsl.language.core.checks import OUT_OF_BOUNDS, check
+from nvdsl.language.core.conversion import integer, static_integer
 from nvdsl.language.core.pytrees import PytreeNode, sketch
+from nvdsl.language.core.signatures import Integer
 from nvdsl.language.core.values import multiple_of
 from nvdsl.language.fragments.fragment import Fragment
 from nvdsl.language.memory.indexing import Axis, expand, select
@@ -110,11 +112,24 @@ def _static(matrix: Any) -> Any:
     return matrix
 
 
-def scaled(matrix: Matrix, scales: Tensor | Fragment) -> Scaled:
+def _checked_origin(origin: Any, needed: Sequence[int], shape: Sequence[int]) -> list[Any]:
+    if not isinstance(origin, tuple | list) or len(origin) != 2:
+        raise CompileError(f"the origin is {sketch(origin)}", "Give a row and a block.")
+    starts = [integer(start, "the origin") for start in origin]
+    for start, count, side, name in zip(starts, needed, shape, ("rows", "blocks"), strict=True):
+        cause = f"{OUT_OF_BOUNDS} in the scales: {count} of {side} {name} from {{}}"
+        check((start >= 0) & (start <= side - count), cause, "Correct the origin.", start)
+    return starts
+
+
+def scaled(
+    matrix: Matrix, scales: Tensor | Fragment, origin: tuple[Integer, Integer] | None = None
+) -> Scaled:
     """A (rows, K) matrix of fp8, fp6 or fp4, times a scale for each block of a row.
 
     Scales of f8e8m0 are for blocks of 32 numbers, and of f8e4m3, which must not be negative, for
-    16. They are a (rows, blocks) matrix, or are laid out as by `nv.interleave_scales`.
+    16. They are a (rows, blocks) matrix, or are laid out as by `nv.interleave_scales`. Those
+    cannot be sliced by rows, so `origin` names the row and the block of the matrix's first scale.
     """
     if not isinstance(matrix, Tensor | Fragment | TensorMemory) or matrix.ndim != 2:
         raise CompileError(
@@ -132,7 +147,11 @@ def scaled(matrix: Matrix, scales: Tensor | Fragment) -> Scaled:
     if isinstance(scales, Tensor) and scales.ndim != 2:
         kept = InterleavedScales.checked(scales)
         shape = kept.whole_shape
+        if origin is not None:
+            kept = kept.moved(*_checked_origin(origin, needed, shape))
         fits = shape[0] >= needed[0] and shape[1] >= needed[1]
+    elif origin is not None:
+        raise CompileError("only interleaved scales take an origin", "Slice the matrix of scales.")
     else:
         shape, fits = scales.shape, scales.shape == needed
     if not fits:

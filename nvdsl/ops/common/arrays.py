@@ -17,17 +17,25 @@ VECTOR_BYTES = 16
 FLOAT16S = (np.dtype(nv.f16), np.dtype(nv.bf16))
 FLOATS = (*FLOAT16S, np.dtype(nv.f32), np.dtype(nv.f64))
 FP8 = (np.dtype(nv.f8e4m3), np.dtype(nv.f8e5m2))
+FP6 = (np.dtype(nv.f6e2m3), np.dtype(nv.f6e3m2))
+PACKED_FP4 = np.dtype(nv.f4e2m1x2)
+FP4 = (np.dtype(nv.f4e2m1), PACKED_FP4)
 
 _COPY_TILE = 64
 _COPY_ROWS = 4
+
+
+def type_name(dtype: np.dtype[Any]) -> str:
+    """NumPy would print packed fp4 as the record that it is."""
+    return dtype.names[0] if dtype.names else str(dtype)
 
 
 def checked(array: Array, name: str, dtypes: tuple[np.dtype[Any], ...]) -> nv.ArrayView:
     view = nv.view(array, name)
     if view.dtype not in dtypes:
         raise nv.ArgumentError(
-            f"{name} has elements of {view.dtype}",
-            f"Convert it to one of: {', '.join(map(str, dtypes))}.",
+            f"{name} has elements of {type_name(view.dtype)}",
+            f"Convert it to one of: {', '.join(map(type_name, dtypes))}.",
         )
     return view
 
@@ -116,6 +124,11 @@ def broadcast(view: nv.ArrayView, shape: Shape, name: str) -> nv.ArrayView:
         )
     strides = (t if s != 1 else 0 for s, t in zip(view.shape, view.strides, strict=True))
     return view.as_strided(shape, (*[0] * extra, *strides))
+
+
+def shared_batch(view: nv.ArrayView) -> nv.ArrayView:
+    """With only one batch, if all are the same."""
+    return view if view.strides[0] else view.as_strided((1, *view.shape[1:]), view.strides)
 
 
 def tma_can_load(view: nv.ArrayView) -> bool:

@@ -7,12 +7,18 @@ from typing import Any
 
 import nvdsl as nv
 from nvdsl.ops.common import arrays
-from nvdsl.ops.gemm import sm80, sm90, sm120, split_k
+from nvdsl.ops.gemm import sm80, sm90, sm100_block_scaled, sm120, sm120_block_scaled, split_k
 from nvdsl.ops.gemm.backend import Backend, Config
 from nvdsl.ops.gemm.problem import Gemm, Problem
 
 #: The first that the target has the features for, and that has a configuration that fits, is used.
-BACKENDS: tuple[Backend[Any], ...] = (sm90.BACKEND, sm120.BACKEND, sm80.BACKEND)
+BACKENDS: tuple[Backend[Any], ...] = (
+    sm100_block_scaled.BACKEND,
+    sm120_block_scaled.BACKEND,
+    sm90.BACKEND,
+    sm120.BACKEND,
+    sm80.BACKEND,
+)
 _TUNED_CONFIGS = 6
 #: Stored tuning results belong to it. Change it when a configuration's speed does.
 _REVISION = "907985562a187c3ff61481984482c187c0bb36e10c3d044bc97aa9c50a07ee44"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,14 +11,15 @@ import numpy as np
 
 import nvdsl as nv
 from nvdsl.ops.common import arrays
-from nvdsl.ops.common.arrays import FLOAT16S, FP8
+from nvdsl.ops.common.arrays import FLOAT16S, FP4, FP6, FP8, PACKED_FP4
 from nvdsl.ops.common.types import Array, ArrayT, Number, Shape
-from nvdsl.ops.gemm import dispatch
-from nvdsl.ops.gemm.block_scales import BlockScales
+from nvdsl.ops.gemm import dispatch, microscaling
+from nvdsl.ops.gemm.block_scales import FP8_128, BlockScales
 from nvdsl.ops.gemm.block_scales import checked as checked_scales
 from nvdsl.ops.gemm.epilogue import Broadcast, Epilogue
 from nvdsl.ops.gemm.problem import Gemm, Traits
 
+_NARROW = (*FP8, *FP6, *FP4)
 _RESULT_TYPES = (*FLOAT16S, np.dtype(nv.f32))
 #: Interned, because the launch fast path compares constants by identity first.
 _traits = functools.cache(Traits)
@@ -42,26 +44,26 @@ def matmul(
     Each sum is multiplied by `scale_a` and `scale_b`, passed through `epilogue(x, *operands)`, and
     stored as `dtype`. Scales and operands are numbers, or arrays that broadcast to the result.
     `block_scales` has an array for `a` and one for `b`, which are shaped as those are, with one
-    scale for each block of K. Their type says how long a block is.
+    scale for each block of K. Their type says how long a block is. With them the operands may
+    also be fp6 or fp4; packed fp4 has its pairs along K.
     `fast_accumulation` leaves the sums of fp8 to the tensor cores, which keep fewer bits.
     `tune` times the most promising tiles at the first call of each shape, and keeps the fastest.
     With no GPU it ranks them by `nv.estimate`.
     """
-    left, right = arrays.checked(a, "a", FLOAT16S + FP8), arrays.checked(b, "b", FLOAT16S + FP8)
-    is_fp8 = left.dtype in FP8 and right.dtype in FP8
-    if left.dtype != right.dtype and not is_fp8:
-        raise nv.ArgumentError(
-            f"a is {left.dtype} and b is {right.dtype}", "Give both one type, or both an fp8 type."
-        )
-    if is_fp8:
-        _require_fp8(left)
-    shape, matrix_shape, k = _shapes(left.shape, right.shape)
+    left, right = (arrays.checked(x, name, FLOAT16S + _NARROW) for x, name in ((a, "a"), (b, "b")))
+    is_narrow = left.dtype in _NARROW and right.dtype in _NARROW
+    if left.dtype != right.dtype and not is_narrow:
+        raise _type_error(left, right, "Give both one type, or both an fp8 type.")
+    packed = left.dtype == PACKED_FP4, right.dtype == PACKED_FP4
+    shape, matrix_shape, k = _shapes(left.shape, right.shape, *packed)
     blocks = None
     if block_scales is not None:
         blocks = checked_scales(block_scales, left, right, matrix_shape, k)
+    elif is_narrow:
+        _require_fp8(left, right)
     element = None if dtype is None else arrays.element_type(dtype)
     if element is None and out is None:
-        element = np.dtype(nv.bf16) if is_fp8 else left.dtype
+        element = np.dtype(nv.bf16) if is_narrow else left.dtype
     result, view = arrays.result_array(a, out, shape, element)
     arrays.checked(view, "the result", _RESULT_TYPES)
 
@@ -71,38 +73,54 @@ def matmul(
     if 0 not in shape:
         batch = matrix_shape[:-2]
         vectors = len(left.shape) == 1, len(right.shape) == 1
-        left = arrays.broadcast(left, (*batch, matrix_shape[-2], k), "a")
+        left = arrays.broadcast(left, (*batch, matrix_shape[-2], k >> packed[0]), "a")
         right = right if vectors[1] else arrays.transposed(right)
-        right = arrays.broadcast(right, (*batch, matrix_shape[-1], k), "b")
+        right = arrays.broadcast(right, (*batch, matrix_shape[-1], k >> packed[1]), "b")
         view, *extras = (_with_matrix_axes(x, matrix_shape, *vectors) for x in (view, *extras))
         make_epilogue = functools.partial(_epilogue, len(scales), epilogue)
-        promotes = is_fp8 and (blocks is not None or not fast_accumulation)
+        promotes = is_narrow and (blocks is not None or not fast_accumulation)
         run = functools.partial(_dispatch, a, make_epilogue, promotes, tune)
-        _multiply(a, left, right, view, blocks if k else None, extras, run)
+        if not k:
+            # There is nothing to scale, and every GPU can sum no terms of bf16.
+            left, right = (arrays.scratch(a, x.shape, FLOAT16S[1]) for x in (left, right))
+            blocks, run = None, functools.partial(_dispatch, a, make_epilogue, False, tune)
+        _multiply(a, left, right, view, blocks, extras, run)
     return nv.same_kind(result, a) if out is None else out
 
 
-def _require_fp8(operand: nv.ArrayView) -> None:
-    arch = nv.Architecture.of(operand.device_info.compute_capability)
+def _type_error(a: nv.ArrayView, b: nv.ArrayView, remedy: str) -> nv.ArgumentError:
+    names = (arrays.type_name(x.dtype) for x in (a, b))
+    return nv.ArgumentError("a is {} and b is {}".format(*names), remedy)
+
+
+def _require_fp8(a: nv.ArrayView, b: nv.ArrayView) -> None:
+    if a.dtype not in FP8 or b.dtype not in FP8:
+        raise _type_error(a, b, "fp6 and fp4 need block_scales=(scales_of_a, scales_of_b).")
+    arch = nv.Architecture.of(a.device_info.compute_capability)
     if not arch.has("fp8"):
         raise nv.ArgumentError(
-            f"a is {operand.dtype}, and the tensor cores of {arch} have no fp8",
+            f"a is {a.dtype}, and the tensor cores of {arch} have no fp8",
             "Convert both operands to bf16, which holds every fp8 number, or use sm_89 or later.",
         )
 
 
 @functools.lru_cache(maxsize=1024)
-def _shapes(a: Shape, b: Shape) -> tuple[Shape, Shape, int]:
+def _shapes(a: Shape, b: Shape, a_is_packed: bool, b_is_packed: bool) -> tuple[Shape, Shape, int]:
     """The result's shape, the same with the axes that vectors lack, and K."""
     cause = f"a has shape {a} and b has shape {b}"
-    if not a or not b or a[-1] != b[-2:][0]:
-        raise nv.ArgumentError(cause, "Give a as many columns as b has rows.")
+    if not a or not b or a[-1] << a_is_packed != b[-2:][0] << b_is_packed:
+        pairs = " Packed fp4 has two of them in each byte." * (a_is_packed or b_is_packed)
+        raise nv.ArgumentError(cause, f"Give a as many columns as b has rows.{pairs}")
     try:
         batch = np.broadcast_shapes(a[:-2], b[:-2])
     except ValueError:
         raise nv.ArgumentError(cause, "Make each batch dimension equal in both, or 1.") from None
     rows, columns = a[-2:-1], b[1:][-1:]
-    return (*batch, *rows, *columns), (*batch, *(rows or [1]), *(columns or [1])), a[-1]
+    return (
+        (*batch, *rows, *columns),
+        (*batch, *(rows or [1]), *(columns or [1])),
+        a[-1] << a_is_packed,
+    )
 
 
 def _extras(scales: dict[str, Any], epilogue: Any, operands: Any, shape: Shape) -> list[Any]:
@@ -155,8 +173,7 @@ def _as_one_matrix(x: Any) -> Any:
 
 def _aligned(like: Array, operand: nv.ArrayView) -> tuple[nv.ArrayView, bool]:
     """An operand in rows that start on 16 bytes, as TMA and cp.async need; and if it is K-major."""
-    if operand.strides[0] == 0:
-        operand = operand.as_strided((1, *operand.shape[1:]), operand.strides)
+    operand = arrays.shared_batch(operand)
     if operand.shape[2] == 0 or arrays.tma_can_load(operand):
         return operand, True
     # wgmma and ldmatrix transpose only 16-bit types.
@@ -185,12 +202,13 @@ def _multiply(
         arrays.copy(out, target)
         return
     a, b, of_a, of_b, *extras = (_batched(like, x) for x in (a, b, of_a, of_b, *extras))
-    if target.shape[0] > 1 and not any(x.strides[0] for x in (b, of_b) if x):
+    can_stack = target.shape[0] > 1 and not (blocks and blocks.interleaved[0])
+    if can_stack and not any(x.strides[0] for x in (b, of_b) if x):
         # One matrix for all batches, as in a linear layer: a tile may then span several.
         with_rows = a, target, of_a, *extras
         if all(arrays.flattened(x, 1) for x in with_rows if isinstance(x, nv.ArrayView)):
             a, target, of_a, *extras = map(_as_one_matrix, with_rows)
-    run(a, b, target, blocks and BlockScales(of_a, of_b, blocks.scaling), extras)
+    run(a, b, target, blocks and dataclasses.replace(blocks, a=of_a, b=of_b), extras)
 
 
 def _dispatch(
@@ -205,5 +223,7 @@ def _dispatch(
     extras: list[Any],
 ) -> None:
     (a, a_k_major), (b, b_k_major) = _aligned(like, a), _aligned(like, b)
+    if blocks and blocks.scaling.format is not FP8_128:
+        a, b, blocks = microscaling.prepared(like, a, b, blocks)
     traits = _traits(a_k_major, b_k_major, promotes)
     dispatch.run(Gemm(like, a, b, out, make_epilogue(extras), traits, blocks), tune)

@@ -44,14 +44,18 @@ def ring_bytes(problem: Problem, config: Tiling) -> int:
     return config.stages * (config.tile_m + config.tile_n) * per_row
 
 
-def fits(problem: Problem, config: Tiling, promotes: bool, shared_bytes: int) -> bool:
-    """Promotion needs registers for two accumulators. Split-K is only for SMs that would idle."""
-    is_split_sensibly = config.k_slices == 1 or (
+def is_split_sensibly(problem: Problem, config: Tiling) -> bool:
+    """Split-K is only for SMs that would idle."""
+    return config.k_slices == 1 or (
         tiles(problem, config) <= 4 * problem.sms
         and problem.k_bytes >= config.k_slices * 2 * config.tile_k_bytes
     )
+
+
+def fits(problem: Problem, config: Tiling, promotes: bool, shared_bytes: int) -> bool:
+    """Promotion needs registers for two accumulators."""
     return (
-        is_split_sensibly
+        is_split_sensibly(problem, config)
         and shared_bytes <= problem.arch.max_shared_bytes_per_block
         and promotion.takes_scales(problem, config.tile_m, config.tile_n)
         and math.prod(config.warp_shape) <= (64 * 32 if promotes else 64 * 64)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import nvdsl as nv
 from nvdsl.ops.common.tile_writer import WARP_M, write_by_tma
@@ -14,6 +14,8 @@ from nvdsl.ops.gemm.epilogue import Epilogue
 
 #: The K of one mma.sync.
 STEP_BYTES = 32
+
+Matrix = TypeVar("Matrix", nv.Tensor, nv.Scaled)
 
 
 class Tiling(NamedTuple):
@@ -52,7 +54,7 @@ class WarpTile:
     def accumulator(self) -> nv.Accumulator:
         return nv.accumulator(self.shape, scope="warp")
 
-    def operands(self, a: nv.Tensor, b: nv.Tensor) -> tuple[nv.Tensor, nv.Tensor]:
+    def operands(self, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
         """Its parts of the block's tiles, which are (M, K) and (N, K), ready for `@`."""
         rows, columns = self.shape
         return a[self.row : self.row + rows], b[self.column : self.column + columns].T
