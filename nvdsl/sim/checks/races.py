@@ -350,6 +350,10 @@ class RaceCheck:
             found = timeline.is_generic_proxy(writes) & (timeline.operation_of(writes) != LOAD)
             if proxy is not None and found.any():
                 found[found] = ~self.clocks.precede(writes[found], self.lanes[at[found]], proxy)
+            if found.any() and self.operation != LOAD:
+                # Triton lets TMA overwrite the address that `tcgen05.alloc` stored, with no fence.
+                sites = (timeline.sites[tick] for tick in timeline.tick_of(writes[found]).tolist())
+                found[found] = [not site.opcode.startswith("tcgen05.alloc") for site in sites]
             return np.asarray(found)
 
         may_be_generic = "cp.async" in timeline.first_column or self.written.min() < ASYNC
