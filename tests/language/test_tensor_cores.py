@@ -39,6 +39,9 @@ def product(
 
 
 def check_product(rng, dtype, total, shape, flips, swizzle, scope, a_in_registers):
+    arch = nv.Architecture.of(nv.device_info().compute_capability)
+    if dtype in (nv.f8e4m3, nv.f8e5m2) and not arch.has("fp8"):
+        pytest.skip("the GPU has no fp8")
     m, n, k = shape
     a, b = small_integers(rng, (m, k), dtype), small_integers(rng, (k, n), dtype)
     c = np.zeros((m, n), total)
@@ -47,32 +50,44 @@ def check_product(rng, dtype, total, shape, flips, swizzle, scope, a_in_register
     np.testing.assert_array_equal(c, 2 * a.astype(np.float64) @ b.astype(np.float64))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "total", "shape", "flips", "swizzle", "a_in_registers"),
-    [
-        (nv.f16, nv.f32, (64, 8, 64), (False, True), 128, False),
-        (nv.f16, nv.f32, (64, 128, 32), (True, False), 128, False),
-        (nv.bf16, nv.f32, (128, 64, 64), (True, False), 64, False),
-        (nv.bf16, nv.f32, (64, 48, 32), (False, False), 32, False),
-        (nv.f16, nv.f32, (64, 24, 32), (True, True), 16, False),
-        (nv.f16, nv.f32, (64, 24, 32), (False, False), 16, False),
-        (nv.f16, nv.f16, (64, 32, 64), (False, True), 64, False),
-        (nv.f32, nv.f32, (64, 16, 64), (False, True), 128, False),
-        (nv.f8e4m3, nv.f32, (64, 16, 128), (False, True), 128, False),
-        (nv.i8, nv.i32, (64, 32, 64), (False, True), 64, False),
-        (nv.bf16, nv.f32, (64, 64, 32), (False, False), 128, True),
-        (nv.f32, nv.f32, (64, 8, 16), (False, True), 32, True),
-        (nv.f8e5m2, nv.f32, (64, 8, 32), (False, True), 32, True),
-        (nv.u8, nv.i32, (64, 8, 32), (False, True), 32, True),
-    ],
-    ids=str,
-)
+CASE = "dtype", "total", "shape", "flips", "swizzle", "a_in_registers"
+WGMMA_CASES = [
+    (nv.f16, nv.f32, (64, 8, 64), (False, True), 128, False),
+    (nv.f16, nv.f32, (64, 128, 32), (True, False), 128, False),
+    (nv.bf16, nv.f32, (128, 64, 64), (True, False), 64, False),
+    (nv.bf16, nv.f32, (64, 48, 32), (False, False), 32, False),
+    (nv.f16, nv.f32, (64, 24, 32), (True, True), 16, False),
+    (nv.f16, nv.f32, (64, 24, 32), (False, False), 16, False),
+    (nv.f16, nv.f16, (64, 32, 64), (False, True), 64, False),
+    (nv.f32, nv.f32, (64, 16, 64), (False, True), 128, False),
+    (nv.f8e4m3, nv.f32, (64, 16, 128), (False, True), 128, False),
+    (nv.i8, nv.i32, (64, 32, 64), (False, True), 64, False),
+    (nv.bf16, nv.f32, (64, 64, 32), (False, False), 128, True),
+    (nv.f32, nv.f32, (64, 8, 16), (False, True), 32, True),
+    (nv.f8e5m2, nv.f32, (64, 8, 32), (False, True), 32, True),
+    (nv.u8, nv.i32, (64, 8, 32), (False, True), 32, True),
+]
+
+
+@pytest.mark.parametrize(CASE, WGMMA_CASES, ids=str)
 def test_wgmma(rng, dtype, total, shape, flips, swizzle, a_in_registers):
     check_product(rng, dtype, total, shape, flips, swizzle, "warpgroup", a_in_registers)
 
 
+@pytest.mark.sweep
+@pytest.mark.nvdsl_on("a100", "rtx4090", "b200", "rtx5090")
+@pytest.mark.parametrize(CASE, WGMMA_CASES, ids=str)
+def test_all_that_wgmma_takes_is_portable(rng, dtype, total, shape, flips, swizzle, a_in_registers):
+    check_product(rng, dtype, total, shape, flips, swizzle, "warpgroup", a_in_registers)
+
+
+@pytest.mark.nvdsl_on("rtx4090")
+def test_a_warpgroup_with_no_wgmma(rng):
+    check_product(rng, nv.f8e4m3, nv.f16, (128, 72, 32), (False, True), 32, "warpgroup", False)
+
+
 @pytest.mark.parametrize(
-    ("dtype", "total", "shape", "flips", "swizzle", "a_in_registers"),
+    CASE,
     [
         (nv.f16, nv.f32, (32, 24, 32), (False, False), None, False),
         (nv.bf16, nv.f32, (32, 32, 32), (True, True), 64, False),

@@ -1,5 +1,7 @@
 """`matmul` in the mx and nvfp4 formats, against NumPy on the numbers that they stand for."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -69,18 +71,27 @@ def with_bias(x, bias):
     return max(x + bias, 0)
 
 
+def every_configuration(module):
+    configs = [config for config in module.CONFIGS if config.k_slices in (1, 3)]
+    cases = list(itertools.product(configs, [NVFP4, MXFP4, MXFP8]))
+    return pytest.mark.parametrize(("config", "dtypes"), cases, ids=lambda x: str(tuple(x)))
+
+
 @pytest.mark.sweep
-@pytest.mark.parametrize("dtypes", [NVFP4, MXFP4, MXFP8], ids=["nvfp4", "mxfp4", "mxfp8"])
-@pytest.mark.parametrize(
-    "config",
-    [
-        pytest.param(config, marks=pytest.mark.nvdsl_on(gpu), id=f"{gpu}-{tuple(config)}")
-        for gpu, module in (("b200", sm100_block_scaled), ("rtx5090", sm120_block_scaled))
-        for config in module.CONFIGS
-        if config.k_slices in (1, 3)
-    ],
-)
-def test_every_configuration_with_an_epilogue(rng, monkeypatch, dtypes, config):
+@pytest.mark.nvdsl_on("b200")
+@every_configuration(sm100_block_scaled)
+def test_every_configuration_of_sm100(rng, monkeypatch, dtypes, config):
+    check_with_an_epilogue(rng, monkeypatch, dtypes, config)
+
+
+@pytest.mark.sweep
+@pytest.mark.nvdsl_on("rtx5090")
+@every_configuration(sm120_block_scaled)
+def test_every_configuration_of_sm120(rng, monkeypatch, dtypes, config):
+    check_with_an_epilogue(rng, monkeypatch, dtypes, config)
+
+
+def check_with_an_epilogue(rng, monkeypatch, dtypes, config):
     """On two SMs, so that each block takes several tiles, and the ring wraps."""
     of = dispatch.Problem.of
     monkeypatch.setattr(dispatch.Problem, "of", lambda gemm: of(gemm)._replace(sms=2))

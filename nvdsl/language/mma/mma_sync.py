@@ -79,9 +79,13 @@ class _ScaleRegisters:
         # The lanes of a quad that one instruction reads.
         lanes = 2 if tile > 8 else 1
         self._tiles, self._run = math.gcd(rows // tile, 4 // lanes), math.gcd(blocks, 4)
+        self._skipped = 0
         if isinstance(scales, InterleavedScales):
-            self._run = math.gcd(self._run, values.multiple_of(scales.origin[1]))
-        if self._run % row.scale_vector:
+            # Whole words, where the place in them is known, need no bytes moved.
+            self._skipped = scales.origin[1] % 4 if isinstance(scales.origin[1], int) else 0
+            scales = scales.moved(0, -self._skipped)
+            self._run = math.gcd(4, values.multiple_of(scales.origin[1]))
+        if math.gcd(self._run, self._skipped) % row.scale_vector:
             raise CompileError(
                 f"mma.sync needs this slice to start on a multiple of {row.k} along K",
                 "Slice it so; nv.assume_multiple states what the compiler cannot see.",
@@ -95,8 +99,9 @@ class _ScaleRegisters:
         self._words: dict[int, list[Any]] = {}
 
     def select(self, tile: int, step: int) -> ScaleOperand:
-        byte = step * self._each % self._run
-        if (first := step * self._each - byte) not in self._words:
+        block = self._skipped + step * self._each
+        byte = block % self._run
+        if (first := block - byte) not in self._words:
             self._words[first] = self._load(first)
         return ScaleOperand(self._words[first][tile // self._tiles], byte, tile % self._tiles)
 
