@@ -97,26 +97,36 @@ def _matmul(arch: nv.Architecture, name: str, dtype, is_scaled: bool = False) ->
     return Case(name, tile, ours, lambda: peer(warps, config.stages))
 
 
-def _attention(arch: nv.Architecture) -> Case:
+def _attention(arch: nv.Architecture, name: str) -> Case:
     """The causal one, whose tile on Hopper is one that Triton can have too."""
     q, k, v = (nv.empty((1, 1, 1024, 128), nv.bf16) for _ in range(3))
     tile, warps, stages = own_kernels.attention_tile(arch)
     peer = functools.partial(triton_kernels.attention_cubin, *_chip(arch), False, tile)
     ours = _sass_of(lambda: ops.attention(q, k, v, causal=True))
-    return Case("`attention`", tile, ours, lambda: peer(warps, stages))
+    return Case(name, tile, ours, lambda: peer(warps, stages))
 
 
-def cases() -> Iterator[Case]:
+def _chapter_5(arch: nv.Architecture, name: str) -> Case:
+    peer = functools.partial(triton_kernels.cubin, "gemm")
+    return Case(name, (128, 256, 64), lambda: own_kernels.chapter_5().sass, peer)
+
+
+#: Each kernel, the feature that it needs, and what makes its case.
+KERNELS = {
+    "Chapter 5": ("wgmma", _chapter_5),
+    "`matmul`, bf16": ("bf16", functools.partial(_matmul, dtype=nv.bf16)),
+    "`matmul`, fp8": ("fp8", functools.partial(_matmul, dtype=nv.f8e4m3)),
+    "`matmul`, fp8 in blocks": ("fp8", functools.partial(_matmul, dtype=nv.f8e4m3, is_scaled=True)),
+    "`attention`": ("bf16", _attention),
+}
+
+
+def cases(word: str) -> Iterator[Case]:
     """For the GPU that is being simulated."""
     arch = nv.Architecture.of(nv.device_info().compute_capability)
-    if arch.has("wgmma"):
-        peer = functools.partial(triton_kernels.cubin, "gemm")
-        yield Case("Chapter 5", (128, 256, 64), lambda: own_kernels.chapter_5().sass, peer)
-    yield _matmul(arch, "`matmul`, bf16", nv.bf16)
-    if arch.has("fp8"):
-        yield _matmul(arch, "`matmul`, fp8", nv.f8e4m3)
-        yield _matmul(arch, "`matmul`, fp8 in blocks of 128", nv.f8e4m3, is_scaled=True)
-    yield _attention(arch)
+    for name, (feature, make) in KERNELS.items():
+        if word in name and arch.has(feature):
+            yield make(arch, name)
 
 
 def _report(gpu: str, case: Case, options: argparse.Namespace) -> bool:
@@ -145,7 +155,7 @@ def main() -> int:
     holds = []
     for gpu in options.gpus or SIM_GPUS:
         with launches.simulating(gpu):
-            holds += [_report(gpu, case, options) for case in cases() if options.only in case.name]
+            holds += [_report(gpu, case, options) for case in cases(options.only)]
     return not all(holds)
 
 

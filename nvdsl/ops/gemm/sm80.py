@@ -95,41 +95,36 @@ def multistage_gemm(
     batch, first, count = k_slice_of(offset[0], k_slices, nv.ceil_div(left.k, left.tile_k))
     end = first + count
 
-    def load(stage: Index, k_tile: Index, step: int) -> None:
-        """A K tile's copies are spread over the steps, so that ldmatrix need not queue."""
-        if step == 0:
-            left.load(stage, batch, m, k_tile, end)
-            tile_scales.load([ring[stage] for ring in scale_rings], (batch, m, n), k_tile, "block")
-        if step == steps // 2 - 1:
-            right.load(stage, batch, n, k_tile, end)
-            nv.commit_copies()
+    def load(stage: Index, k_tile: Index) -> None:
+        left.load(stage, batch, m, k_tile, end)
+        right.load(stage, batch, n, k_tile, end)
+        tile_scales.load([ring[stage] for ring in scale_rings], (batch, m, n), k_tile, "block")
+        nv.commit_copies()
 
     def read(stage: Index, step: int) -> tuple[nv.Fragment, nv.Fragment]:
         return nv.load_operands(*warp.operands(left.step(stage, step), right.step(stage, step)))
 
-    def wait_for_next_stage() -> None:
-        nv.wait_copies(config.stages - 2)
-        nv.sync_threads()
-
     follow_previous_kernel()
-    for ahead in nv.unroll(range(config.stages - 1), 1):
-        for step in nv.unroll(range(steps)):
-            load(ahead, first + nv.u32(ahead), step)
-    wait_for_next_stage()
+    for ahead in nv.unroll(range(config.stages), 1):
+        load(ahead, first + nv.u32(ahead))
+    nv.wait_copies(config.stages - 1)
+    nv.sync_threads()
 
-    acc = warp.accumulator()
-    stage, free = nv.u32(0), nv.u32(config.stages - 1)
+    acc, stage = warp.accumulator(), nv.u32(0)
     operands = read(stage, 0)
     for k_tile in nv.unroll(range(first, end), 1):
         part = warp.accumulator() if traits.promotes else acc
         factors = warp.read_scales([ring[stage] for ring in scale_rings])
-        for step in nv.unroll(range(steps)):
-            if step == steps - 1:
-                wait_for_next_stage()
-                stage, free = nv.where(stage == config.stages - 1, 0, stage + 1), stage
-            (x, y), operands = operands, read(stage, (step + 1) % steps)
-            load(free, nv.u32(k_tile) + config.stages - 1, step)
+        for step in nv.unroll(range(1, steps)):
+            (x, y), operands = operands, read(stage, step)
             part += x @ y
+        # Past the barrier the next stage is full, and every warp has read this one.
+        nv.wait_copies(config.stages - 2)
+        nv.sync_threads()
+        stage, free = nv.where(stage == config.stages - 1, 0, stage + 1), stage
+        (x, y), operands = operands, read(stage, 0)
+        load(free, nv.u32(k_tile) + config.stages)
+        part += x @ y
         if traits.promotes:
             acc = warp.promoted(acc, part, factors)
 
