@@ -68,7 +68,7 @@ def test_formats_and_shapes(rng, launched, dtypes, a_shape, b_shape):
 
 
 def with_bias(x, bias):
-    return max(x + bias, 0)
+    return nv.maximum(x + bias, 0)
 
 
 def every_configuration(module):
