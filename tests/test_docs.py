@@ -1,3 +1,4 @@
+import os
 import re
 import runpy
 from pathlib import Path
@@ -24,6 +25,9 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
         r"^import (torch|jax|cupy)", script.read_text("utf-8"), re.MULTILINE
     ):
         pytest.importorskip(framework)
+    # A page may select a simulated GPU.
+    for name in "NVDSL_DEVICE", "NVDSL_SIM_GPU":
+        monkeypatch.setenv(name, os.environ.get(name, ""))
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script))
 

@@ -1,4 +1,5 @@
 import inspect
+import os
 import re
 import runpy
 from pathlib import Path
@@ -7,17 +8,21 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
+from tests.sweeps import sweep
 
 CHAPTERS = sorted(Path(__file__).parents[1].glob("tutorials/ch*.py"))
 
 
-@pytest.mark.parametrize("number", range(6))
-def test_a_chapter_checks_itself(number, capfd):
+@pytest.mark.parametrize("number", range(7))
+def test_a_chapter_checks_itself(number, capfd, monkeypatch):
+    # Chapter 6 selects its own simulator.
+    for name in "NVDSL_DEVICE", "NVDSL_SIM_GPU":
+        monkeypatch.setenv(name, os.environ.get(name, ""))
     runpy.run_path(str(CHAPTERS[number]), run_name="__main__")
     output = capfd.readouterr().out
     assert f"ch{number}: matches NumPy" in output
     # What the chapter's last comment says.
-    limits = {3: ["idle SMs"], 4: ["L2"], 5: ["tensor cores"]}
+    limits = {3: ["idle SMs"], 4: ["L2"], 5: ["tensor cores"], 6: ["tensor cores"]}
     assert re.findall("limited by (.*)", output) == limits.get(number, [])
 
 
@@ -58,3 +63,29 @@ def test_chapter_5s_kernel_is_short(chapter_5):
 @pytest.fixture(scope="module")
 def chapter_5():
     return runpy.run_path(str(CHAPTERS[5]))
+
+
+@pytest.mark.nvdsl_on("b200")
+@pytest.mark.parametrize("shape", [(1, 1, 1), sweep((257, 513, 65)), sweep((64, 8, 0))])
+def test_chapter_6_takes_any_size(rng, shape, chapter_6):
+    m, n, k = shape
+    a, b = (rng.integers(-3, 4, sides).astype(nv.bf16) for sides in ((m, k), (k, n)))
+    np.testing.assert_array_equal(
+        chapter_6["matmul"](a, b), a.astype(np.float32) @ b.astype(np.float32)
+    )
+
+
+def test_chapter_6s_kernel_is_short_and_uses_the_hardware_as_written(chapter_6):
+    assert len(inspect.getsourcelines(chapter_6["gemm"])[0]) < 50
+    a, c = np.zeros((256, 256), np.float16), np.zeros((256, 256), np.float32)
+    arguments = chapter_6["arguments"](a, a, c)
+    compiled = chapter_6["gemm"].compile(*arguments, block=256, cluster=2, arch="sm_100a")
+    for step in "UTMALDG.2D.2CTA", "UTCHMMA.2CTA", "UTCBAR.2CTA", "LDTM", "UGETNEXTWORKID":
+        assert step in compiled.sass
+    assert compiled.resources.spill_store_bytes == compiled.resources.stack_bytes == 0
+    assert "Performance Loss" not in compiled.log
+
+
+@pytest.fixture(scope="module")
+def chapter_6():
+    return runpy.run_path(str(CHAPTERS[6]))

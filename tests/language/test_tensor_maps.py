@@ -7,6 +7,7 @@ import pytest
 
 import nvdsl as nv
 from tests.language.support import refused, run, small_integers
+from tests.sweeps import sweep
 
 BOX = (8, 32)
 
@@ -224,3 +225,45 @@ def test_a_kernel_maps_an_empty_argument():
     x, out = np.zeros((0, 8), np.float32), np.ones(BOX, np.float32)
     nv.kernel(first_tile)[1, 32](x, out, np.zeros(128, np.uint8))
     assert not out.any()
+
+
+@nv.kernel
+def move_rows(x: nv.TensorMap, out: nv.TensorMap, sources, targets):
+    tile, full = nv.shared((16, x.box[1]), x.dtype, swizzle=x.swizzle), nv.mbarrier()
+    if nv.lane_idx == 0:
+        full.arrive(expect_bytes=tile.nbytes)
+    if nv.lane_idx < 4:
+        first = 4 * nv.lane_idx
+        x.gather(tile[first : first + 4], sources[first : first + 4], 8, full)
+    full.wait(0)
+    if nv.elect_one():
+        out.scatter(tile, targets[:16].load(), 0)
+        nv.wait_stores()
+
+
+@pytest.mark.nvdsl_on("b200")
+@pytest.mark.parametrize(("columns", "swizzle"), [(64, 128), sweep(16, 32), sweep(24, None)])
+def test_rows_are_gathered_and_scattered(rng, columns, swizzle):
+    x, out = rng.random((20, 80), np.float32), np.ones((30, columns), np.float32)
+    sources, targets = rng.integers(0, 20, 16, np.int32), rng.permutation(30)[:16].astype(np.int32)
+    sources[5] = 20
+    maps = (nv.TensorMap(array, (1, columns), swizzle) for array in (x, out))
+    expected = out.copy()
+    expected[targets] = np.pad(x, [(0, 1), (0, 0)])[sources, 8 : 8 + columns]
+    move_rows[1, 32](*maps, sources, targets)
+    np.testing.assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("box", "arch", "message"),
+    [
+        ((1, 32), "sm_90a", "gather needs sm_100 or later, and the target is sm_90a"),
+        ((1, 32), "sm_120a", "scatter needs sm_100a.* the target is sm_120a"),
+        ((4, 32), "sm_100a", "a box of one row"),
+        ((1, 4), "sm_100a", "32 bytes or more"),
+    ],
+)
+def test_rows_that_cannot_be_gathered(box, arch, message):
+    x, rows = nv.TensorMap(np.zeros((8, 32), np.float32), box, None), np.zeros(16, np.int32)
+    with refused(message):
+        move_rows.compile(x, x, rows, rows, block=32, arch=arch)

@@ -7,7 +7,7 @@ from typing import Any
 
 import nvdsl as nv
 from nvdsl.ops.common import arrays
-from nvdsl.ops.gemm import sm80, sm90, sm100_block_scaled, sm120, sm120_block_scaled, split_k
+from nvdsl.ops.gemm import sm80, sm90, sm100, sm100_block_scaled, sm120, sm120_block_scaled, split_k
 from nvdsl.ops.gemm.backend import Backend, Config
 from nvdsl.ops.gemm.problem import Gemm, Problem
 
@@ -15,6 +15,7 @@ from nvdsl.ops.gemm.problem import Gemm, Problem
 BACKENDS: tuple[Backend[Any], ...] = (
     sm100_block_scaled.BACKEND,
     sm120_block_scaled.BACKEND,
+    sm100.BACKEND,
     sm90.BACKEND,
     sm120.BACKEND,
     sm80.BACKEND,

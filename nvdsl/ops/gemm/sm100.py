@@ -1,0 +1,135 @@
+"""Blackwell's GEMM kernels, whose sums are in tensor memory.
+
+`persistent_gemm` is for results with tiles enough for every SM, and `split_k_gemm` for the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import nvdsl as nv
+from nvdsl.ops.common.dependent_launch import follow_previous_kernel
+from nvdsl.ops.common.tile_writer import WARPGROUP, TileWriter, output_map
+from nvdsl.ops.common.types import Index
+from nvdsl.ops.gemm import sm100_configs, split_k
+from nvdsl.ops.gemm.backend import Backend, Launch
+from nvdsl.ops.gemm.block_scales import BlockScales
+from nvdsl.ops.gemm.epilogue import Epilogue
+from nvdsl.ops.gemm.operands import operand_map, prefetch
+from nvdsl.ops.gemm.problem import Gemm, Problem, Traits
+from nvdsl.ops.gemm.sm100_main_loop import PART, TILE_M, MainLoop, Tcgen05Config
+from nvdsl.ops.gemm.tile_scheduler import PersistentTileScheduler, split_k_tile
+
+#: A row of an epilogue subtile is one of the 128-byte swizzle.
+_SUBTILE_BYTES = 128
+
+
+@nv.kernel
+def persistent_gemm(
+    a: nv.TensorMap,
+    b: nv.TensorMap,
+    scales: BlockScales | None,
+    out: nv.TensorMap,
+    epilogue: Epilogue | None,
+    config: nv.Const[Tcgen05Config],
+    traits: nv.Const[Traits],
+) -> None:
+    """Each block, or pair, takes tile after tile. One's epilogue overlaps the next's products."""
+    prefetch(a, b, out)
+    loop, writer = MainLoop(a, b, scales, config, traits), TileWriter(out, config.consumers)
+    tiles = PersistentTileScheduler(out.shape, TILE_M, config.tile_n)
+    follow_previous_kernel()
+
+    def for_each_tile(role: Callable[..., None]) -> None:
+        index = tiles.first
+        while index < tiles.count:
+            role(tiles.offset(index), 0, loop.k_tiles)
+            index += tiles.stride
+
+    def consume(offset: tuple[Index, Index, Index], first: Index, k_tiles: Index) -> None:
+        batch, m, n = offset
+
+        def write(parts: list[nv.Fragment], column: Index) -> None:
+            if epilogue:
+                parts = [
+                    epilogue.of_fragment(part, batch, m, n + column + index * PART)
+                    for index, part in enumerate(parts)
+                ]
+            subtile = nv.concatenate([out.dtype(part) for part in parts], axis=1)
+            writer.write(subtile, (batch, m, n + column))
+
+        loop.consume(k_tiles, writer.columns, write)
+
+    if nv.warpgroup_idx == 0:
+        nv.set_registers(56)
+        loop.run_producers(for_each_tile)
+    else:
+        nv.set_registers(224)
+        for_each_tile(consume)
+        writer.finish()
+
+
+@nv.kernel
+def split_k_gemm(
+    a: nv.TensorMap,
+    b: nv.TensorMap,
+    scales: BlockScales | None,
+    out: nv.Tensor,
+    epilogue: Epilogue | None,
+    config: nv.Const[Tcgen05Config],
+    traits: nv.Const[Traits],
+    swap_ab: nv.Const[bool],
+) -> None:
+    """A cluster takes one tile, and each of its blocks a slice of K.
+
+    Only a tile's N can be small. So for a small M the host swaps A and B, and the kernel computes
+    the result's transpose.
+    """
+    prefetch(a, b)
+    loop = MainLoop(a, b, scales, config, traits)
+    shape = (config.tile_n, TILE_M) if swap_ab else (TILE_M, config.tile_n)
+    partial = split_k.partial_tile(*shape)
+
+    (batch, m, n), k_slice = split_k_tile(loop.a.mn, loop.b.mn, TILE_M, config.tile_n)
+    k_tiles = nv.ceil_div(loop.k_tiles, config.cluster)
+    follow_previous_kernel()
+
+    def write(parts: list[nv.Fragment], column: Index) -> None:
+        parts[0].store(partial.T if swap_ab else partial, (0, column))
+
+    if nv.warpgroup_idx == 0:
+        first = nv.i32(k_slice) * k_tiles
+        loop.run_producers(lambda role: role((nv.i32(batch), m, n), first, k_tiles))
+    else:
+        loop.consume(k_tiles, min(PART, config.tile_n), write)
+    offset = (batch, n, m) if swap_ab else (batch, m, n)
+    split_k.reduce_and_store(partial, out, epilogue, offset, k_slice)
+
+
+def _launch(gemm: Gemm, problem: Problem, config: Tcgen05Config) -> Launch:
+    a, b, scales, traits = gemm.a, gemm.b, gemm.scales, gemm.traits
+    if swap_ab := sm100_configs.swaps_ab(problem, config):
+        a, b, scales = b, a, scales and scales.swapped()
+        traits = Traits(traits.b_k_major, traits.a_k_major, traits.promotes)
+    operands = (
+        operand_map(a, TILE_M, traits.a_k_major),
+        operand_map(b, config.loaded_n, traits.b_k_major),
+        scales,
+    )
+    # These tensor cores sum fp8 with all of f32's bits, so one kernel serves both ways.
+    common = gemm.epilogue, config, traits._replace(promotes=False)
+    shape = sm100_configs.grid(problem, config), (1 + config.consumers) * WARPGROUP, config.cluster
+    if not config.persistent:
+        return Launch(split_k_gemm, (*operands, gemm.out, *common, swap_ab), *shape)
+    out = output_map(gemm.out, _SUBTILE_BYTES // gemm.out.dtype.itemsize, TILE_M)
+    return Launch(persistent_gemm, (*operands, out, *common), *shape)
+
+
+BACKEND = Backend(
+    features=("tcgen05",),
+    configs=sm100_configs.CONFIGS,
+    fits=sm100_configs.fits,
+    cost=sm100_configs.cost,
+    launch=_launch,
+    stores_by_tma=lambda config: config.persistent,
+)
