@@ -110,6 +110,16 @@ def test_numpy_arrays_pack_and_unpack():
         nv.unpack_fp4(np.zeros(4, np.uint8))
 
 
+def test_they_are_arguments_too():
+    @nv.kernel
+    def dequantise(pair, scale, out):
+        out[:2] = nv.unpack_fp4(pair) * scale
+
+    pair, out = np.array([0xF1], np.uint8).view(nv.f4e2m1x2)[0], np.zeros(2, np.float32)
+    dequantise[1, 1](pair, nv.f8e8m0(4), out)
+    assert out.tolist() == [2, -24]
+
+
 def test_pytorchs_types():
     torch = pytest.importorskip("torch")
 

@@ -182,6 +182,10 @@ def host_scalar(value: Any, dtype: DType, name: str) -> Any:
             f"{name} is {with_article(type(value).__name__)}, not a number",
             f"Pass {with_article(str(dtype))}.",
         )
+    if isinstance(value, np.void):
+        if value.dtype == dtype._numpy:
+            return value
+        raise ArgumentError(f"{name} is no single number, and {dtype} is", "Use nv.unpack_fp4.")
     is_finite = isinstance(value, int) or np.isfinite(value)
     too_large = isinstance(value, int) and abs(value) > sys.float_info.max
     if too_large or (dtype.is_integer and not (is_finite and fits(int(value), dtype))):
@@ -198,8 +202,6 @@ def byte_float(number: Any, dtype: DType) -> Any:
 
     For f8e8m0, which has no zero, that is its least value. A NaN would spoil a padded product.
     """
-    if getattr(number, "dtype", None) == dtype._numpy:
-        return number
     if dtype in (f8e8m0, f4e2m1x2) and isinstance(number, int) and number == 0:
         return np.zeros((), dtype._numpy)[()]
     if dtype is f4e2m1x2:

@@ -15,6 +15,7 @@ from nvdsl.language.core.values import Value, Vector, VectorLayout
 from nvdsl.language.fragments.fragment import Fragment
 from nvdsl.language.fragments.layouts import checked
 from nvdsl.layout.digits import Digit, along
+from nvdsl.runtime.element_types import type_name
 
 Numbers = TypeVar("Numbers", Vector, Fragment, NDArray[Any])
 
@@ -25,12 +26,12 @@ def pack_fp4(numbers: Numbers) -> Numbers:
     It takes a vector or a fragment, and on the host a NumPy array.
     """
     if not isinstance(numbers, Vector | Fragment | np.ndarray) or not numbers.shape:
-        raise _error(numbers, "nv.pack_fp4 takes", "Pass a vector, a fragment or a NumPy array.")
+        raise _error(numbers, "nv.pack_fp4", "Pass a vector, a fragment or a NumPy array.")
     if numbers.shape[-1] % 2:
-        raise _error(numbers, "nv.pack_fp4 pairs up", "Give its last axis an even length.")
+        raise _error(numbers, "nv.pack_fp4", "Give its last axis an even length.")
     if isinstance(numbers, np.ndarray):
         if numbers.dtype == f4e2m1x2.dtype:
-            raise _error(numbers, "nv.pack_fp4 takes", "It is packed already.")
+            raise _error(numbers, "nv.pack_fp4", "It is packed already.")
         nibbles = numbers.astype(np.float32).astype(f4e2m1).view(np.uint8)
         return np.ascontiguousarray(nibbles[..., ::2] | nibbles[..., 1::2] << 4).view(f4e2m1x2)
     bits = bitcast(convert(numbers, f4e2m1), u8)
@@ -47,7 +48,7 @@ def unpack_fp4(packed: Numbers, dtype: DTypeLike = f4e2m1) -> Numbers:
     given: Any = packed
     if not isinstance(given, Value | np.ndarray) or given.dtype != f4e2m1x2.dtype:
         remedy = "Pass values or a NumPy array of f4e2m1x2. nv.bitcast or .view makes bytes so."
-        raise _error(given, "nv.unpack_fp4 takes", remedy)
+        raise _error(given, "nv.unpack_fp4", remedy)
     target = types.as_dtype(dtype)
     if isinstance(packed, np.ndarray):
         bits = np.atleast_1d(packed).view(np.uint8)
@@ -72,8 +73,10 @@ def _doubled(fragment: Fragment) -> Any:
     return checked(layout.with_digits(shape, [pair, *register], lane, warp))
 
 
-def _error(given: Any, verb: str, remedy: str) -> Exception:
+def _error(given: Any, name: str, remedy: str) -> Exception:
     if isinstance(given, np.ndarray):
-        return ArgumentError(f"{verb} an array of {given.shape} {given.dtype} here", remedy)
+        return ArgumentError(
+            f"{name} got an array of {given.shape} {type_name(given.dtype)}", remedy
+        )
     kind = CompileError if isinstance(given, Value) else ArgumentError
-    return kind(f"{verb} {values.describe(given)} here", remedy)
+    return kind(f"{name} got {values.describe(given)}", remedy)
