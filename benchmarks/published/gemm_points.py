@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import nvdsl as nv
 from benchmarks.published.points import Family, Peak, Point, Source, Timing, Work
@@ -19,7 +20,8 @@ _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
 class Launch(NamedTuple):
-    kernel: nv.Kernel
+    #: Or one that is loaded from PTX.
+    kernel: Any
     arguments: tuple[Any, ...]
     grid: int | tuple[int, int]
     block: int | tuple[int, int]
@@ -50,7 +52,7 @@ class Design(Protocol):
         """Whether B and C are, so that the arrays hold their transposes."""
 
     @property
-    def blocks_per_sm(self) -> int:
+    def blocks_per_sm(self) -> int | None:
         """The original's occupancy. A rewrite with another does not stand for it."""
 
     @property
@@ -68,13 +70,13 @@ def fast_cu(number: int) -> Source:
     return Source("pranjalssh/fast.cu", f"examples/matmul/matmul_{number}.cuh", _FAST_CU_COMMIT)
 
 
-def _prepare(design: Design, shape: Shape) -> Work:
+def _prepare(design: Design, shape: Shape, result: DTypeLike) -> Work:
     m, n, k = shape
     shapes = ((m, k), (n, k), (n, m)) if design.column_major else ((m, k), (k, n), (m, n))
-    return design.launch(*(nv.empty(each, design.dtype) for each in shapes)).run
+    return design.launch(*map(nv.empty, shapes, (design.dtype, design.dtype, result))).run
 
 
-def _check(design: Design) -> None:
+def _check(design: Design, result: DTypeLike) -> None:
     m, n, k = design.small_shape
     rng = np.random.default_rng(0)
     # Small integers sum exactly in any order, so only the result's rounding is left.
@@ -83,10 +85,13 @@ def _check(design: Design) -> None:
     expected = alpha * a @ b + beta * c
     if design.column_major:
         b, c, expected = b.T, c.T, expected.T
-    arrays = [nv.to_device(np.ascontiguousarray(x, design.dtype)) for x in (a, b, c)]
+    arrays = [nv.to_device(np.ascontiguousarray(x, design.dtype)) for x in (a, b)]
+    arrays.append(nv.to_device(np.ascontiguousarray(c, result)))
     launch = design.launch(*arrays)
     launch.run()
-    assert (blocks := launch.blocks_per_sm()) == design.blocks_per_sm, f"{blocks} blocks fit an SM"
+    if design.blocks_per_sm:
+        blocks = launch.blocks_per_sm()
+        assert blocks == design.blocks_per_sm, f"{blocks} blocks fit an SM"
     np.testing.assert_allclose(arrays[-1].numpy().astype(np.float32), expected, rtol=2**-8)
 
 
@@ -98,9 +103,12 @@ def gemm_point(
     family: Family,
     source: Source,
     gpu: str = "h100",
+    result: DTypeLike | None = None,
 ) -> Point:
+    """`result` is C's type, if it is not the operands'."""
     m, n, k = shape
     dtype, flops = np.dtype(design.dtype), 2 * m * n * k
+    result = np.dtype(result or dtype)
     problem = f"{_TYPE_NAMES[dtype.name]} {m}x{n}x{k}"
     return Point(
         kernel=kernel,
@@ -113,7 +121,8 @@ def gemm_point(
         timing=Timing.BACK_TO_BACK,
         flops=flops,
         peak=Peak.FP32 if family is Family.SIMT_GEMM else Peak.TENSOR_16_BIT,
-        compulsory_bytes=dtype.itemsize * (m * k + k * n + m * n * (2 if design.scales else 1)),
-        prepare=partial(_prepare, design, shape),
-        check=partial(_check, design),
+        compulsory_bytes=dtype.itemsize * (m + n) * k
+        + result.itemsize * m * n * (2 if design.scales else 1),
+        prepare=partial(_prepare, design, shape, result),
+        check=partial(_check, design, result),
     )

@@ -132,6 +132,12 @@ def _liger(module: str, call: Callable[..., Any]) -> Callable[..., Work]:
     return bind
 
 
+_liger_layer_norm = _liger("layer_norm", lambda ops, *x: ops.layer_norm_forward(*x, _EPSILON)[0])
+_liger_rms_norm = _liger(
+    "rms_norm", lambda ops, *x: ops.rms_norm_forward(*x, _EPSILON, 0.0, "llama", None)[0]
+)
+
+
 def _liger_cross_entropy(logits: nv.DeviceArray) -> Work:
     def call(ops: Any, x: Any, targets: Any) -> Any:
         options = (None, -100, 0.0, "megatron", "partition")
@@ -150,6 +156,7 @@ def _points(
     bind: Callable[..., Work],
     times_ms: dict[tuple[int, int], float],
     caveat: str = "",
+    gpu: str = "h100",
 ) -> list[Point]:
     """`bind` takes the inputs, and gives work that returns the result."""
     element = np.dtype(dtype)
@@ -170,6 +177,7 @@ def _points(
             kernel=f"{author} {operation.name}",
             problem=f"{element.name} {operation.name} {size[0]}x{size[1]}",
             family=Family.MEMORY_BOUND,
+            gpu=gpu,
             source=source,
             rewrite=bind is _sum,
             published_ms=ms,
@@ -214,7 +222,7 @@ POINTS = [
         Timing.EVENTS,
         _LAYER_NORM,
         np.float32,
-        _liger("layer_norm", lambda ops, *inputs: ops.layer_norm_forward(*inputs, _EPSILON)[0]),
+        _liger_layer_norm,
         {(4096, 1024): 0.018848, (4096, 16384): 0.184768},
     ),
     *_liger_points(
@@ -228,10 +236,7 @@ POINTS = [
         Timing.EVENTS,
         _RMS_NORM,
         bfloat16,
-        _liger(
-            "rms_norm",
-            lambda ops, *inputs: ops.rms_norm_forward(*inputs, _EPSILON, 0.0, "llama", None)[0],
-        ),
+        _liger_rms_norm,
         {(4096, 1024): 0.01216, (4096, 16384): 0.095008},
     ),
     *_liger_points(
@@ -248,5 +253,30 @@ POINTS = [
         bfloat16,
         _liger("swiglu", lambda ops, x: ops.swiglu_fused_gate_up_forward(x)[1]),
         {(8192, 1024): 0.023328, (8192, 32768): 0.527504},
+    ),
+]
+
+_OLDER_LIGER = "Version 0.2.1 was timed. Its kernel made the same accesses, with the same blocks."
+A100_POINTS = [
+    *(
+        point
+        # The times are those of its 928, 916 and 1,330 GB/s.
+        for operation, builder, ms in (
+            (_RMS_NORM, "rms_norm.build_rms_norm", 0.1447),
+            (_LAYER_NORM, "layer_norm.build_layer_norm", 0.1466),
+            (_SWIGLU, "swiglu.build_fused_silu_mul", 0.1514),
+        )
+        for point in _points(
+            *("pyptx", pyptx_launches.AMPERE_SOURCE, Timing.BACK_TO_BACK, operation, np.float32),
+            *(_pyptx(builder), {(2048, 8192): ms}, pyptx_launches.AMPERE_CAVEAT, "a100"),
+        )
+    ),
+    *_liger_points(
+        *(Timing.EVENTS, _LAYER_NORM, np.float32, _liger_layer_norm),
+        *({(4096, 1024): 0.030272, (4096, 16384): 0.322304}, _OLDER_LIGER, "a100"),
+    ),
+    *_liger_points(
+        *(Timing.EVENTS, _RMS_NORM, bfloat16, _liger_rms_norm),
+        *({(2048, 1024): 0.0136, (2048, 32768): 0.18224}, _OLDER_LIGER, "a100"),
     ),
 ]

@@ -25,6 +25,8 @@ class Timing(StrEnum):
     PROFILER = "profiler"
     #: The mean of many calls in a stream or a graph. Each finds L2 as the last one left it.
     BACK_TO_BACK = "back to back"
+    #: The same, but each call has arrays of its own, and so a cold L2.
+    NEW_ARRAYS = "new arrays"
 
 
 class Peak(Enum):
@@ -47,7 +49,7 @@ class DataSheet(NamedTuple):
 
 DATA_SHEETS = {
     # gpu-benches' copy.
-    "a100": DataSheet(108, {Peak.TENSOR_16_BIT: 2048, Peak.FP32: 128}, 1.555e9, 1.38e9),
+    "a100": DataSheet(108, {Peak.TENSOR_16_BIT: 2048, Peak.FP32: 128}, 2.039e9, 1.74e9),
     # A straight line through Liger's times.
     "h100": DataSheet(132, {Peak.TENSOR_16_BIT: 4096, Peak.FP32: 256}, 3.35e9, 3.03e9),
     # The others' 89% of the data sheet.
@@ -81,6 +83,8 @@ class Point:
     timing: Timing
     #: Only where the source states it.
     clock_mhz: float | None = None
+    #: Of the modelled GPU's DRAM bandwidth, if it was timed on a version with other memory.
+    dram_share: float = 1
     #: For the roofline: what the problem needs, whatever the kernel does.
     flops: float
     peak: Peak

@@ -12,13 +12,19 @@ from benchmarks.published.points import Source, Work
 SOURCE = Source(
     "patrick-toulme/pyptx", "docs/performance.md", "bc3b0cadb966fccaaf1576f59cd1e6a2bde3cc04"
 )
+AMPERE_SOURCE = SOURCE._replace(file="README.md")
+AMPERE_CAVEAT = (
+    "Its benchmark names an A100 SXM4, and its guide the slower PCIe card. Four of its six times "
+    "lie from 145 to 159 µs, whatever the work, so they may be those of its Python."
+)
 
 
 def example(
     builder: str, sizes: Sequence[int], *inputs: nv.DeviceArray, repair: Callable[[str], str] = str
 ) -> Work:
-    """Work that launches a Hopper example, such as "swiglu.build_x", and returns its f32 result."""
-    module, name = f"pyptx.examples.hopper.{builder}".rsplit(".", 1)
+    """Work that launches an example, such as "swiglu.build_x", and returns its f32 result."""
+    folder = "ampere" if nv.device_info().compute_capability == (8, 0) else "hopper"
+    module, name = f"pyptx.examples.{folder}.{builder}".rsplit(".", 1)
     kernel: Any = getattr(importlib.import_module(module), name)(*sizes)
     (entry,) = nv.load_ptx(repair(kernel.ptx())).values()
     out = nv.empty(kernel.out_specs[0].shape, np.float32)

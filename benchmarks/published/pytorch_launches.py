@@ -22,10 +22,18 @@ from benchmarks.published import aten_kernels
 from benchmarks.published.points import Work
 
 aten = torch.ops.aten
-_H100 = SimpleNamespace(
-    get_current_device=lambda: 0,
+
+
+def _capability() -> int:
+    major, minor = nv.device_info().compute_capability
+    return 10 * major + minor
+
+
+# Triton keeps each device's kernels apart, so each simulated GPU has a number of its own.
+_SIMULATOR = SimpleNamespace(
+    get_current_device=_capability,
     get_current_stream=lambda device: 0,
-    get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    get_current_target=lambda: GPUTarget("cuda", _capability(), 32),
 )
 #: Both nvdsl's ptxas and Triton's own, which may be CUDA 12.8's, must read it.
 _PTX_VERSION = 87
@@ -87,7 +95,7 @@ def record(function: Callable[..., torch.Tensor], *inputs: nv.DeviceArray) -> Wo
     """Work that makes all the launches of `function(*inputs)`, and returns its result."""
     recorder = _Recorder()
     tensors = [recorder.tensor_of(each) for each in inputs]
-    triton.runtime.driver.set_active(_H100)
+    triton.runtime.driver.set_active(_SIMULATOR)
     with (
         # The default of every Triton that made the published times.
         mock.patch.dict(os.environ, TRITON_DEFAULT_FP_FUSION="1"),

@@ -5,10 +5,12 @@ import math
 import os
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-import nvdsl as nv
 from benchmarks.published.points import DATA_SHEETS, Family, Point, Timing
+from nvdsl.estimator.gpus import GPUS, Gpu
+from nvdsl.tuning.estimates import estimate_call
 
 #: Of a straight line through Liger's published times on an H100.
 BASELINE_MS = 6.2e-3
@@ -39,13 +41,18 @@ def cpu_seconds() -> float:
     return times.user + times.system + times.children_user + times.children_system
 
 
+def _model(point: Point) -> Gpu:
+    gpu, share = GPUS[point.gpu], point.dram_share
+    reads, copies = share * gpu.dram_read_tb_per_s, share * gpu.dram_copy_tb_per_s
+    return replace(gpu, dram_read_tb_per_s=reads, dram_copy_tb_per_s=copies)
+
+
 def predict(point: Point) -> Prediction:
+    """On the simulator of the point's GPU."""
     work = point.prepare()
     calls = 2 if point.timing is Timing.BACK_TO_BACK else 1
     start = cpu_seconds()
-    estimate = nv.estimate(
-        lambda: [work() for _ in range(calls)], gpu=point.gpu, clock_mhz=point.clock_mhz
-    )
+    estimate = estimate_call(lambda: [work() for _ in range(calls)], point.clock_mhz, _model(point))
     # The first of two calls is there for what it leaves in L2.
     launches = estimate.launches[-len(estimate.launches) // calls :]
     ms = estimate.ms if point.timing is Timing.EVENTS else sum(each.ms for each in launches)
@@ -61,11 +68,12 @@ def roofline_ms(row: Row) -> float:
     """At the estimate's own clock, so that the clock is no advantage of the estimate."""
     point, sheet = row.point, DATA_SHEETS[row.point.gpu]
     flops_per_ms = sheet.flops[point.peak] * sheet.sms * row.prediction.clock_mhz * 1e3
-    return max(point.flops / flops_per_ms, point.compulsory_bytes / sheet.dram_bytes_per_ms)
+    bytes_per_ms = sheet.dram_bytes_per_ms * point.dram_share
+    return max(point.flops / flops_per_ms, point.compulsory_bytes / bytes_per_ms)
 
 
 def baseline_ms(row: Row) -> float:
-    rate = DATA_SHEETS[row.point.gpu].streaming_bytes_per_ms
+    rate = DATA_SHEETS[row.point.gpu].streaming_bytes_per_ms * row.point.dram_share
     return BASELINE_MS + row.point.compulsory_bytes / rate
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from nvdsl.arch import architecture, occupancy
 from nvdsl.errors import ArgumentError, EstimateError
 from nvdsl.estimator import diagnosis
-from nvdsl.estimator.gpus import GPUS, name_of
+from nvdsl.estimator.gpus import Gpu
 from nvdsl.estimator.launches import KernelLaunch
 from nvdsl.estimator.replay.machine import Deadlock, Machine, Workload
 from nvdsl.estimator.results import TENSOR_CORES, LaunchEstimate, describe_line
@@ -36,8 +36,8 @@ def checked_clock(clock_mhz: object) -> float | None:
 class Estimator:
     """It remembers what earlier launches left in L2."""
 
-    def __init__(self, gpu: str = "h100", clock_mhz: float | None = None) -> None:
-        self.gpu, self._clock_mhz = GPUS[name_of(gpu)], checked_clock(clock_mhz)
+    def __init__(self, gpu: Gpu, clock_mhz: float | None = None) -> None:
+        self.gpu, self._clock_mhz = gpu, clock_mhz
         self._cached: list[range] = []
         #: By all that they depend on, for the launches whose paths need no data.
         self._known: dict[object, tuple[LaunchEstimate, list[range]]] = {}

@@ -32,8 +32,7 @@ class _Launches:
 
 class ScriptLaunches:
     def __init__(self, gpu: str, clock_mhz: float | None) -> None:
-        self._settings = gpu, checked_clock(clock_mhz)
-        self._target = GPUS[gpu].target
+        self._gpu, self._clock_mhz = GPUS[gpu], checked_clock(clock_mhz)
         self._groups: dict[Specialisation, _Launches] = defaultdict(_Launches)
 
     def add(self, launch: KernelLaunch) -> None:
@@ -50,7 +49,7 @@ class ScriptLaunches:
     def _estimate(self, launch: KernelLaunch) -> LaunchEstimate | Error:
         """Alone, since the launches between are left out. No failure may stop the script."""
         try:
-            return Estimator(*self._settings).launch(launch)
+            return Estimator(self._gpu, self._clock_mhz).launch(launch)
         except Error as error:
             return error
         except Exception as error:
@@ -68,7 +67,7 @@ class ScriptLaunches:
                 title += f", specialisation {alike.index(key) + 1} of {len(alike)}"
             number, longest = max(group.estimates.items(), key=lambda e: getattr(e[1], "cycles", 0))
             which = f"launch {number:,} of {group.count:,}" if group.count > 1 else ""
-            counts = KernelReport(counted[key], self._target) if key in counted else None
+            counts = KernelReport(counted[key], self._gpu.target) if key in counted else None
             is_small = isinstance(longest, LaunchEstimate) and longest.limit in (
                 "launch",
                 "idle SMs",

@@ -134,8 +134,10 @@ class Estimate:
         return framed(self._title, sections_of(self))
 
 
-def estimate_call(function: Work, clock_mhz: float | None = None) -> Estimate:
-    """For the GPU that the launches are compiled for."""
+def estimate_call(
+    function: Work, clock_mhz: float | None = None, model: Gpu | None = None
+) -> Estimate:
+    """For the GPU that the launches are compiled for. `model` replaces its parameters."""
     from nvdsl.estimator.gpus import GPUS, model_of
     from nvdsl.estimator.model import Estimator
     from nvdsl.tuning.interception import Interception
@@ -150,7 +152,7 @@ def estimate_call(function: Work, clock_mhz: float | None = None) -> Estimate:
             if not (name := model_of(info)):
                 raise ArgumentError(f"there is no model of the {info.name}", remedy)
             if name not in estimators:
-                estimators[name] = Estimator(name, clock_mhz)
+                estimators[name] = Estimator(model or GPUS[name], clock_mhz)
         if len(estimators) > 1:
             raise ArgumentError("the function launches on GPUs of different kinds", remedy)
         (estimator,) = estimators.values()
@@ -161,6 +163,7 @@ def estimate_call(function: Work, clock_mhz: float | None = None) -> Estimate:
         interception.run(function)
     finally:
         _is_estimating.reset(token)
+        interception.release()
     if not launches:
         raise ArgumentError(
             "the function launched no kernel, so there is nothing to estimate",

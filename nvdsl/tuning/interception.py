@@ -73,6 +73,12 @@ class Interception(Observer):
         if self._failure:
             raise self._failure
 
+    def release(self) -> None:
+        """Lets the arrays go now. The traces' cycles would keep them until a collection."""
+        self._held.clear()
+        self._new.clear()
+        self._views = self._written = ()
+
     def _mark_uncomputed(self) -> None:
         for allocation, view in self._new.items():
             for piece in self.memory.pieces(_real(view)):

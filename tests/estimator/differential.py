@@ -297,7 +297,7 @@ def compare(function, whole=True):
             with without_skipping():
                 plain = paths_of(launch)
             assert paths_of(launch) == plain, f"skipping changes the paths of {launch.name}"
-            assert Estimator(config.sim_gpu()).launch(launch).cycles > 0
+            assert Estimator(GPUS[config.sim_gpu()]).launch(launch).cycles > 0
 
     with simulated_launches(watch), _recording(comparisons):
         function()

@@ -1,6 +1,10 @@
 """Which GPU an estimate is for, wherever the arrays are."""
 
+import gc
 import json
+import weakref
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -78,10 +82,12 @@ def test_a_real_gpu_lends_its_arrays(driver):
     assert x.numpy().tolist() == [1] + [0] * 255
 
 
-@pytest.mark.parametrize(("gpu", "is_checked"), [("h100", True), ("rtx4090", False)])
-def test_an_estimate_says_what_it_has_been_held_to(gpu, is_checked, tmp_path):
+@pytest.mark.parametrize("is_checked", [True, False])
+def test_an_estimate_says_what_it_has_been_held_to(is_checked, tmp_path, monkeypatch):
+    if not is_checked:
+        monkeypatch.setitem(GPUS, "h100", replace(GPUS["h100"], evidence=None))
     x = nv.zeros(256, np.int32)
-    estimate = nv.estimate(lambda: mark[1, 1](x), gpu=gpu)
+    estimate = nv.estimate(lambda: mark[1, 1](x), gpu="h100")
     estimate.save(tmp_path / "page.html")
     assert bool(estimate.evidence) is is_checked is ("unchecked" not in repr(estimate))
     for text in str(estimate), str(estimate.launches[0]), (tmp_path / "page.html").read_text():
@@ -95,6 +101,18 @@ def test_estimated_choices_are_kept_for_each_gpu(monkeypatch, tmp_path):
         nv.estimate(lambda: tuned[1, 1](x), gpu=gpu)
     stored = [json.loads(path.read_text())["gpu"] for path in tmp_path.glob("tuning/estimated/*")]
     assert sorted(each.split(", ")[1] for each in stored) == ["108 SMs", "128 SMs"]
+
+
+def test_an_estimate_keeps_no_array():
+    x = nv.empty(256, np.int32)
+    memory = weakref.ref(x._view.owner)
+    gc.disable()
+    try:
+        nv.estimate(partial(mark[1, 1], x))
+        del x
+        assert memory() is None
+    finally:
+        gc.enable()
 
 
 def test_every_simulated_gpu_has_a_model():

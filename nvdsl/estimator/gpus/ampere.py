@@ -1,16 +1,18 @@
-"""The A100 with 40 GB, on which its published times were taken. One with 80 GB has faster DRAM."""
+"""The A100 with 80 GB. That with 40 differs only in its DRAM, which is a fifth slower."""
 
 from dataclasses import replace
 
 from nvdsl.estimator.gpus.hopper import H100
+from nvdsl.estimator.gpus.parameters import Evidence
 
 A100 = replace(
     H100,
-    name="A100 SXM 40GB",
+    name="A100 SXM 80GB",
     target="sm_80",
-    evidence=None,
+    evidence=Evidence(25, 0.113, 0.457),
     gpcs=(14, 14, 16, 16, 16, 16, 16),  # NVIDIA's 108 SMs. With no clusters only the sum matters
-    clocks=((0.05, 1410), (0.6, 1410), (1.0, 1410)),  # NVIDIA's boost clock
+    clocks=((0.05, 1410), (0.5, 1410), (1.0, 1260)),  # NVIDIA's boost clock, then fitted
+    block_latency=330,  # fitted
     block_interval=108,  # assumed: one block a cycle for the whole GPU
     # NVIDIA's table of instruction throughputs.
     pipe_intervals={"fma": 2, "imad": 2, "alu": 2, "xu": 8, "fp64": 4, "uniform": 2},
@@ -26,6 +28,6 @@ A100 = replace(
     l2_latency=206,  # gpu-benches
     l2_slices=80,  # NVIDIA
     dram_latency=552,  # gpu-benches
-    dram_read_tb_per_s=1.5,  # gpu-benches
-    dram_copy_tb_per_s=1.38,  # gpu-benches
+    dram_read_tb_per_s=1.9,  # fitted
+    dram_copy_tb_per_s=1.74,  # gpu-benches
 )

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from nvdsl.estimator.gpus.hopper import H100
+from nvdsl.estimator.gpus.parameters import Evidence
 
 # NVIDIA's Ada and RTX Blackwell white papers. The FP64 pipes do an f64 MMA.
 _RATES = {"f16 to f16": 2, "tf32": 1 / 2, "f64": 1 / 128, "i8": 4, "f8": 2, "f8 to f16": 4}
@@ -11,9 +12,10 @@ RTX_4090 = replace(
     H100,
     name="RTX 4090",
     target="sm_89",
-    evidence=None,
+    evidence=Evidence(4, 0.064, 0.1),
     gpcs=(10, 10, *[12] * 9),  # NVIDIA's 128 SMs. With no clusters only the sum matters
     clocks=((0.05, 2520), (1.0, 2520)),  # NVIDIA's boost clock. Most cards run faster
+    block_latency=330,  # assumed: the A100's
     block_interval=128,  # assumed: one block a cycle for the whole GPU
     # NVIDIA's table of instruction throughputs.
     pipe_intervals={"fma": 1, "imad": 2, "alu": 2, "xu": 8, "fp64": 64, "uniform": 2},
@@ -21,6 +23,7 @@ RTX_4090 = replace(
     mma_rates=_RATES | {"i4": 8, "b1": 32},  # NVIDIA
     mma_sync_share=1,  # NVIDIA: there is no other instruction
     l1_bytes=128 << 10,  # NVIDIA
+    shared_interval=2,  # fitted; NVIDIA draws half as many load and store units as in the H100
     l1_latency=40,  # AI_kernels
     l2_bytes=72 << 20,  # NVIDIA
     l2_tb_per_s=4.9,  # cuda_microbenchmark
@@ -35,9 +38,9 @@ RTX_5090 = replace(
     RTX_4090,
     name="RTX 5090",
     target="sm_120a",
-    evidence=None,
+    evidence=Evidence(6, 0.058, 0.123),
     gpcs=(14, 14, 14, *[16] * 8),  # NVIDIA's 170 SMs in 11 GPCs; how they lie is assumed
-    clocks=((0.05, 2407), (1.0, 2407)),  # NVIDIA's boost clock
+    clocks=((0.6, 2790), (1.0, 2400)),  # fitted, to a card that was limited to 400 W
     block_interval=170,  # assumed: one block a cycle for the whole GPU
     mma_rates=_RATES | {"scaled f8": 4, "scaled f4": 8},  # NVIDIA
     l1_latency=44,  # AI_kernels

@@ -69,6 +69,8 @@ class Gpu:
     lsu_queue: float
     #: The least for which an access with 64-bit addresses holds it.
     global_interval: float
+    #: And any other access.
+    shared_interval: float = 1
     #: To another block's shared memory, with the rate for all SMs together.
     remote_latency: float
     remote_tb_per_s: float

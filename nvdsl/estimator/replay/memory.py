@@ -49,7 +49,7 @@ class Memory:
         effect = op.step.effect
         assert effect
         wavefronts = op.detail[0] if op.detail else max(effect.nbytes // 4, 1)
-        now, done = self._through_lsu(warp, op, now, wavefronts)
+        now, done = self._through_lsu(warp, op, now, max(wavefronts, self._gpu.shared_interval))
         awaited = "the shuffles" if effect.kind == "other" else f"the {effect.kind} memory accesses"
         read = max(now + READ_CYCLES, done - wavefronts)
         warp.hold(op.step, read, done + self._gpu.shared_latency, Cause(awaited, op.step))
