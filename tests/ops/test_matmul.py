@@ -113,6 +113,7 @@ HALF = np.zeros((4, 4), np.float16)
         (HALF, [[1.0]], {}, "not an array"),
         (HALF, HALF, {"out": HALF[:2]}, "out is"),
         (HALF, HALF, {"scale_a": np.ones(3)}, "does not broadcast"),
+        (np.broadcast_to(HALF[0], (2**31, 4)), HALF, {}, "no side above 2,146,435,072"),
         (HALF, HALF, {"operands": (1.0,)}, "must be a function"),
     ],
 )

@@ -196,10 +196,10 @@ def _async_width(source: Tensor, writes: Window, shape: Sequence[int]) -> int:
     """How many elements one cp.async can move; 0 if it cannot serve."""
     destination, size = writes.tensor, source.dtype.itemsize
     (axis, read), (other, written) = (contiguous_axis(t, True) for t in (source, destination))
-    if axis != other or source.dtype is not destination.dtype or writes.is_inside is not True:
+    if source.dtype is not destination.dtype or writes.is_inside is not True:
         return 0
     rows = candidates(source._memory.space, destination._memory.space, source.dtype)
-    width = math.gcd(read, written, shape[axis])
+    width = math.gcd(read, written, shape[axis]) if axis == other else 1
     return width if any(width * size in row.widths for row in rows) else 0
 
 

@@ -21,6 +21,8 @@ from nvdsl.ops.gemm.problem import Gemm, Traits
 
 _NARROW = (*FP8, *FP6, *FP4)
 _RESULT_TYPES = (*FLOAT16S, np.dtype(nv.f32))
+#: The kernels count rows and columns in 32 bits, and a tile may overhang the edge.
+_MAX_SIDE = 2**31 - 2**20
 #: Interned, because the launch fast path compares constants by identity first.
 _traits = functools.cache(Traits)
 
@@ -116,11 +118,9 @@ def _shapes(a: Shape, b: Shape, a_is_packed: bool, b_is_packed: bool) -> tuple[S
     except ValueError:
         raise nv.ArgumentError(cause, "Make each batch dimension equal in both, or 1.") from None
     rows, columns = a[-2:-1], b[1:][-1:]
-    return (
-        (*batch, *rows, *columns),
-        (*batch, *(rows or [1]), *(columns or [1])),
-        a[-1] << a_is_packed,
-    )
+    if max(*rows, *columns, k := a[-1] << a_is_packed, 0) > _MAX_SIDE:
+        raise nv.ArgumentError(cause, f"Multiply it in parts, with no side above {_MAX_SIDE:,}.")
+    return (*batch, *rows, *columns), (*batch, *(rows or [1]), *(columns or [1])), k
 
 
 def _extras(scales: dict[str, Any], epilogue: Any, operands: Any, shape: Shape) -> list[Any]:
@@ -202,7 +202,8 @@ def _multiply(
         arrays.copy(out, target)
         return
     a, b, of_a, of_b, *extras = (_batched(like, x) for x in (a, b, of_a, of_b, *extras))
-    can_stack = target.shape[0] > 1 and not (blocks and blocks.interleaved[0])
+    batches, rows, _ = target.shape
+    can_stack = rows < batches * rows <= _MAX_SIDE and not (blocks and blocks.interleaved[0])
     if can_stack and not any(x.strides[0] for x in (b, of_b) if x):
         # One matrix for all batches, as in a linear layer: a tile may then span several.
         with_rows = a, target, of_a, *extras
