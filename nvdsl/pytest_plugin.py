@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
+from typing import Any
 
 import pytest
 
@@ -74,22 +75,30 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     chosen = _chosen_gpus(metafunc.config)
-    if marker := metafunc.definition.get_closest_marker("nvdsl_on"):
-        gpus = _checked(marker.args or list(SIM_GPUS), f"nvdsl_on of {metafunc.definition.name}")
+    if gpus := _marked_gpus(metafunc.definition):
         gpus = [name for name in gpus if name in (chosen or gpus)] or gpus[:1]
     elif len(gpus := chosen) < 2:
         return
-    metafunc.fixturenames.append(_GPU_FIXTURE)
     metafunc.parametrize(_GPU_FIXTURE, gpus, indirect=True)
 
 
-@pytest.fixture(name=_GPU_FIXTURE)
+@pytest.fixture(name=_GPU_FIXTURE, autouse=True)
 def _simulated_gpu() -> None:
     """Only carries the parameter. The setting is made earlier, so that every fixture sees it."""
 
 
+def _parameters(item: pytest.Item) -> dict[str, Any]:
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
 def _gpu_of(item: pytest.Item) -> str | None:
-    return item.callspec.params.get(_GPU_FIXTURE) if hasattr(item, "callspec") else None
+    # A mark on one case is seen too late to make a test of it for each GPU.
+    return _parameters(item).get(_GPU_FIXTURE) or next(iter(_marked_gpus(item)), None)
+
+
+def _marked_gpus(node: pytest.Item) -> list[str]:
+    marker = node.get_closest_marker("nvdsl_on")
+    return _checked(marker.args or list(SIM_GPUS), f"nvdsl_on of {node.name}") if marker else []
 
 
 @pytest.hookimpl(wrapper=True)
@@ -108,6 +117,10 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if gpu := _gpu_of(item):
         if gpu not in (_chosen_gpus(item.config) or [gpu]):
             pytest.skip("is for a GPU that --nvdsl-sim-gpu leaves out")
+        if gpu not in (marked := _marked_gpus(item) or [gpu]):
+            pytest.skip(f"is for {', '.join(marked)}")
+        if len(marked) > 1 and _GPU_FIXTURE not in _parameters(item):
+            raise pytest.UsageError("On one case, nvdsl_on takes one GPU. Mark the whole test.")
         if devices.device_info().compute_capability != SIM_GPUS[gpu]:
             item.stash[_ENVIRONMENT].setenv(DEVICE_VARIABLE, "sim")
     if marker := item.get_closest_marker("nvdsl_gpu"):

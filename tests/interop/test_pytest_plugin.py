@@ -75,17 +75,21 @@ def test_feature(chip):
 @pytest.mark.nvdsl_on("a100", "rtx5090")
 def test_named(chip):
     print("<named", chip, end=">")
+
+@pytest.mark.parametrize("case", [pytest.param(0, marks=pytest.mark.nvdsl_on("b200"))])
+def test_case(chip, case):
+    print("<case", chip, end=">")
 """
 
 
 def test_one_run_covers_several_simulated_gpus(tmp_path):
     _, ran = run_suite(tmp_path, dict(os.environ), "--nvdsl-sim-gpu=a100,b200", suite=EACH_GPU)
-    assert ran == ["plain sim8", "plain sim10", "feature sim10", "named sim8"]
+    assert ran == ["plain sim8", "plain sim10", "feature sim10", "named sim8", "case sim10"]
 
 
 def test_a_named_gpu_is_simulated_unless_it_is_there(tmp_path):
     _, ran = run_suite(tmp_path, stand_in.environment(gpus=[80]), suite=EACH_GPU)
-    assert ran == ["plain cuda8", "named cuda8", "named sim12"]
+    assert ran == ["plain cuda8", "named cuda8", "named sim12", "case sim10"]
 
 
 def test_asking_for_a_gpu_that_is_not_there_fails_the_run(tmp_path):
