@@ -97,6 +97,18 @@ def _matmul(arch: nv.Architecture, name: str, dtype, is_scaled: bool = False) ->
     return Case(name, tile, ours, lambda: peer(warps, config.stages))
 
 
+def _block_scaled(arch: nv.Architecture, name: str, is_nvfp4: bool) -> Case:
+    """For mxfp8 on sm_120, our loop takes two K tiles, which share their scales' atoms."""
+    numbers, scales, block = (nv.f4e2m1x2, nv.f8e4m3, 8) if is_nvfp4 else (nv.f8e4m3, nv.f8e8m0, 32)
+    a, of_a = nv.empty((_SIDE, _SIDE), numbers), nv.empty((_SIDE, _SIDE // block), scales)
+    call = functools.partial(ops.matmul, a, a.T, block_scales=(of_a, of_a.T))
+    config = ranked(launches.problem_of(call))[0]
+    tile = 128, config.tile_n, max(getattr(config, "tile_k_bytes", TILE_K_BYTES), 4 * block)
+    peer = functools.partial(triton_kernels.block_scaled_cubin, _chip(arch)[0], is_nvfp4, tile)
+    ours = _sass_of(launches.in_configuration(call, config))
+    return Case(name, (*tile[:2], tile[2] << is_nvfp4), ours, lambda: peer(config.stages))
+
+
 def _attention(arch: nv.Architecture, name: str) -> Case:
     """The causal one, whose tile on Hopper is one that Triton can have too."""
     q, k, v = (nv.empty((1, 1, 1024, 128), nv.bf16) for _ in range(3))
@@ -117,6 +129,8 @@ KERNELS = {
     "`matmul`, bf16": ("bf16", functools.partial(_matmul, dtype=nv.bf16)),
     "`matmul`, fp8": ("fp8", functools.partial(_matmul, dtype=nv.f8e4m3)),
     "`matmul`, fp8 in blocks": ("fp8", functools.partial(_matmul, dtype=nv.f8e4m3, is_scaled=True)),
+    "`matmul`, mxfp8": ("fp4", functools.partial(_block_scaled, is_nvfp4=False)),
+    "`matmul`, nvfp4": ("fp4", functools.partial(_block_scaled, is_nvfp4=True)),
     "`attention`": ("bf16", _attention),
 }
 

@@ -124,6 +124,39 @@ def matmul_cubin(chip, tma, dtype, sums, tile, warps, stages) -> bytes:
     return _compiled(matmul, types, (*tile, tma, sums), chip, warps, stages, aligned=True)
 
 
+@triton.jit
+def _scales(source, tile, step, ROWS: tl.constexpr, ATOMS: tl.constexpr):
+    atoms = source.load([0, tile * (ROWS // 128), step * ATOMS, 0, 0])
+    by_row = atoms.reshape(ROWS // 128, ATOMS, 32, 4, 4).trans(0, 3, 2, 1, 4)
+    return by_row.reshape(ROWS, 4 * ATOMS)
+
+
+@triton.jit
+def block_scaled(
+    a, of_a, b, of_b, c, steps,
+    M: tl.constexpr, N: tl.constexpr, BYTES: tl.constexpr, ATOMS: tl.constexpr, KIND: tl.constexpr,
+):  # fmt: skip
+    i, j, total = tl.program_id(0), tl.program_id(1), tl.zeros((M, N), tl.float32)
+    for step in range(steps):
+        of_x, of_y = _scales(of_a, i, step, M, ATOMS), _scales(of_b, j, step, N, ATOMS)
+        x, y = a.load([i * M, step * BYTES]), b.load([j * N, step * BYTES]).T
+        total = tl.dot_scaled(x, of_x, KIND, y, of_y, KIND, total)
+    c.store([i * M, j * N], total.to(tl.bfloat16))
+
+
+def block_scaled_cubin(chip, is_nvfp4, tile, stages) -> bytes:
+    """Else it is mxfp8. The tile's K counts bytes, and the scales are interleaved."""
+    m, n, k = tile
+    numbers, scales, atoms = ("u8", "fp8e4nv", k // 32) if is_nvfp4 else ("fp8e4nv", "u8", k // 128)
+    types = []
+    for rows in m, n:
+        types += _arrays(True, numbers, (rows, k))
+        types.append(f"tensordesc<{scales}[1, {rows // 128}, {atoms}, 2, 256]>")
+    types += *_arrays(True, "bf16", (m, n)), "i32"
+    constants = *tile, atoms, "e2m1" if is_nvfp4 else "e4m3"
+    return _compiled(block_scaled, types, constants, chip, 8, stages)
+
+
 def attention_cubin(chip, tma, causal, tile, warps, stages) -> bytes:
     of_q, of_kv = ((side, 128) for side in tile)
     types = *_arrays(tma, "bf16", of_q, of_kv, of_kv, of_q), "fp32", "i32"

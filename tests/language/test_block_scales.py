@@ -155,6 +155,31 @@ def test_tcgen05(rng, dtypes, shape, skipped):
     assert_array_equal(out, expected)
 
 
+@pytest.mark.sweep
+@pytest.mark.nvdsl_on("b200")
+@pytest.mark.parametrize("dtypes", [NVFP4, MXFP8], ids=str)
+def test_a_in_tensor_memory_and_fp8_that_is_n_major(rng, dtypes):
+    def multiply(a, sa, b, sb, out):
+        left = nv.tensor_memory(shapes[0], a.dtype)
+        left.store(nv.load_fragment(a, (0, 0), shapes[0]))
+        is_n_major = b.dtype is not nv.f4e2m1x2
+        right = in_shared(b.T, shapes[2][::-1], 32).T if is_n_major else in_shared(b, shapes[2], 32)
+        x, y = nv.scaled(left, in_shared(sa, shapes[1])), nv.scaled(right, in_shared(sb, shapes[3]))
+        acc, done = nv.tensor_memory((128, 32)), nv.mbarrier()
+        nv.fence_async_proxy()
+        nv.sync_threads()
+        if nv.warp_idx == 0:
+            acc[...] = x @ y.T
+            done.arrive_after_products()
+        done.wait(0)
+        acc.load().store(out)
+
+    arrays, shapes, expected = problem(rng, dtypes, (128, 32, 128), True)
+    out = np.zeros((128, 32), np.float32)
+    run(multiply, *arrays, out, block=128)
+    assert_array_equal(out, expected)
+
+
 @nv.kernel
 def one_product(out, dtypes: nv.Const, scope):
     a, b, scales, total = dtypes
@@ -225,6 +250,7 @@ def mxfp8():
         (lambda: nv.scaled(tile(256, 64), tile(1, 1, 2, 256)), "take 256x4.*are 128x4"),
         (lambda: nv.scaled(tile(16, 64), tile(1, 1, 512)), "interleaved scales of"),
         (lambda: nv.scaled(tile(16, 64), tile(16, 2, dtype=nv.f32)), "of f8e8m0"),
+        (lambda: nv.scaled(tile(16, 64), tile(16, 4), (0, 0)), "only interleaved"),
         (lambda: mxfp8() @ mxfp8(), "right operand's blocks do not lie along K"),
         (lambda: mxfp8() @ tile(64, 8), "which has no scales"),
         (lambda: tile(16, 64) @ mxfp8().T, "nv.scaled, or neither"),
@@ -238,3 +264,12 @@ def test_mistakes_are_refused(misuse, message):
 
     with refused(message):
         run(kernel, block=32)
+
+
+@pytest.mark.nvdsl_sim
+def test_an_origin_is_checked_as_an_index_is():
+    def kernel(row):
+        nv.scaled(tile(16, 64), tile(1, 1, 2, 256), (row, 0))
+
+    with refused("16 of 128 rows from 120", error=nv.KernelError):
+        run(kernel, 120, block=32)
