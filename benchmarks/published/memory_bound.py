@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike, NDArray
 import nvdsl as nv
 from benchmarks.published import pyptx_launches
 from benchmarks.published.points import Family, Peak, Point, Source, Timing, Work
+from benchmarks.published.row_softmax import row_softmax
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -26,6 +27,12 @@ _LIGER = Source(
     "linkedin/Liger-Kernel",
     "benchmark/data/all_benchmark_data.csv",
     "ead96b618e5c67bddc6a6e9bcb99bfe6b5ab661c",
+)
+_LIGER_B200 = _LIGER._replace(file="benchmark/data/all_benchmark_data_cutile.csv")
+_GLUON = Source(
+    "triton-lang/triton",
+    "python/tutorials/gluon/14-multicta.py",
+    "9224dc32991ece30749b243bde65316dba301577",
 )
 _EPSILON = 1e-6
 _SUM_THREADS, _SUM_LOADS = 1024, 16
@@ -42,6 +49,8 @@ class _Operation:
     reference: Callable[..., Array]
     #: For each element of the matrix. They never bound the roofline.
     flops: int
+    #: The terms of a result that are rounded apart, and may cancel.
+    terms: int = 1
 
 
 def _rms_norm(x: Array, weight: Array, bias: Array | float = 0) -> Array:
@@ -50,6 +59,14 @@ def _rms_norm(x: Array, weight: Array, bias: Array | float = 0) -> Array:
 
 def _swiglu(gate: Array, up: Array) -> Array:
     return gate / (1 + np.exp(-gate)) * up
+
+
+def _softmax(x: Array) -> Array:
+    return np.exp(x) / np.exp(x).sum(1, keepdims=True)
+
+
+def _poly_norm(x: Array, weights: Array, bias: Array) -> Array:
+    return sum((_rms_norm(x ** (3 - at), each) for at, each in enumerate(weights)), bias)
 
 
 def _targets(rows: int, columns: int) -> Array:
@@ -80,6 +97,8 @@ _FUSED_SWIGLU = _Operation(
 _RELU_SQUARED = _Operation(
     "relu_squared", lambda r, c: [(r, c)], _matrix, lambda x: np.maximum(x, 0) ** 2, 2
 )
+_SOFTMAX = _Operation("softmax", lambda r, c: [(r, c)], _matrix, _softmax, 5)
+_POLY_NORM = _Operation("poly_norm", lambda r, c: [(r, c), (3,), (1,)], _matrix, _poly_norm, 14, 4)
 _CROSS_ENTROPY = _Operation(
     "cross_entropy", lambda r, c: [(r, c)], lambda r, c: (r,), _cross_entropy, 4
 )
@@ -132,7 +151,6 @@ def _liger(module: str, call: Callable[..., Any]) -> Callable[..., Work]:
     return bind
 
 
-_liger_layer_norm = _liger("layer_norm", lambda ops, *x: ops.layer_norm_forward(*x, _EPSILON)[0])
 _liger_rms_norm = _liger(
     "rms_norm", lambda ops, *x: ops.rms_norm_forward(*x, _EPSILON, 0.0, "llama", None)[0]
 )
@@ -169,7 +187,7 @@ def _points(
         inputs = [random.normal(0, 2, shape).astype(element) for shape in operation.inputs(*_SMALL)]
         result = np.asarray(bind(*map(nv.to_device, inputs))(), float)
         expected = operation.reference(*(x.astype(float) for x in inputs))
-        tolerance = 2e-2 if element == bfloat16 else 1e-4
+        tolerance = operation.terms * (2e-2 if element == bfloat16 else 1e-4)
         np.testing.assert_allclose(result.ravel(), np.ravel(expected), tolerance, tolerance)
 
     return [
@@ -179,7 +197,7 @@ def _points(
             family=Family.MEMORY_BOUND,
             gpu=gpu,
             source=source,
-            rewrite=bind is _sum,
+            rewrite=bind in (_sum, row_softmax),
             published_ms=ms,
             timing=timing,
             flops=operation.flops * math.prod(size),
@@ -196,6 +214,8 @@ def _points(
 
 _pyptx_points = partial(_points, "pyptx", pyptx_launches.SOURCE, Timing.BACK_TO_BACK)
 _liger_points = partial(_points, "Liger", _LIGER)
+_liger_b200_points = partial(_points, "Liger", _LIGER_B200, Timing.EVENTS, gpu="b200")
+_liger_layer_norm = _liger("layer_norm", lambda ops, *x: ops.layer_norm_forward(*x, _EPSILON)[0])
 
 POINTS = [
     # The third kernel of that file.
@@ -278,5 +298,31 @@ A100_POINTS = [
     *_liger_points(
         *(Timing.EVENTS, _RMS_NORM, bfloat16, _liger_rms_norm),
         *({(2048, 1024): 0.0136, (2048, 32768): 0.18224}, _OLDER_LIGER, "a100"),
+    ),
+]
+
+#: Liger's are at its two largest sizes, since at the smaller Python's time to launch shows.
+B200_POINTS = [
+    *_liger_b200_points(
+        _LAYER_NORM, bfloat16, _liger_layer_norm, {(4096, 4096): 0.024544, (8192, 4096): 0.038944}
+    ),
+    *_liger_b200_points(
+        _POLY_NORM,
+        bfloat16,
+        _liger("poly_norm", lambda ops, *inputs: ops.poly_norm_forward(*inputs, _EPSILON)[0]),
+        {(4096, 4096): 0.026656, (8192, 4096): 0.045056},
+    ),
+    *_liger_b200_points(
+        _SOFTMAX,
+        bfloat16,
+        _liger("softmax", lambda ops, x: ops._softmax_forward(x)[0]),
+        {(4096, 4096): 0.018464, (8192, 4096): 0.028704},
+    ),
+    # Published as 3661.46 and 7157.74 GB/s. Its wider rows take clusters.
+    *_points(
+        *("Gluon", _GLUON, Timing.BACK_TO_BACK, _SOFTMAX, np.float32, row_softmax),
+        {(32768, 256): 0.018328, (32768, 16384): 0.600045},
+        "The tutorial names no Blackwell model.",
+        gpu="b200",
     ),
 ]

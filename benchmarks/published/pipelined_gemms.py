@@ -7,7 +7,7 @@ from benchmarks.published.points import Family, Source
 from benchmarks.published.wgmma_specialised import Specialised
 from benchmarks.published.wgmma_unspecialised import Multistage, SingleStage
 
-_GLUON = Source(
+GLUON = Source(
     "triton-lang/triton",
     "python/tutorials/gluon/07-persistence.py",
     "aa1310dfc7145130d9bc17c879bd464c35613e90",
@@ -15,9 +15,9 @@ _GLUON = Source(
 _H100_GEMM = Source(
     "HamzaElshafie/h100_gemm", "README.md", "3788686e92e35735f5a8a58b96a59cdc1e6594bf"
 )
-_KS = (512, 1024, 2048, 4096, 8192, 16384)
+KS = (512, 1024, 2048, 4096, 8192, 16384)
 
-#: TFLOP/s at M = N = 8192 and the last of `_KS`, or at all. The tutorial names no Hopper model.
+#: TFLOP/s at M = N = 8192 and the last of `KS`, or at all. The tutorial names no Hopper model.
 #: It times two kernels twice at the longest K, and the other figures are 673.67 and 661.11.
 _GLUON_TFLOPS = {
     Multistage(depth=128, stages=2): (489.26,),
@@ -82,9 +82,9 @@ def _gluon_name(design: Multistage) -> str:
 _FAMILY = Family.PIPELINED_GEMM
 POINTS = [
     *(
-        gemm_point(_gluon_name(design), design, (8192, 8192, k), tflops, _FAMILY, _GLUON)
+        gemm_point(_gluon_name(design), design, (8192, 8192, k), tflops, _FAMILY, GLUON)
         for design, rates in _GLUON_TFLOPS.items()
-        for k, tflops in zip(_KS[-len(rates) :], rates, strict=True)
+        for k, tflops in zip(KS[-len(rates) :], rates, strict=True)
     ),
     *(
         gemm_point(f"fast.cu {n}", design, (4096, 4096, 4096), tflops, _FAMILY, fast_cu(n))

@@ -17,13 +17,14 @@ AMPERE_CAVEAT = (
     "Its benchmark names an A100 SXM4, and its guide the slower PCIe card. Four of its six times "
     "lie from 145 to 159 µs, whatever the work, so they may be those of its Python."
 )
+_FOLDERS = {(8, 0): "ampere", (9, 0): "hopper", (10, 0): "blackwell"}
 
 
 def example(
     builder: str, sizes: Sequence[int], *inputs: nv.DeviceArray, repair: Callable[[str], str] = str
 ) -> Work:
     """Work that launches an example, such as "swiglu.build_x", and returns its f32 result."""
-    folder = "ampere" if nv.device_info().compute_capability == (8, 0) else "hopper"
+    folder = _FOLDERS[nv.device_info().compute_capability]
     module, name = f"pyptx.examples.{folder}.{builder}".rsplit(".", 1)
     kernel: Any = getattr(importlib.import_module(module), name)(*sizes)
     (entry,) = nv.load_ptx(repair(kernel.ptx())).values()
@@ -32,7 +33,7 @@ def example(
     boxes = zip(inputs, (spec.tma_box for spec in kernel.in_specs), strict=True)
     maps = [nv.TensorMap(array, box) for array, box in boxes if box]
     launch = entry.configure(
-        grid=kernel.grid, block=kernel.block, shared_bytes=kernel._last_trace_smem
+        grid=kernel.grid, block=kernel.block, shared_bytes=kernel._last_trace_smem or kernel.smem
     )
 
     def work() -> nv.DeviceArray:

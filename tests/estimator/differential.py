@@ -228,7 +228,7 @@ def _difference(ours, theirs):
 @contextlib.contextmanager
 def _recording(comparisons):
     """Notes what the simulator does, except in its trial of a checked build."""
-    resolve, store, boxes, plan = Memory.resolve, Memory.store, tma._boxes, MbarrierCopies.__init__
+    resolve, store, check, plan = Memory.resolve, Memory.store, tma._check, MbarrierCopies.__init__
 
     def blocks_of(batch, ids):
         return batch.first_block + batch.block_of[ids]
@@ -252,11 +252,11 @@ def _recording(comparisons):
             )
         return store(memory, space, addresses, values, ids, *rest, **named)
 
-    def boxing(batch, maps, corners, ids):
+    def checking(batch, box, request, to, ids):
         if batch.launch.profile:
-            rows = np.column_stack([blocks_of(batch, ids), corners]).tolist()
+            rows = np.column_stack([blocks_of(batch, ids), request.coordinates]).tolist()
             comparisons[-1].simulated.copies.update(map(tuple, rows))
-        return boxes(batch, maps, corners, ids)
+        check(batch, box, request, to, ids)
 
     def planning(copies, g, barriers, masks, *rest):
         if g.batch.launch.profile and masks is not None:
@@ -266,7 +266,7 @@ def _recording(comparisons):
 
     with (
         mock.patch.multiple(Memory, resolve=resolving, store=storing),
-        mock.patch.object(tma, "_boxes", boxing),
+        mock.patch.object(tma, "_check", checking),
         mock.patch.object(MbarrierCopies, "__init__", planning),
         devices.simulator().profile(),
     ):

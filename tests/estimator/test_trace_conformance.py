@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
+from nvdsl import config
 from nvdsl.compiler import toolchain
+from nvdsl.estimator.gpus import GPUS
 from nvdsl.estimator.sass import cubins
 from nvdsl.tuning.interception import launches_of
 from tests.conformance.corpus import CASES, CHAPTERS, COMPILED, FORMS, OPERATIONS
@@ -45,6 +47,23 @@ NOT_DECODED = re.compile(
 def test_corpus(name):
     for each in compare(CASES[name].run):
         assert not each.refusal and (MAY_GUESS.search(name) or not each.guesses)
+        each.check()
+
+
+def retargeted(ptx):
+    """For the simulated GPU, whose own SASS it then becomes."""
+    ptx = re.sub(r"\.version \S+", ".version 9.0", ptx)
+    return re.sub(r"\.target \w+", f".target {GPUS[config.sim_gpu()].target}", ptx)
+
+
+@pytest.mark.sweep
+@pytest.mark.nvdsl_on("b200", "rtx5090")
+@pytest.mark.parametrize("case", COMPILED, ids=lambda case: case.name)
+def test_older_corpus_as_blackwells_sass(case):
+    if re.search(r"wgmma\.|\.target sm_1", case.ptx()):
+        pytest.skip("it is for one chip")
+    for each in compare(lambda: case.trial().launch(retargeted(case.ptx()))):
+        assert not each.refusal and (MAY_GUESS.search(case.name) or not each.guesses)
         each.check()
 
 
@@ -90,16 +109,26 @@ def one_disassembly(monkeypatch, tmp_path):
 
 
 def test_instruction_forms(one_disassembly):
-    forms = FORMS if EVERYTHING else FORMS[::11]
-    kernels = nv.load_ptx(HEADER + "".join(form.entry() for form in forms))
+    check_forms(FORMS if EVERYTHING else FORMS[::11])
+
+
+@pytest.mark.sweep
+@pytest.mark.nvdsl_on("b200", "rtx5090")
+def test_instruction_forms_as_blackwells_sass(one_disassembly):
+    check_forms(FORMS)
+
+
+def check_forms(forms):
+    kernels, faults = nv.load_ptx(retargeted(HEADER) + "".join(x.entry() for x in forms)), []
     for form in forms:
         trial = form.case().trial()
         arrays = [nv.to_device(each.view(f"u{each.itemsize}")) for each in trial.args]
         (launch,) = launches_of(functools.partial(kernels[form.name][1, trial.block], *arrays))
         stored = sorted(traced(launch).values.items())
         if any(value < 0 for _, (value, _) in stored):
-            assert NOT_DECODED.search(form.name)
+            faults += [] if NOT_DECODED.search(form.name) else [f"{form.name} is not decoded"]
             continue
         data = b"".join(value.to_bytes(nbytes, "little") for _, (value, nbytes) in stored)
         trial.outputs[0].array.reshape(-1).view(np.uint8)[:] = list(data)
-        trial.check()
+        faults += [f"{form.name} is wrong"] if trial.outputs[0].mismatches().any() else []
+    assert not faults, "\n".join(faults)

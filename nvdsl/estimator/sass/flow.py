@@ -180,7 +180,7 @@ def _with_member_masks(instructions: list[Instruction]) -> list[Instruction]:
     """After WARPSYNC.EXCLUSIVE each set of lanes runs by itself, so REDUX gets its mask."""
     return instructions[:1] + [
         replace(i, operands=i.operands + last.operands)
-        if last.has("EXCLUSIVE") and i.opcode == "REDUX"
+        if last.has("EXCLUSIVE") and i.opcode.endswith("REDUX")
         else i
         for last, i in pairwise(instructions)
     ]

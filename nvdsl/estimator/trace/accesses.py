@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nvdsl.device import ELEMENT_BITS
 from nvdsl.estimator.caches import SECTOR_BYTES, Request
 from nvdsl.estimator.launches import Array
 from nvdsl.estimator.sass.effects import Effect
 from nvdsl.estimator.sass.flow import Step
 from nvdsl.estimator.sass.operands import LANES, Value, first_lane, from_lanes, signed
 from nvdsl.estimator.trace.groups import Group
-from nvdsl.sim.memory.tensor_map import ELEMENT_TYPES
 
 LINE_BYTES = 128
 _BANKS = 32
@@ -51,23 +51,29 @@ def box_of(g: Group, effect: Effect) -> Box | None:
         return Box(operands.get("address", 0), nbytes, nbytes, -(-nbytes // LINE_BYTES))
     some = g.warps_of(g.active)[:, :, None]
     fields = g.inputs.tensor_map(int(g.spread(operands["map"], 1)[some][0]))
-    if fields is None:
+    # A wide im2col copy's size depends on its halo.
+    if fields is None or (fields.im2col and fields.im2col.wide_mode is not None):
         return None
-    width = ELEMENT_TYPES[fields.data_type].nbytes
-    address, inside = fields.address, []
-    for axis, (size, side) in enumerate(zip(fields.sizes, fields.box, strict=True)):
-        corner = signed(operands.get(f"corner{axis}", 0))
-        address = address + corner * (width, *fields.strides)[axis]
-        inside.append(np.maximum(np.minimum(corner + side, size) - np.maximum(corner, 0), 0))
-    sides = [
-        -(-side // step) for side, step in zip(fields.box, fields.element_strides, strict=True)
+    bits, axes = ELEMENT_BITS[fields.data_type], range(len(fields.sizes))
+    corner = [signed(operands.get(f"corner{axis}", 0)) for axis in axes]
+    address = fields.address + corner[0] * bits // 8
+    address = sum(
+        (x * stride for x, stride in zip(corner[1:], fields.strides, strict=True)), address
+    )
+    inside = [
+        np.maximum(np.minimum(start + side, size) - np.maximum(start, 0), 0)
+        for start, side, size in zip(corner, fields.box, fields.sizes, strict=False)
     ]
-    rows = math.prod(np.minimum(*pair) for pair in zip(inside[1:], sides[1:], strict=True))
-    moved = rows * -(-inside[0] * width // SECTOR_BYTES) * SECTOR_BYTES
-    requests = math.prod(sides[1:]) * -(-sides[0] * width // LINE_BYTES)
-    # A gather's or a scatter's first row stands for its four.
-    times = 4 if len(fields.sizes) == 2 and "corner4" in operands else 1
-    return Box(address, math.prod(sides) * width * times, moved * times, requests * times)
+    columns, *sides = (
+        -(-x // step) for x, step in zip(fields.box, fields.element_strides, strict=False)
+    )
+    rows, rows_inside = math.prod(sides), math.prod(map(np.minimum, inside[1:], sides))
+    if fields.im2col or (len(axes) == 2 and "corner4" in operands):
+        # The first pixel, or a gather's first row, stands for the others.
+        rows = rows_inside = fields.box[1] if fields.im2col else 4
+    moved = rows_inside * -(-inside[0] * bits // (8 * SECTOR_BYTES)) * SECTOR_BYTES
+    row_bytes = columns * bits // 8
+    return Box(address, rows * row_bytes, moved, rows * -(-row_bytes // LINE_BYTES))
 
 
 def request_of(g: Group, step: Step, blocks: Value = True) -> Request | None:
