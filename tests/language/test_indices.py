@@ -121,6 +121,7 @@ def test_overlapping_assignments(a):
     agrees(kernel, np.arange(1, 10), a)
 
 
+@pytest.mark.nvdsl_on("h100", "b200")
 @pytest.mark.parametrize("start", [8, -8])
 def test_a_vector_stays_wide_though_its_start_may_be_negative(start):
     @nv.kernel

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import either
+from nvdsl.ir.builder import assembly, either
 from nvdsl.ir.trace import current
 from nvdsl.language.core import values
 from nvdsl.language.core.conversion import static_integer
+from nvdsl.language.core.types import f32
 from nvdsl.language.core.values import MAX_VECTOR_LENGTH, Value, VectorLayout, raw, wrap
 from nvdsl.language.memory.buffers import LoadHint, StoreHint
 
@@ -64,11 +65,15 @@ def chunks(row: Tensor) -> list[tuple[int, int]]:
     return found
 
 
+def _may_be_wider(row: Tensor) -> bool:
+    return bool(current().target) and chunks(row._as_usually_aligned()) != chunks(row)
+
+
 def _by_alignment(row: Tensor, move: Callable[[Tensor], list[Any]], kinds: list[Any]) -> list[Any]:
     """A start that may have counted from the end is tested, so the usual accesses stay wide."""
-    aligned = row._as_usually_aligned() if current().target else row
-    if chunks(aligned) == chunks(row):
+    if not _may_be_wider(row):
         return move(row)
+    aligned = row._as_usually_aligned()
     is_aligned = raw(row._offset % aligned._alignment() == 0)
     return either(is_aligned, lambda: move(aligned), lambda: move(row), kinds)
 
@@ -80,7 +85,11 @@ def load(row: Tensor, cache: LoadHint | None) -> Any:
 
     def read(view: Tensor) -> list[Any]:
         parts = [view._read([first], n if n > 1 else None, cache) for first, n in chunks(view)]
-        return [raw(joined(parts))]
+        vector = raw(joined(parts))
+        if view is row and row.dtype == f32 and _may_be_wider(row):
+            # Where f32x2 exists, LLVM would make one unaligned load of this and the wide one.
+            return assembly("", "=f,0", [vector], [vector.type], pure=True)
+        return [vector]
 
     (loaded,) = _by_alignment(row, read, [values.mlir_type(row.dtype, layout)])
     return wrap(loaded, row.dtype, layout)
