@@ -46,8 +46,9 @@ def matmul() -> nv.CompiledKernel:
 
 def attention(causal: bool = True) -> nv.CompiledKernel:
     """The causal one has a tile of 128 by 128, which Triton can have too."""
-    call = fmha.interface.kernel_call(*_arrays(4, (1, 1, 256, 128), nv.bf16), causal, 0.1, sms=132)
-    return fmha.sm90.flash_attention.compile(*call, block=call[-1].threads)
+    arrays, arch = _arrays(4, (1, 1, 256, 128), nv.bf16), nv.Architecture.of("sm_90a")
+    call = fmha.interface.kernel_call(*arrays, causal, 0.1, 132, arch)
+    return fmha.sm90.flash_attention.compile(*call, block=call[-1].threads, arch=arch.name)
 
 
 def full_attention() -> nv.CompiledKernel:

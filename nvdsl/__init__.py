@@ -40,6 +40,7 @@ from nvdsl.language.copy.tiles import copy, fill
 from nvdsl.language.copy.tma import TensorMap, fence_async_proxy, wait_stores
 from nvdsl.language.core.arithmetic import (
     arange,
+    assume,
     assume_multiple,
     ceil_div,
     fmax,
@@ -285,6 +286,7 @@ __all__ = [
     "arange",
     "asin",
     "asinh",
+    "assume",
     "assume_multiple",
     "atan",
     "atan2",

@@ -205,6 +205,24 @@ def test_a_copy_of_nothing_may_start_anywhere():
         run(kernel, x, 5, 1)
 
 
+def test_an_assumption_spares_tests_until_its_branch_ends():
+    @nv.kernel
+    def kernel(x, out, length):
+        if length > 0:
+            nv.assume(length <= len(x))
+            out[0] = len(x[:length])
+        out[1] = len(x[: length + 4])
+
+    x, out = np.zeros(6), np.zeros(2, np.int64)
+    kernel[1, 1](x[:3], out, 0)
+    assert out.tolist() == [0, 3]
+    kernel[1, 1](x, out, 5)
+    assert out.tolist() == [5, 6]
+    assert kernel.compile(x, out, 5, block=1).ptx.count("min.") == 1
+    with pytest.raises(nv.KernelError, match="assumed is false"):
+        kernel[1, 1](x, out, 7)
+
+
 def test_division_and_promises():
     def kernel(x, divisor, offset):
         x[0] = x[1] // divisor

@@ -39,7 +39,7 @@ def normal(rng, *shape, dtype=nv.f16):
 
 @pytest.mark.parametrize("dtype", [nv.f16, nv.bf16], ids=str)
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("width", interface.CONFIGS)
+@pytest.mark.parametrize("width", interface.HEAD_DIMS)
 def test_every_configuration_with_several_tiles_a_block(rng, two_sms, width, causal, dtype):
     q = normal(rng, 1, 3, 403, width, dtype=dtype)
     check(q, *normal(rng, 2, 1, 1, 403, width, dtype=dtype), causal=causal)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import nvgpu, nvvm
 from nvdsl.language.core.arithmetic import maximum, minimum, where
@@ -55,15 +57,21 @@ def copy_async(destination: Tensor, source: Tensor, *, count: int | Scalar | Non
             "states what the compiler cannot see.",
         )
     for first in range(0, length, width):
-        read = None if count is None else raw_index(maximum(minimum(count - first, width), 0))
-        nvgpu.device_async_copy(
-            *destination._memref_at([first], width),
-            *source._memref_at([first], width),
-            width,
-            src_elements=read,
-            # Only whole 16-byte copies may pass by L1.
-            bypass_l1=width * size == VECTOR_BYTES or None,
-        )
+        read = None if count is None else maximum(minimum(count - first, width), 0)
+        rows = (tensor._memref_at([first], width) for tensor in (destination, source))
+        start_copy(*rows, width, size, read)
+
+
+def start_copy(destination: Any, source: Any, width: int, itemsize: int, read: Any) -> None:
+    """One instruction, between two memrefs with their indices. Past `read` elements come zeros."""
+    nvgpu.device_async_copy(
+        *destination,
+        *source,
+        width,
+        src_elements=None if read is None else raw_index(read),
+        # Only whole 16-byte copies may pass by L1.
+        bypass_l1=width * itemsize == VECTOR_BYTES or None,
+    )
 
 
 def _counted(source: Tensor, count: int | Scalar) -> Tensor:

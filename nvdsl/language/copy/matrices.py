@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,24 +38,27 @@ class MatrixCopy:
         """How many of a thread's elements one instruction moves."""
         return size_of(self.matrices) * 4 // self.window.tensor.dtype.itemsize
 
-    def _row(self, first: Any, lane: Any) -> list[Any]:
-        """Lane 8i + r gives the address of row r of matrix i."""
+    def _row(self, first: Any, lane: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+        """Lane 8i + r gives the address of row r of matrix i: its own part, plus a step."""
+        origin = self.window.origin
+        fixed = [each if isinstance(each, int) else 0 for each in origin]
         parts = (
-            self.window.origin,
+            [0 if isinstance(each, int) else each for each in origin],
             apply(self.layout.warp, thread_rank // 32, 2),
             apply(self.matrices, lane // 8, 2),
             (lane % 8, 0) if self.axis else (0, lane % 8),
-            apply(self.starts, first // self._length, 2),
         )
-        return [sum(steps) for steps in zip(*parts, strict=True)]
+        own = [sum(steps) for steps in zip(*parts, strict=True)]
+        start = apply(self.starts, first // self._length, 2)
+        return own, [a + b for a, b in zip(fixed, start, strict=True)]
 
     def load(self) -> Any:
         tensor, count = self.window.tensor, size_of(self.matrices)
         words = ir.VectorType.get([count, self._length // count], types.register_type(tensor.dtype))
 
         def load(first: Any) -> Any:
-            row = tensor._memref_at(
-                self._row(first, lane_idx), VECTOR_BYTES // tensor.dtype.itemsize
+            row = tensor._memref_past(
+                *self._row(first, lane_idx), VECTOR_BYTES // tensor.dtype.itemsize
             )
             loaded = nvgpu.ldmatrix(words, *row, self.instruction.transposes, count)
             parts = (vector.extract(loaded, [], [matrix]) for matrix in range(count))
@@ -74,7 +78,8 @@ class MatrixCopy:
 
         def store(first: Any) -> None:
             words = values.elements(bitcast(registers(value, first, self._length), types.u32))
-            row = tensor._memory.pointer(tensor._byte_offset(self._row(first, lane)))
+            position = [a + b for a, b in zip(*self._row(first, lane), strict=True)]
+            row = tensor._memory.pointer(tensor._byte_offset(position))
             # nvgpu has no stmatrix.
             nvvm.stmatrix(row, list(map(raw, words)), order, shape, nvvm.LdStMatrixEltType.B16)
 

@@ -9,25 +9,29 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from nvdsl.errors import CompileError
-from nvdsl.language.copy.cp_async import commit_copies, copy_async, wait_copies
+from nvdsl.language.copy.cp_async import commit_copies, start_copy, wait_copies
 from nvdsl.language.copy.instructions import candidates
 from nvdsl.language.copy.tma import fence_async_proxy
-from nvdsl.language.core import values
+from nvdsl.language.core import types, values
+from nvdsl.language.core.arithmetic import maximum, minimum, where
+from nvdsl.language.core.bounds import at_least
 from nvdsl.language.core.conditions import all_of, when
-from nvdsl.language.core.conversion import for_fill, for_store
+from nvdsl.language.core.conversion import convert, for_fill, for_store, unhoisted
 from nvdsl.language.core.indices import thread_rank
-from nvdsl.language.core.values import Value, VectorLayout
+from nvdsl.language.core.values import Value, VectorLayout, multiple_of
 from nvdsl.language.fragments import access, tiles
 from nvdsl.language.fragments.barriers import fenced, require_all
 from nvdsl.language.fragments.fragment import Fragment
 from nvdsl.language.fragments.layouts import ThreadScope, checked, coalesced_layout, scope_threads
-from nvdsl.language.fragments.runs import Window, contiguous_axis, for_each_run, row_at
+from nvdsl.language.fragments.runs import Window, contiguous_axis, for_each_run
 from nvdsl.language.memory.tensors import Tensor, require_tensor
 from nvdsl.language.target import target
 from nvdsl.layout.digits import along, apply, size_of, split
+from nvdsl.runtime.spans import VECTOR_BYTES
 
 #: With more runs than this, a thread keeps its loop, or else their addresses would spill.
 _MOST_UNROLLED = 16
+_RUNS_A_LINE = 128 // VECTOR_BYTES
 
 
 def copy(
@@ -59,7 +63,8 @@ def copy(
     axis, vector = contiguous_axis(source if source._memory.space == "global" else destination)
     with _waiting(threads, destination, wait):
         if _is_zero(fill) and (width := _async_width(source, writes, shape)):
-            _copy_async(reads, destination, _Runs(shape, threads, width, axis))
+            runs = _Runs(shape, threads, width, axis, source.dtype.itemsize)
+            _copy_async(source, destination, shape, runs)
             if wait:
                 commit_copies()
                 wait_copies()
@@ -154,27 +159,35 @@ def _tile_shape(destination: Tensor, source: Tensor) -> list[int]:
 class _Runs:
     """A tile, cut into runs along an axis and dealt out to the threads in turn."""
 
-    def __init__(self, shape: Sequence[int], threads: int, vector: int, axis: int) -> None:
+    def __init__(
+        self, shape: Sequence[int], threads: int, vector: int, axis: int, itemsize: int = 0
+    ) -> None:
         self.axis, self.width, self._threads = axis, math.gcd(vector, shape[axis]), threads
         others = [each for each in range(len(shape))[::-1] if each != axis]
+        # With a line to every eight threads, a thread has fewer rows, each of which is an address.
+        runs = shape[axis] // self.width
+        is_in_lines = runs % _RUNS_A_LINE == 0 and self.width * itemsize == VECTOR_BYTES
+        first = _RUNS_A_LINE if is_in_lines else runs
         self._digits = (
-            along(axis, len(shape), shape[axis] // self.width, self.width),
+            along(axis, len(shape), first, self.width),
             *(along(each, len(shape), shape[each]) for each in others),
+            along(axis, len(shape), runs // first, first * self.width),
         )
 
-    def for_each(self, body: Callable[[Sequence[Any]], Any]) -> None:
-        """Calls `body` with the offset of each of this thread's runs."""
-        count, threads, rank = size_of(self._digits), self._threads, len(self._digits)
+    def for_each(self, body: Callable[[Sequence[Any], Sequence[Any]], Any]) -> None:
+        """Calls `body` for each of this thread's runs, with the two parts of its offset.
+
+        The first is the thread's, and the second the turn's, which unrolling makes a constant.
+        """
+        count, threads, rank = size_of(self._digits), self._threads, len(self._digits) - 1
 
         def turn(first: Any) -> None:
             own = thread_rank % threads
             if parts := split(self._digits, threads):
-                # Kept apart, the turn's share is a constant in each address.
-                offsets = apply(parts[0], own, rank), apply(parts[1], first // threads, rank)
-                body([a + b for a, b in zip(*offsets, strict=True)])
+                body(apply(parts[0], own, rank), apply(parts[1], first // threads, rank))
             else:
                 index = first + own
-                when(index < count, lambda: body(apply(self._digits, index, rank)))
+                when(index < count, lambda: body(apply(self._digits, index, rank), [0] * rank))
 
         turns = -(-count // threads)
         for_each_run(turns * threads, threads, turn, unroll=turns <= _MOST_UNROLLED)
@@ -183,7 +196,8 @@ class _Runs:
 def _write_all(
     writes: Window, runs: _Runs, read: Callable[[Sequence[Any], bool], Any], is_inside: Any
 ) -> None:
-    def write(is_inside: bool, offset: Sequence[Any]) -> None:
+    def write(is_inside: bool, own: Sequence[Any], step: Sequence[Any]) -> None:
+        offset = [a + b for a, b in zip(own, step, strict=True)]
         vector = read(offset, is_inside)
         run = writes.run(offset, runs.axis, runs.width, is_inside)
         run.visit(lambda row, i: row.store(vector[i : i + len(row)]))
@@ -203,12 +217,29 @@ def _async_width(source: Tensor, writes: Window, shape: Sequence[int]) -> int:
     return width if any(width * size in row.widths for row in rows) else 0
 
 
-def _copy_async(reads: Window, destination: Tensor, runs: _Runs) -> None:
+def _copy_async(source: Tensor, destination: Tensor, shape: Sequence[int], runs: _Runs) -> None:
     """The instruction itself fills in zeros for what it is told not to read."""
     axis, width = runs.axis, runs.width
+    ragged = [a for a, side in enumerate(shape) if not at_least(source.shape[a], side)]
+    # Reading all of a run or none costs a predicate, and a count costs several instructions.
+    may_be_cut = axis in ragged and multiple_of(source.shape[axis]) % width
 
-    def start(offset: Sequence[Any]) -> None:
-        rows = (row_at(tensor, offset, axis, width) for tensor in (destination, reads.tensor))
-        copy_async(*rows, count=reads.count(offset, axis))
+    def count(own: Sequence[Any], step: Sequence[Any]) -> Any:
+        """Each axis's test goes into the next one's room, so that a run needs one comparison."""
+        read, is_inside = convert(width, types.i32), True
+        for each in sorted(ragged, key=lambda each: each != axis):
+            room = convert(source.shape[each] - own[each], types.i32)
+            room = room if is_inside is True else where(is_inside, room, 0)
+            # LLVM would widen the comparison to 64 bits again, and take the tests apart.
+            room, first = unhoisted(room), convert(step[each], types.i32)
+            if each == axis and may_be_cut:
+                read = maximum(minimum(room - first, width), 0)
+            else:
+                is_inside = first < room
+        return read if is_inside is True else where(is_inside, read, 0)
+
+    def start(own: Sequence[Any], step: Sequence[Any]) -> None:
+        rows = (tensor._memref_past(own, step, width) for tensor in (destination, source))
+        start_copy(*rows, width, source.dtype.itemsize, count(own, step) if ragged else None)
 
     runs.for_each(start)

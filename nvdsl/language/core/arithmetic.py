@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import create, emit
-from nvdsl.language.core import affine, types, values
+from nvdsl.language.core import affine, bounds, types, values
 from nvdsl.language.core.checks import check
 from nvdsl.language.core.conversion import (
     common_dtype,
@@ -31,6 +31,7 @@ from nvdsl.language.core.signatures import Integer, Number, V
 from nvdsl.language.core.types import DType, bool_, f32, f64, i64
 from nvdsl.language.core.values import (
     MAX_VECTOR_LENGTH,
+    Scalar,
     Value,
     Vector,
     VectorLayout,
@@ -229,6 +230,15 @@ def ceil_div(a: Integer, b: Integer) -> int: ...
 def ceil_div(a: Any, b: Any) -> Any:
     """`a / b` rounded up, for a positive `b`. It works on the host too."""
     return a // b + (a % b != 0)
+
+
+def assume(condition: Scalar | bool) -> None:
+    """Promises that a condition holds, so that later indices and slices need no test for it."""
+    holds = truth(condition)
+    if holds is False:
+        raise CompileError("the condition that is assumed is false", "Correct the promise.")
+    check(holds, "the condition that is assumed is false", "Correct the promise.")
+    bounds.learn(holds)
 
 
 def assume_multiple(value: T, multiple: int) -> T:

@@ -51,6 +51,12 @@ def known() -> Bounds:
     return bounds
 
 
+def learn(condition: Any) -> None:
+    """Makes a condition a fact from here to the end of the branch or loop body."""
+    bounds, innermost = known(), (None, *regions())[-1]
+    current().bounds[innermost] = bounds.given(expr_of(condition), True)
+
+
 def _exact(bounds: Bounds, value: Any) -> AffineExpr:
     return exactly(value) if isinstance(value, int) else bounds.exact(expr_of(value), value.dtype)
 

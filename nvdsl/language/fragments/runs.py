@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import create, inside, unroll_annotation, vector
 from nvdsl.language.core import affine, types, values
-from nvdsl.language.core.arithmetic import where
 from nvdsl.language.core.bounds import at_least
 from nvdsl.language.core.conditions import all_of, when
 from nvdsl.language.core.conversion import convert, raw_index
@@ -148,17 +147,6 @@ class Window:
             all_of([is_worth_testing, is_in_row, fits, *(() if mask is None else mask)]),
             lambda: row_at(tensor, position, axis, width),
             parts if width > 1 and (may_be_cut or mask is not None) else None,
-        )
-
-    def count(self, offset: Sequence[Any], axis: int) -> Any:
-        """How many elements lie from `offset` to the edge; None if the whole tile is inside."""
-        if not self._ragged:
-            return None
-        position = [start + at for start, at in zip(self.origin, offset, strict=True)]
-        sides = self.tensor.shape
-        is_in_row = all_of(_within(position[a], sides[a]) for a in self._ragged if a != axis)
-        return where(
-            is_in_row, sides[axis] - position[axis] if axis in self._ragged else VECTOR_BYTES, 0
         )
 
 

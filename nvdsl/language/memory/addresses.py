@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from nvdsl.language.core import affine, types
+from nvdsl.language.core.conversion import raw_index
 from nvdsl.language.core.pytrees import PytreeNode
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Value, expr_of, multiple_of, raw, wrap
@@ -14,6 +15,9 @@ from nvdsl.language.memory.buffers import Memory, Position
 from nvdsl.language.memory.indexing import Subscript
 from nvdsl.layout.shared import SharedLayout
 from nvdsl.runtime.spans import VECTOR_BYTES
+
+#: No tile in shared memory has more elements.
+_SHARED_WINDOW = 1 << 18
 
 
 def is_same(left: Any, right: Any) -> bool:
@@ -157,6 +161,32 @@ class Addressed(PytreeNode):
     def _memref_at(self, indices: Sequence[Any], count: int = 1) -> tuple[Any, list[Any]]:
         """The first of `count` neighbours, as nvgpu's ops take it: a memref, and its indices."""
         return self._memory.locate(self._position(indices), count)
+
+    def _memref_past(
+        self, indices: Sequence[Any], step: Sequence[Any], count: int
+    ) -> tuple[Any, list[Any]]:
+        """`_memref_at` for `indices + step`, where `step` is a constant once a loop is unrolled.
+
+        As much of it as can be is added last, so that the loop's accesses share address registers.
+        """
+        dtype, layout = types.storage_dtype(self.dtype), self._shared_layout
+        if not layout:
+            past = sum(a * b for a, b in zip(step, self.strides, strict=True) if not is_zero(a))
+            position = Position(dtype, self._unswizzled_start(indices) + past)
+            return self._memory.locate(position, count)
+        # Whole swizzle atoms may be added after the swizzle.
+        atom = layout.alignment // layout.itemsize
+        atoms = [
+            each - each % layout.axes[axis][0].size
+            if axis == layout.contiguous_axis
+            else (0 if multiple_of(each) * multiple_of(self.strides[axis]) % atom else each)
+            for axis, each in enumerate(step)
+        ]
+        start = 0 if multiple_of(self._start) % atom else self._start
+        rest = [i + (a - b) for i, a, b in zip(indices, step, atoms, strict=True)]
+        position = Position(dtype, start + layout.swizzle(self._unswizzled_start(rest) - start))
+        # As an index they end up in the instruction. LLVM would reorder a sum, or make it an `or`.
+        return self._memory.window(position, (_SHARED_WINDOW,)), [raw_index(layout.offset(atoms))]
 
     def _logical_offset(self, indices: Sequence[Any]) -> Any:
         """An element's byte offset before the swizzle, which is how TMA and wgmma take it."""

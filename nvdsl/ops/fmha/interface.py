@@ -12,16 +12,15 @@ import numpy as np
 import nvdsl as nv
 from nvdsl.ops.common import arrays
 from nvdsl.ops.common.arrays import FLOAT16S
-from nvdsl.ops.common.tile_writer import output_map
 from nvdsl.ops.common.types import Array, ArrayT, Shape
-from nvdsl.ops.fmha.sm90 import Config, flash_attention
+from nvdsl.ops.fmha import sm80, sm90, sm120
+from nvdsl.ops.fmha.config import Config, MainLoop
 from nvdsl.ops.fmha.tile_scheduler import TileScheduler
 
-#: By head dim. 64 has twice the softmax for each wgmma, and so a third consumer.
-CONFIGS = {
-    64: Config(consumers=3, tile_kv=128, stages=4),
-    128: Config(consumers=2, tile_kv=128, stages=2),
-}
+#: A GPU takes the first whose feature it has.
+MAIN_LOOPS: dict[str, MainLoop] = {"wgmma": sm90, "tma": sm120, "mma.sync": sm80}
+#: The copies pad any other with zeros, up to the next of these.
+HEAD_DIMS = 64, 128
 #: A scale of 0 would turn a masked score into NaN.
 #: With the least f32, every exponent still rounds to 0.
 _LEAST_SCALE, _MOST_SCALE = 2.0**-149, float(np.finfo(np.float32).max)
@@ -77,9 +76,16 @@ def _result_shape(q: Shape, k: Shape, v: Shape) -> Shape:
         raise refuse("Give k and v the batch size of q, or 1.")
     if q[1] != k[1] and (k[1] == 0 or q[1] % k[1]):
         raise refuse("Make the heads of q a multiple of those of k and v.")
-    if q[3] == 0 or max(q[3], v[3]) > max(CONFIGS):
-        raise refuse(f"Use a head dim from 1 to {max(CONFIGS)}.")
+    if q[3] == 0 or max(q[3], v[3]) > max(HEAD_DIMS):
+        raise refuse(f"Use a head dim from 1 to {max(HEAD_DIMS)}.")
     return (*q[:3], v[3])
+
+
+def main_loop_for(arch: nv.Architecture) -> MainLoop:
+    for feature, main_loop in MAIN_LOOPS.items():
+        if arch.has(feature):
+            return main_loop
+    raise nv.CompileError(f"attention needs mma.sync, which {arch} lacks", "Use sm_80 or later.")
 
 
 def kernel_call(
@@ -90,19 +96,19 @@ def kernel_call(
     causal: bool,
     scale: float,
     sms: int,
+    arch: nv.Architecture,
 ) -> tuple[Any, ...]:
-    """The arguments of `flash_attention`. TMA pads a smaller head dim with zeros."""
-    head_dim = next(dim for dim in CONFIGS if max(q.shape[3], v.shape[3]) <= dim)
-    config = CONFIGS[head_dim]
+    """The arguments of the architecture's `flash_attention`."""
+    main_loop = main_loop_for(arch)
+    head_dim = next(dim for dim in HEAD_DIMS if max(q.shape[3], v.shape[3]) <= dim)
+    config = main_loop.config_for(arch, head_dim)
+    q_tiles = nv.ceil_div(q.shape[2], config.tile_q)
     scale *= math.log2(math.e)
     # The kernel's scale must be a positive f32, so its sign and any excess are split off.
     prescale = (-1 if scale < 0 else 1) * (2 if abs(scale) > _MOST_SCALE else 1)
     return (
-        nv.TensorMap(q, (1, 1, config.tile_q, head_dim)),
-        nv.TensorMap(k, (1, 1, config.tile_kv, head_dim)),
-        nv.TensorMap(v, (1, 1, config.tile_kv, head_dim)),
-        output_map(out, head_dim),
-        TileScheduler.of(q.shape[0], q.shape[1], nv.ceil_div(q.shape[2], config.tile_q), sms),
+        *main_loop.operands(config, q, k, v, out),
+        TileScheduler.of(q.shape[0], q.shape[1], q_tiles, sms * config.blocks_per_sm),
         min(max(scale / prescale, _LEAST_SCALE), _MOST_SCALE),
         prescale,
         causal,
@@ -119,10 +125,12 @@ def _launch(
     scale: float,
     sms: int,
 ) -> None:
-    call = kernel_call(q, k, v, out, causal, scale, sms)
-    _launcher(min(call[4].tiles, sms), call[-1])(*call)
+    arch = nv.Architecture.of(q.device_info.compute_capability)
+    call = kernel_call(q, k, v, out, causal, scale, sms, arch)
+    tiles, config = call[-5].tiles, call[-1]
+    _launcher(arch, min(tiles, sms) if config.is_persistent else tiles, config)(*call)
 
 
 @functools.lru_cache(maxsize=1024)
-def _launcher(blocks: int, config: Config) -> Callable[..., None]:
-    return flash_attention.configure(grid=blocks, block=config.threads)
+def _launcher(arch: nv.Architecture, blocks: int, config: Config) -> Callable[..., None]:
+    return main_loop_for(arch).flash_attention.configure(grid=blocks, block=config.threads)

@@ -10,15 +10,15 @@ part of the next tile's first step. So the tensor cores never wait for a tile to
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
 from nvdsl.ops.common.ping_pong import PingPongBarriers
-from nvdsl.ops.common.tile_writer import WARPGROUP, WARPGROUP_M, TileWriter
+from nvdsl.ops.common.tile_writer import WARPGROUP, WARPGROUP_M, TileWriter, output_map
 from nvdsl.ops.common.types import Index
+from nvdsl.ops.fmha.config import Config
+from nvdsl.ops.fmha.mask import Mask, kv_head_of
 from nvdsl.ops.fmha.softmax import OnlineSoftmax
 from nvdsl.ops.fmha.tile_scheduler import TileScheduler
 
@@ -26,18 +26,17 @@ from nvdsl.ops.fmha.tile_scheduler import TileScheduler
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
 
 
-class Config(NamedTuple):
-    consumers: int
-    tile_kv: int
-    stages: int
+def config_for(arch: nv.Architecture, head_dim: int) -> Config:
+    """Head dim 64 has twice the softmax for each wgmma, and so a third consumer."""
+    consumers, stages = (3, 4) if head_dim == 64 else (2, 2)
+    return Config(head_dim, consumers * WARPGROUP_M, 128, stages, (1 + consumers) * WARPGROUP)
 
-    @property
-    def tile_q(self) -> int:
-        return self.consumers * WARPGROUP_M
 
-    @property
-    def threads(self) -> int:
-        return (1 + self.consumers) * WARPGROUP
+def operands(config: Config, *views: nv.ArrayView) -> tuple[nv.TensorMap, ...]:
+    q, k, v, out = views
+    inputs = (q, config.tile_q), (k, config.tile_kv), (v, config.tile_kv)
+    maps = (nv.TensorMap(x, (1, 1, rows, config.head_dim)) for x, rows in inputs)
+    return *maps, output_map(out, config.head_dim)
 
 
 @nv.kernel
@@ -52,16 +51,16 @@ def flash_attention(
     causal: nv.Const[bool],
     config: nv.Const[Config],
 ) -> None:
-    """Exponents are `scores * prescale * scale`. `scale` is above zero, and includes log2(e)."""
     if nv.thread_idx.x == 0:
         for tensor_map in (q, k, v, out):
             tensor_map.prefetch()
-    tile_q, tile_kv, head_dim = config.tile_q, config.tile_kv, v.box[3]
+    head_dim, tile_q, tile_kv = config.head_dim, config.tile_q, config.tile_kv
+    consumers = tile_q // WARPGROUP_M
     queries, keys, values = (
-        nv.pipeline(stages, nv.Tile(x.box[2:], x.dtype, x.swizzle), consumers=config.consumers)
+        nv.pipeline(stages, nv.Tile(x.box[2:], x.dtype, x.swizzle), consumers=consumers)
         for x, stages in ((q, 2), (k, config.stages), (v, config.stages))
     )
-    writer, kv_length = TileWriter(out, config.consumers), nv.i32(k.shape[2])
+    writer, mask = TileWriter(out, consumers), Mask.of(q, k, causal, tile_kv)
     follow_previous_kernel()
 
     # If so, the consumers of a tile do not all meet the mask's diagonal in one tile of keys.
@@ -69,19 +68,14 @@ def flash_attention(
 
     def first_query_of(q_tile: nv.Scalar) -> nv.Scalar:
         """Staggered tiles start before row 0, so that the partial one is the cheapest."""
-        spare_rows = nv.i32(tiles.q_tiles.divisor) * tile_q - nv.i32(q.shape[2])
+        spare_rows = nv.i32(tiles.q_tiles.divisor) * tile_q - mask.q_length
         return q_tile * tile_q - (spare_rows & -WARPGROUP_M if is_staggered else 0)
-
-    def last_key_tile(q_end: nv.Scalar) -> nv.Scalar:
-        """The last tile of keys that any query before `q_end` attends to."""
-        kv_end = min(q_end, nv.i32(q.shape[2]), kv_length) if causal else kv_length
-        return nv.i32(nv.u32(max(kv_end - 1, 0)) // tile_kv)
 
     def load(
         ring: nv.Pipeline, source: nv.TensorMap, batch: Index, head: Index, row: Index
     ) -> None:
         with ring.produce() as (tile, full):
-            source.load(tile, (min(batch, nv.u32(source.shape[0]) - 1), head, row, 0), full)
+            source.load(tile, (batch, head, row, 0), full)
 
     # The batch, head and last row of the keys that are next. Those of the first step's P @ V lie
     # outside the array, so TMA reads no memory.
@@ -112,8 +106,8 @@ def flash_attention(
                 q.load(tile, (batch, head, first_query, 0), full, cache="evict_first")
 
         load_keys_and_values(load_queries)
-        kv_head = head // (nv.u32(q.shape[1]) // nv.u32(k.shape[1]))
-        next_keys = batch, kv_head, last_key_tile(first_query + tile_q) * tile_kv
+        key_tile = mask.last_key_tile(first_query + tile_q)
+        next_keys = *kv_head_of(q, k, batch, head), key_tile * tile_kv
 
     # What a tile leaves for the next to finish. Rows before 0, as at first, are not written.
     p = nv.fragment((WARPGROUP_M, tile_kv), q.dtype)
@@ -134,14 +128,14 @@ def flash_attention(
     def consume(batch: nv.Scalar, head: nv.Scalar, q_tile: nv.Scalar) -> None:
         nonlocal p, o, rescale, softmax, offset
         first_query = first_query_of(q_tile)
-        key_tile = last_key_tile(first_query + tile_q)
+        key_tile = mask.last_key_tile(first_query + tile_q)
         row = (nv.warpgroup_idx - 1) * WARPGROUP_M
         first_query += nv.i32(row)
         v_slot = values.acquire()
         if is_staggered:
             # The last tile of keys may be masked whole for the earlier consumers, who skip it.
             assert tile_q - WARPGROUP_M <= tile_kv
-            if key_tile > last_key_tile(first_query + WARPGROUP_M):
+            if key_tile > mask.last_key_tile(first_query + WARPGROUP_M):
                 keys.acquire().release()
                 values.acquire().release()
                 ping_pong.wait()
@@ -165,16 +159,8 @@ def flash_attention(
         ping_pong.signal_next()
         finish_tile(pv, v_slot, pending=1)
         scores = scores_of(qk, k_slot, pending=0)
-        # The keys go from last to first, so that only this step needs a mask.
-        end = kv_length - key_tile * tile_kv
-        if causal:
-            diagonal = scores.row_indices + (first_query + 1 - key_tile * tile_kv)
-            scores = scores.mask_columns(min(end, diagonal), -math.inf)
-        elif end < tile_kv:
-            scores = scores.mask_columns(end, -math.inf)
-        softmax, rescale, exp = OnlineSoftmax.start(WARPGROUP_M).rescaled(scores, scale, v.dtype)
-        weights = exp(scores)
-        softmax, p = softmax.plus(weights), q.dtype(weights)
+        scores = mask.applied(scores, first_query, key_tile)
+        softmax, rescale, p = OnlineSoftmax.start(WARPGROUP_M).step(scores, scale, v.dtype)
         o, offset = nv.fragment(o.shape, nv.f32), (batch, head, first_query)
 
         if key_tile > 0:
@@ -201,7 +187,7 @@ def flash_attention(
             softmax, p = softmax.plus(weights), q.dtype(weights)
         q_slot.release()
 
-    producer_registers, consumer_registers = _REGISTERS[config.consumers]
+    producer_registers, consumer_registers = _REGISTERS[consumers]
     if nv.warpgroup_idx == 0:
         nv.set_registers(producer_registers)
         if nv.warp_idx == 0 and nv.elect_one():
@@ -209,7 +195,7 @@ def flash_attention(
             load_keys_and_values()
     else:
         nv.set_registers(consumer_registers)
-        ping_pong = PingPongBarriers(config.consumers)
+        ping_pong = PingPongBarriers(consumers)
         ping_pong.start()
         tiles.for_each_tile(causal, consume)
         v_slot = values.acquire()

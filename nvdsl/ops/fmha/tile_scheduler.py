@@ -1,7 +1,7 @@
-"""Which tiles of queries a block of a persistent attention kernel computes.
+"""Which tiles of queries a block of an attention kernel computes.
 
 The schedule is static, so it has no counter that streams or graphs could share by mistake. Each
-block takes one tile a round. Neighbours take one head's tiles, and share its K and V in L2.
+persistent block takes one tile a round. Neighbours take one head's tiles, and share K and V in L2.
 
 Under a causal mask a tile costs more the later it lies, so two rounds make a pair: a late tile of
 one head, and the early one that complements it in the next. Pairs alone would leave some blocks a
@@ -79,6 +79,17 @@ class TileScheduler(NamedTuple):
             index = turn * blocks + (blocks - 1 - block if causal and turn % 2 else block)
 
     @nv.func
+    def tile_of_block(self, causal: bool) -> tuple[nv.Scalar, nv.Scalar, nv.Scalar]:
+        """The batch, head and tile, in a grid with a block for each. The GPU deals out the tail."""
+        index = nv.u32(nv.block_idx.x)
+        head, from_last = self.q_tiles.divmod(index)
+        if causal and head >= self.first_tail_head:
+            head, tile = self._tail_tile(index - 2 * self.pairs)
+        else:
+            tile = self.q_tiles.divisor - 1 - from_last
+        return *self.heads_per_batch.divmod(head), nv.i32(tile)
+
+    @nv.func
     def _causal_tile(self, turn: nv.Scalar, index: nv.Scalar) -> tuple[Any, Any]:
         """The head and its tile in round `turn`."""
         pair = turn // 2 * nv.u32(nv.grid_dim.x) + nv.u32(nv.block_idx.x)
@@ -92,5 +103,8 @@ class TileScheduler(NamedTuple):
             rank = (self.tiles - 1 - pair if turn % 2 else pair) - self.pairs
         else:
             rank = index - self.tail_offset
+        return self._tail_tile(rank)
+
+    def _tail_tile(self, rank: nv.Scalar) -> tuple[Any, Any]:
         from_last, head = self.tail_heads.divmod(rank)
         return self.first_tail_head + head, self.q_tiles.divisor - 1 - from_last

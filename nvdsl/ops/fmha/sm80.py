@@ -1,0 +1,96 @@
+"""Attention with cp.async and mma.sync, for Ampere and Ada, in the manner of FlashAttention-2.
+
+Each warp owns 32 queries, so that a fragment of K or V from shared memory feeds two products. V is
+copied in under Q @ K.T and the softmax, and the next K under P @ V. Two blocks share an SM, and
+one's products hide the other's softmax.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import nvdsl as nv
+from nvdsl.ops.common.dependent_launch import follow_previous_kernel
+from nvdsl.ops.fmha.config import Config
+from nvdsl.ops.fmha.mask import Mask, kv_head_of
+from nvdsl.ops.fmha.softmax import OnlineSoftmax
+from nvdsl.ops.fmha.tile_scheduler import TileScheduler
+
+_WARP_Q, _WARPS, _BLOCKS = 32, 4, 2
+
+
+def config_for(arch: nv.Architecture, head_dim: int) -> Config:
+    """The most keys that leave shared memory for two blocks, and registers for the scores."""
+    tile_q = _WARPS * _WARP_Q
+    fits = _BLOCKS * (tile_q + 2 * 64) * head_dim * 2 < arch.max_shared_bytes_per_block
+    return Config(head_dim, tile_q, 64 if fits else 32, 1, 32 * _WARPS, _BLOCKS, False)
+
+
+def operands(config: Config, *views: nv.ArrayView) -> tuple[Any, ...]:
+    """And whether no head dim needs padding, which spares the copies a test."""
+    return *views, all(view.shape[3] == config.head_dim for view in views)
+
+
+@nv.kernel(blocks_per_sm=_BLOCKS)
+def flash_attention(
+    q: nv.Tensor,
+    k: nv.Tensor,
+    v: nv.Tensor,
+    out: nv.Tensor,
+    is_unpadded: nv.Const[bool],
+    tiles: TileScheduler,
+    scale: nv.f32,
+    prescale: nv.Const[int],
+    causal: nv.Const[bool],
+    config: nv.Const[Config],
+) -> None:
+    head_dim, tile_q, tile_kv = config.head_dim, config.tile_q, config.tile_kv
+    for x in (q, k, v, out) if is_unpadded else ():
+        nv.assume(x.shape[3] == head_dim)
+    queries, keys, values = (
+        nv.shared((rows, head_dim), q.dtype, swizzle=128) for rows in (tile_q, tile_kv, tile_kv)
+    )
+    row = nv.warp_idx * _WARP_Q
+    own_q, mask = queries[row : row + _WARP_Q], Mask.of(q, k, causal, tile_kv)
+    follow_previous_kernel()
+
+    def start_copy(tile: nv.Tensor, rows: nv.Tensor, first: nv.Scalar) -> None:
+        nv.copy(tile, rows[first : first + tile_kv, :head_dim], wait=False)
+        nv.commit_copies()
+
+    def finish_copy() -> None:
+        """Past the barrier, every warp has also done with the other tile."""
+        nv.wait_copies()
+        nv.sync_threads()
+
+    batch, head, q_tile = tiles.tile_of_block(causal)
+    first_query = q_tile * tile_q + nv.i32(row)
+    own_rows = slice(nv.u32(first_query), nv.u32(first_query) + _WARP_Q), slice(head_dim)
+    k_head, v_head = (x[kv_head_of(q, k, batch, head)] for x in (k, v))
+    key_tile = mask.last_key_tile((q_tile + 1) * tile_q)
+    nv.copy(own_q, q[batch, head][own_rows], scope="warp", wait=False)
+    start_copy(keys, k_head, nv.u32(key_tile) * tile_kv)
+
+    o = nv.fragment((_WARP_Q, head_dim), nv.f32, scope="warp")
+    softmax = OnlineSoftmax.start(_WARP_Q, "warp")
+    # The branches keep ptxas from mixing the products with the softmax, which would spill.
+    while key_tile >= 0:
+        finish_copy()
+        start_copy(values, v_head, nv.u32(key_tile) * tile_kv)
+        scores = (nv.accumulator((_WARP_Q, tile_kv), scope="warp") + own_q @ keys.T).wait()
+        scores = scores if prescale == 1 else scores * prescale
+        if key_tile >= mask.unmasked_tiles(q_tile * tile_q):
+            scores = mask.applied(scores, first_query, key_tile)
+        softmax, rescale, p = softmax.step(scores, scale, v.dtype)
+        o *= rescale
+        finish_copy()
+        key_tile -= 1
+        if key_tile >= 0:
+            first_key = nv.i64(key_tile) * tile_kv
+            nv.assume(first_key + tile_kv <= len(k_head))
+            start_copy(keys, k_head, first_key)
+        o = (nv.accumulator(o) + p @ values).wait()
+
+    # Through the warp's own rows of Q, so that the stores are whole lines.
+    nv.copy(own_q, out.dtype(o * softmax.normaliser()))
+    nv.copy(out[batch, head][own_rows], own_q, scope="warp")
