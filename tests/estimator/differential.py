@@ -121,17 +121,19 @@ class Traced(Footprint):
         return None
 
 
-def inputs_of(launch):
+def inputs_of(launch, started=None):
+    """With `started`, only so many clusters start, and may take over the rest."""
     kernel = kernel_of(launch.image, launch.name, GPUS[config.sim_gpu()].target)
-    return kernel.program, Inputs(kernel, launch, np.arange(math.prod(launch.shape.grid)))
+    blocks = started * math.prod(launch.shape.cluster) if started else math.prod(launch.shape.grid)
+    return kernel.program, Inputs(kernel, launch, np.arange(blocks), started)
 
 
 def without_skipping():
     return mock.patch.object(loops, "_WORTH_SKIPPING", math.inf)
 
 
-def traced(launch):
-    program, inputs = inputs_of(launch)
+def traced(launch, started=None):
+    program, inputs = inputs_of(launch, started)
     found = Traced(inputs)
     with without_skipping():
         Tracer(
@@ -259,7 +261,7 @@ def _recording(comparisons):
         check(batch, box, request, to, ids)
 
     def planning(copies, g, barriers, masks, *rest):
-        if g.batch.launch.profile and masks is not None:
+        if g.batch.launch.profile and masks is not None and g.batch.site.opcode.startswith("cp."):
             pairs = zip(blocks_of(g.batch, g.ids).tolist(), g.spread(masks).tolist(), strict=True)
             comparisons[-1].simulated.copies.update((block, "to", mask) for block, mask in pairs)
         plan(copies, g, barriers, masks, *rest)
