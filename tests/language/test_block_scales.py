@@ -10,6 +10,7 @@ import nvdsl as nv
 from nvdsl.arch import ARCHITECTURES
 from nvdsl.language.mma.table import INSTRUCTIONS
 from tests.language.support import refused, run
+from tests.sweeps import sweep
 
 MXFP8 = nv.f8e4m3, nv.f8e5m2, nv.f8e8m0
 MXFP4 = nv.f4e2m1x2, nv.f4e2m1x2, nv.f8e8m0
@@ -86,17 +87,15 @@ def problem(rng, dtypes, shape, is_interleaved, skipped=0):
     return arrays, shapes, left[:, skipped:] @ right[:, skipped:].T
 
 
-def sweep(*case):
-    return pytest.param(*case, marks=pytest.mark.sweep)
-
-
 @pytest.mark.nvdsl_on("rtx5090")
 @pytest.mark.parametrize(
     ("dtypes", "shape", "homes", "scope", "cut"),
     [
         (NVFP4, (64, 40, 128), ("swizzled", "interleaved"), "warp", (32, 0)),
         (MXFP4, (128, 16, 192), ("plain", "plain"), "warpgroup", None),
-        ((nv.f4e2m1, nv.f6e3m2, nv.f8e8m0), (32, 32, 64), ("fragment", "fragment"), "warp", None),
+        sweep(
+            (nv.f4e2m1, nv.f6e3m2, nv.f8e8m0), (32, 32, 64), ("fragment", "fragment"), "warp", None
+        ),
         sweep(MXFP8, (48, 24, 160), ("plain", "interleaved"), "warp", (16, 32)),
         sweep(MXFP4, (192, 136, 256), ("swizzled", "interleaved"), "warpgroup", (64, 32)),
         sweep(MXFP8, (256, 32, 128), ("swizzled", "interleaved"), "warpgroup", (128, 0)),

@@ -9,8 +9,9 @@ from numpy.testing import assert_array_equal
 import nvdsl as nv
 from nvdsl.ops import matmul
 from nvdsl.ops.gemm import dispatch, sm100_block_scaled, sm120_block_scaled
-from tests.language.test_block_scales import interleaved, operand, sweep
+from tests.language.test_block_scales import interleaved, operand
 from tests.ops.support import opcodes, poisoned
+from tests.sweeps import sweep
 
 on_blackwell = pytest.mark.nvdsl_on("b200", "rtx5090")
 
