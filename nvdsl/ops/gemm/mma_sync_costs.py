@@ -9,22 +9,21 @@ from typing import TypeVar
 import nvdsl as nv
 from nvdsl.ops.gemm import promotion
 from nvdsl.ops.gemm.problem import Problem
-from nvdsl.ops.gemm.warp_tile import STEP_BYTES, Tiling
+from nvdsl.ops.gemm.warp_tile import Tiling
 
 TilingT = TypeVar("TilingT", bound=Tiling)
 
 # A model of the A100 in cycles, quick enough to rank configurations at a call. It is fitted to
 # `nv.estimate`: see `python -m benchmarks.gemm_estimates model --gpu a100`. On a GeForce the tensor
 # cores, L2 and DRAM all do less in an SM's cycle, so the ranking is much the same.
-_LAUNCH, _LOAD_LATENCY = 3000, 900
-#: For one warp alone: a step's chain from ldmatrix to mma.sync, and a K tile's barrier.
-_STEP_LATENCY, _BARRIER = 40, 60
+_LAUNCH, _LOAD_LATENCY, _REDUCTION = 3500, 1040, 4800
 #: For each SM. The tensor cores' rate is in elements of the tile times bytes of K.
-_MMA_RATE, _SHARED_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE, _DRAM_BYTES_PER_CYCLE = 2048, 128, 36, 9.5
-#: The elements of a tile that are stored in a cycle, without and with an epilogue function.
-_STORE_RATE = 10, 6
-#: What two pipes that are both busy cost each other.
-_CONTENTION = 0.15
+_MMA_RATE, _SHARED_BYTES_PER_CYCLE = 2048, 128
+_L2_BYTES_PER_CYCLE, _DRAM_BYTES_PER_CYCLE = 64, 12.9
+#: The share of the second busiest pipe's time that is not hidden, also with one warp a scheduler.
+_CONTENTION, _LONE_CONTENTION = 0.26, 0.41
+#: The elements of a tile that are stored in a cycle, and how much longer an epilogue takes.
+_STORE_RATE, _FUSED = 5.9, 1.5
 
 
 def with_k_slices(configs: Iterable[TilingT]) -> list[TilingT]:
@@ -84,16 +83,18 @@ def cycles(problem: Problem, config: Tiling, resident: int) -> float:
         through_shared * k_bytes / _SHARED_BYTES_PER_CYCLE,
         (rows + columns) * k_bytes / _L2_BYTES_PER_CYCLE,
     ])  # fmt: skip
-    latency = max(
-        _LOAD_LATENCY / (config.stages - 1), k_bytes // STEP_BYTES * _STEP_LATENCY + _BARRIER
-    )
-    main_loop = k_tiles * max(on_busiest_sm * (first + _CONTENTION * second), rounds * latency)
-    fused = problem.has_epilogue_function or problem.epilogue_reads > 0
-    # Blocks that share an SM hide one another's first loads and last stores.
-    ends = rounds * (_LOAD_LATENCY + rows * columns / _STORE_RATE[fused])
+    # Blocks that share an SM are out of step, so one fills the gaps that another leaves.
+    together = min(on_busiest_sm, resident)
+    contention = _LONE_CONTENTION if together * config.warps <= 4 else _CONTENTION / together
+    busy = on_busiest_sm * (first + contention * second)
+    main_loop = k_tiles * max(busy, rounds * _LOAD_LATENCY / (config.stages - 1))
+    is_fused = problem.has_epilogue_function or problem.epilogue_reads > 0
+    stores = on_busiest_sm * rows * columns / _STORE_RATE * (_FUSED if is_fused else 1)
+    ends = rounds * _LOAD_LATENCY + stores / math.sqrt(together)
     read = problem.batches * (problem.m + problem.n) * problem.k_bytes
-    total = _LAUNCH + max(main_loop, read / _DRAM_BYTES_PER_CYCLE / problem.sms) + ends
+    dram = read / _DRAM_BYTES_PER_CYCLE / problem.sms
+    # A soft maximum, so that a kernel that could only just keep up with DRAM loses a tie.
+    total = _LAUNCH + math.pow((main_loop + ends) ** 6 + dram**6, 1 / 6)
     if config.k_slices > 1:
-        partial_bytes = 4 * blocks * rows * columns
-        total += _LAUNCH + _LOAD_LATENCY + 2 * partial_bytes / _L2_BYTES_PER_CYCLE / problem.sms
+        total += _REDUCTION + 4 * blocks * rows * columns / _L2_BYTES_PER_CYCLE / problem.sms
     return total

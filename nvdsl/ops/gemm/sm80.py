@@ -24,51 +24,47 @@ class MultistageConfig(Tiling):
     """A block takes one tile, or one slice of its K."""
 
 
+#: A K tile is a whole line of 128 bytes. All but the first fit in 99 KiB of shared memory.
 CONFIGS = (
-    # For 163 KiB of shared memory, and then the same for 99 KiB.
     MultistageConfig(128, 256, 128, 2, 4, stages=3),
-    MultistageConfig(256, 128, 128, 4, 2, stages=3),
-    MultistageConfig(128, 256, 64, 2, 4, stages=4),
-    MultistageConfig(256, 128, 64, 4, 2, stages=4),
     *mma_sync_costs.with_k_slices([
-        MultistageConfig(128, 128, 64, 2, 2, stages=4),
+        MultistageConfig(128, 128, 128, 2, 2, stages=2),
         MultistageConfig(128, 128, 128, 2, 4, stages=3),
         MultistageConfig(64, 128, 128, 2, 2, stages=3),
-        MultistageConfig(64, 64, 128, 2, 2, stages=4),
-        MultistageConfig(32, 64, 128, 2, 2, stages=5),
+        MultistageConfig(64, 64, 128, 2, 2, stages=3),
+        MultistageConfig(32, 64, 128, 2, 2, stages=4),
         MultistageConfig(16, 32, 128, 1, 4, stages=8),
     ]),
 )  # fmt: skip
 
 
 class _Operand:
-    """A as (M, K) or B as (N, K), whichever way it is stored, and its ring of tiles."""
+    """A block's rows of A as (M, K), or of B as (N, K), whichever way it is stored."""
 
     def __init__(
-        self, source: nv.Tensor, tile_mn: int, k_major: bool, config: Tiling, ragged: bool
+        self, source: nv.Tensor, batch: Index, mn: Index, tile: nv.Tile, k_major: bool, stages: int
     ) -> None:
-        itemsize = source.dtype.itemsize
-        if not ragged:
-            # Each copy is then whole or absent, which takes a predicate and no byte count.
-            source = source[..., : nv.assume_multiple(source.shape[2], VECTOR_BYTES // itemsize)]
-        self._source, self._k_major = source, k_major
-        self.k, self.tile_k = source.shape[2 if k_major else 1], config.tile_k_bytes // itemsize
-        self._shape = as_stored(tile_mn, self.tile_k, k_major)
-        swizzle = min(self._shape[1] * itemsize, 128)
-        self.ring = nv.shared(self._shape, source.dtype, swizzle=swizzle, stages=config.stages)
+        self.ring = nv.shared(tile, stages=stages)
+        source, self._tiles = (x if k_major else x.transpose(0, 2, 1) for x in (source, self.ring))
+        batch, mn = nv.i64(nv.u32(batch)), nv.i64(nv.u32(mn))
+        self._rows = source[nv.minimum(batch, source.shape[0] - 1), mn : mn + self._tiles.shape[1]]
 
-    def load(self, stage: Index, batch: Index, mn: Index, k_tile: Index, end: Index) -> None:
-        """Past an edge, and from K tile `end` on, it reads nothing and gives zeros."""
-        matrix = self._source[nv.minimum(nv.u32(batch), nv.u32(self._source.shape[0] - 1))]
-        matrix = matrix[as_stored(slice(None), slice(nv.i64(end) * self.tile_k), self._k_major)]
-        row, column = as_stored(nv.i64(nv.u32(mn)), nv.i64(k_tile) * self.tile_k, self._k_major)
-        rows, columns = self._shape
-        nv.copy(self.ring[stage], matrix[row : row + rows, column : column + columns], wait=False)
+    def load(self, stage: Index, k: Index, length: Index) -> None:
+        """Past `length` of K, and past the last row, it reads nothing and gives zeros."""
+        columns = self._rows[:, k:]
+        # This spares the loop a slice's clamps, which take 64 bits.
+        nv.assume(length <= columns.shape[1])
+        nv.copy(self._tiles[stage], columns[:, :length], wait=False)
 
     def step(self, stage: Index, step: int) -> nv.Tensor:
         """What one mma.sync takes of a stage's K."""
-        tile, k = self.ring[stage], STEP_BYTES // self.ring.dtype.itemsize
-        return (tile if self._k_major else tile.T)[:, step * k : (step + 1) * k]
+        k = STEP_BYTES // self.ring.dtype.itemsize
+        return self._tiles[stage, :, step * k : (step + 1) * k]
+
+
+def _tile(mn: int, k: int, dtype: nv.DType, k_major: bool) -> nv.Tile:
+    shape = as_stored(mn, k, k_major)
+    return nv.Tile(shape, dtype, swizzle=min(shape[1] * dtype.itemsize, 128))
 
 
 @nv.kernel
@@ -83,36 +79,54 @@ def multistage_gemm(
     traits: nv.Const[Traits],
     ragged: nv.Const[bool],
 ) -> None:
-    """`ragged` says that the operands' rows may end within 16 bytes."""
-    left = _Operand(a, config.tile_m, traits.a_k_major, config, ragged)
-    right = _Operand(b, config.tile_n, traits.b_k_major, config, ragged)
-    tile_scales = promotion.TileScales(scales, config.tile_m, config.tile_n, left.tile_k)
-    scale_rings = [nv.shared(tile, stages=config.stages) for tile in tile_scales.tiles]
+    """Unless rows are `ragged`, each copy of 16 bytes is whole or absent, and needs no count."""
+    tile_k = config.tile_k_bytes // a.dtype.itemsize
+    unit = 1 if ragged else VECTOR_BYTES // a.dtype.itemsize
+    a, b = (x[..., : nv.assume_multiple(x.shape[2], unit)] for x in (a, b))
     tiles = PersistentTileScheduler(out.shape, config.tile_m, config.tile_n)
+    offset = tiles.offset(tiles.first)
+    m, n = offset[1:]
+    depth = a.shape[2 if traits.a_k_major else 1]
+    batch, first, count = k_slice_of(offset[0], k_slices, nv.ceil_div(depth, tile_k))
+    k = nv.i64(first) * tile_k
+    unread = nv.i32(nv.minimum(nv.i64(count) * tile_k, depth - k))
+
+    left, right = (
+        _Operand(x, batch, mn, _tile(side, tile_k, x.dtype, k_major), k_major, config.stages)
+        for x, mn, side, k_major in (
+            (a, m, config.tile_m, traits.a_k_major),
+            (b, n, config.tile_n, traits.b_k_major),
+        )
+    )
+    tile_scales = promotion.TileScales(scales, config.tile_m, config.tile_n, tile_k)
+    scale_rings = [nv.shared(tile, stages=config.stages) for tile in tile_scales.tiles]
     warp, steps = WarpTile(config), config.tile_k_bytes // STEP_BYTES
 
-    offset = _, m, n = tiles.offset(tiles.first)
-    batch, first, count = k_slice_of(offset[0], k_slices, nv.ceil_div(left.k, left.tile_k))
-    end = first + count
-
-    def load(stage: Index, k_tile: Index) -> None:
-        left.load(stage, batch, m, k_tile, end)
-        right.load(stage, batch, n, k_tile, end)
-        tile_scales.load([ring[stage] for ring in scale_rings], (batch, m, n), k_tile, "block")
+    def load_next(stage: Index) -> None:
+        nonlocal k, unread
+        nv.assume(k >= 0)
+        start, length = nv.assume_multiple(k, tile_k), nv.minimum(nv.maximum(unread, 0), tile_k)
+        if traits.a_k_major or traits.b_k_major:
+            length = nv.assume_multiple(length, unit)
+        left.load(stage, start, length)
+        right.load(stage, start, length)
+        scale_tiles = [ring[stage] for ring in scale_rings]
+        tile_scales.load(scale_tiles, (batch, m, n), k // tile_k, "block")
         nv.commit_copies()
+        k, unread = k + tile_k, unread - tile_k
 
     def read(stage: Index, step: int) -> tuple[nv.Fragment, nv.Fragment]:
         return nv.load_operands(*warp.operands(left.step(stage, step), right.step(stage, step)))
 
     follow_previous_kernel()
     for ahead in nv.unroll(range(config.stages), 1):
-        load(ahead, first + nv.u32(ahead))
+        load_next(ahead)
     nv.wait_copies(config.stages - 1)
     nv.sync_threads()
 
     acc, stage = warp.accumulator(), nv.u32(0)
     operands = read(stage, 0)
-    for k_tile in nv.unroll(range(first, end), 1):
+    for _ in nv.unroll(range(nv.i32(count)), 1):
         part = warp.accumulator() if traits.promotes else acc
         factors = warp.read_scales([ring[stage] for ring in scale_rings])
         for step in nv.unroll(range(1, steps)):
@@ -123,7 +137,7 @@ def multistage_gemm(
         nv.sync_threads()
         stage, free = nv.where(stage == config.stages - 1, 0, stage + 1), stage
         (x, y), operands = operands, read(stage, 0)
-        load(free, nv.u32(k_tile) + config.stages)
+        load_next(free)
         part += x @ y
         if traits.promotes:
             acc = warp.promoted(acc, part, factors)
