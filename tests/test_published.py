@@ -12,6 +12,8 @@ from benchmarks.published import aten_kernels, report, scores
 from benchmarks.published.catalogue import FITTED, POINTS
 from benchmarks.published.points import Family, Peak, fitted_kernels
 from benchmarks.published.scores import PAIRINGS, Prediction, Row
+from nvdsl import config
+from nvdsl.estimator.gpus import GPUS
 from tests.driver.stand_in import ROOT
 
 pytestmark = pytest.mark.nvdsl_sim
@@ -56,6 +58,35 @@ def test_no_held_out_kernel_has_become_fitted():
         "pyptx swiglu",
         "Liger rms_norm",
     ])  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("gpu", "fitted"),
+    [
+        ("a100", ["learn-cuda v1", "learn-cuda v4", "learn-cuda v6b", "gpu-benches read",
+                  "gpu-benches scale", "pyptx rms_norm", "Liger layer_norm"]),
+        ("rtx4090", ["mma-matmul 1.0", "mma-matmul 2.1"]),
+        ("rtx5090", ["learn-cuda v1", "learn-cuda v4", "learn-cuda v6b"]),
+    ],
+)  # fmt: skip
+def test_nor_on_the_other_gpus(gpu, fitted):
+    assert {kernel for own, kernel in FITTED if own == gpu} == set(fitted)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_a_models_evidence_counts_its_held_out_points(gpu):
+    held_out = [x for x in POINTS if x.gpu == gpu and x.kernel_on_gpu not in FITTED]
+    assert (evidence := GPUS[gpu].evidence) is None or evidence.points == len(held_out)
+
+
+@pytest.mark.sweep
+@pytest.mark.nvdsl_on("rtx4090", "rtx5090")
+def test_a_models_evidence_is_what_the_benchmark_gives():
+    """These two need no other package. The command compares all five."""
+    gpu = config.sim_gpu()
+    held_out = [x for x in POINTS if x.gpu == gpu and x.kernel_on_gpu not in FITTED]
+    score = scores.score([Row(x, False, scores.predict(x)) for x in held_out], scores.estimate_ms)
+    assert score[:2] == pytest.approx(GPUS[gpu].evidence[1:], abs=0.01)
 
 
 def test_no_published_time_beats_the_roofline_at_the_top_clock():

@@ -111,6 +111,7 @@ def markdown(gpu: str, rows: Sequence[Row], failures: Sequence[tuple[Point, str]
         "No estimate": "\n".join(f"- {point.name}: {reason}" for point, reason in failures),
         "Summary": groups and f"{_summary(groups)}\n\n{_METHOD}",
         "Targets": held_out and _targets(held_out, complete=not failures),
+        "What an estimate says of itself": f"The model is {GPUS[gpu].trust}.",
         "Caveats": "\n".join(f"- {kernel}: {caveat}" for kernel, caveat in caveats.items()),
         "Sources": _sources(row.point for row in rows),
     }

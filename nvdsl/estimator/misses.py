@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
 
 from nvdsl.estimator.caches import SECTOR_BYTES, Traffic
 from nvdsl.estimator.replay.hierarchy import Misses
 from nvdsl.estimator.sass.effects import is_atomic
+from nvdsl.estimator.sass.flow import BasicBlock
 from nvdsl.estimator.trace.paths import Paths
 
 #: An array of up to this share of L2 stays there, whatever streams past it.
@@ -76,3 +80,36 @@ def misses_of(
             misses = misses._replace(l2_share=share, l2_waits=l1[site].miss_ratio)
         found[site] = misses
     return found
+
+
+class Requests(NamedTuple):
+    """One instruction's, in the whole grid."""
+
+    executions: float
+    nbytes: float
+
+
+def grid_requests(paths: Paths, visits: Mapping[BasicBlock, int]) -> dict[int, Requests]:
+    """By site, if each of the grid's visits to a basic block asks what the paths' do on average."""
+    counts = np.bincount(np.concatenate(paths.paths), minlength=len(paths.visits)).tolist()
+    traced = Counter[BasicBlock]()
+    for visit, count in zip(paths.visits, counts, strict=True):
+        traced[visit.block] += count
+    found: dict[int, Requests] = {}
+    for visit, count in zip(paths.visits, counts, strict=True):
+        for step, detail in visit.details if count else ():
+            if step.effect and step.effect.kind in ("global", "tma"):
+                times = count * visits[visit.block] / traced[visit.block]
+                each = detail[1] * (SECTOR_BYTES if step.effect.kind == "global" else 1)
+                executions, nbytes = found.get(step.site, (0, 0))
+                found[step.site] = Requests(executions + times, nbytes + times * each)
+    return found
+
+
+def grid_bytes(requests: Mapping[int, Requests], misses: Mapping[int, Misses]) -> dict[str, float]:
+    l2 = dram = 0.0
+    for site, (executions, nbytes) in requests.items():
+        l2_share, _, each, *_ = misses[site]
+        l2 += nbytes * l2_share
+        dram += nbytes * l2_share if each is None else executions * each
+    return {"l2 bytes": l2, "dram bytes": dram}

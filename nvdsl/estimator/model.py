@@ -89,6 +89,7 @@ class Estimator:
 
         size = math.prod(launch.shape.cluster)
         totals = {name: x * work.sharers / size for name, x in machine.accounts.totals.items()}
+        totals |= sample.totals
         if sample.straggler:
             start, alone = sample.straggler
             other, lasts, with_launch = self._replay(alone, clock, overlaps)

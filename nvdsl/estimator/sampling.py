@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -12,12 +13,20 @@ import numpy as np
 from nvdsl.estimator.caches import Stream, Traffic
 from nvdsl.estimator.gpus import Gpu
 from nvdsl.estimator.launches import Array, KernelLaunch
-from nvdsl.estimator.misses import bound_by_arrays, local_misses, misses_of, unknown_misses
+from nvdsl.estimator.misses import (
+    Requests,
+    bound_by_arrays,
+    grid_bytes,
+    grid_requests,
+    local_misses,
+    misses_of,
+    unknown_misses,
+)
 from nvdsl.estimator.replay.machine import BlockPaths, Workload
 from nvdsl.estimator.replay.segments import cost, segments_of
 from nvdsl.estimator.roles import roles_of
 from nvdsl.estimator.sass.cubins import Kernel
-from nvdsl.estimator.sass.flow import Program
+from nvdsl.estimator.sass.flow import BasicBlock, Program
 from nvdsl.estimator.sass.slicing import Slice
 from nvdsl.estimator.trace.inputs import Inputs
 from nvdsl.estimator.trace.interpreter import Assumptions
@@ -62,6 +71,8 @@ class Sample(NamedTuple):
     arrays: list[range]
     needs_data: bool
     assumptions: Assumptions
+    #: For a grid so uneven that no SM's share stands for it.
+    totals: dict[str, float]
 
 
 class Sampler:
@@ -81,21 +92,29 @@ class Sampler:
         #: By cluster, for those that were surveyed; and by site.
         self._costs: dict[int, float] = {}
         self._arrays: dict[int, range] = {}
+        #: Of the warps of the first waves and of the census.
+        self._visits = Counter[BasicBlock]()
 
     def sample(self, cached: Collection[range], l1_bytes: int) -> Sample:
         """`cached` has the arrays that earlier launches left in L2."""
         launch, gpu, size, resident = self._launch, self._gpu, self._size, self._resident
-        l2 = self._survey_waves(cached)
+        l2 = self._survey_waves()
         if self._clusters + self._tickets.cancellations < self._whole_grid:
             # Its blocks do not ask until none is left, so later ones must start.
             if self._tickets.cancellations:
                 self._assumptions["no block takes over another's work", None] = None
             self._clusters, self._tickets, self._costs = self._whole_grid, Tickets(), {}
-            l2 = self._survey_waves(cached)
+            l2 = self._survey_waves()
         share = busiest_share(self._costs, self._clusters, gpu.clusters(size), resident)
         traced = list(dict.fromkeys([*share.clusters, *{share.straggler} - {None}]))
         inputs = self._inputs(np.array(traced))
         paths = self._trace(inputs)
+        follows_data = self._paths_only.reads_arrays and len(set(self._costs.values())) > 1
+        is_uneven = follows_data or share.straggler is not None
+        is_counted = is_uneven and len(self._costs) == self._clusters
+        if requests := grid_requests(paths, self._visits) if is_counted else {}:
+            l2 = self._for_whole_grid(l2, np.array(traced), requests)
+        bound_by_arrays(l2, self._arrays, self._stores(), cached, gpu.l2_bytes)
         visits = list(paths.visits)
         roles, mma_role = roles_of(paths.paths, visits)
         blocks = [
@@ -124,7 +143,24 @@ class Sampler:
             alone = [clusters[share.straggler]]
             lone = work._replace(clusters=alone, repeated=(0, 0, 0), sharers=size)
             straggler = share.straggler / self._clusters, lone
-        return Sample(work, straggler, arrays, "global" in self._whole.spaces, self._assumptions)
+        totals = grid_bytes(requests, work.misses) if requests else {}
+        return Sample(work, straggler, arrays, self._whole.reads_arrays, self._assumptions, totals)
+
+    def _for_whole_grid(
+        self, traffic: dict[int, Traffic], traced: Array, requests: dict[int, Requests]
+    ) -> dict[int, Traffic]:
+        """An uneven grid's first waves run each instruction too seldom, too often, or never."""
+        if requests.keys() - traffic.keys():
+            self._survey(traced, stream := Stream(), is_sample=True)
+            traffic = stream.traffic(self._gpu.l2_bytes, self._stores()) | traffic
+        return {
+            site: each.scaled(requests[site].executions / each.executions)
+            for site, each in traffic.items()
+            if site in requests and requests[site].executions
+        }
+
+    def _stores(self) -> set[int]:
+        return {x.site for x in self._kernel.program.steps if x.effect and x.effect.writes}
 
     def _argument_arrays(self) -> set[range]:
         parameters = (each[: len(each) // 8 * 8] for each in self._launch.parameters)
@@ -146,26 +182,30 @@ class Sampler:
             self._assumptions[guess, step.instruction.place] = None
         return paths
 
-    def _survey(self, clusters: Array, l2: Stream | None) -> int:
-        """Notes the clusters' costs, and gives the trace's own."""
+    def _survey(self, clusters: Array, l2: Stream | None, is_sample: bool = False) -> int:
+        """Notes the clusters' costs, and gives the trace's own. A sample may be surveyed again."""
         inputs = self._inputs(clusters)
         survey = Survey(len(inputs.numbers), self._block_costs, l2)
         code = self._paths_only if l2 is None else self._with_l2
         tracer = Tracer(code, inputs, survey, self._tickets, self._assumptions)
-        tracer.run(_WAVE_BUDGET if len(clusters) > 1 else None)
+        # A sample for L2 has the clusters that were followed in full already.
+        is_affordable = len(clusters) == 1 or (is_sample and l2 is not None)
+        tracer.run(None if is_affordable else _WAVE_BUDGET)
         costs = survey.progress.reshape(-1, self._size).sum(axis=1)
         self._costs.update(zip(clusters.tolist(), costs.tolist(), strict=True))
+        self._visits.update({} if is_sample else survey.visits)
         for site, address in survey.origins.items():
             if extent := self._launch.memory.extent(address):
                 self._arrays[site] = extent
         return tracer.work
 
-    def _survey_waves(self, cached: Collection[range]) -> dict[int, Traffic]:
+    def _survey_waves(self) -> dict[int, Traffic]:
         """The first waves, whole if that is affordable. The last stands for all that follow."""
         total = self._clusters
         wave = min(self._gpu.clusters(self._size) * self._resident, total)
         taken, done, work, l2 = wave, 0, 0, Stream()
         first_try = l2
+        self._visits.clear()
         while done < min(total, _MAX_WAVES * taken) and work < _ENOUGH_WORK:
             start, clusters = len(l2), np.arange(done, min(done + taken, total))
             try:
@@ -174,27 +214,26 @@ class Sampler:
             except OverBudget:
                 taken, done, work, l2 = max(taken // _CUT, 1), 0, 0, Stream()
                 self._tickets = Tickets()
+                self._visits.clear()
         l2.weigh(start, 1 + (total - done) / len(clusters))
         self._survey_rest(done, min(total - done, 4 * taken, _SAMPLE_THREADS // self._threads))
-        steps = self._kernel.program.steps
-        stores = {step.site for step in steps if step.effect and step.effect.writes}
+        stores = self._stores()
         traffic = l2.traffic(self._gpu.l2_bytes * taken / wave, stores)
         if taken < wave:
             # Fewer blocks share less, so the whole wave counts as far as it was followed.
             for site, whole in first_try.traffic(self._gpu.l2_bytes, stores).items():
                 if site in traffic:
                     traffic[site] = whole.scaled(traffic[site].executions / whole.executions)
-        bound_by_arrays(traffic, self._arrays, stores, cached, self._gpu.l2_bytes)
         return traffic
 
     def _survey_rest(self, first: int, count: int) -> None:
         """For the costs alone: a sample, and then every block if that is affordable."""
-        rest, needs_data = self._clusters - first, "global" in self._paths_only.spaces
+        rest, needs_data = self._clusters - first, self._paths_only.reads_arrays
         # Evenly spaced blocks could all lie on one edge of a grid.
         strata = np.arange(count) + np.random.default_rng(0).random(count)
         later = np.unique(first + (strata * rest / max(count, 1)).astype(int))
         try:
-            work = self._survey(later, None) if count else 0
+            work = self._survey(later, None, is_sample=count < rest) if count else 0
             budget = _UNEVEN_BUDGET if needs_data else _EVEN_BUDGET
             batch = max(_CENSUS_THREADS // self._threads, 1)
             if 0 < count < rest <= _MAX_CENSUS:

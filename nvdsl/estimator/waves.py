@@ -34,13 +34,18 @@ def busiest_share(costs: Mapping[int, float], clusters: int, places: int, reside
     known = np.array(sorted(costs))
     length = -(-clusters // places)
     slowest = max(costs, key=costs.__getitem__)
-    is_uneven = costs[slowest] > _STRAGGLER * fmean(costs.values()) and length > 1
+    most = _STRAGGLER * fmean(costs.values())
+    is_uneven = costs[slowest] > most and length > 1
     straggler = slowest if is_uneven else None
     spread = np.linspace(0, clusters - 1, min(length, _MAX_DEALT))
     numbers = np.arange(clusters) if clusters <= _MAX_DEALT else spread
     queue: list[int] = known[np.searchsorted((known[1:] + known[:-1]) / 2, numbers)].tolist()
     parts = clusters / length
-    if clusters <= _MAX_DEALT:
+    if clusters > _MAX_DEALT and is_uneven:
+        # Every SM is taken to run this queue, so it must hold no block that only one does.
+        usual = sorted(queue, key=costs.__getitem__)[len(queue) // 2]
+        queue = [each if costs[each] <= most else usual for each in queue]
+    elif clusters <= _MAX_DEALT:
         total, queues = sum(costs[each] for each in queue), _dealt(queue, costs, places)
         queue = queues[len(queues) // 2 if is_uneven else 0]
         length, parts = len(queue), total / sum(costs[each] for each in queue)

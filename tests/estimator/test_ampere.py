@@ -5,8 +5,9 @@ import pytest
 
 import nvdsl as nv
 from tests.estimator.differential import agree
+from tests.sweeps import all_but_first
 
-pytestmark = [pytest.mark.nvdsl_sim]
+pytestmark = pytest.mark.nvdsl_sim
 
 
 @nv.kernel
@@ -61,12 +62,12 @@ FP8 = _mma("m16n8k32", "f32.e4m3.e4m3.f32", 4, 4, 2)
 #: The boost clocks and dense rates, in TFLOP/s, of NVIDIA's white papers.
 CHIPS = {"a100": ("sm_80", 1410), "rtx4090": ("sm_89", 2520), "rtx5090": ("sm_120", 2407)}
 PEAKS = {
+    "rtx4090 f16 sums": (F16_SUMS, 330.3),
     "a100 f32 sums": (F32_SUMS, 312),
     "a100 f16 sums": (F16_SUMS, 312),
     "a100 tf32": (TF32, 156),
     "a100 int8": (INT8, 624),
     "rtx4090 f32 sums": (F32_SUMS, 165.2),
-    "rtx4090 f16 sums": (F16_SUMS, 330.3),
     "rtx4090 tf32": (TF32, 82.6),
     "rtx4090 int8": (INT8, 660.6),
     "rtx4090 fp8": (FP8, 330.3),
@@ -76,10 +77,7 @@ PEAKS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(x, marks=[] if x == "rtx4090 f16 sums" else pytest.mark.sweep) for x in PEAKS],
-)
+@pytest.mark.parametrize("name", all_but_first(PEAKS))
 def test_a_loop_of_mmas_runs_at_the_data_sheets_rate(name):
     gpu, (body, tflops) = name.split()[0], PEAKS[name]
     target, mhz = CHIPS[gpu]

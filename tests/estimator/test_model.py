@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
+from examples.sparse_matvec import Csr, matvec
 from nvdsl.estimator import sampling
 from nvdsl.estimator.replay import steady
+from tests.sweeps import sweep
 from tutorials import ch4_multistage_gemm as chapter4
 from tutorials import ch5_warp_specialised_gemm as chapter5
 
@@ -206,6 +208,34 @@ def test_one_slow_block_among_many_sets_the_time():
     assert 4 * steps < launch.cycles < 6 * steps
     assert (launch.limit, launch.assumptions) == ("idle SMs", ())
     assert launch.stalls[0].awaited == "their own arithmetic"
+
+
+@pytest.mark.parametrize("rows", [12_000, sweep(84_000)])
+@pytest.mark.parametrize("order", ["rising", sweep("shuffled"), sweep("falling")])
+def test_a_very_uneven_grid_reads_each_of_its_entries_once(rng, order, rows):
+    """The row lengths come through the read-only cache, and follow a power law."""
+    lengths = np.minimum((rng.pareto(1.1, rows) + 1) * 5, rows // 8).astype(int)
+    ordered = {"rising": np.sort(lengths), "shuffled": lengths, "falling": np.sort(lengths)[::-1]}
+    starts = np.cumsum([0, *ordered[order]]).astype(np.uint32)
+    columns = rng.integers(rows, size=starts[-1], dtype=np.uint32)
+    matrix = Csr(*map(nv.to_device, (starts, columns)), nv.empty(len(columns), nv.f32))
+    x, y = nv.empty(rows, nv.f32), nv.empty(rows, nv.f32)
+    launch = launch_of(lambda: matvec[rows // 4, 128](matrix, x, y))
+    assert launch.dram_bytes == pytest.approx(8 * len(columns) + 12 * rows, rel=0.2)
+    assert launch.l2_bytes > launch.dram_bytes and not launch.assumptions
+
+
+def test_a_launch_is_estimated_anew_when_its_read_only_data_change():
+    lengths, out = nv.zeros(1, nv.i32), nv.empty((1, 32), nv.f32)
+
+    def twice():
+        for steps in 10, 100_000:
+            lengths.copy_from(np.int32([steps]))
+            chain[1, 32](lengths, out)
+            chain[1, 32](lengths, out)
+
+    *_, short, _, long = nv.estimate(twice).launches
+    assert short.cycles < 4 * 100_000 < long.cycles
 
 
 @nv.kernel

@@ -172,6 +172,7 @@ def test_a_gpu_tunes_anew_and_times_only_what_may_win(driver):
     assert outcomes[0] > outcomes[1] > 0
 
 
+@pytest.mark.sweep
 @on_stand_in(counts_instructions=True)
 def test_launches_that_may_overlap_are_timed_whatever_their_sum(driver):
     side, y = nv.Stream(), nv.zeros(2, nv.i32)

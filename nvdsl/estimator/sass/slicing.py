@@ -42,6 +42,8 @@ class Slice:
         self.tasks: dict[BasicBlock, list[Task]] = {}
         #: The state spaces that it reads, and whose stores it must therefore follow.
         self.spaces: set[str] = set()
+        #: Whether it reads global memory, if only through the read-only cache.
+        self.reads_arrays = False
         self.fork = functools.cache(functools.partial(fork_of, program))
         self.usual_ways = {
             x: way for x in program.blocks if (way := usual_way(program, x)) is not None
@@ -124,6 +126,7 @@ class Slice:
             if reads or (i.opcode == "LDGSTS" and self.communicates):
                 # No kernel writes what it loads through the read-only cache.
                 self.spaces |= set() if i.has("CONSTANT") else spaces
+                self.reads_arrays |= "global" in spaces
             if effect.destination and self.communicates:
                 moved += [effect.destination, *effect.operands.values()]
             if reads or (effect.writes and spaces & self.spaces):
