@@ -125,6 +125,10 @@ def two_warpgroups(body):
 def test_warpgroups_share_lanes():
     body = f"setp.lt.u32 p, t, 128;\n@p {STORE}\nSYNC\n@!p {LOAD}\n@!p st.global.b32 [row], v0;"
     assert (two_warpgroups(body)[128:] == np.arange(128)).all()
+    handed_back = body.replace(LOAD, f"{LOAD}\nSYNC\n@p {STORE}\n{WAIT_ST}")
+    assert (two_warpgroups(handed_back)[128:] == np.arange(128)).all()
+    with reported("race", STORE, LOAD):
+        two_warpgroups(handed_back.replace("SYNC", f"{WAIT_ST} SYNC", 1))
     with reported("race", LOAD, STORE):
         two_warpgroups(body.replace("SYNC", WAIT_ST))
     two_warpgroups(STORE.replace("{t}", "{own}") + WAIT_ST)

@@ -35,7 +35,7 @@ _PIPELINED = {
     # The manual lists fewer pairs, but CUTLASS and Triton refill scales under an MMA, and
     # FlashAttention-4 overwrites an MMA's A with the next MMA.
     TCGEN05: TCGEN05,
-    # CUTLASS's attention hands row maxima to another warp so.
+    # CUTLASS's attention hands row maxima to another warp with no wait on either side.
     TCGEN05_LD: TCGEN05_ST,
     # A load that is never waited for or used does no harm.
     _FREE: TCGEN05_LD,
@@ -122,9 +122,9 @@ class TensorMemoryRaces:
         if len(bad) and work in _PIPELINED:
             queued = self._queued_behind(found[bad], ids[bad], work)
             if work == TCGEN05_LD:
-                # Whatever follows this load follows the store too.
-                at = window[:2]
-                self.written[at] *= ~np.isin(earlier, found[bad[queued]])
+                # Both are over now: whatever follows this load's issue follows the store too.
+                self.written[window[:2]] *= ~np.isin(earlier, found[bad[queued]])
+                self.clocks.wait_for_warps(work, ids[bad[queued]] >> 5, timeline.now)
             bad = bad[~queued]
         if len(bad):
             batch, first = self.batch, bad[0]

@@ -36,7 +36,7 @@ def chunk_addresses(descriptor: int, lines: int, length: int, mn_major: bool) ->
     line, byte = np.arange(lines)[:, None], np.arange(0, length, CHUNK)
     if descriptor & ATOMS_OF_32_BYTES:
         offsets = line % 4 * 128 + line // 4 * sbo + byte % 128 + byte // 128 * lbo + start - base
-        return np.asarray((offsets ^ offsets >> 2 & 0x60) + base)
+        return swizzle(offsets, 128, atom=32) + base
     if descriptor & ABSOLUTE_LBO:
         past = start % 128 + byte - 128
         along = np.where(past < 0, byte, lbo // 128 * 128 + past - start)
