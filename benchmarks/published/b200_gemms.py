@@ -57,7 +57,8 @@ _LEARN_CUDA_TFLOPS: dict[str, tuple[Design, dict[int, float]]] = {
     "v7c": (_WIDE_STORES, {2048: 955.32, 4096: 1326.11, 8192: 1246.06}),
 }
 
-#: With four warps, at M = N = 8192 and the last of `KS`, or at all. It names no Blackwell model.
+_NO_MODEL = "The tutorial names no Blackwell model."
+#: With four warps, at M = N = 8192 and the last of `KS`, or at all.
 #: It times the last kernel twice at the longest K, and the other figure is 1175.70.
 _GLUON_TFLOPS = {
     Pipelined(depth=128, stages=2): (735.96,),
@@ -119,7 +120,7 @@ POINTS = [
     # Its smaller sizes take no longer than its launch from Python does.
     _pyptx_point("grouped", "grouped_gemm.build_grouped_gemm", (4, 2048, 256, 2048), 401.0),
     *(
-        _point(name, design, (8192, 8192, k), tflops, source=GLUON)
+        replace(_point(name, design, (8192, 8192, k), tflops, source=GLUON), caveat=_NO_MODEL)
         for design, rates in _GLUON_TFLOPS.items()
         for name in [f"Gluon pipelined, {design.stages} stages of {design.depth}"]
         for k, tflops in zip(KS[-len(rates) :], rates, strict=True)

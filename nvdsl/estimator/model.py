@@ -83,6 +83,9 @@ class Estimator:
         if self._clock_mhz is None and work.mma_role:
             # The load sets the clock, and the clock sets how many cycles DRAM takes.
             load = diagnosis.utilisation(machine.accounts, cycles)[TENSOR_CORES]
+            if any("tensor" in x.pipes for each in work.segments.values() for x in each):
+                # At its own limit, `mma.sync` still leaves the rest of their power unused.
+                load *= gpu.mma_sync_share
             sustained = np.interp(load * work.sharers / gpu.sms, loads, clocks)
             clock = float(round(sustained / _CLOCK_STEP_MHZ) * _CLOCK_STEP_MHZ)
             machine, running, cycles = self._replay(work, clock, overlaps)

@@ -38,7 +38,7 @@ class Meter:
         self._tiles += tiles
         if self._tiles > _MAX_TILES:
             raise EstimateError(
-                f"`{inputs.name}` is too long to estimate: this atomic hands out work more than "
+                f"`{inputs.name}` is too long to estimate: this hands out work more than "
                 f"{_MAX_TILES:,} times",
                 "Estimate a smaller problem.",
                 step.instruction.place,
