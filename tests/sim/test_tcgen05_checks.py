@@ -319,3 +319,27 @@ def test_a_profile_counts_operations_and_bytes(pair):
     rows = 128 << pair
     assert (product.flops, product.tensor_memory_bytes) == (2 * rows * 16 * 16, rows * 16 * 4)
     assert (load.flops, load.tensor_memory_bytes) == (0, rows * 4)
+
+
+@nv.kernel
+def square(x, out, waits: nv.Const[bool]):
+    tile, done = nv.shared((128, 16), nv.f16, swizzle=32), nv.mbarrier(1)
+    acc = nv.tensor_memory((128, 128))
+    nv.copy(tile, x)
+    nv.fence_async_proxy()
+    nv.sync_threads()
+    if nv.warp_idx == 0 and nv.elect_one():
+        acc[...] = tile @ tile.T
+        done.arrive_after_products()
+    if waits:
+        done.wait(0)
+    nv.sync_threads()
+    acc.load().store(out)
+
+
+def test_a_report_names_both_python_lines():
+    x, out = np.arange(2048).reshape(128, 16) % 7, np.zeros((128, 128), np.float32)
+    square[1, 128](x.astype(np.float16), out, True)
+    np.testing.assert_array_equal(out, x @ x.T)
+    with reported("race", "acc.load()", "tile @ tile.T", buffer="tensor memory"):
+        square[1, 128](x.astype(np.float16), out, False)
