@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import numpy as np
@@ -9,6 +10,7 @@ from nvdsl import ops
 from nvdsl.ops.fmha import interface
 from nvdsl.ops.fmha.tile_scheduler import TileScheduler
 from tests.ops.support import opcodes, poisoned, wide
+from tests.sweeps import sweep
 
 
 def reference(q, k, v, causal=False, scale=None):
@@ -28,24 +30,65 @@ def check(q, k, v, **options):
 
 
 @pytest.fixture
-def two_sms(monkeypatch):
+def use_sms(monkeypatch):
     launch = interface._launch
-    monkeypatch.setattr(interface, "_launch", lambda *args: launch(*args[:-1], 2))
+    return lambda sms: monkeypatch.setattr(
+        interface, "_launch", lambda *args: launch(*args[:-1], sms)
+    )
 
 
 def normal(rng, *shape, dtype=nv.f16):
     return rng.standard_normal(shape, np.float32).astype(dtype)
 
 
-@pytest.mark.parametrize("dtype", [nv.f16, nv.bf16], ids=str)
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("width", interface.HEAD_DIMS)
-def test_every_configuration_with_several_tiles_a_block(rng, two_sms, width, causal, dtype):
+def cases(usual, *axes):
+    """Every combination, of which only the `usual` ones run without --sweeps."""
+    return [case if case in usual else sweep(*case) for case in itertools.product(*axes)]
+
+
+@pytest.mark.nvdsl_on()
+def test_each_gpu_with_several_tiles_a_block(rng, use_sms):
+    use_sms(1)
+    q = normal(rng, 1, 2, 139, 128, dtype=nv.bf16)
+    check(q, *normal(rng, 2, 1, 1, 139, 128, dtype=nv.bf16), causal=True)
+
+
+@pytest.mark.parametrize(
+    ("width", "causal", "dtype"),
+    cases([(64, True, nv.f16)], interface.HEAD_DIMS, [False, True], [nv.f16, nv.bf16]),
+    ids=str,
+)
+def test_every_configuration_with_several_tiles_a_block(rng, use_sms, width, causal, dtype):
+    use_sms(2)
     q = normal(rng, 1, 3, 403, width, dtype=dtype)
     check(q, *normal(rng, 2, 1, 1, 403, width, dtype=dtype), causal=causal)
 
 
-def test_a_tile_of_nan_does_not_reach_the_next(rng, two_sms):
+@pytest.mark.nvdsl_on("b200")
+@pytest.mark.parametrize(
+    ("dtype", "rise"), cases([(nv.bf16, 5)], [nv.f16, nv.bf16], [5, 7.9, 20, 2**40]), ids=str
+)
+def test_scores_that_rise_from_step_to_step(rng, dtype, rise):
+    """Exponents rise by up to `rise` with each tile of keys, in every other warp's rows."""
+    q, k = np.zeros((2, 1, 1, 384, 128), dtype)
+    q[..., 0] = rng.integers(1, 5, 384) / 4 * (np.arange(384) // 32 % 2)
+    k[..., 0] = 2 - np.arange(384) // 128
+    check(q, k, normal(rng, *k.shape, dtype=dtype), causal=True, scale=rise * np.log(2))
+
+
+@pytest.mark.nvdsl_on("b200")
+def test_every_column_passes_on_a_nan_and_hides_what_is_masked(rng):
+    """Some columns' exponentials are a polynomial's."""
+    q, k, v = normal(rng, 3, 1, 2, 16, 128, dtype=nv.bf16)
+    v[0, 0, 15], k[0, 1, 15] = 2.0**126, np.nan
+    got = ops.attention(q, k, v, causal=True)
+    want = reference(*(x[:, :, :15] for x in (q, k, v)), causal=True)
+    assert_allclose(wide(got[:, :, :15]), want, rtol=1.6e-2, atol=1.6e-2)
+    assert np.isnan(wide(got[0, 1, 15])).all()
+
+
+def test_a_tile_of_nan_does_not_reach_the_next(rng, use_sms):
+    use_sms(2)
     q, k, v = normal(rng, 3, 1, 6, 5, 64)
     k[:, 0], v[:, 1] = np.nan, np.inf
     got = ops.attention(q, k, v)
@@ -72,7 +115,21 @@ def test_the_causal_schedule_deals_each_tile_once_and_evenly(shape):
     assert work.max() - work.mean() <= shape[2] / 4 + 1
 
 
-@pytest.mark.parametrize("width", [64, 128])
+@nv.kernel
+def record_blocks(tiles, causal: nv.Const[bool], takers):
+    takers[tiles.tile_of_block(causal)] = nv.i32(nv.block_idx.x)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_block_for_each_tile_takes_each_once_and_ends_on_the_shortest(causal):
+    takers = np.full((3, 7, 10), -1, np.int32)
+    record_blocks[takers.size, 1](TileScheduler.of(*takers.shape, 8), causal, takers)
+    assert_array_equal(np.sort(takers, axis=None), np.arange(takers.size))
+    assert (np.diff(takers) < 0).all()
+    assert not causal or takers[-1, -2:, 0].tolist() == [takers.size - 2, takers.size - 1]
+
+
+@pytest.mark.parametrize("width", [64, sweep(128)])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 700), (257, 3), (128, 129), (193, 176)])
 def test_any_lengths(rng, width, causal, queries, keys):
@@ -88,7 +145,7 @@ def test_other_widths_and_unaligned_views(rng):
     check(*normal(rng, 2, 1, 2, 20, 38)[..., 1:], normal(rng, 1, 2, 20, 13))
 
 
-@pytest.mark.parametrize("scale", [0.0, -0.3, 4.0])
+@pytest.mark.parametrize("scale", [0.0, sweep(-0.3), 4.0])
 def test_any_scale(rng, scale):
     check(*normal(rng, 3, 1, 1, 150, 64), causal=True, scale=scale)
 
@@ -97,9 +154,11 @@ def test_any_scale(rng, scale):
     ("dtype", "size", "scale"),
     [
         *((nv.f16, size, None) for size in (2**9, 2**12, 2**13)),
-        *((nv.f16, 1, scale) for scale in (3e6, 1e12, -1e12, 1e36)),
-        *((nv.bf16, 2**58, scale) for scale in (None, 0.0, -1.0, 1e-36)),
-        (nv.bf16, 2**-66, 3e38),
+        *((nv.f16, 1, scale) for scale in (3e6, 1e12, 1e36)),
+        sweep(nv.f16, 1, -1e12),
+        *((nv.bf16, 2**58, scale) for scale in (None, 0.0, 1e-36)),
+        sweep(nv.bf16, 2**58, -1.0),
+        sweep(nv.bf16, 2**-66, 3e38),
     ],
     ids=str,
 )
@@ -138,14 +197,44 @@ def test_it_is_pytorchs_attention(rng):
     torch.testing.assert_close(got, want.half(), rtol=2e-3, atol=2e-3)
 
 
+@pytest.mark.nvdsl_on("h100")
 def test_the_exponentials_overlap_a_product(rng, launched):
     """The scores are waited for alone, and the values' product only after half the exponentials."""
-    check(*normal(rng, 3, 1, 1, 8, 128))
+    check(*normal(rng, 3, 1, 1, 8, 128, dtype=nv.bf16), causal=True)
     steps = "".join(re.findall(r"HGMMA|DEPBAR|EX2", " ".join(opcodes(launched[0]))))
     assert "HGMMA" * 16 + "DEPBAR" + "EX2" * 32 in steps
     # Descriptors that ptxas cannot keep in uniform registers cost a move for each product.
     products = re.search(r"HGMMA.*HGMMA", " ".join(opcodes(launched[0])))[0]
     assert products.count("R2UR") < 8
+
+
+@pytest.mark.sweep
+@pytest.mark.nvdsl_on("h100")
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("width", "scale"), [(64, 0.1), (128, 0.1), (40, -0.1), (100, -0.1)])
+@pytest.mark.parametrize(
+    ("name", "native"),
+    [
+        *((name, "HMMA") for name in ("sm_80", "sm_86", "sm_89", "sm_120a", "sm_121a")),
+        ("sm_90a", "HGMMA"),
+        *((name, "UTCHMMA") for name in ("sm_100a", "sm_103a")),
+    ],
+)
+def test_every_chips_products_are_native_with_no_spill(name, native, width, scale, causal):
+    arch, x = nv.Architecture.of(name), nv.view(np.zeros((1, 1, 8, 128), nv.f16)[..., :width])
+    out = nv.view(np.zeros((1, 1, 8, -(-width // 8) * 8), nv.f16))
+    *_, config = call = interface.kernel_call(x, x, x, out, causal, scale, 2, arch)
+    entry = interface.main_loop_for(arch).flash_attention
+    kernel = entry.compile(*call, block=config.threads, arch=name)
+    assert {op.partition(".")[0] for op in opcodes(kernel) if "MMA" in op} == {native}
+    assert kernel.resources.stack_bytes == 0 and "Performance Loss" not in kernel.log
+    shared_bytes = kernel.resources.shared_bytes + arch.reserved_shared_bytes
+    assert config.blocks_per_sm * shared_bytes <= arch.shared_bytes_per_sm
+
+
+def test_a_gpu_without_such_tensor_cores_is_named():
+    with pytest.raises(nv.CompileError, match=r"mma\.sync, which sm_75 lacks"):
+        interface.main_loop_for(nv.Architecture.of("sm_75"))
 
 
 @pytest.mark.parametrize(

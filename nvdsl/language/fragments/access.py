@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from nvdsl.arch import MAX_THREADS
 from nvdsl.language.copy import matrices
-from nvdsl.language.core import values
+from nvdsl.language.core import types, values
+from nvdsl.language.core.bounds import within
 from nvdsl.language.core.conditions import when
+from nvdsl.language.core.conversion import convert, unhoisted
+from nvdsl.language.core.indices import thread_rank
 from nvdsl.language.core.values import Value
 from nvdsl.language.fragments.layouts import FragmentLayout
 from nvdsl.language.fragments.runs import Window, for_each_run, registers
@@ -48,16 +52,23 @@ def write(window: Window, value: Value, mask: Value | None = None) -> None:
     axis, most = window.contiguous_axis()
     width, runs = layout.vectorized(axis, most)
     value, mask = reordered(value, runs), None if mask is None else reordered(mask, runs)
+    thread = _unhoisted_rank() if window.tensor._shared_layout else None
 
     def store_all(is_inside: bool) -> None:
         def store(first: Any) -> None:
             wanted = None if mask is None else registers(mask, first, width)
-            run = window.run(runs.position(first), axis, width, is_inside, wanted)
+            run = window.run(runs.position(first, thread), axis, width, is_inside, wanted)
             run.visit(lambda row, i: row.store(registers(value, first + i, len(row))))
 
         for_each_run(runs.length, width, store)
 
     when(layout.is_owner(), lambda: _by_edges(is_inside, mask, store_all))
+
+
+def _unhoisted_rank() -> Any:
+    """A swizzle gives each run an address of its own. Out of a loop, each would hold a register."""
+    rank = convert(unhoisted(convert(thread_rank, types.u32)) % MAX_THREADS, types.i64)
+    return within(rank, 0, MAX_THREADS - 1)
 
 
 def _by_edges(is_inside: Any, mask: Any, move_all: Any, like: Any = None) -> Any:

@@ -59,10 +59,11 @@ class FragmentLayout(RegisterLayout):
         """The coordinates of this thread's first element."""
         return self.origin_of(lane_idx, thread_rank // WARP if self.warps > 1 else 0)
 
-    def position(self, register: Any) -> tuple[Any, ...]:
-        """The coordinates of one of this thread's registers."""
+    def position(self, register: Any, thread: Any = None) -> tuple[Any, ...]:
+        """The coordinates of one of a thread's registers; by default, of this thread's."""
+        origin = self.origin() if thread is None else self.origin_of(thread % WARP, thread // WARP)
         offset = apply(self.register, register, self.rank)
-        return tuple(a + b for a, b in zip(self.origin(), offset, strict=True))
+        return tuple(a + b for a, b in zip(origin, offset, strict=True))
 
     def is_owner(self) -> Any:
         return self.owns(thread_rank)

@@ -13,12 +13,12 @@ import nvdsl as nv
 from nvdsl.ops.common import arrays
 from nvdsl.ops.common.arrays import FLOAT16S
 from nvdsl.ops.common.types import Array, ArrayT, Shape
-from nvdsl.ops.fmha import sm80, sm90, sm120
+from nvdsl.ops.fmha import sm80, sm90, sm100, sm120
 from nvdsl.ops.fmha.config import Config, MainLoop
 from nvdsl.ops.fmha.tile_scheduler import TileScheduler
 
 #: A GPU takes the first whose feature it has.
-MAIN_LOOPS: dict[str, MainLoop] = {"wgmma": sm90, "tma": sm120, "mma.sync": sm80}
+MAIN_LOOPS: dict[str, MainLoop] = {"tcgen05": sm100, "wgmma": sm90, "tma": sm120, "mma.sync": sm80}
 #: The copies pad any other with zeros, up to the next of these.
 HEAD_DIMS = 64, 128
 #: A scale of 0 would turn a masked score into NaN.

@@ -54,7 +54,10 @@ def flash_attention(
     own_q, mask = queries[row : row + _WARP_Q], Mask.of(q, k, causal, tile_kv)
     follow_previous_kernel()
 
-    def start_copy(tile: nv.Tensor, rows: nv.Tensor, first: nv.Scalar) -> None:
+    def start_copy(tile: nv.Tensor, rows: nv.Tensor, key_tile: nv.Scalar, is_whole: bool) -> None:
+        first = nv.i64(nv.u32(key_tile) * tile_kv)
+        if is_whole:
+            nv.assume(first + tile_kv <= len(rows))
         nv.copy(tile, rows[first : first + tile_kv, :head_dim], wait=False)
         nv.commit_copies()
 
@@ -69,27 +72,34 @@ def flash_attention(
     k_head, v_head = (x[kv_head_of(q, k, batch, head)] for x in (k, v))
     key_tile = mask.last_key_tile((q_tile + 1) * tile_q)
     nv.copy(own_q, q[batch, head][own_rows], scope="warp", wait=False)
-    start_copy(keys, k_head, nv.u32(key_tile) * tile_kv)
+    start_copy(keys, k_head, key_tile, is_whole=False)
 
     o = nv.fragment((_WARP_Q, head_dim), nv.f32, scope="warp")
     softmax = OnlineSoftmax.start(_WARP_Q, "warp")
-    # The branches keep ptxas from mixing the products with the softmax, which would spill.
-    while key_tile >= 0:
+    # Where O and S take most registers, masked steps get no loop of their own. The branch round
+    # the mask then keeps ptxas from mixing Q @ K.T with the softmax, which would spill.
+    is_tight = head_dim + tile_kv >= 192
+
+    def step(is_masked: nv.Scalar | bool) -> None:
+        nonlocal o, softmax, key_tile
         finish_copy()
-        start_copy(values, v_head, nv.u32(key_tile) * tile_kv)
+        start_copy(values, v_head, key_tile, is_whole=not is_tight and not is_masked)
         scores = (nv.accumulator((_WARP_Q, tile_kv), scope="warp") + own_q @ keys.T).wait()
         scores = scores if prescale == 1 else scores * prescale
-        if key_tile >= mask.unmasked_tiles(q_tile * tile_q):
-            scores = mask.applied(scores, first_query, key_tile)
+        scores = mask.applied(scores, first_query, key_tile) if is_masked else scores
         softmax, rescale, p = softmax.step(scores, scale, v.dtype)
         o *= rescale
         finish_copy()
         key_tile -= 1
         if key_tile >= 0:
-            first_key = nv.i64(key_tile) * tile_kv
-            nv.assume(first_key + tile_kv <= len(k_head))
-            start_copy(keys, k_head, first_key)
+            start_copy(keys, k_head, key_tile, is_whole=True)
         o = (nv.accumulator(o) + p @ values).wait()
+
+    unmasked = mask.unmasked_tiles(q_tile * tile_q)
+    while not is_tight and key_tile >= unmasked:
+        step(True)
+    while key_tile >= 0:
+        step(is_tight and key_tile >= unmasked)
 
     # Through the warp's own rows of Q, so that the stores are whole lines.
     nv.copy(own_q, out.dtype(o * softmax.normaliser()))
