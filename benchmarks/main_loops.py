@@ -42,9 +42,11 @@ class Case(NamedTuple):
     tile: tuple[int, ...]
     ours: Callable[[], str]
     tritons: Callable[[], bytes]
+    #: Finds our loop, if `main_loop` does not.
+    our_loop: Callable[[str], list[str]] | None = None
 
 
-def main_loop(sass: str) -> list[str]:
+def main_loop(sass: str, holding: str = MMA) -> list[str]:
     instructions, labels, loops, last = [], {}, [], ""
     for label, instruction in re.findall(r"^(\.L_\w+):|\*/\s+([^;\n]+?)\s*;", sass, re.MULTILINE):
         if label:
@@ -57,7 +59,13 @@ def main_loop(sass: str) -> list[str]:
         back = re.search(r"BRA.*\((\.L_\w+)\)", instruction)
         if is_conditional and back and back[1] in labels:
             loops.append(instructions[labels[back[1]] :])
-    return min((loop for loop in loops if counts(loop)["products"]), key=len)
+    return min((loop for loop in loops if re.search(holding, " ".join(loop))), key=len)
+
+
+def _half_a_step(sass: str) -> list[str]:
+    """Of attention with tensor memory: a warpgroup's softmax, and its half of the products."""
+    issuing = main_loop(sass)
+    return main_loop(sass, "MUFU.EX2") + issuing[: -(-len(issuing) // 2)]
 
 
 def counts(loop: list[str]) -> collections.Counter:
@@ -115,7 +123,8 @@ def _attention(arch: nv.Architecture, name: str) -> Case:
     tile, warps, stages = own_kernels.attention_tile(arch)
     peer = functools.partial(triton_kernels.attention_cubin, *_chip(arch), False, tile)
     ours = _sass_of(lambda: ops.attention(q, k, v, causal=True))
-    return Case(name, tile, ours, lambda: peer(warps, stages))
+    our_loop = _half_a_step if arch.has("tcgen05") else None
+    return Case(name, tile, ours, lambda: peer(warps, stages), our_loop)
 
 
 def _chapter_5(arch: nv.Architecture, name: str) -> Case:
@@ -145,7 +154,10 @@ def cases(word: str) -> Iterator[Case]:
 
 def _report(gpu: str, case: Case, options: argparse.Namespace) -> bool:
     """Whether ours is no longer."""
-    loops = main_loop(case.ours()), main_loop(Binary("", case.tritons(), "").sass)
+    loops = (
+        (case.our_loop or main_loop)(case.ours()),
+        main_loop(Binary("", case.tritons(), "").sass),
+    )
     products = " and ".join(dict.fromkeys(str(counts(loop)["products"]) for loop in loops))
     cells = gpu, case.name, "x".join(map(str, case.tile)), products, *map(len, loops)
     print(f"| {' | '.join(map(str, cells))} |", flush=True)

@@ -59,4 +59,6 @@ def attention_tile(arch: nv.Architecture) -> tuple[tuple[int, int], int, int]:
     """For Triton's kernel at head dim 128: the queries and keys of a step, warps and stages."""
     config = fmha.interface.main_loop_for(arch).config_for(arch, 128)
     warps = (config.threads - 128 * arch.has("tma")) // 32
-    return (config.tile_q, config.tile_kv), warps, max(config.stages, 2)
+    # Triton finds no room in tensor memory for both halves of our tile.
+    halves = 2 if arch.has("tcgen05") else 1
+    return (config.tile_q // halves, config.tile_kv), warps // halves, max(config.stages, 2)
