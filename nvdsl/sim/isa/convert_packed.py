@@ -24,7 +24,7 @@ class _Packed(NamedTuple):
     """Two or four elements in one register."""
 
     element: str
-    count: int
+    length: int
 
     @property
     def bits(self) -> int:
@@ -32,15 +32,15 @@ class _Packed(NamedTuple):
 
     @property
     def register(self) -> Scalar:
-        return SCALARS[f"b{self.bits * self.count}"]
+        return SCALARS[f"b{self.bits * self.length}"]
 
     def fields(self, registers: Array) -> Array:
         """A row for each lane, lowest first."""
-        shifts = np.arange(self.count, dtype=np.uint32) * self.bits
+        shifts = np.arange(self.length, dtype=np.uint32) * self.bits
         return np.asarray(registers[:, None] >> shifts & 2**self.bits - 1)
 
     def joined(self, fields: Array) -> Array:
-        shifted = fields.astype(np.uint32) << np.arange(self.count, dtype=np.uint32) * self.bits
+        shifted = fields.astype(np.uint32) << np.arange(self.length, dtype=np.uint32) * self.bits
         return np.asarray(np.bitwise_or.reduce(shifted, axis=1), self.register.dtype)
 
     def values(self, registers: Array) -> Array:
@@ -92,7 +92,7 @@ def _random_offsets(random: Array, target: _Packed) -> Array:
 
     For four elements the manual names only the bits of each pair, so a GPU may round other ones up.
     """
-    if target.count == 2:
+    if target.length == 2:
         bits = 13 if target.element == "f16" else 16
         return np.asarray(target.fields(random) % 2**bits / 2**bits)
     order = [0, 2, 1, 3] if target.bits == 4 else [0, 1, 2, 3]
@@ -105,11 +105,11 @@ def convert(ins: Instruction) -> None:
     mode = ins.choice("rz", "rp") if target.element == "ue8m0" else ins.choice("rn", "rs")
     saturates, rectifies = ins.flag("satfinite"), ins.flag("relu")
     is_scaled = ins.flag("scaled::n2::ue8m0")
-    if (source and source.count != target.count) or (target.count == 4 and mode != "rs"):
+    if (source and source.length != target.length) or (target.length == 4 and mode != "rs"):
         raise Unsupported("no GPU has this form")
-    sources = [source.register] if source else [F32] * (2 if target.count == 2 else 1)
+    sources = [source.register] if source else [F32] * (2 if target.length == 2 else 1)
     ins.expect(1 + len(sources) + (mode == "rs") + is_scaled)
-    items = ins.items(1, 4) if target.count == 4 else range(1, 1 + len(sources))
+    items = ins.items(1, 4) if target.length == 4 else range(1, 1 + len(sources))
     readers = [ins.read(each, sources[0]) for each in items]
     last = (
         ins.read(len(sources) + 1, B16 if is_scaled else B32) if mode == "rs" or is_scaled else None

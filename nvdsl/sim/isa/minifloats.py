@@ -25,7 +25,7 @@ BITS = {"e2m1": 4, "e2m3": 6, "e3m2": 6, "ue4m3": 7, "e4m3": 8, "e5m2": 8, "ue8m
 def _values(name: str) -> Array:
     codes = np.arange(256, dtype=np.uint8) & 2 ** BITS[name] - 1
     with np.errstate(invalid="ignore"):
-        return codes.view(DTYPES[name]).astype(np.float32)
+        return np.asarray(codes.view(DTYPES[name]), np.float32)
 
 
 #: By the byte that holds a code in its low bits. The other bits are padding.
