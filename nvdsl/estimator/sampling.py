@@ -47,6 +47,8 @@ _CUT = 8
 _SAMPLE_THREADS = 150_000
 #: Then all are followed, so many threads at a time, within a budget that is larger if data matter.
 _CENSUS_THREADS, _MAX_CENSUS = 600_000, 1 << 19
+#: Clusters that steal work end no further apart than this, in mean tiles, if the tiles are alike.
+_UNEVEN_TILES = 3
 _EVEN_BUDGET, _UNEVEN_BUDGET = 10_000_000, 1_000_000_000
 
 
@@ -99,12 +101,8 @@ class Sampler:
         """`cached` has the arrays that earlier launches left in L2."""
         launch, gpu, size, resident = self._launch, self._gpu, self._size, self._resident
         l2 = self._survey_waves()
-        if self._clusters + self._tickets.cancellations < self._whole_grid:
-            # Its blocks do not ask until none is left, so later ones must start.
-            if self._tickets.cancellations:
-                self._assumptions["no block takes over another's work", None] = None
-            self._clusters, self._tickets, self._costs = self._whole_grid, Tickets(), {}
-            l2 = self._survey_waves()
+        if self._clusters < self._whole_grid:
+            l2 = self._after_stealing(l2)
         share = busiest_share(self._costs, self._clusters, gpu.clusters(size), resident)
         traced = list(dict.fromkeys([*share.clusters, *{share.straggler} - {None}]))
         inputs = self._inputs(np.array(traced))
@@ -161,6 +159,19 @@ class Sampler:
 
     def _stores(self) -> set[int]:
         return {x.site for x in self._kernel.program.steps if x.effect and x.effect.writes}
+
+    def _after_stealing(self, l2: dict[int, Traffic]) -> dict[int, Traffic]:
+        """Surveys the whole grid anew if the first wave stops asking while work is left."""
+        if self._clusters + self._tickets.cancellations < self._whole_grid:
+            if self._tickets.cancellations:
+                self._assumptions["no block takes over another's work", None] = None
+            self._clusters, self._tickets, self._costs = self._whole_grid, Tickets(), {}
+            return self._survey_waves()
+        costs = list(self._costs.values())
+        if max(costs) - min(costs) > _UNEVEN_TILES * sum(costs) / self._whole_grid:
+            guess = "every block takes over as many tiles, though those with short ones take more"
+            self._assumptions[guess, None] = None
+        return l2
 
     def _argument_arrays(self) -> set[range]:
         parameters = (each[: len(each) // 8 * 8] for each in self._launch.parameters)

@@ -42,6 +42,14 @@ _PIPE_NAMES |= {"tmem": "tensor memory"}
 _TURNS = [Cause(_PIPE_NAMES.get(pipe, "their turn to issue")) for pipe in PIPES]
 _RESULTS = Cause("their own arithmetic")
 _WORK = Cause("other instructions")
+_DEADLOCKS = (
+    "Run it on the simulator, which says why. If it passes there, its barriers depend on data or "
+    "on timing that an estimate does not have."
+)
+_CALLS = (
+    "It makes a call that an estimate does not follow. On sm_120, ptxas leaves a multicast or a "
+    "copy to another block to a slow call of the driver, so let each block load its own tiles."
+)
 
 
 class BlockPaths(NamedTuple):
@@ -169,10 +177,11 @@ class Machine:
             else:
                 event()
         if stuck := next(iter(self._steady.warps), None):
+            ends = (visit.block for visit in self._work.visits)
+            calls = any(each.last.opcode == "CALL" and not each.callee for each in ends)
             raise Deadlock(
                 f"`{self._work.name}` cannot be estimated: the {stuck.role} wait here for ever",
-                "Run it on the simulator, which says why. If it passes there, its barriers depend "
-                "on data or on timing that an estimate does not have.",
+                _CALLS if calls else _DEADLOCKS,
                 stuck.ops[-1].step.instruction.place,
             )
         return max(self._end, *self.accounts.free[DRAM::UNITS_PER_SM]) + self.timeline.skipped

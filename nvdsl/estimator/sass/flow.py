@@ -188,7 +188,7 @@ def _with_member_masks(instructions: list[Instruction]) -> list[Instruction]:
 
 def _only_spills(instructions: list[Instruction]) -> bool:
     """Whether local memory is one frame of whole words at fixed places, like more registers."""
-    frames = sum(i.operands[:2] == ("R1", "R1") for i in instructions)
+    frames = sum(i.operands[:1] == ("R1",) and "R1" in i.operands[1:] for i in instructions)
     escapes = any("R1" in i.operands[1:] and i.operands[0] != "R1" for i in instructions)
     accesses = (i for i in instructions if i.opcode in ("LDL", "STL"))
     return frames <= 1 and not escapes and all(map(_slots, accesses))

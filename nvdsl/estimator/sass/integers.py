@@ -283,15 +283,18 @@ def _bits(i: Instruction) -> Meaning:
     return Meaning({result: apply(functions[i.opcode], *values)})
 
 
-@decodes("R2P P2R", "B1 B2 B3")
+@decodes("R2P P2R UR2UP UP2UR", "B1 B2 B3")
 def _packed_predicates(i: Instruction) -> Meaning:
     """These read or write a byte of a register, with a bit for each predicate."""
     packed, _, byte = "".join((i.operands[-2], *i.modifiers)).replace(".", "").partition("B")
     shift, mask = 8 * int(byte or 0), int(i.operands[-1], 0)
     bits = [at for at in range(7) if mask >> at & 1]
-    if i.opcode == "R2P":
+    kind = "UP" if i.opcode[0] == "U" else "P"
+    if i.opcode.endswith("P"):
         test = functools.partial(lambda at, x: x >> shift + at & 1 != 0)
-        return Meaning({f"P{at}": apply(functools.partial(test, at), word(packed)) for at in bits})
+        return Meaning(
+            {f"{kind}{at}": apply(functools.partial(test, at), word(packed)) for at in bits}
+        )
 
     def pack(x: Value, *flags: Value) -> Value:
         return x & ~(mask << shift) | sum(
@@ -299,7 +302,7 @@ def _packed_predicates(i: Instruction) -> Meaning:
         )
 
     return Meaning(
-        {i.operands[0]: apply(pack, word(packed), *(predicate(f"P{at}") for at in bits))}
+        {i.operands[0]: apply(pack, word(packed), *(predicate(f"{kind}{at}") for at in bits))}
     )
 
 

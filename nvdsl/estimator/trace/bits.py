@@ -25,7 +25,7 @@ def _unknown_bits(g: Group, name: str) -> Value:
 
 def _may_keep_some(g: Group, task: Task, names: list[str]) -> bool:
     """It is slow, so it is not tried for arithmetic on data that is wholly unknown."""
-    i, opcode = task.step.instruction, task.step.instruction.opcode.removeprefix("U")
+    i, opcode = task.step.instruction, task.step.instruction.opcode.replace("U", "")
     if opcode in ("PRMT", "SHF") and i.operands[2] in names:
         return False
     if opcode in ("PRMT", "P2R"):
@@ -39,7 +39,8 @@ def _may_keep_some(g: Group, task: Task, names: list[str]) -> bool:
 def compute(g: Group, task: Task, doubt: Value) -> list[tuple[Value, Value]] | None:
     """Each result, with its unknown bits. `doubt` has the lanes that may keep their old values."""
     i, names = task.step.instruction, [name for name in task.sources if name in g.unknown]
-    opcode = i.opcode.removeprefix("U")
+    # The uniform datapath's are named alike, as UP2UR is for P2R.
+    opcode = i.opcode.replace("U", "")
     is_upward = (opcode in _UPWARD and not i.has("HI", "WIDE", "64")) or i.has("S16x2", "U16x2")
     sources = [source for _, source in task.results if source]
     is_possible = (opcode in _BITWISE or is_upward) and len(sources) == len(task.results)
