@@ -1,20 +1,39 @@
 """What a conformance case is: a kernel, a launch, its inputs, and what NumPy says must come out."""
 
+import contextlib
 import functools
 import itertools
 import json
+import os
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import nvdsl as nv
+from nvdsl import config
+from nvdsl.arch import ptx_runs_on
+from tests.conformance.ptx_text import target_of
 
 PTX_FOLDER = Path(__file__).parent / "ptx"
 #: Starts the line on which a program records how it must be launched.
 LAUNCH_NOTE = "// launch: "
+
+
+def gpu_for(target):
+    """The oldest simulated GPU that runs a target."""
+    able = [name for name, number in config.SIM_GPUS.items() if ptx_runs_on(target, number)]
+    return able[0] if able else config.sim_gpu()
+
+
+@contextlib.contextmanager
+def simulating(gpu):
+    """Whatever runs on the simulator here, runs on this GPU."""
+    with mock.patch.dict(os.environ, {config.SIM_GPU_VARIABLE: gpu}):
+        yield
 
 
 @dataclass(frozen=True)
@@ -64,9 +83,9 @@ class Trial:
     operands: tuple = ()
 
     def launch(self, ptx):
-        nv.load_ptx(ptx)[self.kernel].configure(
-            grid=self.grid, block=self.block, cluster=self.cluster, shared_bytes=self.shared_bytes
-        )(*self.args)
+        shape = {name: getattr(self, name) for name in ("grid", "block", "cluster", "shared_bytes")}
+        with simulating(gpu_for(target_of(ptx))):
+            nv.load_ptx(ptx)[self.kernel].configure(**shape)(*self.args)
 
     def check(self):
         for number, output in enumerate(self.outputs):
@@ -121,6 +140,22 @@ def case(program, **choices):
             name = "-".join([program.partition("/")[0], build.__name__, *map(str, values)])
             ptx = functools.partial(read_ptx, program.format(**choice))
             COMPILED.append(Case(name, ptx, functools.partial(build, **choice)))
+        return build
+
+    return register
+
+
+def built_as(*patterns):
+    """Adds `build(rng, program)` for each kept program that matches."""
+
+    def register(build):
+        for path in sorted(path for each in patterns for path in PTX_FOLDER.glob(f"{each}.ptx")):
+            program = f"{path.parent.name}/{path.stem}"
+            ptx, trial = (
+                functools.partial(read_ptx, program),
+                functools.partial(build, program=program),
+            )
+            COMPILED.append(Case(program.replace("/", "-"), ptx, trial))
         return build
 
     return register

@@ -8,13 +8,14 @@ import nvdsl as nv
 from nvdsl.device import Image
 from nvdsl.sim import Simulator
 from tests.conformance.arrays import blank, product, summable
-from tests.conformance.case import Case, Output, Trial
+from tests.conformance.case import Case, Output, Trial, gpu_for, simulating
 from tutorials import (
     ch1_saxpy,
     ch2_tma_saxpy,
     ch3_gemm_tile,
     ch4_multistage_gemm,
     ch5_warp_specialised_gemm,
+    ch6_blackwell_gemm,
 )
 
 CHAPTERS: list[Case] = []
@@ -25,12 +26,20 @@ class TracedTrial(Trial):
     """Launched as a user would, through the host program. Changed PTX runs on the simulator."""
 
     traced: nv.Kernel = None
+    #: What the chapter is about. A real GPU compiles it for itself.
+    target: str = "sm_90a"
 
     def compile(self):
-        return self.traced.compile(*self.args, block=self.block).ptx
+        shape = {"block": self.block, "cluster": self.cluster}
+        return self.traced.compile(*self.args, **shape, arch=self.target).ptx
 
     def launch(self, ptx):
-        run = functools.partial(self.traced[self.grid, self.block], *self.args)
+        with simulating(gpu_for(self.target)):
+            self._launch(ptx)
+
+    def _launch(self, ptx):
+        configured = self.traced.configure(grid=self.grid, block=self.block, cluster=self.cluster)
+        run = functools.partial(configured, *self.args)
         if ptx == self.compile():
             return run()
         image, launch = Image(ptx), Simulator.launch
@@ -50,8 +59,8 @@ def chapter(build):
     CHAPTERS.append(case)
 
 
-def trial(kernel, args, output, grid, block):
-    return TracedTrial(kernel.__name__, args, [output], grid, block, traced=kernel)
+def trial(kernel, args, output, grid, block, **more):
+    return TracedTrial(kernel.__name__, args, [output], grid, block, traced=kernel, **more)
 
 
 def matrices(rng, m, n, k):
@@ -92,3 +101,13 @@ def ch5(rng):
     *arrays, output = matrices(rng, 120, 264, 440)
     module = ch5_warp_specialised_gemm
     return trial(module.gemm, (*module.arguments(*arrays), 3), output, (1, 2), module.THREADS)
+
+
+@chapter
+def ch6(rng):
+    """One pair takes all three tiles, so both rings go round."""
+    *arrays, output = matrices(rng, 136, 520, 104)
+    args, threads = (*ch6_blackwell_gemm.arguments(*arrays), 2), ch6_blackwell_gemm.THREADS
+    return trial(
+        ch6_blackwell_gemm.gemm, args, output, (2, 3), threads, cluster=2, target="sm_100a"
+    )

@@ -2,8 +2,8 @@
 
 from tests.conformance.cases import COMPILED
 from tests.conformance.chapters import CHAPTERS
-from tests.conformance.instructions import FORMS
+from tests.conformance.instructions import BLACKWELL_FORMS, FORMS
 from tests.conformance.operations import OPERATIONS
 
-ALL = [*COMPILED, *CHAPTERS, *OPERATIONS, *(form.case() for form in FORMS)]
+ALL = [*COMPILED, *CHAPTERS, *OPERATIONS, *(form.case() for form in FORMS + BLACKWELL_FORMS)]
 CASES = {case.name: case for case in ALL}

@@ -16,13 +16,17 @@ _REMOVALS = [
     (rf"(?:bar|barrier)(?:\.cta|\.warp|\.cluster)?\.(?:sync|arrive|wait){_OPERANDS}", ""),
     (rf"(?:fence|membar)\.{_OPERANDS}", ""),
     (rf"wgmma\.(?:fence|commit_group|wait_group){_OPERANDS}", ""),
+    (rf"tcgen05\.(?:fence|commit|wait|dealloc){_OPERANDS}", ""),
     (rf"cp\.async(?:\.bulk)?\.(?:commit_group|wait_group|wait_all|mbarrier){_OPERANDS}", ""),
-    (rf"((?:ld|st|atom|red)\b\S*)\.(?:acquire|release|acq_rel)({_OPERANDS})", r"\1.relaxed\2"),
+    (
+        rf"((?:ld|st|atom|red)\b(?!\.async)\S*)\.(?:acquire|release|acq_rel)({_OPERANDS})",
+        r"\1.relaxed\2",
+    ),
 ]
-_STATEMENT = re.compile(r"(?<![\w.%$])(@!?[\w%$]+\s+)?((?:[a-z]+\.[\w.:]+)[^;{}\n]*;)")
+_STATEMENT = re.compile(r"(?<![\w.%$])(@!?[\w%$]+\s+)?((?:[a-z][a-z0-9]*\.[\w.:]+)[^;{}\n]*;)")
 _FAMILY = re.compile(
     r"fence\.proxy\.\w+|fence\.mbarrier_init|fence|membar|mbarrier\.\w+|wgmma\.\w+|bar\.warp"
-    r"|barrier\.cluster\.\w+|cp\.async(\.bulk)?\.\w+|bar(rier)?(\.cta)?\.\w+|[a-z]+"
+    r"|tcgen05\.(wait::\w+|\w+)|barrier\.cluster\.\w+|cp\.async(\.bulk)?\.\w+|bar(rier)?(\.cta)?\.\w+|[a-z]+"
 )
 
 

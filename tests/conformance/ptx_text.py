@@ -3,6 +3,15 @@
 import re
 
 _ENTRY = re.compile(r"(?:\.visible\s+)?\.entry\s+([\w$]+)[^{]*")
+_TARGET = re.compile(r"^[ \t]*\.target\s+(\w+)", re.M)
+
+
+def target_of(ptx):
+    return _TARGET.search(ptx)[1]
+
+
+def retargeted(ptx, target):
+    return _TARGET.sub(f".target {target}", ptx)
 
 
 def kernel_names(ptx):

@@ -16,7 +16,8 @@ from pathlib import Path
 from cuda.pathfinder import find_nvidia_binary_utility
 
 from tests.conformance.case import LAUNCH_NOTE, PTX_FOLDER
-from tests.conformance.sources import gluon_kernels, triton_kernels
+from tests.conformance.ptx_text import target_of
+from tests.conformance.sources import gluon_blackwell, gluon_kernels, triton_kernels, triton_targets
 
 SOURCES = Path(__file__).parent / "sources"
 
@@ -35,9 +36,18 @@ def from_triton(build):
 
 
 def nvcc(source, output, *flags):
-    cutlass = metadata.distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
-    common = ["-arch=sm_90a", "-std=c++17", "-DNDEBUG", "--expt-relaxed-constexpr", "-w"]
-    command = [find_nvidia_binary_utility("nvcc"), *common, *flags, f"-I{cutlass}", source]
+    cutlass = metadata.distribution("nvidia-cutlass").locate_file("cutlass_library/source")
+    # A source is for sm_90a unless its name ends in another target.
+    target = named[1] if (named := re.search(r"_sm(\d+a?)$", source.stem)) else "90a"
+    common = [
+        f"-gencode=arch=compute_{target},code=sm_{target}",
+        "-std=c++17",
+        "-DNDEBUG",
+        "--expt-relaxed-constexpr",
+        "-w",
+    ]
+    includes = f"-I{cutlass}/include", f"-I{cutlass}/tools/util/include"
+    command = [find_nvidia_binary_utility("nvcc"), *common, *flags, *includes, source]
     subprocess.run([*command, "-o", output], check=True)
     return output
 
@@ -49,7 +59,8 @@ def described_launch(source, folder):
     # Otherwise the parameters' padding holds whatever was on the stack.
     flags.append("-Xcompiler=-ftrivial-auto-var-init=zero")
     program = nvcc(source, folder / "describe", *flags)
-    return f"{LAUNCH_NOTE}{subprocess.check_output(program, text=True)}\n"
+    launches = map(json.loads, subprocess.check_output(program, text=True).splitlines())
+    return f"{LAUNCH_NOTE}{json.dumps({each['kernel']: each for each in launches})}\n"
 
 
 def from_nvcc(source):
@@ -63,8 +74,9 @@ def from_nvcc(source):
 
 
 def recipes():
-    for compiler, module in [("triton", triton_kernels), ("gluon", gluon_kernels)]:
+    for module in triton_kernels, triton_targets, gluon_kernels, gluon_blackwell:
         for name, build in module.BUILDS.items():
+            compiler = "gluon" if build.kernel.is_gluon() else "triton"
             yield f"{compiler}/{name}", functools.partial(from_triton, build)
     for source in sorted(SOURCES.glob("*.cu")):
         yield f"cuda/{source.stem}", functools.partial(from_nvcc, source)
@@ -80,7 +92,10 @@ def main():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(make())
             ptxas = find_nvidia_binary_utility("ptxas")
-            subprocess.run([ptxas, "-arch=sm_90a", path, "-o", "/dev/null"], check=True)
+            subprocess.run(
+                [ptxas, f"-arch={target_of(path.read_text())}", path, "-o", "/dev/null"],
+                check=True,
+            )
             print(f"{program}: {path.stat().st_size // 1024} KiB", flush=True)
 
 

@@ -8,6 +8,7 @@ import pytest
 from tests.conformance import hardware
 from tests.conformance.corpus import CASES
 from tests.driver import stand_in
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.nvdsl_sim
 
@@ -35,6 +36,21 @@ def test_saved_outputs_are_checked_from_then_on(tmp_path):
     assert recording.outputs_for(case.name, CASES["ptx-sub_s32"].trial()) is None
 
 
+@pytest.mark.parametrize(
+    ("gpu", "tally"),
+    [
+        (100, "4 passed, 0 failed, 1 skipped"),
+        sweep(80, "1 passed, 0 failed, 4 skipped"),
+        sweep(120, "3 passed, 0 failed, 2 skipped"),
+    ],
+)
+def test_another_gpu_runs_each_case_whose_instructions_it_has(gpu, tally):
+    names = "ptx-add_s32", "cuda-im2col_load-4", "cuda-wgmma-k_128", "cuda-im2col_wide-W"
+    done = compare(*names, "gluon-product_pair", gpus=[gpu])
+    assert done.returncode == 0 and tally in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.sweep
 def test_a_fault_is_reported_and_the_stand_in_cannot_pass_for_hardware():
     # Each new process meets the failure at its first tensor map, which only the first case has.
     failure = {"fail_at": "cuTensorMapEncodeTiled", "failure": "ILLEGAL_INSTRUCTION"}

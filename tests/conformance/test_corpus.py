@@ -1,5 +1,6 @@
 """Other compilers' kernels, and our own, give NumPy's answers, and raise no report."""
 
+import re
 import subprocess
 
 import pytest
@@ -7,10 +8,17 @@ import pytest
 from nvdsl.compiler import toolchain
 from tests.conformance import hardware
 from tests.conformance.case import PTX_FOLDER
-from tests.conformance.corpus import ALL, CASES, COMPILED, FORMS
+from tests.conformance.corpus import ALL, BLACKWELL_FORMS, CASES, COMPILED, FORMS
 from tests.conformance.instructions.form import HEADER
-from tests.conformance.ptx_text import kernel_names
+from tests.conformance.ptx_text import kernel_names, retargeted
 from tests.hardware.results import is_stand_in
+from tests.sweeps import sweep
+
+#: The usual run keeps three of CUTLASS's kernels. The ops have their own tests.
+SLOW = re.compile(
+    r"cuda-cutlass(-pingpong|_sm100a[-_](?!mxfp4)|_sm120a)|nvdsl-(attention|matmul)"
+    r"|triton-(flash_sm100|tma_dot_scaled_mixed)"
+)
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +28,7 @@ def recorded():
     return recordings
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [sweep(name) if SLOW.match(name) else name for name in CASES])
 def test_case(name, recorded):
     hardware.verify(CASES[name], recorded)
 
@@ -41,9 +49,10 @@ def test_every_kept_kernel_has_a_case():
     assert texts and not idle
 
 
-def test_ptxas_accepts_every_instruction_form(tmp_path):
-    source = tmp_path / "forms.ptx"
-    source.write_text(HEADER + "".join(form.entry() for form in FORMS))
-    command = [toolchain.ptxas(), "-arch=sm_90a", "-O0", source]
+@pytest.mark.parametrize("forms", [FORMS, BLACKWELL_FORMS], ids=lambda forms: forms[0].target)
+def test_ptxas_accepts_every_instruction_form(tmp_path, forms):
+    source, target = tmp_path / "forms.ptx", forms[0].target
+    source.write_text(retargeted(HEADER, target) + "".join(form.entry() for form in forms))
+    command = [toolchain.ptxas(), f"-arch={target}", "-O0", source]
     ptxas = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert ptxas.returncode == 0, ptxas.stderr

@@ -23,6 +23,7 @@ from pathlib import Path
 
 import pytest
 
+from nvdsl import config
 from nvdsl.compiler import toolchain
 from tests.driver import model
 
@@ -65,6 +66,12 @@ def environment(**settings):
         "NVDSL_DEVICE": "cuda",
         model.SETTINGS_VARIABLE: json.dumps(dataclasses.asdict(model.Settings(**settings))),
     }
+
+
+def as_the_simulated_gpu():
+    """An `environment` in which the stand-in has the architecture that NVDSL_SIM_GPU names."""
+    major, minor = config.SIM_GPUS[config.sim_gpu()]
+    return environment(gpus=(10 * major + minor,))
 
 
 @dataclasses.dataclass
@@ -125,4 +132,4 @@ def on_stand_in(**settings):
 
 
 if __name__ == "__main__":
-    sys.exit(subprocess.call([sys.executable, "-m", *sys.argv[1:]], env=environment()))
+    sys.exit(subprocess.call([sys.executable, "-m", *sys.argv[1:]], env=as_the_simulated_gpu()))

@@ -18,8 +18,10 @@ from nvdsl.compiler import toolchain
 from nvdsl.estimator.gpus import GPUS
 from nvdsl.estimator.sass import cubins
 from nvdsl.tuning.interception import launches_of
+from tests.conformance.case import gpu_for
 from tests.conformance.corpus import CASES, CHAPTERS, COMPILED, FORMS, OPERATIONS
 from tests.conformance.instructions.form import HEADER
+from tests.conformance.ptx_text import target_of
 from tests.estimator.differential import compare, traced
 from tests.fuzz.programs import Writer
 from tests.fuzz.test_programs import arrays_for, by_nvdsl, by_python
@@ -44,7 +46,9 @@ NOT_DECODED = re.compile(
 @pytest.mark.parametrize(
     "name", [each.name for each in (*COMPILED, *CHAPTERS, *OPERATIONS)] if EVERYTHING else QUICK
 )
-def test_corpus(name):
+def test_corpus(name, monkeypatch):
+    if ptx := CASES[name].ptx():
+        monkeypatch.setenv("NVDSL_SIM_GPU", gpu_for(target_of(ptx)))
     for each in compare(CASES[name].run):
         assert not each.refusal and (MAY_GUESS.search(name) or not each.guesses)
         each.check()

@@ -173,9 +173,9 @@ def read_shared(steps):
     )
 
 
-@nv.kernel
-def _wgmma(a, b, out, steps, waits: nv.Const[bool]):
-    tile_a = nv.shared((64, 64), nv.f16, swizzle=128)
+@nv.func
+def _tiles(a, b, rows):
+    tile_a = nv.shared((rows, 64), nv.f16, swizzle=128)
     tile_b = nv.shared((WGMMA_N, 64), nv.f16, swizzle=128)
     row, column = divmod(nv.thread_idx.x, 16)
     for tile, source in (tile_a, a), (tile_b, b):
@@ -183,6 +183,12 @@ def _wgmma(a, b, out, steps, waits: nv.Const[bool]):
             tile[top + row, column] = source[top + row, column]
     nv.fence_async_proxy()
     nv.sync_threads()
+    return tile_a, tile_b
+
+
+@nv.kernel
+def _wgmma(a, b, out, steps, waits: nv.Const[bool]):
+    tile_a, tile_b = _tiles(a, b, 64)
     acc = nv.accumulator((64, WGMMA_N))
     for _ in nv.unroll(range(steps // 4), 1):
         for _ in nv.unroll(range(4)):
@@ -190,6 +196,21 @@ def _wgmma(a, b, out, steps, waits: nv.Const[bool]):
             if waits:
                 nv.wait_products()
     acc.wait().sum().store(out)
+
+
+@nv.kernel
+def _tcgen05(a, b, out, steps):
+    acc, done = nv.tensor_memory((128, WGMMA_N)), nv.mbarriers(1)[0]
+    acc[...] = 0
+    tile_a, tile_b = _tiles(a, b, 128)
+    if nv.warp_idx == 0 and nv.elect_one():
+        for _ in nv.unroll(range(steps // 4), 1):
+            for _ in nv.unroll(range(4)):
+                acc += tile_a[:, :16] @ tile_b[:, :16].T
+        done.arrive_after_products()
+        done.wait(0)
+    nv.sync_threads()
+    sum(acc[:, n : n + 64].load().sum(axis=1) for n in range(0, WGMMA_N, 64)).store(out)
 
 
 @nv.kernel
@@ -215,6 +236,11 @@ def _product(launch, m, n, copies, steps, *options):
 def wgmma(steps, waits):
     """One m64n256k16 in each step, which `waits` for it or not."""
     return _product(_wgmma[1, 128], 64, WGMMA_N, 1, steps, waits)
+
+
+def tcgen05(steps):
+    """One m128n256k16 in each step."""
+    return _product(_tcgen05[1, 128], 128, WGMMA_N, 1, steps)
 
 
 def mma_sync(steps):

@@ -35,6 +35,8 @@ class Quantity(NamedTuple):
     probe: Callable[[int, int], micro.Probe]
     steps: int
     value: Callable[[Fit], float] = lambda fit: fit.cycles
+    #: A feature, where the probe would compile without it, and measure something else.
+    needs: str | None = None
 
     def of(self, time, steps, sms):
         """`time` takes a probe, and gives its milliseconds and its clock in MHz."""
@@ -104,10 +106,17 @@ QUANTITIES = {
     "wgmma rate": Quantity(
         *("FLOPs a cycle", lambda gpu: gpu.tensor_flops, _one_sm(micro.wgmma, False), 2048),
         lambda fit: WGMMA_FLOPS / fit.cycles,
+        needs="wgmma",
     ),
     "wgmma and its tail": _in_cycles(
         lambda gpu: WGMMA_FLOPS / gpu.tensor_flops + gpu.wgmma_latency,
         *(_one_sm(micro.wgmma, True), 2048),
+        needs="wgmma",
+    ),
+    "tcgen05 rate": Quantity(
+        *("FLOPs a cycle", lambda gpu: gpu.tensor_flops, _one_sm(micro.tcgen05), 2048),
+        lambda fit: 2 * WGMMA_FLOPS / fit.cycles,
+        needs="tcgen05",
     ),
     "mma.sync rate": Quantity(
         *("FLOPs a cycle", lambda gpu: gpu.tensor_flops * gpu.mma_sync_share),

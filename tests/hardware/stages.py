@@ -38,7 +38,7 @@ STAGES = {
     "benchmark": Stage(cases("benchmark", "model"), 120, most_jobs=1),
     "estimates": Stage(cases("estimates"), 90, most_jobs=1),
     "frameworks": Stage(cases("streams", "pytorch", "jax_arrays"), 150),
-    "compare": Stage(cases("compare"), 60, first=("[[]nvdsl-", "wgmma", "tma")),
+    "compare": Stage(cases("compare"), 60, first=("[[]nvdsl-", "gluon", "cutlass", "mma", "tma")),
     "tests": Stage(
         # The corpus has the stage above, and the driver's tests need the stand-in.
         (
@@ -104,7 +104,7 @@ class Run:
             # Only it needs a C compiler and pyelftools.
             from tests.driver import stand_in
 
-            return frugal | stand_in.environment()
+            return frugal | stand_in.as_the_simulated_gpu()
         return frugal | os.environ | {"NVDSL_DEVICE": "cuda"}
 
 

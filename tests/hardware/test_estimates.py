@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nvdsl.compiler import Binary
-from nvdsl.estimator.gpus import H100
+from nvdsl.estimator.gpus import GPUS
 from nvdsl.tuning.interception import launches_of
 from tests.hardware import clock, workloads
 from tests.hardware.quantities import FEWEST_STEPS, QUANTITIES
@@ -29,12 +29,17 @@ LOOPS = {
     "TMA bandwidth of one SM": (r"UTMALDG", 25),
     "wgmma rate": (r"HGMMA.64x256x16", 3),
     "wgmma and its tail": (r"WARPGROUP.DEPBAR.LE gsb0, 0x0", 4),
+    "tcgen05 rate": (r"UTCHMMA", 8),
     "mma.sync rate": (r"HMMA.16816", 0.5),
     "ex2 latency": (r"MUFU.EX2", 0.5),
     "ex2 interval": (r"MUFU.EX2", 0.5),
     "mbarrier hand-off": (r"SYNCS.ARRIVE", 4),
     "named barrier hand-off": (r"BAR\.", 0.5),
 }
+
+
+def gpu_of(name):
+    return "b200" if QUANTITIES[name].needs == "tcgen05" else "h100"
 
 
 def count(pattern, instructions):
@@ -44,13 +49,16 @@ def count(pattern, instructions):
 def main_loop(image, pattern):
     sass = Binary(image.ptx, image.cubin, "").sass
     # Waits that fail branch to code after the kernel's end, which branches back.
-    loops = re.findall(r"(?=^(\.L_x_\d+):(.*?@\S+ +BRA `\(\1\)))", sass, re.DOTALL | re.MULTILINE)
+    loops = re.findall(
+        r"(?=^(\.L_x_\d+):(.*?(?:@\S+ +BRA|BRA\.U \S+) `\(\1\)))", sass, re.DOTALL | re.MULTILINE
+    )
     bodies = [re.findall(r"/\*\w{4}\*/ +(.*)", body) for _, body in loops if "EXIT" not in body]
     return max(bodies, key=lambda body: count(pattern, body))
 
 
 @pytest.mark.parametrize("name", all_but_first(QUANTITIES, 3))
-def test_a_microbenchmark_is_right_and_does_little_else(name):
+def test_a_microbenchmark_is_right_and_does_little_else(name, monkeypatch):
+    monkeypatch.setenv("NVDSL_SIM_GPU", gpu_of(name))
     probe = QUANTITIES[name].probe(FEWEST_STEPS, 1)
     probe.work()
     probe.check()
@@ -63,9 +71,9 @@ def test_a_microbenchmark_is_right_and_does_little_else(name):
 
 @pytest.mark.parametrize("name", all_but_first(QUANTITIES, 3))
 def test_a_microbenchmarks_estimate_gives_back_the_models_quantity(name):
-    quantity = QUANTITIES[name]
-    value = quantity.estimated("h100", min(max(quantity.steps // 8, 4), 64), H100.sms)
-    assert value == pytest.approx(quantity.in_table(H100), rel=0.1)
+    quantity, gpu = QUANTITIES[name], GPUS[gpu_of(name)]
+    value = quantity.estimated(gpu_of(name), min(max(quantity.steps // 8, 4), 64), gpu.sms)
+    assert value == pytest.approx(quantity.in_table(gpu), rel=0.1)
 
 
 def test_the_clock_is_read_on_one_sm_at_a_time():

@@ -14,6 +14,7 @@ import pytest
 import nvdsl as nv
 from nvdsl.arch import architecture, native_target, ptx_runs_on
 from nvdsl.compiler import toolchain
+from nvdsl.errors import MissingFeature
 from nvdsl.runtime import cuda, devices
 
 PR_SET_PDEATHSIG = 1
@@ -63,12 +64,16 @@ def machine():
 
 def refusal_in(error, arch):
     """nvdsl's own word that the GPU cannot run a kernel, if that led to `error`."""
-    # Every case is written for an H100, so there a refusal is a failure.
-    while error and arch != "sm_90a":
+    capability = architecture(arch).compute_capability
+    # No case asks for more shared memory than an H100 has.
+    is_smaller = arch not in ("sm_90a", "sm_100a")
+    while error:
         cause = error.cause.partition("\n")[0] if isinstance(error, nv.Error) else ""
         needed = NEEDED_ARCH.search(cause)
-        if TOO_MUCH_SHARED.search(cause) or (
-            needed and not ptx_runs_on(needed[1], architecture(arch).compute_capability)
+        if (
+            isinstance(error, MissingFeature)
+            or (is_smaller and TOO_MUCH_SHARED.search(cause))
+            or (needed and not ptx_runs_on(needed[1], capability))
         ):
             return cause
         error = error.__context__

@@ -59,34 +59,39 @@ _OURS = {
 }
 
 
-def workloads(small):
-    """By name, what makes each one's arrays and gives its work. Published sizes are never small."""
+def workloads(small, gpu):
+    """By name, what makes each one's arrays and gives its work.
+
+    The published cases are those of `gpu`, and their sizes are never small.
+    """
     groups = {}
     for make, every in _OURS.items():
         for sizes in [[1, *(min(size, 64) for size in every[0][1:])]] if small else every:
             name = f"{make.__name__.lstrip('_')} {'x'.join(map(str, sizes))}"
             groups.setdefault("ours", []).append((name, functools.partial(make, *sizes)))
-    for point in [] if small else POINTS:
+    for point in [] if small else [each for each in POINTS if each.gpu == gpu]:
         groups.setdefault(point.family, []).append((point.name, point.prepare))
     # The groups take turns, so that a short run has a figure for each.
     return dict(filter(None, itertools.chain(*itertools.zip_longest(*groups.values()))))
 
 
-def model_of(name, sm_count):
-    """The name of this GPU's model, if it has one. The stand-in driver plays an H100."""
-    if is_stand_in(name):
-        return "h100"
-    fitting = (key for key, gpu in GPUS.items() if key in name.lower() and gpu.sms == sm_count)
-    return next(fitting, None)
+def model_of(name, arch, sm_count):
+    """The name of this GPU's model, if it has one. The stand-in plays any of its architecture."""
+
+    def fits(key, gpu):
+        is_named = key in name.lower().replace(" ", "") and gpu.sms == sm_count
+        return gpu.target == arch and (is_named or is_stand_in(name))
+
+    return next((key for key, gpu in GPUS.items() if fits(key, gpu)), None)
 
 
 def errors(folder):
     """Today's estimate of each workload that a run timed, over its time, less one."""
     results = Results(folder, "estimates")
     machine = results.machine
-    if not (gpu := machine and model_of(machine["gpu"], machine["sm_count"])):
+    if not (gpu := machine and model_of(machine["gpu"], machine["arch"], machine["sm_count"])):
         raise Refused(f"{results.path} has no times from a GPU that there is a model of.")
-    known, found = workloads(machine["small"]), {}
+    known, found = workloads(machine["small"], gpu), {}
     for row in (result["time"] for result in results.cases.values() if "time" in result):
         estimate = nv.estimate(known[row["name"]](), gpu=gpu, clock_mhz=row["mhz"])
         found[row["name"]] = estimate.ms / row["ms"] - 1

@@ -13,7 +13,7 @@ import numpy as np
 
 from nvdsl.errors import KernelError
 from nvdsl.sim.checks.block_exit import BlockExitCheck
-from nvdsl.sim.checks.ordering import COMPLETED, SCOPES, STORE, Access
+from nvdsl.sim.checks.ordering import COMPLETED, SCOPES, STORE, TCGEN05, Access
 from nvdsl.sim.engine.batch import Batch
 from nvdsl.sim.engine.decoder import Instruction, instruction
 from nvdsl.sim.engine.lanes import Group, lengths, run_starts
@@ -59,6 +59,9 @@ class Mbarriers:
         self.numbers: dict[int, int] = {}
         #: For a deadlock's report: the barriers whose current phase some thread is waiting for.
         self.awaited: dict[Mbarrier, tuple[Site, int]] = {}
+        #: Threads whose next initialisation counts as fenced too. Each of CUTLASS's kernels for a
+        #: pair makes the barrier for freeing tensor memory after its last fence.
+        self.early_fencers: set[int] = set()
         batch.deadlock_recoveries.append(self.recover_from_low_tx_count)
 
     def offsets(self, space: str, addresses: Array, ids: Array) -> Array:
@@ -78,15 +81,21 @@ class Mbarriers:
 
     def initialise(self, offsets: Array, counts: Array, ids: Array) -> None:
         batch, stride = self.batch, self.batch.memory.shared_stride
+        timeline = batch.launch.timeline
         self.check_as_data(offsets, ids, writes=True)
         batch.tick()
-        epochs = batch.launch.timeline.epoch(batch.clocks.threads[ids], STORE)
+        epochs = timeline.epoch(batch.clocks.threads[ids], STORE)
         for offset, count, epoch, lane in np.stack((offsets, counts, epochs, ids), 1).tolist():
             if not 0 < count <= _MAX_COUNT:
                 cause = f"an mbarrier cannot expect {count} arrivals"
                 raise batch.error("illegal", cause, f"Give a count of 1 to {_MAX_COUNT}.", lane)
             slot = self.order.reset(offset)
-            self.live[offset] = Mbarrier(offset, offset // stride, slot, count, count, epoch)
+            barrier = self.live[offset] = Mbarrier(
+                offset, offset // stride, slot, count, count, epoch
+            )
+            if (agent := epoch & timeline.agent_mask) in self.early_fencers:
+                self.early_fencers.remove(agent)
+                barrier.fenced = int(timeline.epoch(np.asarray(agent)))
         self.words[offsets >> 3] = _MAGIC
         batch.changes += 1
 
@@ -95,6 +104,8 @@ class Mbarriers:
         timeline = self.batch.launch.timeline
         self.batch.tick()
         agents = set(self.batch.clocks.threads[ids].tolist())
+        if TCGEN05 in self.batch.launch.kernel.features:
+            self.early_fencers |= agents
         for barrier in self.live.values():
             if not barrier.fenced and (own := barrier.initialised & timeline.agent_mask) in agents:
                 barrier.fenced = int(timeline.epoch(np.asarray(own)))

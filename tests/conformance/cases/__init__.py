@@ -1,7 +1,18 @@
 """Every case whose PTX a compiler made and ptx/ keeps."""
 
 from tests.conformance.case import COMPILED
-from tests.conformance.cases import cooperation, copies, cub, cutlass, tensor_cores, threads, triton
+from tests.conformance.cases import (
+    cooperation,
+    copies,
+    cub,
+    cutlass,
+    gluon_blackwell,
+    tensor_cores,
+    threads,
+    tma_modes,
+    triton,
+    triton_targets,
+)
 
 __all__ = [
     "COMPILED",
@@ -9,7 +20,10 @@ __all__ = [
     "copies",
     "cub",
     "cutlass",
+    "gluon_blackwell",
     "tensor_cores",
     "threads",
+    "tma_modes",
     "triton",
+    "triton_targets",
 ]

@@ -12,8 +12,17 @@ from tests.conformance.case import Output, Trial, case, launch_note
 class Described:
     """An array passed as one of Triton's tensor descriptors."""
 
-    def __init__(self, array):
-        self.array = array
+    def __init__(self, array, **im2col):
+        self.array, self.im2col = array, im2col
+
+    def tensor_map(self, box, swizzle, padded=False):
+        array, box = self.array, tuple(box)
+        if not (padded or self.im2col):
+            return nv.TensorMap(array, box=box, swizzle=swizzle)
+        sizes = array.shape[-1] * (1 + padded), *array.shape[-2::-1]
+        data_type = "16U4_ALIGN16B" if padded else f"UINT{8 * array.itemsize}"
+        options = {"swizzle": f"{swizzle}B", **self.im2col}
+        return nv.CUtensorMap(array, data_type, sizes, array.strides[-2::-1], box[::-1], **options)
 
 
 def launch(program, args, outputs, grid=(1,)):
@@ -22,10 +31,8 @@ def launch(program, args, outputs, grid=(1,)):
     maps, flat = iter(note["tensor_maps"]), []
     for arg in args:
         if isinstance(arg, Described):
-            array, encoding = arg.array, next(maps)
-            flat.append(
-                nv.TensorMap(array, box=tuple(encoding["box"]), swizzle=encoding["swizzle"])
-            )
+            array = arg.array
+            flat.append(arg.tensor_map(**next(maps)))
             flat += [*array.shape, *(stride // array.itemsize for stride in array.strides)]
         else:
             flat.append(arg)
@@ -242,6 +249,16 @@ def specialized_matmul(rng, steps):
     c, k = blank((128, 32), "f32"), 32 * steps
     args = [Described(a), Described(b), c, steps]
     return launch("gluon/specialized_matmul", args, [Output(c, product(a[:, :k], b[:k]))], (2,))
+
+
+@case("gluon/im2col")
+def im2col(rng):
+    """One tap of a 3 by 3 filter with a padding of 1, which moves two pixels at a time along W."""
+    images, out = normal(rng, (3, 4, 7, 64), "f16"), blank((32, 64), "f16")
+    taps = np.pad(images, [(0, 0), (1, 1), (1, 1), (0, 0)])[:, 2:6, 1:8:2]
+    source = Described(images, corners=((-1, -1), (-1, -1)), element_strides=(1, 2, 1, 1))
+    want = taps.reshape(-1, 64)[6:38]
+    return launch("gluon/im2col", [source, out, 0, 3, 2, 1], [Output(out, want)])
 
 
 @case("gluon/multicast")

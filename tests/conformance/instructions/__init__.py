@@ -3,3 +3,4 @@
 from tests.conformance.instructions import conversions, floats, integers
 
 FORMS = [*integers.forms(), *floats.forms(), *conversions.forms()]
+BLACKWELL_FORMS = floats.blackwell_forms()

@@ -1,5 +1,6 @@
 """Floating-point instructions, half precision included."""
 
+import dataclasses
 import math
 import operator
 from fractions import Fraction
@@ -176,3 +177,32 @@ def forms():
         yield from classes(t)
         yield on_floats(f"copysign.{t}", 2, lambda a, b: math.copysign(b, a) if a == a else None)
     yield from approximations()
+
+
+def mixed_precision(opcode):
+    """All but the last source are narrow."""
+    *wide, narrow = opcode.split(".")
+    form = arithmetic(".".join(wide))
+    kinds = " ".join(["f32", *[narrow] * (len(form.kinds.split()) - 2), "f32"])
+    return Form(opcode, kinds, form.reference)
+
+
+def extreme_of_three(opcode):
+    of_two = extreme(opcode).reference
+    size = abs if ".abs" in opcode else float
+    return Form(
+        f"{opcode} d, a, b, c",
+        "f32 f32 f32 f32",
+        lambda a, b, c: of_two(of_two(size(a), size(b)), size(c)),
+    )
+
+
+def blackwell_forms():
+    ops, variants = ["add", "sub", "mul", "fma"], ["", ".NaN", ".abs", ".ftz.NaN.abs"]
+    mixed = ["rn.f32.f16", "rm.f32.bf16", "rz.sat.f32.f16", "rp.f32.bf16"]
+    found = [
+        *(arithmetic(f"{op}.{way}.f32x2") for op in ops for way in [*ROUNDINGS, "rn.ftz"]),
+        *(mixed_precision(f"{op}.{rest}") for op in ("add", "sub", "fma") for rest in mixed),
+        *(extreme_of_three(f"{op}{each}.f32") for op in ("min", "max") for each in variants),
+    ]
+    return [dataclasses.replace(form, target="sm_100a") for form in found]

@@ -10,6 +10,7 @@ import numpy as np
 
 from tests.conformance.arrays import DTYPES, any_bits, blank
 from tests.conformance.case import Case, Output, Trial
+from tests.conformance.ptx_text import retargeted
 
 HEADER = ".version 9.0\n.target sm_90a\n.address_size 64\n"
 RANDOM_ROWS = 128
@@ -66,6 +67,7 @@ class Form:
     atol: float = 0
     #: By source, values to draw it from instead, such as shift amounts.
     pools: dict | None = None
+    target: str = "sm_90a"
 
     @property
     def name(self):
@@ -137,4 +139,6 @@ class Form:
         return Trial(self.name, (out, *columns), [output], block=len(want), operands=tuple(columns))
 
     def case(self):
-        return Case(f"ptx-{self.name}", lambda: HEADER + self.entry(), self.trial)
+        return Case(
+            f"ptx-{self.name}", lambda: retargeted(HEADER, self.target) + self.entry(), self.trial
+        )

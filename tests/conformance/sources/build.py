@@ -1,4 +1,4 @@
-"""Compiles a Triton or Gluon kernel for an H100, with no GPU."""
+"""Compiles a Triton or Gluon kernel for any target, with no GPU."""
 
 import re
 from dataclasses import dataclass, field
@@ -18,10 +18,12 @@ class Build:
     signature: str
     constants: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)
+    #: 100 is sm_100a.
+    capability: int = 90
 
     def compile(self):
         """Returns the PTX, and what a launch must know."""
-        types = re.findall(r"tensordesc<.*?>|\S+", self.signature)
+        types = re.findall(r"tensordesc\w*<.*?>|\S+", self.signature)
         signature = [kind.removesuffix(":16") for kind in types]
         signature += ["constexpr"] * len(self.constants)
         aligned = {
@@ -35,8 +37,10 @@ class Build:
             self.constants,
             aligned,
         )
+        # Triton checks older targets with an older ptxas.
+        version = 90 if self.capability >= 90 else 88
         compiled = triton.compile(
-            source, GPUTarget("cuda", 90, 32), {"ptx_version": 90, **self.options}
+            source, GPUTarget("cuda", self.capability, 32), {"ptx_version": version, **self.options}
         )
         metadata = compiled.metadata
         return compiled.asm["ptx"], {
@@ -45,8 +49,11 @@ class Build:
             "cluster": metadata.num_ctas,
             "shared_bytes": metadata.shared,
             "scratch_bytes": metadata.global_scratch_size,
+            "signature": [re.sub(r"\].*", "]>", kind) for kind in signature if kind != "constexpr"],
+            "constants": self.constants,
             "tensor_maps": [
                 {"box": entry["block_size"], "swizzle": SWIZZLE_BYTES[entry["swizzle"]]}
+                | ({"padded": True} if entry["fp4_padded"] else {})
                 for entry in metadata.tensordesc_meta or ()
             ],
         }

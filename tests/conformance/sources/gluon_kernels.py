@@ -138,18 +138,32 @@ def multicast(source, out):
     gl.store(out + offsets(32, 64, halves), tile.load(halves))
 
 
-def _map(rows, columns, swizzle, **layout):
+@gluon.jit
+def im2col(images, out, h, w, offset_h, offset_w):
+    tile = gl.allocate_shared_memory(images.dtype, images.block_shape, images.layout)
+    full = new_barrier(1)
+    mbarrier.expect(full, images.block_type.nbytes)
+    shift = offset_h.to(gl.int16), offset_w.to(gl.int16)
+    tma.async_load_im2col(images, [0, h, w, 0], shift, full, tile)
+    mbarrier.wait(full, 0)
+    at = row_major(32, 64)
+    gl.store(out + at, tile.load(at.type.layout))
+
+
+def descriptor(rows, columns, swizzle, **layout):
     return f"tensordesc<fp16[{rows},{columns}],{gl.NVMMASharedLayout(swizzle, 16, **layout)!r}>"
 
 
 BUILDS = {
     **{
-        f"tma_to_threads_{swizzle}": Build(tma_to_threads, f"{_map(32, 64, swizzle)} *fp16 i32 i32")
+        f"tma_to_threads_{swizzle}": Build(
+            tma_to_threads, f"{descriptor(32, 64, swizzle)} *fp16 i32 i32"
+        )
         for swizzle in (0, 32, 64, 128)
     },
     **{
         f"threads_to_tma_{swizzle}": Build(
-            threads_to_tma, f"*fp16 {_map(32, 64, swizzle)} i32 i32", {"ADD": swizzle == 64}
+            threads_to_tma, f"*fp16 {descriptor(32, 64, swizzle)} i32 i32", {"ADD": swizzle == 64}
         )
         for swizzle in (32, 64, 128)
     },
@@ -162,10 +176,15 @@ BUILDS = {
     "copy_with_barrier": Build(copy_with_barrier, "*fp16 *fp16"),
     "specialized_matmul": Build(
         specialized_matmul,
-        f"{_map(64, 32, 64)} {_map(32, 32, 64)} *fp32 i32",
+        f"{descriptor(64, 32, 64)} {descriptor(32, 32, 64)} *fp32 i32",
         options={"maxnreg": 128},
     ),
+    "im2col": Build(
+        im2col,
+        f"tensordesc_im2col<fp16[32,64],input_rank=4,{gl.NVMMASharedLayout(128, 16)!r}>"
+        " *fp16 i32 i32 i32 i32",
+    ),
     "multicast": Build(
-        multicast, f"{_map(32, 64, 128, cga_layout=[[0, 0]])} *fp16", options={"num_ctas": 2}
+        multicast, f"{descriptor(32, 64, 128, cga_layout=[[0, 0]])} *fp16", options={"num_ctas": 2}
     ),
 }

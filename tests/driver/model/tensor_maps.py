@@ -8,12 +8,13 @@ from tests.driver.model.state import call, read, require
 #: By CUtensorMapDataType, in shared memory. The floating-point types are 6 to 12.
 ELEMENT_BYTES = [1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4, 0.5, 1, 1]
 PADDED_TYPES = 14, 15
-#: Drivers up to 13.1 may set this bit for a tensor of any size, which is wrong for a small one.
-BIT_85 = 1 << 85
+#: Old drivers may set this bit for a tensor of any size, which is wrong for a small one.
+BIT_85, LAST_FAULTY_DRIVER = 1 << 85, 13010
 
 
 def write(driver, out, encoded):
-    bits = int.from_bytes(encoded, "little") | BIT_85 * (driver.settings.version <= 13010)
+    is_faulty = driver.settings.version <= LAST_FAULTY_DRIVER
+    bits = int.from_bytes(encoded, "little") | BIT_85 * is_faulty
     ctypes.memmove(out, bits.to_bytes(128, "little"), 128)
 
 

@@ -4,20 +4,26 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
+from nvdsl.arch import native_target
 from nvdsl.estimator.gpus import GPUS
 from tests.hardware import clock, microbenchmarks, workloads
 from tests.hardware.quantities import FEWEST_STEPS, QUANTITIES
 
 
+def model_of(info):
+    return workloads.model_of(info.name, native_target(info.compute_capability), info.sm_count)
+
+
 def pytest_generate_tests(metafunc):
     if "workload" in metafunc.fixturenames:
-        known = workloads.workloads(metafunc.config.getoption("--small"))
+        small, model = metafunc.config.getoption("--small"), model_of(nv.device_info())
+        known = workloads.workloads(small, model)
         metafunc.parametrize("workload", known.items(), ids=[n.replace(" ", "-") for n in known])
 
 
 @pytest.fixture
 def model(nvdsl_device):
-    return workloads.model_of(nvdsl_device.name, nvdsl_device.sm_count)
+    return model_of(nvdsl_device)
 
 
 @pytest.fixture
@@ -39,6 +45,10 @@ def test_quantity(name, small, model, timed, record, nvdsl_device):
         return result
 
     quantity = QUANTITIES[name]
+    if quantity.needs and not nv.Architecture.of(nvdsl_device.compute_capability).has(
+        quantity.needs
+    ):
+        pytest.skip(f"the GPU has no {quantity.needs}")
     size = (FEWEST_STEPS, 1) if small else (quantity.steps, nvdsl_device.sm_count)
     row = {"name": name, "unit": quantity.unit, "measured": quantity.of(time, *size)}
     record("quantity", **row)
