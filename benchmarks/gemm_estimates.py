@@ -15,9 +15,10 @@ import nvdsl as nv
 from benchmarks.cutlass_gemm import GEMMS
 from benchmarks.launches import in_configuration, problem_of, simulating
 from nvdsl.config import SIM_GPUS, sim_gpu
-from nvdsl.ops.gemm import interface, sm90_configs
+from nvdsl.ops.gemm import interface, sm90_configs, sm100_configs
 from nvdsl.ops.gemm.dispatch import backend_of, ranked
 from nvdsl.ops.gemm.sm90_main_loop import CooperativeConfig, PingPongConfig
+from nvdsl.ops.gemm.sm100_main_loop import Tcgen05Config
 from tutorials import ch5_warp_specialised_gemm as chapter5
 
 #: (tokens, outputs, inputs) of the linear layers of models of about 7 and 70 billion parameters.
@@ -45,7 +46,7 @@ _CONFIGS_TRIED = 6
 _SWIZZLES = (1, 8)
 
 #: The clocks at which the cost models were fitted.
-_CLOCKS_MHZ = {"h100": sm90_configs.CLOCK_MHZ, "a100": 1410}
+_CLOCKS_MHZ = {"h100": sm90_configs.CLOCK_MHZ, "a100": 1410, "b200": sm100_configs.CLOCK_MHZ}
 
 
 def estimate(function):
@@ -87,7 +88,9 @@ def cycles_with(call, config) -> float:
 
 
 def modelled_cycles(problem, config) -> float:
-    """Hopper's cost has a penalty beside its cycles."""
+    """Hopper's and Blackwell's costs have a penalty beside their cycles."""
+    if isinstance(config, Tcgen05Config):
+        return sm100_configs.cycles(problem, config)
     is_hopper = isinstance(config, CooperativeConfig | PingPongConfig)
     return (sm90_configs.cycles if is_hopper else backend_of(config).cost)(problem, config)
 
@@ -98,6 +101,9 @@ def named(config) -> str:
         return f"ping-pong {tile}"
     if isinstance(config, CooperativeConfig):
         return f"cooperative {tile}" if config.persistent else f"split-K {tile}, /{config.cluster}"
+    if isinstance(config, Tcgen05Config):
+        kind = "paired" if config.is_pair else "persistent"
+        return f"{kind} {tile}" if config.persistent else f"split-K {tile}, /{config.cluster}"
     slices = backend_of(config).workspace_slices(config)
     return f"split-K {tile}, /{slices}" if slices > 1 else tile
 

@@ -39,7 +39,8 @@ def one_product(a, b, out, shape: nv.Const[tuple], majors: nv.Const[tuple], layo
         acc += left @ right.T
         done.arrive_after_products()
     done.wait(0)
-    acc.load(layout).store(out, (0, 0))
+    for first in nv.unroll(range(0, n, 128)):
+        acc[:, first : first + 128].load(layout).store(out, (0, first))
 
 
 @pytest.mark.parametrize(
@@ -117,14 +118,19 @@ def test_a_block_that_returns_early_frees_its_memory():
 @nv.kernel
 def rings(a: nv.TensorMap, b: nv.TensorMap, out, pair: nv.Const[bool], multicast: nv.Const[bool]):
     """A sum of three K tiles for each of three tiles of N, through rings of two."""
-    ring = nv.pipeline(2, a.tile, b.tile, consumer_warps=1, pair=pair, multicast=multicast)
+    of_b = nv.Tile((16 if pair else 32, 16), nv.f16, 32)
+    ring = nv.pipeline(2, a.tile, of_b, consumer_warps=1, pair=pair, multicast=multicast)
     accs = nv.accumulator_pipeline(2, (128, 32), consumers=2, pair=pair)
     m, half = nv.block_idx.x * 128, nv.cluster_rank % 2 * 16 * pair
     if nv.warp_idx == 0 and nv.elect_one():
         for step in range(9):
             with ring.produce() as (tile_a, tile_b, full):
                 a.load(tile_a, (m, step % 3 * 16), full)
-                b.load(tile_b, (step // 3 * 32 + half, step % 3 * 16), full)
+                # With multicast, two blocks that need the same rows of B load half each.
+                own = nv.cluster_rank // (1 + pair) * b.box[0] if multicast else 0
+                mask = (0b101 << nv.cluster_rank % 2 if pair else 0b11) if multicast else None
+                at = step // 3 * 32 + half + own, step % 3 * 16
+                b.load(tile_b[own : own + b.box[0]], at, full, multicast=mask)
         ring.drain()
     elif nv.warp_idx == 1 and (not pair or nv.cluster_rank % 2 == 0):
         for _ in range(3):
@@ -151,7 +157,7 @@ def rings(a: nv.TensorMap, b: nv.TensorMap, out, pair: nv.Const[bool], multicast
 )
 def test_products_release_their_slots(rng, cluster, pair, multicast):
     a, b = small_integers(rng, (512, 48), nv.f16), small_integers(rng, (96, 48), nv.f16)
-    maps = nv.TensorMap(a, (128, 16), 32), nv.TensorMap(b, (16 if pair else 32, 16), 32)
+    maps = nv.TensorMap(a, (128, 16), 32), nv.TensorMap(b, (32 >> pair >> multicast, 16), 32)
     out = np.zeros((512, 96), np.float32)
     rings.configure(grid=4, block=384, cluster=cluster)(*maps, out, pair, multicast)
     np.testing.assert_array_equal(out, a.astype(np.float32) @ b.T.astype(np.float32))

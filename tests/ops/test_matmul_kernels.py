@@ -168,3 +168,14 @@ def test_the_chips_that_are_not_simulated_compile(arch, native, rows):
     kernel = backend.launch(gemm, problem, config).compile(arch)
     assert products_in([kernel]) == {native}
     assert kernel.resources.stack_bytes == 0 and "Performance Loss" not in kernel.log
+
+
+@pytest.mark.sweep
+@pytest.mark.nvdsl_on("b200")
+@pytest.mark.parametrize("count", [3, 5])
+def test_tensor_memory_keeps_many_operands_from_spilling(rng, force, count):
+    force("large")
+    a, b = exact(rng, (70, 40), nv.f16), exact(rng, (40, 200), nv.f16)
+    operands = list(exact(rng, (count, 70, 200), nv.f16))
+    got = ops.matmul(a, b, epilogue=lambda x, *rest: x + sum(rest), operands=operands)
+    assert_array_equal(got, wide(a) @ wide(b) + sum(operands))

@@ -6,6 +6,7 @@ illegal or deadlock, and no path can leak.
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +22,6 @@ from nvdsl.language.memory.shared_plan import reserve_shared
 from nvdsl.language.target import device_target
 from nvdsl.language.threads.clusters import require_pair, sync_cluster
 from nvdsl.language.threads.synchronization import sync_threads
-from nvdsl.language.threads.warps import shuffle
 
 COLUMNS, LANES, COLUMN_BITS = 512, 128, 32
 _FEWEST_COLUMNS = 32
@@ -34,8 +34,10 @@ class Allocation:
     tensors: list[tuple[str, int]] = field(default_factory=list)
     #: The first of the columns that products keep block scales in, by their warp and their number.
     scratch: dict[tuple[Any, int], int] = field(default_factory=dict)
-    #: MLIR values: the allocation's address, and its columns, which only the whole trace knows.
-    _base: Any = None
+    #: Where in shared memory the allocation leaves its address.
+    _slot: Any = None
+    #: MLIR values: that address as each scope has read it, and the columns, known only at the end.
+    _bases: dict[Scope, Any] = field(default_factory=dict)
     _columns: Any = None
 
     @property
@@ -44,8 +46,19 @@ class Allocation:
 
     @property
     def base(self) -> Scalar:
-        base: Scalar = wrap(self._base, types.u32)
+        """Each role reads it before its loops. ptxas spills what roles of unequal size share."""
+        trace = current()
+        outer = list(trace.scope.outwards())[::-1]
+        scope = list(itertools.takewhile(lambda each: not each.is_loop, outer))[-1]
+        if scope not in self._bases:
+            start = ir.InsertionPoint.at_block_begin(scope.insertion_point.block)
+            with trace.inside(Scope(trace, scope, start)):
+                self._bases[scope] = self._read_base()
+        base: Scalar = wrap(self._bases[scope], types.u32)
         return base
+
+    def _read_base(self) -> Any:
+        return raw(self._slot.read(Position(types.u32, 0)))
 
     @property
     def group(self) -> Any:
@@ -64,7 +77,7 @@ class Allocation:
         return first
 
     def allocate(self) -> None:
-        slot = reserve_shared("tensor memory's address", (1,), types.u32, 16)
+        slot = self._slot = reserve_shared("tensor memory's address", (1,), types.u32, 16)
         self._columns = emit(
             "arith.constant", [], named_type("i32"), value=integer_attribute(0, 32)
         )
@@ -79,8 +92,7 @@ class Allocation:
         sync_threads()
         if self.is_pair:
             sync_cluster(relaxed=True)
-        # ptxas takes a shuffle's result as uniform, as tcgen05's addresses must be.
-        self._base = raw(shuffle(slot.read(Position(types.u32, 0)), 0))
+        self._bases[current().body] = self._read_base()
 
     def free(self) -> None:
         """Every thread gets to the kernel's end, since a `return` is only a flag."""
@@ -89,10 +101,13 @@ class Allocation:
         sync_cluster(relaxed=True) if self.is_pair else sync_threads()
         with only_if(raw(warp_idx == 0)):
             nvvm.tcgen05_fence(nvvm.Tcgen05FenceKind.AFTER_THREAD_SYNC)
-            nvvm.tcgen05_dealloc(as_pointer(self.base), self._columns, group=self.group)
+            nvvm.tcgen05_dealloc(
+                as_pointer(wrap(self._read_base(), types.u32)), self._columns, group=self.group
+            )
         if columns == COLUMNS:
             # All of the memory can start in one place only, and a constant takes no register.
-            self._base.replace_all_uses_with(raw(constant(0, types.u32)))
+            for base in self._bases.values():
+                base.replace_all_uses_with(raw(constant(0, types.u32)))
 
 
 def as_pointer(address: Scalar) -> Any:

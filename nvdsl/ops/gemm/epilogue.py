@@ -60,10 +60,9 @@ class Epilogue:
         return self.function(acc, *operands) if self.function else acc
 
     def _scaled(self, acc: Any, read: Callable[[Broadcast], Any]) -> tuple[Any, list[Any]]:
-        def value_of(operand: Any) -> Any:
-            value = read(operand) if isinstance(operand, Broadcast) else operand
-            return nv.f32(value) if value.dtype.is_float else value
-
-        for scale in self.scales:
-            acc = acc * value_of(scale)
-        return acc, list(map(value_of, self.operands))
+        # All are read before any is used, so that their loads are in flight together.
+        given = [read(x) if isinstance(x, Broadcast) else x for x in (*self.scales, *self.operands)]
+        values = [nv.f32(value) if value.dtype.is_float else value for value in given]
+        for scale in values[: len(self.scales)]:
+            acc = acc * scale
+        return acc, values[len(self.scales) :]

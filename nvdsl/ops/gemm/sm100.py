@@ -17,11 +17,35 @@ from nvdsl.ops.gemm.block_scales import BlockScales
 from nvdsl.ops.gemm.epilogue import Epilogue
 from nvdsl.ops.gemm.operands import operand_map, prefetch
 from nvdsl.ops.gemm.problem import Gemm, Problem, Traits
-from nvdsl.ops.gemm.sm100_main_loop import PART, TILE_M, MainLoop, Tcgen05Config
+from nvdsl.ops.gemm.sm100_main_loop import TILE_M, MainLoop, Tcgen05Config, read
 from nvdsl.ops.gemm.tile_scheduler import PersistentTileScheduler, split_k_tile
 
 #: A row of an epilogue subtile is one of the 128-byte swizzle.
 _SUBTILE_BYTES = 128
+#: Of `Epilogue.reads`: scales by row and by column.
+_FEW_READS = 2
+
+
+@nv.func
+def _write(
+    sums: nv.TensorMemory,
+    writer: TileWriter,
+    epilogue: Epilogue | None,
+    batch: Index,
+    m: Index,
+    n: Index,
+) -> None:
+    if epilogue and (epilogue.function or epilogue.reads > _FEW_READS):
+        # In place, a few columns at a time, so that any function and operands fit the registers.
+        width = 32 if epilogue.reads <= 6 else 16 if epilogue.reads <= 12 else 8
+        for start in nv.unroll(range(0, sums.shape[1], width), 1):
+            part = epilogue.of_fragment(read(sums, start, width), batch, m, n + start)
+            sums[:, start : start + width] = writer.dtype(part)
+        epilogue = None
+    for start in nv.unroll(range(0, sums.shape[1], writer.columns), 1):
+        part = read(sums, start, writer.columns)
+        part = epilogue.of_fragment(part, batch, m, n + start) if epilogue else part
+        writer.write(writer.dtype(part), (batch, m, n + start))
 
 
 @nv.kernel
@@ -49,16 +73,7 @@ def persistent_gemm(
     def consume(offset: tuple[Index, Index, Index], first: Index, k_tiles: Index) -> None:
         batch, m, n = offset
 
-        def write(parts: list[nv.Fragment], column: Index) -> None:
-            if epilogue:
-                parts = [
-                    epilogue.of_fragment(part, batch, m, n + column + index * PART)
-                    for index, part in enumerate(parts)
-                ]
-            subtile = nv.concatenate([out.dtype(part) for part in parts], axis=1)
-            writer.write(subtile, (batch, m, n + column))
-
-        loop.consume(k_tiles, writer.columns, write)
+        loop.consume(k_tiles, lambda sums, at: _write(sums, writer, epilogue, batch, m, n + at))
 
     if nv.warpgroup_idx == 0:
         nv.set_registers(56)
@@ -69,7 +84,8 @@ def persistent_gemm(
         writer.finish()
 
 
-@nv.kernel
+# Unless told, ptxas spills a register or two for the sake of a third block on an SM.
+@nv.kernel(blocks_per_sm=1)
 def split_k_gemm(
     a: nv.TensorMap,
     b: nv.TensorMap,
@@ -94,14 +110,17 @@ def split_k_gemm(
     k_tiles = nv.ceil_div(loop.k_tiles, config.cluster)
     follow_previous_kernel()
 
-    def write(parts: list[nv.Fragment], column: Index) -> None:
-        parts[0].store(partial.T if swap_ab else partial, (0, column))
+    def write(sums: nv.TensorMemory, first: Index) -> None:
+        width = min(32, config.tile_n)
+        for start in nv.unroll(range(0, config.tile_n, width), 1):
+            part = sums[:, start : start + width].load()
+            part.store(partial.T if swap_ab else partial, (0, start))
 
     if nv.warpgroup_idx == 0:
         first = nv.i32(k_slice) * k_tiles
         loop.run_producers(lambda role: role((nv.i32(batch), m, n), first, k_tiles))
     else:
-        loop.consume(k_tiles, min(PART, config.tile_n), write)
+        loop.consume(k_tiles, write)
     offset = (batch, n, m) if swap_ab else (batch, m, n)
     split_k.reduce_and_store(partial, out, epilogue, offset, k_slice)
 

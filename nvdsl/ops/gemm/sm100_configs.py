@@ -13,7 +13,7 @@ from nvdsl.ops.gemm.sm100_main_loop import TILE_M, Tcgen05Config
 #: As many stages as shared memory allows; for an N of 16 or 32, with two blocks on an SM.
 CONFIGS = (
     Tcgen05Config(True, 256, stages=6, cluster=2),
-    # It leaves room for a scale for each column.
+    # For block scales, which need room too.
     Tcgen05Config(True, 256, stages=5, cluster=2),
     Tcgen05Config(True, 128, stages=7, cluster=2),
     Tcgen05Config(True, 128, stages=5, cluster=1),
@@ -24,19 +24,21 @@ CONFIGS = (
     ),
 )
 
-# A model of the B200 in cycles, quick enough to rank configurations at a call.
-_LAUNCH_AND_FIRST_LOAD = 5500
+# A model of the B200 in cycles, quick enough to rank configurations at a call. It is fitted to
+# `nv.estimate` at this clock: see `python -m benchmarks.gemm_estimates model`.
+CLOCK_MHZ = 1600
+_LAUNCH_AND_FIRST_LOAD = 6100
 #: From the release of a stage until it is full again.
-_STAGE_LATENCY = 1800
+_STAGE_LATENCY = 1050
 #: The elements of a tile to which the tensor cores add a K tile in a cycle.
 _ELEMENTS_PER_CYCLE = 64
-_SM_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE, _DRAM_BYTES_PER_CYCLE = 64, 9000, 4200
+_SM_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE, _DRAM_BYTES_PER_CYCLE = 81, 11300, 4400
 #: For each column of a tile: to store it, a typical epilogue function, and each of its reads.
-_STORE, _FUNCTION, _READ = 12, 10, 4.5
+_STORE, _FUNCTION, _READ = 10, 26, 3
 #: For each column of a partial tile: to add it up, and to fetch it from another block.
-_REDUCE, _FETCH = 38, 16
+_REDUCE, _FETCH = 26, 28
 #: The barriers of split-K, for a cluster and for each of its blocks.
-_CLUSTER_SYNCS, _SYNCS_PER_BLOCK = 1300, 240
+_CLUSTER_SYNCS, _SYNCS_PER_BLOCK = 1250, 150
 #: A cluster lies within one GPC, so clusters of more than two blocks leave some SMs idle.
 _SHARE_OF_SMS_FOR_LARGE_CLUSTERS = 0.9
 #: A ranking adds this share of the time for which an SM loads, so a near tie goes to larger tiles.

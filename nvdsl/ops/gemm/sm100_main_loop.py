@@ -17,8 +17,8 @@ from nvdsl.ops.gemm.promotion import TileScales
 
 TILE_M = 128
 LOAD_WARP, MMA_WARP, SCALES_WARP = range(3)
-#: The columns of a sum that are read from tensor memory at a time.
-PART = 32
+#: The columns that are read from tensor memory at a time, beside totals that fill most registers.
+_SCALED_PART = 32
 _TENSOR_MEMORY_COLUMNS = 512
 _SCALE_STAGES = 4
 
@@ -122,6 +122,8 @@ class MainLoop:
             for _ in nv.unroll(range(k_tiles), 1):
                 with self._sums.produce() as acc:
                     self._k_tile(acc, overwrite=True)
+            # The consumers put their totals in this one, which frees their registers.
+            self._sums.reserve().commit()
         else:
             with self._sums.produce() as acc:
                 self._k_tile(acc, overwrite=True)
@@ -133,24 +135,19 @@ class MainLoop:
             acc.add(self.a.matrix(tile_a) @ self.b.matrix(tile_b).T, overwrite=overwrite)
 
     @nv.func
-    def consume(
-        self, k_tiles: Index, width: int, finish: Callable[[list[nv.Fragment], Index], None]
-    ) -> None:
-        """Gives `finish` each `width` of a consumer's columns, in parts, and where it starts."""
+    def consume(self, k_tiles: Index, finish: Callable[[nv.TensorMemory, Index], None]) -> None:
+        """Gives `finish` a consumer's columns of the sum, and the first one's place in the tile."""
         first = nv.i32(nv.warpgroup_idx - 1) * self.columns if self._config.consumers > 1 else 0
-        part = min(PART, width)
-        if self._scaling:
-            totals = self._scaled_sums(k_tiles, first, part)
-            for start in nv.unroll(range(0, self.columns, width)):
-                finish(totals[start // part : (start + width) // part], first + start)
-        else:
-            with self._sums.consume() as acc:
-                for start in nv.unroll(range(0, self.columns, width), 1):
-                    columns = [first + start + each for each in range(0, width, part)]
-                    finish([_read(acc, column, part) for column in columns], first + start)
+        totals = self._scaled_sums(k_tiles, first) if self._scaling else []
+        with self._sums.consume() as acc:
+            own = acc[:, first : first + self.columns]
+            for index, total in nv.unroll(enumerate(totals)):
+                own[:, index * total.shape[1] : (index + 1) * total.shape[1]] = total
+            finish(own, first)
 
     @nv.func
-    def _scaled_sums(self, k_tiles: Index, first: Index, part: int) -> list[nv.Fragment]:
+    def _scaled_sums(self, k_tiles: Index, first: Index) -> list[nv.Fragment]:
+        part = min(_SCALED_PART, self.columns)
         totals = [nv.fragment((TILE_M, part), nv.f32) for _ in range(0, self.columns, part)]
         _, block_m, block_n = self._scaling
         for _ in nv.unroll(range(k_tiles), 1):
@@ -160,7 +157,7 @@ class MainLoop:
                 common *= of_b[nv.u32(first) // block_n, 0] if block_n > 1 else 1.0
                 for index in nv.unroll(range(len(totals))):
                     column = first + index * part
-                    sums = _read(acc, column, part)
+                    sums = read(acc, column, part)
                     if block_m == 1 and index == 0:
                         common *= nv.load_fragment(of_a, like=sums)
                     if block_n > 1:
@@ -171,6 +168,6 @@ class MainLoop:
         return totals
 
 
-def _read(acc: nv.TensorMemory, column: Index, columns: int) -> nv.Fragment:
+def read(acc: nv.TensorMemory, column: Index, columns: int) -> nv.Fragment:
     """In this layout a thread needs few of the scales and operands that go by column."""
     return acc[:, column : column + columns].load("16x256b")
