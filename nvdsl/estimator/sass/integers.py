@@ -65,9 +65,16 @@ def _move(i: Instruction) -> Meaning:
     return Meaning({following(result, at): word(following(source, at)) for at in range(words)})
 
 
-@decodes("IADD IADD3 VIADD", "X")
+@decodes("IADD IADD3 VIADD", "X S32 ISAT")
 def _add(i: Instruction) -> Meaning:
     result, carries, sources, more = split_operands(i)
+    if i.has("ISAT"):
+        # A negated operand is negated after its sign is extended.
+        a, b = (apply(signed, word(text.lstrip("-") if "R" in text else text)) for text in sources)
+        signs = [-1 if text[0] == "-" and "R" in text else 1 for text in sources]
+        exact = apply(lambda a, b: a * signs[0] + b * signs[1], a, b)
+        held = apply(lambda x: plain(np.clip(x, -SIGN, SIGN - 1)) & WORD, exact)
+        return Meaning({result: held})
     terms = [word(text) for text in sources if not text.endswith("RZ") or text[0] in "-~"]
     return summed(result, carries, apply(lambda *values: sum(values), *terms, *more))
 

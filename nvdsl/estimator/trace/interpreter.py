@@ -99,6 +99,9 @@ class Interpreter:
         kind, address = step.effect.kind, step.effect.operands.get("address")
         if kind == "shared" and address and g.hidden(address.registers) is not False:
             self.assume("shared addresses from unknown data have no bank conflicts", step)
+        if self._gates and kind == "mbarrier" and address:
+            # So that a pipeline's period is its whole ring, and not a few stages in a line.
+            self.history.path.append(fingerprint(address.read(g)))
         self.meter.steps += TASK_WORK * (50 if kind == "global" else 20 if kind == "tma" else 5)
         if kind == "global":
             self.meter.lanes += len(g.blocks) * len(g.warps) * 32
