@@ -134,7 +134,7 @@ class MBarrier(PytreeNode):
         else:
             nvvm.mbarrier_arrive_expect_tx(None, pointer, raw_integer(count, ""), scope=scope)
 
-    def _release(self, chosen: Scalar, block: Scalar | None) -> None:
+    def _release(self, chosen: Scalar, block: int | Scalar | None) -> None:
         """The arrival of a reader. It publishes nothing, so it needs no costly cluster fence.
 
         Inline PTX, since the ops take no guard, and a branch in its place can make ptxas keep a

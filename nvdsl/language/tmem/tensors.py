@@ -191,7 +191,7 @@ class TensorMemory(PytreeNode):
         product._require_same_tiles()
         row.issue(row, self, product.a, product.b, truth(overwrite), *product.scales)
 
-    def __iadd__(self, product: Product) -> Self:
+    def __iadd__(self, product: Product) -> Self:  # type: ignore[misc]
         self.add(product)
         return self
 

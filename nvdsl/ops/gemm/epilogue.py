@@ -61,7 +61,8 @@ class Epilogue:
 
     def _scaled(self, acc: Any, read: Callable[[Broadcast], Any]) -> tuple[Any, list[Any]]:
         # All are read before any is used, so that their loads are in flight together.
-        given = [read(x) if isinstance(x, Broadcast) else x for x in (*self.scales, *self.operands)]
+        extras: tuple[Any, ...] = *self.scales, *self.operands
+        given = [read(x) if isinstance(x, Broadcast) else x for x in extras]
         values = [nv.f32(value) if value.dtype.is_float else value for value in given]
         for scale in values[: len(self.scales)]:
             acc = acc * scale

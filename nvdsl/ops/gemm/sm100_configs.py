@@ -90,7 +90,7 @@ def cycles(problem: Problem, config: Tcgen05Config) -> float:
         blocks * loaded / _L2_BYTES_PER_CYCLE,
         _STAGE_LATENCY / config.stages / min(resident, waves),
     )
-    fused = _FUNCTION * problem.has_epilogue_function + _READ * problem.epilogue_reads
+    fused: float = _FUNCTION * problem.has_epilogue_function + _READ * problem.epilogue_reads
     if config.persistent:
         last = config.tile_n * (_STORE + fused)
         busy = main_loop + (waves - 1) * max(main_loop, last)

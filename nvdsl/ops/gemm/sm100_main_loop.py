@@ -72,7 +72,7 @@ class MainLoop:
         # TMA fills with zeros past the end of K, so a K tile too many does no harm.
         self.k_tiles = nv.maximum(nv.ceil_div(nv.i32(self.a.k), self.a.tile_k), 1)
         self.columns = config.tile_n // config.consumers
-        self._config, self._scaling = config, scales and scales.scaling
+        self._config, self._scaling = config, scales.scaling if scales else None
         pair, shape = config.is_pair, (TILE_M, config.tile_n)
         self._operands = nv.pipeline(
             config.stages, self.a.tile, self.b.tile, consumer_warps=1, pair=pair
@@ -149,6 +149,7 @@ class MainLoop:
     def _scaled_sums(self, k_tiles: Index, first: Index) -> list[nv.Fragment]:
         part = min(_SCALED_PART, self.columns)
         totals = [nv.fragment((TILE_M, part), nv.f32) for _ in range(0, self.columns, part)]
+        assert self._scaling
         _, block_m, block_n = self._scaling
         for _ in nv.unroll(range(k_tiles), 1):
             with self._factors.consume() as (of_a, of_b), self._sums.consume() as acc:
