@@ -77,11 +77,16 @@ def grid(problem: Problem, config: Config) -> int:
     return int(min(tiles(problem, config), at_most)) * config.cluster
 
 
+def _takes_scales(problem: Problem, config: Config) -> bool:
+    """They lengthen each stage, and the widest split-K tile has no shared memory to spare."""
+    most_columns = 128 if config.persistent else 64
+    tile = config.tile_m, config.tile_n
+    return config.tile_n <= most_columns and promotion.takes_scales(problem, *tile)
+
+
 def fits(problem: Problem, config: Config) -> bool:
     """Whether the accumulator leaves registers for a second one, or for the operands."""
-    if problem.scaling and not (
-        config.tile_n <= 128 and promotion.takes_scales(problem, config.tile_m, config.tile_n)
-    ):
+    if problem.scaling and not _takes_scales(problem, config):
         return False
     if isinstance(config, PingPongConfig):
         return not problem.promotes and (config.tile_n <= 128 or problem.epilogue_reads <= 2)
