@@ -145,6 +145,13 @@ def test_other_widths_and_unaligned_views(rng):
     check(*normal(rng, 2, 1, 2, 20, 38)[..., 1:], normal(rng, 1, 2, 20, 13))
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("width", [1, 101])
+def test_one_row_of_an_odd_width_takes_the_usual_copies(rng, launched, width):
+    check(*(normal(rng, 1, 1, 1, width) for _ in "qkv"))
+    assert re.search("LDGSTS|UTMALDG", launched[0].sass)
+
+
 @pytest.mark.parametrize("scale", [0.0, sweep(-0.3), 4.0])
 def test_any_scale(rng, scale):
     check(*normal(rng, 3, 1, 1, 150, 64), causal=True, scale=scale)
@@ -211,7 +218,7 @@ def test_the_exponentials_overlap_a_product(rng, launched):
 @pytest.mark.sweep
 @pytest.mark.nvdsl_on("h100")
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize(("width", "scale"), [(64, 0.1), (128, 0.1), (40, -0.1), (100, -0.1)])
+@pytest.mark.parametrize(("width", "scale"), [(64, 0.1), (128, 0.1), (96, 0.1), (101, -0.1)])
 @pytest.mark.parametrize(
     ("name", "native"),
     [

@@ -17,18 +17,33 @@ from nvdsl.ops.fmha.softmax import OnlineSoftmax
 from nvdsl.ops.fmha.tile_scheduler import TileScheduler
 
 _WARP_Q, _WARPS, _BLOCKS = 32, 4, 2
+_MOST_KEYS, _FEWEST_KEYS = 64, 32
+#: The elements that one cp.async moves.
+_VECTOR = 8
 
 
 def config_for(arch: nv.Architecture, head_dim: int) -> Config:
     """The most keys that leave shared memory for two blocks, and registers for the scores."""
     tile_q = _WARPS * _WARP_Q
-    fits = _BLOCKS * (tile_q + 2 * 64) * head_dim * 2 < arch.max_shared_bytes_per_block
-    return Config(head_dim, tile_q, 64 if fits else 32, 1, 32 * _WARPS, _BLOCKS, False)
+    fits = _BLOCKS * (tile_q + 2 * _MOST_KEYS) * head_dim * 2 < arch.max_shared_bytes_per_block
+    tile_kv = _MOST_KEYS if fits else _FEWEST_KEYS
+    return Config(head_dim, tile_q, tile_kv, 1, 32 * _WARPS, _BLOCKS, is_persistent=False)
 
 
 def operands(config: Config, *views: nv.ArrayView) -> tuple[Any, ...]:
-    """And whether no head dim needs padding, which spares the copies a test."""
-    return *views, all(view.shape[3] == config.head_dim for view in views)
+    """And what divides every head dim. The more that is, the fewer tests the copies need."""
+    dims = [view.shape[3] for view in views]
+    multiple = next(n for n in (config.head_dim, _VECTOR, 1) if all(d % n == 0 for d in dims))
+    return *map(_with_aligned_strides, views), multiple
+
+
+def _with_aligned_strides(view: nv.ArrayView) -> nv.ArrayView:
+    """An axis of one element may have any stride, and an odd one would rule out cp.async."""
+    outer = (
+        0 if size == 1 else stride
+        for size, stride in zip(view.shape[:3], view.strides, strict=False)
+    )
+    return view.as_strided(view.shape, (*outer, 1))
 
 
 @nv.kernel(blocks_per_sm=_BLOCKS)
@@ -37,15 +52,18 @@ def flash_attention(
     k: nv.Tensor,
     v: nv.Tensor,
     out: nv.Tensor,
-    is_unpadded: nv.Const[bool],
+    dim_multiple: nv.Const[int],
     tiles: TileScheduler,
     scale: nv.f32,
     prescale: nv.Const[int],
     causal: nv.Const[bool],
     config: nv.Const[Config],
 ) -> None:
-    head_dim, tile_q, tile_kv = config.head_dim, config.tile_q, config.tile_kv
-    for x in (q, k, v, out) if is_unpadded else ():
+    head_dim, tile_q = config.head_dim, config.tile_q
+    # Copies of part of a vector take registers that the scores must give up.
+    tile_kv = config.tile_kv if dim_multiple >= _VECTOR else _FEWEST_KEYS
+    q, k, v, out = (x[..., : nv.assume_multiple(x.shape[3], dim_multiple)] for x in (q, k, v, out))
+    for x in (q, k, v, out) if dim_multiple == head_dim else ():
         nv.assume(x.shape[3] == head_dim)
     queries, keys, values = (
         nv.shared((rows, head_dim), q.dtype, swizzle=128) for rows in (tile_q, tile_kv, tile_kv)
@@ -88,12 +106,11 @@ def flash_attention(
         scores = scores if prescale == 1 else scores * prescale
         scores = mask.applied(scores, first_query, key_tile) if is_masked else scores
         softmax, rescale, p = softmax.step(scores, scale, v.dtype)
-        o *= rescale
         finish_copy()
         key_tile -= 1
         if key_tile >= 0:
             start_copy(keys, k_head, key_tile, is_whole=True)
-        o = (nv.accumulator(o) + p @ values).wait()
+        o = (nv.accumulator(o * rescale) + p @ values).wait()
 
     unmasked = mask.unmasked_tiles(q_tile * tile_q)
     while not is_tight and key_tile >= unmasked:
