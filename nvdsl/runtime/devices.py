@@ -129,7 +129,7 @@ def mismatch(name: str, target: str, device: Device) -> str | None:
 
 
 def _may_fall_back(device: Device) -> bool:
-    return compiled_for(device).info.kind == "cuda" and config.device() == "auto"
+    return device.info.kind == "cuda" and config.device() == "auto"
 
 
 def _simulator_instead(reason: str) -> Device:

@@ -31,6 +31,7 @@ for _ in range(int(sys.argv[1])):
 def the_script_leaves_nothing_behind(monkeypatch):
     monkeypatch.setattr(sys, "argv", [])
     monkeypatch.setenv("NVDSL_DEVICE", os.environ.get("NVDSL_DEVICE", "auto"))
+    monkeypatch.setenv("NVDSL_SIM_GPU", "h100")
 
 
 class Page(HTMLParser):
@@ -53,6 +54,15 @@ class Page(HTMLParser):
     def handle_data(self, data):
         if self._is_in_row:
             self.rows[-1].append(data)
+
+
+def test_all_of_it_follows_the_named_gpu(nvdsl):
+    Path("script.py").write_text(SCRIPT, "utf-8")
+    status, out, _ = nvdsl("profile", "--gpu", "rtx4090", "script.py", 1)
+    # Ada has room for 24 blocks of one warp, among its 48 warps.
+    assert status == 0 and "50% on sm_89" in out and "room for 24 blocks" in out
+    assert "published times for the RTX 4090" in out
+    assert "TFLOP/s on the RTX 4090" in Path("script.profile.html").read_text("utf-8")
 
 
 def test_it_points_at_the_slow_line_of_each_transpose(nvdsl):

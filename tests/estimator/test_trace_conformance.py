@@ -104,7 +104,7 @@ def one_disassembly(monkeypatch, tmp_path):
     def listings(cubin):
         (path := tmp_path / "forms.cubin").write_bytes(cubin)
         text = toolchain.output_of(toolchain.tool("nvdisasm"), "-c", "-hex", path)
-        return dict(re.findall(r"(?s)\.section\s+\.text\.(\w+),(.*?)(?=\.section|\Z)", text))
+        return dict(re.findall(r"(?s)\.section\s+\.text\.(\w+),(.*?)(?=\.section\s|\Z)", text))
 
     def listing(cubin, symbol, _):
         return listings(cubin)[cubins._contents(cubin)[1][symbol]]

@@ -15,6 +15,7 @@ from nvdsl.arch import target_of_ptx
 from nvdsl.estimator import model
 from nvdsl.estimator.gpus import GPUS
 from tests.driver.stand_in import on_stand_in
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.nvdsl_sim
 
@@ -60,6 +61,25 @@ def test_the_function_is_compiled_and_sized_for_the_named_gpu(gpu, targets, monk
     assert targets == [target] and estimate.launches[0].shape.grid == (sms, 1, 1)
     assert estimate.gpu.sms == sms and not elsewhere.numpy().any()
     assert nv.device_info().sm_count == 132
+
+
+@pytest.mark.parametrize(
+    ("gpu", "peak"),
+    [
+        sweep("a100", 312),
+        ("rtx4090", 165),
+        sweep("h100", 989),
+        sweep("b200", 2250),
+        sweep("rtx5090", 210),
+    ],
+)
+def test_an_op_takes_the_named_gpus_kernel(gpu, peak, targets, monkeypatch):
+    """`peak` is the data sheet's TFLOP/s. A GeForce runs above its stated clock."""
+    monkeypatch.setenv("NVDSL_SIM_GPU", "a100")
+    a, b = nv.empty((2048, 4096), nv.bf16), nv.empty((4096, 4096), nv.bf16)
+    estimate = nv.estimate(lambda: nv.ops.matmul(a, b), gpu=gpu)
+    assert set(targets) == {CHIPS[gpu][0]}
+    assert 0.4 * peak < 2 * 2048 * 4096**2 / estimate.ms / 1e9 < 1.15 * peak
 
 
 def test_by_default_it_is_for_the_device_that_the_launch_would_go_to(monkeypatch):
