@@ -17,7 +17,13 @@ from cuda.pathfinder import find_nvidia_binary_utility
 
 from tests.conformance.case import LAUNCH_NOTE, PTX_FOLDER
 from tests.conformance.ptx_text import target_of
-from tests.conformance.sources import gluon_blackwell, gluon_kernels, triton_kernels, triton_targets
+from tests.conformance.sources import (
+    gluon_blackwell,
+    gluon_kernels,
+    gluon_pipelines,
+    triton_kernels,
+    triton_targets,
+)
 
 SOURCES = Path(__file__).parent / "sources"
 
@@ -74,7 +80,7 @@ def from_nvcc(source):
 
 
 def recipes():
-    for module in triton_kernels, triton_targets, gluon_kernels, gluon_blackwell:
+    for module in triton_kernels, triton_targets, gluon_kernels, gluon_blackwell, gluon_pipelines:
         for name, build in module.BUILDS.items():
             compiler = "gluon" if build.kernel.is_gluon() else "triton"
             yield f"{compiler}/{name}", functools.partial(from_triton, build)

@@ -237,6 +237,11 @@ HARMLESS = {
         LOAD_USED: "tcgen05.wait::ld 1",
         ONLY_READ: "fence.proxy.async 1",
     },
+    "gluon-two_pairs": {
+        NEIGHBOUR: "bar.sync 2; barrier.cluster.wait 3 5; barrier.sync 9 10",
+        ONE_THREAD: "bar.warp *",
+        NOT_REACHED: "barrier.sync 18 19; tcgen05.dealloc 2",
+    },
     "gluon-multicast": {
         NEIGHBOUR: "bar.sync 1 2",
         OWN_WAIT: "bar.sync 3",

@@ -262,7 +262,11 @@ class RaceCheck:
     def _check_write_after_write(self, same: Array) -> Array:
         """Gives a mask of the writes that only repeat an unordered write of the same value."""
         shadow, repeats = self.shadow, np.zeros(len(same), bool)
-        if len(bad := self._unordered(self.written)):
+        if len(bad := self._unordered(self.written)) and self.access.async_proxy:
+            earlier = self.written[bad]
+            is_over = self.clocks.precede(earlier, self.lanes[bad], COMPLETED)
+            bad = bad[~(is_over & self._hold_tensor_memory_addresses(earlier))]
+        if len(bad):
             repeats[bad] = same[bad]
             self._report(bad := bad[~same[bad]], self.written[bad])
         if shadow.duplicates:
@@ -340,6 +344,11 @@ class RaceCheck:
         if self.shadow.strong:
             self._report(*self._search(self.shadow.strong, is_fault, positions), "size" * by_size)
 
+    def _hold_tensor_memory_addresses(self, writes: Array) -> Array:
+        """Triton lets TMA overwrite what `tcgen05.alloc` stored with no fence and no release."""
+        sites = (self.timeline.sites[tick] for tick in self.timeline.tick_of(writes).tolist())
+        return np.array([site.opcode.startswith("tcgen05.alloc") for site in sites])
+
     def _check_proxy_fence(self) -> None:
         """The async proxy must not use a generic write with no proxy fence between (8.9.5)."""
         if not self.access.async_proxy:
@@ -351,9 +360,7 @@ class RaceCheck:
             if proxy is not None and found.any():
                 found[found] = ~self.clocks.precede(writes[found], self.lanes[at[found]], proxy)
             if found.any() and self.operation != LOAD:
-                # Triton lets TMA overwrite the address that `tcgen05.alloc` stored, with no fence.
-                sites = (timeline.sites[tick] for tick in timeline.tick_of(writes[found]).tolist())
-                found[found] = [not site.opcode.startswith("tcgen05.alloc") for site in sites]
+                found[found] = ~self._hold_tensor_memory_addresses(writes[found])
             return np.asarray(found)
 
         may_be_generic = "cp.async" in timeline.first_column or self.written.min() < ASYNC

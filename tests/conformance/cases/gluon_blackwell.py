@@ -50,3 +50,10 @@ def gather_scatter(rng, program):
     want[targets] = rows
     args = [Described(x), Described(y), sources, targets, out, 16]
     return launch(program, args, [Output(out, rows), Output(y, want[:36])])
+
+
+@built_as("gluon/two_pairs")
+def two_pairs(rng, program):
+    a, b = summable(rng, (760, 64), "f16"), summable(rng, (64, 64), "f16")
+    c = blank((760, 64), "f16")
+    return launch(program, [*map(Described, (a, b, c)), 3, 2], [Output(c, 2 * product(a, b))])
