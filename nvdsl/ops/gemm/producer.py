@@ -29,7 +29,8 @@ class Producer:
         self._a, self._b = a, b
         self._scales = TileScales(scales, a.tile_mn, b.tile_mn, a.tile_k)
         self.pipeline = nv.pipeline(
-            *(stages, a.tile, b.tile, *self._scales.tiles),
+            stages,
+            *(a.tile, b.tile, *self._scales.tiles),
             consumer_warps=consumer_warps,
             producer_threads=None if scales is None else 32,
             multicast=multicast,
