@@ -77,6 +77,8 @@ class Scope:
     condition: tuple[Any, bool] | None = None
     #: For the body of a loop over a range: its counter.
     counter: Any = None
+    #: Whether it is the body of a loop over a work queue.
+    steals_work: bool = False
 
     @property
     def is_loop(self) -> bool:

@@ -19,7 +19,7 @@ from nvdsl.ir.trace import current, user_place
 from nvdsl.language.core.arithmetic import where
 from nvdsl.language.core.conversion import convert
 from nvdsl.language.core.effects import unobservable
-from nvdsl.language.core.indices import block_idx, grid_dim, thread_rank
+from nvdsl.language.core.indices import grid_dim, launched_block_idx, thread_rank
 from nvdsl.language.core.types import i64, u32
 from nvdsl.language.core.values import describe, raw, wrap
 from nvdsl.language.memory.allocation import variable
@@ -141,7 +141,8 @@ class _Recorder:
 
     def _slot_in_row(self, row: int) -> Any:
         """In other blocks it is past any buffer's end."""
-        block = block_idx.x + grid_dim.x * (block_idx.y + grid_dim.y * block_idx.z)
+        x, y, z = launched_block_idx
+        block = x + grid_dim.x * (y + grid_dim.y * z)
         slot = where(block == wrap(self._block, i64), row * self._threads + thread_rank, SATURATED)
         return convert(slot, u32)
 

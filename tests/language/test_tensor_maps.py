@@ -254,6 +254,32 @@ def test_rows_are_gathered_and_scattered(rng, columns, swizzle):
     np.testing.assert_array_equal(out, expected)
 
 
+@pytest.mark.nvdsl_on("b200")
+def test_a_row_past_32_bits_does_not_wrap_into_the_array():
+    x, out = np.ones((16, 16), np.float32), np.full((16, 8), 2, np.float32)
+    sources, targets = np.arange(16), np.arange(16)
+    sources[3] += 2**32
+    targets[7] += 2**32
+    move_rows[1, 32](*(nv.TensorMap(a, (1, 8), None) for a in (x, out)), sources, targets)
+    assert out[:, 0].tolist() == [1, 1, 1, 0, 1, 1, 1, 2, *[1] * 8]
+
+
+@pytest.mark.nvdsl_needs("tma")
+@pytest.mark.parametrize("start", [(2**32, 0), (0, -(2**32))])
+def test_a_box_past_32_bits_is_zeros(start):
+    @nv.kernel
+    def kernel(x: nv.TensorMap, out, row, column):
+        tile, loaded = nv.shared(x.tile), nv.mbarrier()
+        loaded.arrive(expect_bytes=tile.nbytes)
+        x.load(tile, (row, column), loaded)
+        loaded.wait(0)
+        out[0] = tile[0, 0]
+
+    out = np.ones(1, np.float32)
+    kernel[1, 1](nv.TensorMap(np.ones((8, 32), np.float32), (8, 32)), out, *start)
+    assert out[0] == 0
+
+
 @pytest.mark.parametrize(
     ("box", "arch", "message"),
     [

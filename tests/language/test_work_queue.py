@@ -70,6 +70,11 @@ def twice(x):
         pass
 
 
+def by_own_index(x):
+    for _ in nv.work_queue():
+        x[nv.block_idx.x, 0] = 1
+
+
 def in_one_block(x):
     blocks = nv.work_queue()
     if nv.cluster_rank == 0:
@@ -84,6 +89,7 @@ def in_one_block(x):
         (returns, "would be lost"),
         (by_data, "Choose roles by"),
         (twice, "already"),
+        (by_own_index, "Use the loop's variable"),
         (in_one_block, "Give every block a loop"),
         (lambda x: (nv.work_queue(), nv.work_queue()), "one work queue"),
         (lambda x: enumerate(nv.work_queue()), "with a `for` statement"),

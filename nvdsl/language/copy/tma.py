@@ -15,7 +15,7 @@ from nvdsl.language.copy.descriptors import Descriptor, write_descriptor
 from nvdsl.language.copy.tma_rows import ROWS, Rows, four_rows_at_a_time
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import where
-from nvdsl.language.core.bounds import within
+from nvdsl.language.core.bounds import at_least, within
 from nvdsl.language.core.checks import check
 from nvdsl.language.core.conversion import (
     choice,
@@ -360,11 +360,21 @@ def _signalled(barrier: MBarrier) -> Any:
 
 def _indices(coordinates: Sequence[int | Scalar]) -> list[Any]:
     """As nvgpu's ops take them. Those have no cache hints or reductions, which need nvvm's."""
-    return list(map(raw_index, coordinates))
+    return [raw_index(_narrowed(coordinate)) for coordinate in coordinates]
 
 
 def _words(coordinates: Sequence[int | Scalar]) -> list[Any]:
-    return [raw_integer(coordinate, "a coordinate") for coordinate in coordinates]
+    return [raw_integer(_narrowed(coordinate), "a coordinate") for coordinate in coordinates]
+
+
+def _narrowed(coordinate: int | Scalar) -> int | Scalar:
+    """TMA takes 32 bits. A wider coordinate must stay outside the array, and not wrap into it."""
+    if isinstance(coordinate, int) or coordinate.dtype.itemsize < 8:
+        return coordinate
+    if at_least(coordinate, -(2**31)) and at_least(2**31 - 1, coordinate):
+        return coordinate
+    word = convert(coordinate, types.i32)
+    return where(convert(word, coordinate.dtype) == coordinate, word, 2**31 - TMA_ALIGNMENT)
 
 
 def _cache_policy(cache: Eviction | None) -> Any:

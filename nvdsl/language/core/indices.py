@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from nvdsl.arch import Feature
 from nvdsl.device import Dim3
+from nvdsl.errors import CompileError
 from nvdsl.ir.builder import gpu, named_type, nvvm
 from nvdsl.ir.target import Target
-from nvdsl.ir.trace import WARP, WARPGROUP, Scope, current
+from nvdsl.ir.trace import WARP, WARPGROUP, Scope, current, tracing
 from nvdsl.language.core import affine, types
 from nvdsl.language.core.conversion import convert, from_index
 from nvdsl.language.core.types import DType
@@ -95,10 +96,25 @@ def _special_registers(name: str, builder: str, needs: Feature | None = None) ->
     )
 
 
+def _outside_work_loops(name: str, index: Index3[Scalar]) -> Index3[Scalar]:
+    def along(axis: int) -> Scalar:
+        if tracing() and any(scope.steals_work for scope in current().scope.outwards()):
+            raise CompileError(
+                f"nv.{name} stays this block's own in a loop over a work queue, so the stolen "
+                "work would be lost",
+                f"Use the loop's variable. If you mean this block, read nv.{name} before the loop.",
+            )
+        return index._along(axis)
+
+    return Index3(along)
+
+
 thread_idx = _special_registers("thread_idx", "thread_id")
-block_idx = _special_registers("block_idx", "block_id")
+launched_block_idx = _special_registers("block_idx", "block_id")
+block_idx = _outside_work_loops("block_idx", launched_block_idx)
 grid_dim = _special_registers("grid_dim", "grid_dim")
-cluster_idx = _special_registers("cluster_idx", "cluster_id", "clusters")
+_launched_cluster_idx = _special_registers("cluster_idx", "cluster_id", "clusters")
+cluster_idx = _outside_work_loops("cluster_idx", _launched_cluster_idx)
 block_idx_in_cluster = _special_registers("block_idx_in_cluster", "cluster_block_id", "clusters")
 block_dim: Index3[int] = Index3(lambda axis: device_target("nv.block_dim").block[axis])
 cluster_dim: Index3[int] = Index3(lambda axis: device_target("nv.cluster_dim").cluster[axis])
@@ -142,8 +158,8 @@ def index_bounds(target: Target, grid: Dim3 | None = None) -> dict[affine.Symbol
     threads, most = target.threads, grid or _MAX_GRID
     counts = [
         *zip(thread_idx, target.block, strict=True),
-        *zip(block_idx, most, strict=True),
-        *zip(cluster_idx, map(operator.floordiv, most, target.cluster), strict=True),
+        *zip(launched_block_idx, most, strict=True),
+        *zip(_launched_cluster_idx, map(operator.floordiv, most, target.cluster), strict=True),
         *zip(block_idx_in_cluster, target.cluster, strict=True),
         (thread_rank, threads),
         (lane_idx, min(threads, WARP)),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from nvdsl.arch import Feature
+from nvdsl.arch import FEATURES, Feature
 from nvdsl.errors import CompileError
 from nvdsl.language.core.types import (
     FP8,
@@ -218,7 +218,7 @@ def _refuse(scope: str, a: DType, b: DType, scales: DType | None) -> NoReturn:
     elif {a, b} <= set(_F8F6F4) and not {a, b} <= set(FP8) and arch.has("fp8"):
         instead = "f8e4m3 holds every value of fp6 and fp4, and is as fast. "
     if elsewhere := [row for row in rows if row.scope == scope]:
-        row = elsewhere[-1]
+        row = min(elsewhere, key=lambda row: FEATURES.index(row.feature))
         name = f"{row.name}.block_scale" if scales else row.name
         device_target(f"{name} of {what}", row.feature, instead)
     alike = [row for row in available(scope) if row.scales is scales]

@@ -174,7 +174,7 @@ class _Loop(NamedTuple):
     is_alone: bool
 
     def item(self) -> BlockIndex:
-        queue = self.queue
+        queue, current().scope.steals_work = self.queue, True
         # It asks one block ahead, so that the answer comes during this block's work.
         if self.asker is not None:
             is_asker = (

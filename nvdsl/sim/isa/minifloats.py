@@ -30,6 +30,8 @@ def _values(name: str) -> Array:
 
 #: By the byte that holds a code in its low bits. The other bits are padding.
 VALUES = {name: _values(name) for name in DTYPES}
+# The manual wants ue4m3's top bit clear. A negative scale must not pass for a positive one.
+VALUES["ue4m3"][128:] = np.nan
 
 
 def unpack(data: Array, bits: int) -> Array:
