@@ -164,7 +164,7 @@ class Comparison:
     def guesses(self):
         return [self.refusal.cause] if self.refusal else [guess for guess, _ in self.traced.guesses]
 
-    def check(self, has_dead_loads=False):
+    def check(self, has_dead_loads=False, has_masked_stores=False):
         """Gives the number of stored words whose values the tracer knew."""
         if self.guesses:
             return 0
@@ -175,6 +175,9 @@ class Comparison:
             if verb == "reads" and has_dead_loads:
                 # ptxas leaves out the loads whose values a thread does not use.
                 theirs = [(a, b) for a, b in ours if any(c <= a and b <= d for c, d in theirs)]
+            if verb == "writes" and has_masked_stores:
+                assert all(any(a <= c and d <= b for a, b in ours) for c, d in theirs)
+                return 0
             assert ours == theirs, f"{self.kernel} {verb} {_difference(ours, theirs)}"
         ours, theirs = self.traced.copies, self.simulated.copies
         if self.draws_tickets:
@@ -284,14 +287,17 @@ def compare(function, whole=True):
     comparisons = []
 
     def watch(launch):
-        steps = inputs_of(launch)[0].steps
-        draws = any(is_atomic(x.instruction) and x.meaning.results for x in steps)
-        draws |= inputs_of(launch)[0].steals_work
+        program, gpu = inputs_of(launch)[0], GPUS[config.sim_gpu()]
+        steps, steals = program.steps, program.steals_work
+        draws = steals or any(is_atomic(x.instruction) and x.meaning.results for x in steps)
+        if steals:
+            # Room for one cluster, which must then take over the others.
+            gpu = dataclasses.replace(gpu, gpcs=(math.prod(launch.shape.cluster),))
         comparisons.append(
             each := Comparison(launch.name, {x.instruction.opcode for x in steps}, draws)
         )
         try:
-            each.traced = traced(launch)
+            each.traced = traced(launch, 1 if steals else None)
         except EstimateError as error:
             each.refusal = error
             return
@@ -299,7 +305,7 @@ def compare(function, whole=True):
             with without_skipping():
                 plain = paths_of(launch)
             assert paths_of(launch) == plain, f"skipping changes the paths of {launch.name}"
-            assert Estimator(GPUS[config.sim_gpu()]).launch(launch).cycles > 0
+            assert Estimator(gpu).launch(launch).cycles > 0
 
     with simulated_launches(watch), _recording(comparisons):
         function()

@@ -100,6 +100,7 @@ def matrices(m, n, k):
     return nv.zeros((m, k), nv.f16), nv.zeros((k, n), nv.f16), nv.zeros((m, n), nv.f32)
 
 
+@pytest.mark.sweep
 @on_b200
 def test_pairs_that_steal_work_are_traced_as_the_simulator_runs_them():
     agree(lambda: chapter.launch(*matrices(512, 256, 128)))

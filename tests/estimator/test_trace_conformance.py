@@ -18,10 +18,13 @@ from nvdsl.compiler import toolchain
 from nvdsl.estimator.gpus import GPUS
 from nvdsl.estimator.sass import cubins
 from nvdsl.tuning.interception import launches_of
+from tests.conformance import ptx_text
 from tests.conformance.case import gpu_for
 from tests.conformance.corpus import CASES, CHAPTERS, COMPILED, FORMS, OPERATIONS
+from tests.conformance.instructions import BLACKWELL_FORMS
 from tests.conformance.instructions.form import HEADER
-from tests.conformance.ptx_text import target_of
+from tests.conformance.porting import CannotRun, ptx_for
+from tests.conformance.ptx_text import only_kernel, target_of
 from tests.estimator.differential import compare, traced
 from tests.fuzz.programs import Writer
 from tests.fuzz.test_programs import arrays_for, by_nvdsl, by_python
@@ -34,8 +37,10 @@ EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/*.py"))
 #: Locks and flags, calls through pointers, variables, and tensor maps made on the device.
 MAY_GUESS = re.compile(
     "atomics|lock|chained_scan|grid_barrier|function_pointers|initialised_data|libdevice-f64"
-    "|generic_pointers|warp_specialized|device_tensor_map"
+    "|generic_pointers|warp_specialized|device_tensor_map|flash_sm|im2col_wide|async_releases"
 )
+#: A trace takes a store with a mask of bytes or words to write them all.
+MASKS_STORES = re.compile("clear_and_mask|wide_accesses")
 #: The forms that no path is likely to depend on, whose results a trace does not know.
 NOT_DECODED = re.compile(
     "sad|dp[24]a|add_[us]16x2|prmt_b32_|xorsign|^set_.*x2$|approx.*f16|cvt_sat_|cvt_r.i_u8_f32"
@@ -51,24 +56,43 @@ def test_corpus(name, monkeypatch):
         monkeypatch.setenv("NVDSL_SIM_GPU", gpu_for(target_of(ptx)))
     for each in compare(CASES[name].run):
         assert not each.refusal and (MAY_GUESS.search(name) or not each.guesses)
-        each.check()
+        each.check(has_masked_stores=bool(MASKS_STORES.search(name)))
 
 
 def retargeted(ptx):
     """For the simulated GPU, whose own SASS it then becomes."""
-    ptx = re.sub(r"\.version \S+", ".version 9.0", ptx)
-    return re.sub(r"\.target \w+", f".target {GPUS[config.sim_gpu()].target}", ptx)
+    return ptx_text.retargeted(ptx, GPUS[config.sim_gpu()].target)
+
+
+def on_blackwell(name):
+    case, gpu = CASES[name], config.sim_gpu()
+    trial = case.trial()
+    try:
+        ptx = retargeted(ptx_for(case, trial, config.SIM_GPUS[gpu]))
+    except CannotRun as reason:
+        pytest.skip(str(reason))
+    if gpu == "rtx5090" and re.search(
+        r"cp\.async\.bulk\S*multicast", only_kernel(ptx, trial.kernel)
+    ):
+        with pytest.raises(nv.EstimateError, match="call of the driver"):
+            compare(lambda: trial.launch(ptx))
+        return
+    for each in compare(lambda: trial.launch(ptx)):
+        assert not each.refusal and (MAY_GUESS.search(name) or not each.guesses)
+        each.check(has_masked_stores=bool(MASKS_STORES.search(name)))
+
+
+@pytest.mark.nvdsl_on("b200")
+@pytest.mark.parametrize("name", ["gluon-stealing_pair", "triton-dot_scaled_sm100_mxfp4"])
+def test_tcgen05_in_the_corpus(name):
+    on_blackwell(name)
 
 
 @pytest.mark.sweep
 @pytest.mark.nvdsl_on("b200", "rtx5090")
-@pytest.mark.parametrize("case", COMPILED, ids=lambda case: case.name)
-def test_older_corpus_as_blackwells_sass(case):
-    if re.search(r"wgmma\.|\.target sm_1", case.ptx()):
-        pytest.skip("it is for one chip")
-    for each in compare(lambda: case.trial().launch(retargeted(case.ptx()))):
-        assert not each.refusal and (MAY_GUESS.search(case.name) or not each.guesses)
-        each.check()
+@pytest.mark.parametrize("name", [each.name for each in COMPILED])
+def test_corpus_as_blackwells_sass(name):
+    on_blackwell(name)
 
 
 @pytest.mark.skipif(not EVERYTHING, reason="NVDSL_TEST_ALL_TRACES is not set")
@@ -122,8 +146,20 @@ def test_instruction_forms_as_blackwells_sass(one_disassembly):
     check_forms(FORMS)
 
 
+@pytest.mark.nvdsl_on("b200")
+def test_packed_floats(one_disassembly):
+    check_forms([form for form in BLACKWELL_FORMS if "f32x2" in form.name][::5])
+
+
+@pytest.mark.nvdsl_on("rtx5090")
+def test_integers_of_64_bits(one_disassembly):
+    check_forms([x for x in FORMS if re.fullmatch(r"(add|sub|min|selp|setp_lt)_[sub]64", x.name)])
+
+
 def check_forms(forms):
-    kernels, faults = nv.load_ptx(retargeted(HEADER) + "".join(x.entry() for x in forms)), []
+    assert forms
+    header, faults = retargeted(HEADER), []
+    kernels = nv.load_ptx(header + "".join(form.entry() for form in forms))
     for form in forms:
         trial = form.case().trial()
         arrays = [nv.to_device(each.view(f"u{each.itemsize}")) for each in trial.args]

@@ -101,6 +101,18 @@ def size_of(i: Instruction) -> int:
     return next((_SIZES[each] for each in i.modifiers if each in _SIZES), 4)
 
 
+def eight_registers(i: Instruction) -> list[str | None]:
+    """Of a 256-bit access, word by word. A word that its mask leaves out takes no register."""
+    mask = int(i.operands[3], 0) if len(i.operands) > 3 else 255
+    # A load names its upper half first.
+    halves = i.operands[1::-1] if i.opcode.startswith("LD") else i.operands[1:3]
+    return [
+        following(first, (kept & (1 << at) - 1).bit_count()) if kept >> at & 1 else None
+        for first, kept in zip(halves, (mask & 15, mask >> 4), strict=True)
+        for at in range(4)
+    ]
+
+
 def _access(i: Instruction, kind: Kind, brackets: list[str]) -> Effect:
     writes = not i.opcode.startswith("LD")
     operands = {"address": address(brackets[-1], is_wide=kind == "global")}
@@ -112,8 +124,9 @@ def _access(i: Instruction, kind: Kind, brackets: list[str]) -> Effect:
         matrices = 4 if i.has("4") else 2 if i.has("2") else 1
         return Effect(kind, operands, 16, writes, lanes=8 * matrices)
     words = -(-size_of(i) // 4) if writes and not i.has("POPC") else 0
-    runs = i.operands[1:3] if i.has("256") else i.operands[-1:]
-    data = tuple(word(following(run, at)) for run in runs for at in range(words // len(runs)))
+    data = tuple(word(following(i.operands[-1], at)) for at in range(words))
+    if words and i.has("256"):
+        data = tuple(word(name or "RZ") for name in eight_registers(i))
     return Effect(kind, operands, size_of(i), writes, 32, data, operands.get("destination"))
 
 

@@ -26,6 +26,7 @@ from nvdsl.estimator.sass.operands import (
     narrow,
     plain,
     predicate,
+    register,
     select,
     signed,
     word,
@@ -63,6 +64,13 @@ def _move(i: Instruction) -> Meaning:
         return Meaning({result: value})
     words = 2 if i.opcode.startswith("CS2") and not i.has("32") else size_of(i) // 4
     return Meaning({following(result, at): word(following(source, at)) for at in range(words)})
+
+
+@decodes("RPCMOV", "32")
+def _move_through_return_address(i: Instruction) -> Meaning:
+    """ptxas parks a register there when it has none to spare."""
+    result, source = i.operands
+    return Meaning({result: register(source) if source.startswith("Rpc") else word(source)})
 
 
 @decodes("IADD IADD3 VIADD", "X S32 ISAT")

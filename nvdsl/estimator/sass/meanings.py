@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from nvdsl.estimator.sass.effects import size_of
+from nvdsl.estimator.sass.effects import eight_registers, size_of
 from nvdsl.estimator.sass.listing import Instruction
 from nvdsl.estimator.sass.operands import (
     Source,
@@ -78,10 +78,8 @@ def meaning_of(i: Instruction) -> Meaning:
 def unknown(i: Instruction) -> Meaning:
     """Results come first: any predicates, a run of registers, and any predicates for carries."""
     names: list[str] = []
-    if i.opcode == "LDG" and i.has("256"):
-        # The upper half comes first.
-        halves = i.operands[1::-1]
-        return Meaning(dict.fromkeys(following(text, at) for text in halves for at in range(4)))
+    if i.opcode in ("LDG", "LD") and i.has("256"):
+        return Meaning({x or f"unused{at}": None for at, x in enumerate(eight_registers(i))})
     runs = 0 if "SETP" in i.opcode or i.opcode == "FCHK" else 2 if i.opcode in _TEXTURES else 1
     for text in i.operands:
         if is_predicate(text):

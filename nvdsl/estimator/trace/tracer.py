@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from nvdsl.estimator.sass.flow import BasicBlock
-from nvdsl.estimator.sass.operands import some
+from nvdsl.estimator.sass.operands import Value, some
 from nvdsl.estimator.sass.slicing import Slice
 from nvdsl.estimator.trace.branches import Branches
 from nvdsl.estimator.trace.data import Data
@@ -52,12 +54,17 @@ class Tracer:
     def _follow(self, g: Group, start: BasicBlock, iterations: int = 0) -> Group | None:
         """Runs to the end. Or runs `iterations` of the loop at `start`, if all of `g` does them."""
         ready: Queue = {self._place(g, start): (g, start)}
+        # At a barrier; and until other lanes of their warps, which are at one, have caught up.
         parked: Queue = {}
+        ahead: Queue = {}
         loops, first, left = SteadyLoops(self._interpreter, self._follow), g, iterations
-        while ready or parked:
-            if parked:
-                self._wake(ready, parked)
+        while ready or parked or ahead:
+            if parked or ahead:
+                self._wake(ready, parked, ahead)
             g, block = ready.pop(min(ready))
+            if parked and some(lanes := _ahead_of(g, block, parked.values())):
+                self._move(g, block, lanes, ahead, ready)
+                continue
             is_tried = iterations and g.stack == first.stack
             if is_tried and block is start:
                 if g.key != first.key or not left:
@@ -69,7 +76,7 @@ class Tracer:
                 loops.arrive(g, block)
             self._branches.join(g, block)
             # A barrier of the whole block holds nobody back if all its threads are here.
-            is_idle = not (ready or parked) and Gates.is_for_all(block.last)
+            is_idle = not (ready or parked or ahead) and Gates.is_for_all(block.last)
             is_gated = self._interpreter.execute(g, block, is_idle)
             for part, way in self._branches.split(g, block):
                 if way.steps:
@@ -90,17 +97,38 @@ class Tracer:
             self._interpreter.meter.add_copy(g)
         queue[place] = g, block
 
-    def _wake(self, ready: Queue, parked: Queue) -> None:
+    def _move(self, g: Group, block: BasicBlock, lanes: Value, to: Queue, others: Queue) -> None:
+        """Queues some of a group's lanes, and the others."""
+        if not some(rest := g.mask & (lanes ^ True)):
+            return self._add(g, block, to)
+        live = self._code.live[block]
+        self._add(g.part(rest, live), block, others)
+        self._add(g.part(g.mask & lanes, live), block, to)
+
+    def _wake(self, ready: Queue, parked: Queue, ahead: Queue) -> None:
         assert self._gates
-        for place, (g, block) in list(parked.items()):
-            lanes, live = self._gates.open_lanes(g), self._code.live[block]
-            if lanes is False:
-                continue
-            if not some(closed := g.mask & (lanes ^ True)):
-                self._add(*parked.pop(place), ready)
-            elif some(g.mask & lanes):
-                parked[place] = g.part(closed, live), block
-                self._add(g.part(g.mask & lanes, live), block, ready)
+        for place, (g, _) in list(parked.items()):
+            lanes = self._gates.open_lanes(g)
+            if lanes is not False and some(g.mask & lanes):
+                self._move(*parked.pop(place), lanes, ready, parked)
+        for place, (g, block) in list(ahead.items()):
+            behind = [*parked.values(), *(x for x in ready.values() if x[1] is not block)]
+            if some(g.mask & (lanes := _ahead_of(g, block, behind) ^ True)):
+                self._move(*ahead.pop(place), lanes, ready, ahead)
         if not ready:
             # It waits for threads that have exited, or the replay will report it.
             self._add(*parked.pop(min(parked)), ready)
+
+
+def _ahead_of(g: Group, block: BasicBlock, others: Iterable[tuple[Group, BasicBlock]]) -> Value:
+    """The lanes whose warps have others earlier in the program. A warp has only one path."""
+    lanes: Value = False
+    if np.shape(g.mask)[2:] == (32,):
+        warps = set(g.warps.tolist())
+        for other, place in others:
+            is_earlier = place.order <= block.order and other.stack == g.stack
+            if is_earlier and not warps.isdisjoint(other.warps.tolist()):
+                present = np.zeros((len(g.inputs.numbers), g.inputs.warps), bool)
+                present[np.ix_(other.blocks, other.warps)] = other.warps_of(other.mask)
+                lanes = lanes | present[np.ix_(g.blocks, g.warps)][:, :, None] & g.mask
+    return lanes
