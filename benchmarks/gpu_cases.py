@@ -112,10 +112,16 @@ class Cases:
             s, t = s.repeat_interleave(128, 1), t.repeat_interleave(128, 0)
             return (a * s[:, :k]) @ (b * t.repeat_interleave(128, 1)[:k, :n])
 
+        def with_one_scale(a, b, s, t, _):
+            torch._scaled_mm(a, b, s[0, 0], t[0, 0], out_dtype=BF16)
+
         return Case(
             *("matmul", f"fp8 in blocks {m}x{n}x{k}{self._suffix}", arrays, reference),
             ours=lambda a, b, s, t, out: self._matmul(a, b, block_scales=(s, t), out=out),
-            peers={"cuBLAS": lambda a, b, s, t, _: torch._scaled_mm(a, b, s, t, out_dtype=BF16)},
+            peers={
+                "cuBLAS": lambda a, b, s, t, _: torch._scaled_mm(a, b, s, t, out_dtype=BF16),
+                "cuBLAS with one scale": with_one_scale,
+            },
             flops=2 * m * n * k,
         )
 
