@@ -144,3 +144,8 @@ def test_a_packed_byte_is_not_a_number(misuse):
 
     with refused("holds two numbers"):
         run(kernel, np.zeros(1, nv.f4e2m1x2))
+
+
+def test_the_host_packs_nan_as_a_kernel_does():
+    packed = nv.pack_fp4(np.array([np.nan, -np.nan, -np.inf, 1]))
+    assert nv.unpack_fp4(packed, nv.f32).tolist() == [6, 6, -6, 1]

@@ -68,6 +68,14 @@ def test_formats_and_shapes(rng, launched, dtypes, a_shape, b_shape):
     assert any(op.startswith(native(dtypes)) for binary in launched for op in opcodes(binary))
 
 
+@on_blackwell
+def test_the_padding_of_interleaved_scales_has_no_effect(rng):
+    a, b, (sa, sb), expected = problem(rng, NVFP4, (33, 330), (136, 330))
+    scales = nv.interleave_scales(sa), nv.interleave_scales(sb.T)
+    scales[0][nv.scale_index(5, 21)] = scales[1][nv.scale_index(130, 23)] = np.nan
+    assert_array_equal(matmul(a, b, block_scales=scales, dtype=nv.f32), expected)
+
+
 def with_bias(x, bias):
     return nv.maximum(x + bias, 0)
 

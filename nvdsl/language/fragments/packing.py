@@ -32,7 +32,8 @@ def pack_fp4(numbers: Numbers) -> Numbers:
     if isinstance(numbers, np.ndarray):
         if numbers.dtype == f4e2m1x2.dtype:
             raise _error(numbers, "nv.pack_fp4", "It is packed already.")
-        nibbles = numbers.astype(np.float32).astype(f4e2m1).view(np.uint8)
+        # As in a kernel, NaN saturates. ml_dtypes would make it 0.
+        nibbles = np.nan_to_num(numbers.astype(np.float32), nan=6).astype(f4e2m1).view(np.uint8)
         return np.ascontiguousarray(nibbles[..., ::2] | nibbles[..., 1::2] << 4).view(f4e2m1x2)
     bits = bitcast(convert(numbers, f4e2m1), u8)
     if isinstance(bits, Vector):

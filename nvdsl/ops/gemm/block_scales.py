@@ -148,8 +148,10 @@ def _require_shape(
     if (own := scales.shape[-len(allowed[0]) :]) not in allowed or (
         len(operand) == 1 != len(scales.shape)
     ):
+        atoms = " Reshape interleaved scales to (rows / 128, blocks / 4, 2, 256), rounded up."
         raise nv.ArgumentError(
             f"{name} has shape {scales.shape}, for an operand of shape {operand} in {kind.name}",
-            f"Give it the shape {' or '.join(map(str, dict.fromkeys(allowed)))} after any batches.",
+            f"Give it the shape {' or '.join(map(str, dict.fromkeys(allowed)))} after any batches."
+            + atoms * (kind is not FP8_128),
         )
     return allowed.index(own)

@@ -32,7 +32,8 @@ def prepared(
             for x in (a, b)
         ]
     a, b = (_recoded(like, x, dtype) for x, dtype in zip((a, b), dtypes, strict=True))
-    return a, b, _interleaved(like, scales)
+    k = a.shape[2] * (1 + (a.dtype == PACKED_FP4))
+    return a, b, _interleaved(like, scales, nv.ceil_div(k, scales.scaling.format.block_k))
 
 
 def _recoded(like: Array, operand: nv.ArrayView, dtype: np.dtype[np.generic]) -> nv.ArrayView:
@@ -46,16 +47,20 @@ def _recoded(like: Array, operand: nv.ArrayView, dtype: np.dtype[np.generic]) ->
     return result
 
 
-def _interleaved(like: Array, scales: BlockScales) -> BlockScales:
+def _interleaved(like: Array, scales: BlockScales, blocks: int) -> BlockScales:
     both, copies = [], []
     for given, is_ready in zip((scales.a, scales.b), scales.interleaved, strict=True):
         view = arrays.shared_batch(given)
         if not is_ready:
-            batches, rows, blocks = view.shape
+            batches, rows, _ = view.shape
             atoms = nv.ceil_div(rows, ATOM_ROWS), nv.ceil_div(blocks, ATOM_BLOCKS)
             result = arrays.scratch(like, (batches, atoms[0], atoms[1] * ATOM_BYTES), view.dtype)
             copies.append((result, view))
             view = result
+        elif blocks % ATOM_BLOCKS:
+            # Past K the numbers are zeros, but a NaN among the padding would still spoil the sums.
+            source, view = view, arrays.scratch(like, view.shape, view.dtype)
+            clear_padding[math.prod(view.shape[:2]), _THREADS](view, source, blocks)
         both.append(view if arrays.tma_can_load(view) else arrays.packed(like, view))
     if tiles := max((_tiles(source.shape, _INTERLEAVED_TILE) for _, source in copies), default=0):
         interleave[tiles, _THREADS](tuple(copies))
@@ -84,6 +89,17 @@ def recode(destination: nv.Tensor, source: nv.Tensor) -> None:
     tile = nv.unpack_fp4(tile) if each == 2 else tile
     tile = nv.pack_fp4(tile) if destination.dtype == nv.f4e2m1x2 else tile
     tile.store(destination[batch], (row, j * tile.shape[1]))
+
+
+@nv.kernel
+def clear_padding(destination: nv.Tensor, source: nv.Tensor, blocks: int) -> None:
+    """Copies a row of atoms, with zeros for the scales from `blocks` on."""
+    batch, row = divmod(nv.block_idx.x, source.shape[1])
+    target, given = (x[batch, row].view(nv.u8) for x in (destination, source))
+    follow_previous_kernel()
+    for at in range(nv.thread_idx.x, len(given), _THREADS):
+        block = at // ATOM_BYTES * ATOM_BLOCKS + at % ATOM_BLOCKS
+        target[at] = given[at] if block < blocks else 0
 
 
 @nv.kernel
