@@ -58,8 +58,8 @@ def copy_async(destination: Tensor, source: Tensor, *, count: int | Scalar | Non
         )
     for first in range(0, length, width):
         read = None if count is None else maximum(minimum(count - first, width), 0)
-        rows = (tensor._memref_at([first], width) for tensor in (destination, source))
-        start_copy(*rows, width, size, read)
+        to, origin = (tensor._memref_at([first], width) for tensor in (destination, source))
+        start_copy(to, origin, width, size, read)
 
 
 def start_copy(destination: Any, source: Any, width: int, itemsize: int, read: Any) -> None:

@@ -239,7 +239,7 @@ def _copy_async(source: Tensor, destination: Tensor, shape: Sequence[int], runs:
         return read if is_inside is True else where(is_inside, read, 0)
 
     def start(own: Sequence[Any], step: Sequence[Any]) -> None:
-        rows = (tensor._memref_past(own, step, width) for tensor in (destination, source))
-        start_copy(*rows, width, source.dtype.itemsize, count(own, step) if ragged else None)
+        to, origin = (tensor._memref_past(own, step, width) for tensor in (destination, source))
+        start_copy(to, origin, width, source.dtype.itemsize, count(own, step) if ragged else None)
 
     runs.for_each(start)

@@ -18,7 +18,7 @@ from nvdsl.ops.fmha.config import Config, MainLoop
 from nvdsl.ops.fmha.tile_scheduler import TileScheduler
 
 #: A GPU takes the first whose feature it has.
-MAIN_LOOPS: dict[str, MainLoop] = {"tcgen05": sm100, "wgmma": sm90, "tma": sm120, "mma.sync": sm80}
+MAIN_LOOPS: dict[Any, MainLoop] = {"tcgen05": sm100, "wgmma": sm90, "tma": sm120, "mma.sync": sm80}
 #: The copies pad any other with zeros, up to the next of these.
 HEAD_DIMS = 64, 128
 #: A scale of 0 would turn a masked score into NaN.

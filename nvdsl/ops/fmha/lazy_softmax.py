@@ -69,7 +69,8 @@ class LazySoftmax(NamedTuple):
 
         The FMA pipes take `by_polynomial` of every 16 columns.
         """
-        own, exponents = list(scores.registers), []
+        own = list(scores.registers)
+        exponents: list[nv.Scalar] = []
         for pair in zip(own[::2], own[1::2], strict=True):
             operands = *pair, self.row_scale, -self.offset
             exponents += nv.ptx(_FMA_PAIR, *operands, returns=(nv.f32, nv.f32), pure=True)
