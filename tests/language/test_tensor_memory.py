@@ -294,6 +294,37 @@ def test_misuse_is_refused_with_a_remedy(function, message):
         nv.kernel(function).compile(X, cluster=2)
 
 
+@nv.kernel
+def squares(out, slip: nv.Const[str]):
+    tile, done = nv.shared((128, 32), nv.f16, swizzle=64), nv.mbarrier()
+    total = nv.tensor_memory((128, 128))
+    nv.fill(tile, 1)
+    total[...] = 1
+    nv.fence_async_proxy()
+    nv.sync_threads()
+    right = tile.T
+    if nv.warp_idx == 3:
+        if slip == "renames":
+            _ = tile @ right
+        elif slip == "overlaps":
+            total[...] = total.view(nv.f16)[:, :32] @ right
+        else:
+            total.add(tile @ right, overwrite=nv.warp_idx == out.shape[0])
+        done.arrive_after_products()
+    done.wait(0)
+    total[:, :32].load().store(out)
+
+
+def test_a_product_is_added_once_and_apart_from_its_operand():
+    out = np.zeros((128, 32), np.float32)
+    squares[1, 128](out, "")
+    assert (out == 33).all()
+    with refused("never added"):
+        squares[1, 128](out, "renames")
+    with pytest.raises(nv.KernelError, match="while it writes D there"):
+        squares[1, 128](out, "overlaps")
+
+
 def test_a_pair_needs_a_cluster():
     with refused("cluster=2"):
         nv.kernel(mixed_groups).compile(X)

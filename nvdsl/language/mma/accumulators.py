@@ -72,11 +72,24 @@ class Product:
         self._scope, self._place = current().scope, user_place()
         before = self._scope.insertion_point.block.operations
         self._last_op = before[-1] if len(before) else None
+        self._is_added = False
+        if current().tensor_memory:
+            current().finishers.append(self._require_added)
+
+    def _require_added(self) -> None:
+        """`acc = a @ b` only renames, and would leave the old sum in tensor memory."""
+        if not self._is_added:
+            raise CompileError(
+                "this product is never added to a sum, so it is not computed",
+                "Write acc[...] = a @ b to replace a sum, or acc += a @ b.",
+                self._place,
+            )
 
     def __repr__(self) -> str:
         return "a matrix product"
 
     def instruction(self, scope: str, total: types.DType) -> Instruction:
+        self._is_added = True
         scales = self.scales[0].dtype if self.scales else None
         return table.choose(scope, self.a.dtype, self.b.dtype, total, self.a.shape[1], scales)
 
@@ -94,7 +107,8 @@ class Product:
         inner = list(takewhile(lambda s: s is not self._scope, current().scope.outwards()))
         since = [op for scope in inner for op in scope.insertion_point.block.operations]
         own = self._scope.insertion_point.block.operations
-        since += takewhile(lambda op: op != self._last_op, (own[-i - 1] for i in range(len(own))))
+        newest_first = (own[-i - 1] for i in range(len(own)))
+        since += takewhile(lambda op: self._last_op is None or op != self._last_op, newest_first)
         is_in_loop = any(scope.condition is None for scope in inner)
         if is_in_loop or any(map(_may_change_tiles, impure_ops(since))):
             error = CompileError(

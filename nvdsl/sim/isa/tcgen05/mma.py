@@ -105,6 +105,7 @@ def _multiply(ins: Instruction) -> None:
             if a_descriptors:
                 a = mma.operands.a_in_shared_memory(g.spread(a_descriptors(g))[positions])
             else:
+                mma.require_a_apart()
                 a = mma.operands.a_in_tensor_memory(given.a)
             mma.run(a, g.spread(b_descriptors(g))[positions], found[len(readers) :], halvings)
             if shifts_a:
@@ -124,6 +125,14 @@ class _Mma:
             issue.needs_sm_103("an instruction descriptor whose bit 31 makes K 96")
         self.issue, self.form, self.given = issue, form, given
         self.operands = Operands(issue, self.shape, KINDS[form.kind].bits, given.d)
+
+    def require_a_apart(self) -> None:
+        a, d = self.given.a & 0xFFFF, self.given.d & 0xFFFF
+        if d - self.operands.a_bytes // 4 < a < d + self.shape.n // self.shape.parts:
+            raise self.issue.error(
+                f"reads A from column {a} of tensor memory, while it writes D there",
+                "Give A and the sum different columns.",
+            )
 
     def run(
         self, a: Marked, b_descriptors: Array, disabled: tuple[int, ...], halvings: int
