@@ -65,6 +65,9 @@ def test_no_held_out_kernel_has_become_fitted():
     [
         ("a100", ["learn-cuda v1", "learn-cuda v4", "learn-cuda v6b", "gpu-benches read",
                   "gpu-benches scale", "pyptx rms_norm", "Liger layer_norm"]),
+        ("b200", ["pyptx 1SM", "learn-cuda v1a", "learn-cuda v2b", "learn-cuda v5",
+                  "learn-cuda v7b", "Gluon pipelined, 2 stages of 128",
+                  "Liger layer_norm", "Gluon softmax"]),
         ("rtx4090", ["mma-matmul 1.0", "mma-matmul 2.1"]),
         ("rtx5090", ["learn-cuda v1", "learn-cuda v4", "learn-cuda v6b"]),
     ],

@@ -158,3 +158,21 @@ def test_block_scaled_mmas_run_at_the_data_sheets_rate(form, tflops):
     x = nv.empty(64, np.int32)
     (launch,) = nv.estimate(lambda: kernel[170, 512](x), clock_mhz=2407).launches
     assert launch.flops / launch.ms / 1e9 == pytest.approx(tflops, rel=0.03)
+
+
+@nv.kernel
+def stealing(x, tiles: nv.Const[str]):
+    for block in nv.work_queue():
+        total = nv.f32(0)
+        for step in range(400 if tiles == "uneven" and block.x == 0 else 4):
+            total += x[step]
+        x[512 + block.x] = total
+
+
+@pytest.mark.sweep
+@pytest.mark.nvdsl_on("b200", "rtx5090")
+@pytest.mark.parametrize("tiles", ["even", "uneven"])
+def test_an_estimate_says_when_it_deals_uneven_tiles_evenly(tiles):
+    x = nv.empty(4096, nv.f32)
+    (launch,) = nv.estimate(lambda: stealing[1500, 1024](x, tiles)).launches
+    assert any("as many tiles" in each for each in launch.assumptions) == (tiles == "uneven")

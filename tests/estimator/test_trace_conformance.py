@@ -83,8 +83,8 @@ def on_blackwell(name):
 
 
 @pytest.mark.nvdsl_on("b200")
-@pytest.mark.parametrize("name", ["gluon-stealing_pair", "triton-dot_scaled_sm100_mxfp4"])
-def test_tcgen05_in_the_corpus(name):
+@pytest.mark.parametrize("name", ["gluon-stealing_pair", "cuda-recursion"])
+def test_part_of_the_corpus_on_the_b200(name):
     on_blackwell(name)
 
 

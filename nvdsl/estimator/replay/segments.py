@@ -128,7 +128,7 @@ def _cut(block: BasicBlock, held: set[int | None], gpu: Gpu) -> list[Segment]:
 
 def _bank_reads(i: Instruction, cached: dict[int, str]) -> dict[str, float]:
     """Odd and even registers are in two banks. `cached` is the reuse cache, by operand."""
-    read = set()
+    read: set[int] = set()
     for at, text in enumerate(i.operands[1:], 1):
         if found := re.search(r"(?<!U)R(\d+)", text):
             if cached.pop(at, None) != found[1]:

@@ -173,7 +173,7 @@ class Program:
 def _without_effect(step: Step) -> Step:
     """What it would load is 0."""
     results = {name: value or literal(0) for name, value in step.meaning.results.items()}
-    return replace(step, effect=None, meaning=step.meaning._replace(results=results))
+    return replace(step, effect=None, meaning=step.meaning._replace(results={**results}))
 
 
 def _with_member_masks(instructions: list[Instruction]) -> list[Instruction]:
