@@ -132,7 +132,9 @@ class Runtime:
         self, out: int, data_type: int, address: int, rank: int, axes: int, *modes: int
     ) -> None:
         sizes, strides, box = map(tuple, (ctypes.c_int64 * rank * 3).from_address(axes))
-        fields = TensorMapFields(data_type, address, sizes, strides[1:], box, (1,) * rank, *modes)
+        interleave, swizzle, l2_promotion, oob_fill = modes
+        tensor = data_type, address, sizes, strides[1:], box, (1,) * rank
+        fields = TensorMapFields(*tensor, interleave, swizzle, l2_promotion, oob_fill)
         ctypes.memmove(out, encode_fields(self._device, fields), TENSOR_MAP_BYTES)
 
     def launch(self, kernel: int, *arguments: int) -> None:

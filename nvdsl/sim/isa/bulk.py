@@ -138,9 +138,9 @@ class MbarrierCopies:
             )
             remedy = "Use that block's mbarrier. With `.cta_group::2` it may be its peer's."
             raise batch.error("illegal", cause, remedy, self.ids[at])
-        if len(at := np.flatnonzero(ranks != theirs)):
-            blocks = batch.block_of[self.ids[at]] - batch.memory.ranks[self.ids[at]] + ranks[at]
-            self.unit.note_copies(blocks, [self.barriers[each] for each in self.index[at]])
+        if len(ids := self.ids[in_peer := ranks != theirs]):
+            blocks = batch.block_of[ids] - batch.memory.ranks[ids] + ranks[in_peer]
+            self.unit.note_copies(blocks, [self.barriers[each] for each in self.index[in_peer]])
 
     def complete(self, nbytes: Array | int) -> None:
         self.unit.complete_tx(self.barriers, self.index, nbytes)

@@ -122,7 +122,7 @@ def _reduce_floats(ins: Instruction) -> None:
         named = g.spread(mask) & g.lanes.present[g.lanes.warp_index]
         table = np.where(named[:, None] & LANE_BITS, table, values[:, None])
         while table.shape[1] > 1:
-            table = extreme(*np.hsplit(table, 2), largest, keeps_nan)
+            table = extreme(table[:, ::2], table[:, 1::2], largest, keeps_nan)
         return (table[:, 0].copy(),)
 
     collective(ins, exchange, [ins.read(1, type_)], [ins.write(0, type_)])
