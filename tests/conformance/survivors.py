@@ -67,7 +67,7 @@ HARMLESS = {
     "nvdsl-ch6": {
         NO_TCGEN05_FENCE: "tcgen05.fence *",
         LATER_FENCE: "fence.mbarrier_init 1 2",
-        NEIGHBOUR: "bar.sync 2 3 4",
+        NEIGHBOUR: "bar.sync 1 2 3 4",
         SHORT_QUEUE: "mbarrier.init 12 16; mbarrier.try_wait 1; mbarrier.arrive 4 5 6 8 9;"
         " bar.warp 1",
         ONLY_READ: "fence.proxy.async *",
