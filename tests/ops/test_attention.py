@@ -47,17 +47,17 @@ def cases(usual, *axes):
 
 
 @pytest.mark.nvdsl_on()
-def test_each_gpu_with_several_tiles_a_block(rng, use_sms):
+@pytest.mark.parametrize(("width", "length"), [(64, 70), sweep(128, 139)])
+def test_each_gpu_with_several_tiles_a_block(rng, use_sms, width, length):
     use_sms(1)
-    q = normal(rng, 1, 2, 139, 128, dtype=nv.bf16)
-    check(q, *normal(rng, 2, 1, 1, 139, 128, dtype=nv.bf16), causal=True)
+    q = normal(rng, 1, 2, length, width, dtype=nv.bf16)
+    check(q, *normal(rng, 2, 1, 1, length, width, dtype=nv.bf16), causal=True)
 
 
-@pytest.mark.parametrize(
-    ("width", "causal", "dtype"),
-    cases([(64, True, nv.f16)], interface.HEAD_DIMS, [False, True], [nv.f16, nv.bf16]),
-    ids=str,
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", [nv.f16, nv.bf16], ids=str)
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("width", interface.HEAD_DIMS)
 def test_every_configuration_with_several_tiles_a_block(rng, use_sms, width, causal, dtype):
     use_sms(2)
     q = normal(rng, 1, 3, 403, width, dtype=dtype)
@@ -70,7 +70,7 @@ def test_every_configuration_with_several_tiles_a_block(rng, use_sms, width, cau
 )
 def test_scores_that_rise_from_step_to_step(rng, dtype, rise):
     """Exponents rise by up to `rise` with each tile of keys, in every other warp's rows."""
-    q, k = np.zeros((2, 1, 1, 384, 128), dtype)
+    q, k = np.zeros((2, 1, 1, 384, 64), dtype)
     q[..., 0] = rng.integers(1, 5, 384) / 4 * (np.arange(384) // 32 % 2)
     k[..., 0] = 2 - np.arange(384) // 128
     check(q, k, normal(rng, *k.shape, dtype=dtype), causal=True, scale=rise * np.log(2))
@@ -79,7 +79,7 @@ def test_scores_that_rise_from_step_to_step(rng, dtype, rise):
 @pytest.mark.nvdsl_on("b200")
 def test_every_column_passes_on_a_nan_and_hides_what_is_masked(rng):
     """Some columns' exponentials are a polynomial's."""
-    q, k, v = normal(rng, 3, 1, 2, 16, 128, dtype=nv.bf16)
+    q, k, v = normal(rng, 3, 1, 2, 16, 64, dtype=nv.bf16)
     v[0, 0, 15], k[0, 1, 15] = 2.0**126, np.nan
     got = ops.attention(q, k, v, causal=True)
     want = reference(*(x[:, :, :15] for x in (q, k, v)), causal=True)
