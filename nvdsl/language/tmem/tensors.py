@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 from numpy.typing import DTypeLike
@@ -74,7 +74,7 @@ class TensorMemory(PytreeNode):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[TensorMemory]:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, subscript: Any) -> TensorMemory:
