@@ -115,7 +115,7 @@ def check_with_an_epilogue(rng, monkeypatch, dtypes, config):
 @pytest.mark.sweep
 @on_blackwell
 def test_interleaved_scales_are_used_where_they_lie(rng, launched):
-    a, b, (sa, sb), expected = problem(rng, NVFP4, (2, 40, 160), (136, 160))
+    a, b, (sa, sb), expected = problem(rng, NVFP4, (2, 40, 192), (136, 192))
     ready = np.stack(list(map(interleaved, sa))), interleaved(sb.T)
     assert_array_equal(matmul(a, b, block_scales=ready, dtype=nv.f32), expected)
     assert len({id(binary) for binary in launched}) == 1

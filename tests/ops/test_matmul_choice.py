@@ -40,6 +40,7 @@ def test_a_stored_tuning_result_of_version_1_is_used(driver):
 
 
 @pytest.mark.sweep
+@pytest.mark.nvdsl_on("h100")
 @on_stand_in(counts_instructions=True)
 def test_tuning_keeps_the_result_right(driver):
     a, b = exact(np.random.default_rng(0), (2, 24, 24), nv.f16)

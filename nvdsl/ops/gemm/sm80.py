@@ -67,7 +67,8 @@ def _tile(mn: int, k: int, dtype: nv.DType, k_major: bool) -> nv.Tile:
     return nv.Tile(shape, dtype, swizzle=min(shape[1] * dtype.itemsize, 128))
 
 
-@nv.kernel
+# Left to itself, ptxas may spill to make room for more blocks than shared memory has room for.
+@nv.kernel(blocks_per_sm=1)
 def multistage_gemm(
     a: nv.Tensor,
     b: nv.Tensor,
