@@ -196,8 +196,6 @@ def _table() -> Iterator[Architecture]:
 #: By name, the oldest first; of one chip's targets, the most specific last.
 ARCHITECTURES = {arch.name: arch for arch in _table()}
 OLDEST = ARCHITECTURES["sm_75"]
-#: What is compiled for when no device decides: the simulator's H100.
-DEFAULT = ARCHITECTURES["sm_90a"]
 
 
 def architecture(name: object) -> Architecture:

@@ -201,3 +201,8 @@ def copy_tiles(destination: nv.Tensor, source: nv.Tensor, column_major: nv.Const
         row, column = first_row + line, first_column + nv.thread_idx.x
         if row < rows and column < columns:
             destination[row, column] = tile[line, nv.thread_idx.x]
+
+
+def architecture_of(x: nv.ArrayView) -> nv.Architecture:
+    """What a kernel that takes `x` is compiled for."""
+    return nv.Architecture.of(x.device_info.compute_capability)

@@ -125,7 +125,7 @@ def _launch(
     scale: float,
     sms: int,
 ) -> None:
-    arch = nv.Architecture.of(q.device_info.compute_capability)
+    arch = arrays.architecture_of(q)
     call = kernel_call(q, k, v, out, causal, scale, sms, arch)
     tiles, config = call[-5].tiles, call[-1]
     _launcher(arch, min(tiles, sms) if config.is_persistent else tiles, config)(*call)

@@ -17,6 +17,7 @@ from collections.abc import Callable
 
 import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
+from nvdsl.ops.common.tensor_maps import prefetch
 from nvdsl.ops.common.tile_writer import WARPGROUP, TileWriter, output_map
 from nvdsl.ops.fmha.config import Config
 from nvdsl.ops.fmha.lazy_softmax import LazySoftmax
@@ -52,9 +53,7 @@ def flash_attention(
     causal: nv.Const[bool],
     config: nv.Const[Config],
 ) -> None:
-    if nv.thread_idx.x == 0:
-        for tensor_map in (q, k, v, out):
-            tensor_map.prefetch()
+    prefetch(q, k, v, out)
     head_dim, tile_q = config.head_dim, config.tile_q
     slot_tile = nv.Tile((_TILE_KV, head_dim), k.dtype, k.swizzle)
     *queries, keys, values = (

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
+from nvdsl.ops.common.tensor_maps import prefetch
 from nvdsl.ops.common.tile_writer import WARPGROUP, WARPGROUP_M, TileWriter, output_map
 from nvdsl.ops.fmha.config import Config
 from nvdsl.ops.fmha.mask import Mask, kv_head_of
@@ -41,9 +42,7 @@ def flash_attention(
     causal: nv.Const[bool],
     config: nv.Const[Config],
 ) -> None:
-    if nv.thread_idx.x == 0:
-        for tensor_map in (q, k, v, out):
-            tensor_map.prefetch()
+    prefetch(q, k, v, out)
     head_dim, tile_q, tile_kv = config.head_dim, config.tile_q, config.tile_kv
     slot_tile = nv.Tile((tile_kv, head_dim), k.dtype, k.swizzle)
     ring = nv.pipeline(2 * config.stages, slot_tile, consumers=_CONSUMERS)

@@ -15,6 +15,7 @@ from collections.abc import Callable
 import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
 from nvdsl.ops.common.ping_pong import PingPongBarriers
+from nvdsl.ops.common.tensor_maps import prefetch
 from nvdsl.ops.common.tile_writer import WARPGROUP, WARPGROUP_M, TileWriter, output_map
 from nvdsl.ops.common.types import Index
 from nvdsl.ops.fmha.config import Config
@@ -51,9 +52,7 @@ def flash_attention(
     causal: nv.Const[bool],
     config: nv.Const[Config],
 ) -> None:
-    if nv.thread_idx.x == 0:
-        for tensor_map in (q, k, v, out):
-            tensor_map.prefetch()
+    prefetch(q, k, v, out)
     head_dim, tile_q, tile_kv = config.head_dim, config.tile_q, config.tile_kv
     consumers = tile_q // WARPGROUP_M
     queries, keys, values = (

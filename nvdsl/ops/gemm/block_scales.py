@@ -132,7 +132,7 @@ def _format(a: nv.ArrayView, b: nv.ArrayView, of_a: nv.ArrayView, of_b: nv.Array
             f"{of_a.dtype} and {of_b.dtype}",
             f"Give both scales one type: {'; '.join(known)}.",
         )
-    arch = nv.Architecture.of(a.device_info.compute_capability)
+    arch = arrays.architecture_of(a)
     if not any(map(arch.has, kind.features)):
         raise nv.ArgumentError(
             f"{kind.name} needs {' or '.join(kind.features)}, which {arch} lacks",

@@ -98,7 +98,7 @@ def _type_error(a: nv.ArrayView, b: nv.ArrayView, remedy: str) -> nv.ArgumentErr
 def _require_fp8(a: nv.ArrayView, b: nv.ArrayView) -> None:
     if a.dtype not in FP8 or b.dtype not in FP8:
         raise _type_error(a, b, "fp6 and fp4 need block_scales=(scales_of_a, scales_of_b).")
-    arch = nv.Architecture.of(a.device_info.compute_capability)
+    arch = arrays.architecture_of(a)
     if not arch.has("fp8"):
         raise nv.ArgumentError(
             f"a is {a.dtype}, and the tensor cores of {arch} have no fp8",

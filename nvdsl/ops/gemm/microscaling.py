@@ -26,7 +26,7 @@ def prepared(
         dtypes = [PACKED_FP4] * 2
     else:
         # tcgen05 reads no bytes of fp6 or fp4. e4m3 holds all their values, and is as fast.
-        takes_any = nv.Architecture.of(a.device_info.compute_capability).has("mma.block_scale")
+        takes_any = arrays.architecture_of(a).has("mma.block_scale")
         dtypes = [
             x.dtype if x.dtype in FP8 or (takes_any and x.dtype != PACKED_FP4) else FP8[0]
             for x in (a, b)

@@ -30,13 +30,6 @@ def operand_map(
     return nv.TensorMap(operand, (1, rows // sharers, columns), min(columns * itemsize, 128))
 
 
-@nv.func
-def prefetch(*tensor_maps: nv.TensorMap) -> None:
-    if nv.thread_idx.x == 0:
-        for tensor_map in tensor_maps:
-            tensor_map.prefetch()
-
-
 class Operand:
     """A as (M, K), or B as (N, K), whichever way it is stored."""
 

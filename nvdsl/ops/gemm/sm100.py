@@ -9,13 +9,14 @@ from collections.abc import Callable
 
 import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
+from nvdsl.ops.common.tensor_maps import prefetch
 from nvdsl.ops.common.tile_writer import WARPGROUP, TileWriter, output_map
 from nvdsl.ops.common.types import Index
 from nvdsl.ops.gemm import sm100_configs, split_k
 from nvdsl.ops.gemm.backend import Backend, Launch
 from nvdsl.ops.gemm.block_scales import BlockScales
 from nvdsl.ops.gemm.epilogue import Epilogue
-from nvdsl.ops.gemm.operands import operand_map, prefetch
+from nvdsl.ops.gemm.operands import operand_map
 from nvdsl.ops.gemm.problem import Gemm, Problem, Traits
 from nvdsl.ops.gemm.sm100_main_loop import TILE_M, MainLoop, Tcgen05Config, read
 from nvdsl.ops.gemm.tile_scheduler import PersistentTileScheduler, split_k_tile

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
+from nvdsl.ops.common.tensor_maps import prefetch
 from nvdsl.ops.common.tile_writer import WARPGROUP, TileWriter, output_map
 from nvdsl.ops.gemm import scaled_operands
 from nvdsl.ops.gemm.backend import Backend, Launch
 from nvdsl.ops.gemm.epilogue import Epilogue
-from nvdsl.ops.gemm.operands import TILE_K_BYTES, prefetch
+from nvdsl.ops.gemm.operands import TILE_K_BYTES
 from nvdsl.ops.gemm.problem import Gemm, Problem
 from nvdsl.ops.gemm.scaled_operands import Maps, ScaledOperand
 from nvdsl.ops.gemm.tile_scheduler import PersistentTileScheduler

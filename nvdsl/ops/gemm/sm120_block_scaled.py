@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
+from nvdsl.ops.common.tensor_maps import prefetch
 from nvdsl.ops.common.tile_writer import WARP_M, WARPGROUP
 from nvdsl.ops.gemm import mma_sync_costs, scaled_operands
 from nvdsl.ops.gemm.backend import Backend, Launch
 from nvdsl.ops.gemm.block_scales import ATOM_ROWS
 from nvdsl.ops.gemm.epilogue import Epilogue
-from nvdsl.ops.gemm.operands import prefetch
 from nvdsl.ops.gemm.problem import Gemm, Problem
 from nvdsl.ops.gemm.scaled_operands import Maps, ScaledOperand
 from nvdsl.ops.gemm.tile_scheduler import PersistentTileScheduler, k_slice_of

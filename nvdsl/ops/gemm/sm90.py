@@ -9,12 +9,13 @@ from __future__ import annotations
 import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
 from nvdsl.ops.common.ping_pong import PingPongBarriers
+from nvdsl.ops.common.tensor_maps import prefetch
 from nvdsl.ops.common.tile_writer import WARPGROUP, WARPGROUP_M, TileWriter, output_map
 from nvdsl.ops.gemm import sm90_configs, split_k
 from nvdsl.ops.gemm.backend import Backend, Launch
 from nvdsl.ops.gemm.block_scales import BlockScales
 from nvdsl.ops.gemm.epilogue import Epilogue
-from nvdsl.ops.gemm.operands import TILE_K_BYTES, operand_map, prefetch
+from nvdsl.ops.gemm.operands import TILE_K_BYTES, operand_map
 from nvdsl.ops.gemm.problem import Gemm, Problem, Traits
 from nvdsl.ops.gemm.sm90_main_loop import (
     CONSUMERS,
