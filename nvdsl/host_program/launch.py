@@ -85,7 +85,7 @@ def emit_launch(build: Build, grid: Sequence[Any], given: Sequence[Any], shared_
 
 def _operands(spec: Spec, value: Any) -> list[Any]:
     if isinstance(spec, ArraySpec):
-        return [_view(spec, value, value.strides)]
+        return [_view(spec, value, value._offset, value.shape, value.strides)]
     if isinstance(spec, MapSpec):
         descriptor = _descriptor(spec, value._source)
         sizes = [raw_integer(side, "a side") for side in value.shape]
@@ -93,16 +93,16 @@ def _operands(spec: Spec, value: Any) -> list[Any]:
     return [raw(convert(value, spec.dtype))]
 
 
-def _view(spec: ArraySpec, tensor: Tensor, strides: Sequence[Any]) -> Any:
+def _view(spec: ArraySpec, tensor: Tensor, offset: Any, shape: Any, strides: Any) -> Any:
     assert isinstance(tensor._memory, Buffer)
     result, dynamic = spec.memref_type(), ir.ShapedType.get_dynamic_size()
-    first = tensor._memory.view(ir.MemRefType.get([], result.element_type), tensor._offset)
+    first = tensor._memory.view(ir.MemRefType.get([], result.element_type), offset)
     varying = [multiple is not None for multiple in spec.stride_multiples()]
     return memref.reinterpret_cast(
         result,
         first,
         [],
-        [raw_index(side) for side in tensor.shape],
+        [raw_index(side) for side in shape],
         [raw_index(stride) for stride, varies in zip(strides, varying, strict=True) if varies],
         [0],
         [dynamic] * spec.rank,
@@ -115,12 +115,14 @@ def _descriptor(spec: MapSpec, tensor: Tensor) -> Any:
     neutral = TMA_ALIGNMENT // tensor.dtype.itemsize
     outer = zip(tensor.shape[:-1], tensor.strides, strict=False)
     strides = [*(where(side > 1, stride, neutral) for side, stride in outer), tensor.strides[-1]]
-    view = _view(spec.array, tensor, strides)
+    shape, strides, shift = spec.layout.encoded_axes(tensor.shape, strides)
+    offset = tensor._offset if spec.layout.ragged_axis is None else tensor._offset - shift
+    view = _view(spec.array._replace(rank=len(shape)), tensor, offset, shape, strides)
     element = types.register_type(types.storage_dtype(tensor.dtype))
     unranked = emit("memref.cast", [view], ir.UnrankedMemRefType.get(element, None))
     return emit(
         "nvgpu.tma.create.descriptor",
-        [unranked, *map(raw_index, spec.layout.copy_box)],
+        [unranked, *map(raw_index, spec.layout.encoded_box)],
         named_type(descriptor_type(spec.layout)),
         **{"nvdsl.data_type": integer_attribute(spec.layout.data_type, 32)},
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +42,10 @@ class BoxLayout(NamedTuple):
     dtype: np.dtype[Any]
     box: tuple[int, ...]
     swizzle: int | None
+    #: An axis along which each copy names its own end. It is encoded as two of one stride. The
+    #: inner is as long as the box, so a copy that starts n into it has its last n rows outside. The
+    #: outer moves that window, and gives the row past its last.
+    ragged_axis: int | None = None
 
     @property
     def copy_box(self) -> tuple[int, ...]:
@@ -51,17 +55,45 @@ class BoxLayout(NamedTuple):
         return (*self.box[:-1], self.swizzle // self.dtype.itemsize)
 
     @property
+    def encoded_box(self) -> tuple[int, ...]:
+        return self.copy_box if self.ragged_axis is None else (1, *self.copy_box)
+
+    def encoded_axes(self, sizes: Sequence[Any], strides: Sequence[Any]) -> tuple[Any, Any, Any]:
+        """The descriptor's sizes and strides, and how many bytes before the array it starts."""
+        if (axis := self.ragged_axis) is None:
+            return sizes, strides, 0
+        window, stride = self.box[axis], strides[axis]
+        sizes = (sizes[axis] + 1, *sizes[:axis], window, *sizes[axis + 1 :])
+        return sizes, (stride, *strides), stride * (window * self.dtype.itemsize)
+
+    @property
     def data_type(self) -> int:
         return data_type_of(self.dtype)
 
 
-def box_layout(dtype: np.dtype[Any], rank: int, box: Any, swizzle: int | None) -> BoxLayout:
+def _ragged_axis(axis: Any, rank: int) -> int | None:
+    if axis is None:
+        return None
+    if type(axis) is not int or not -rank <= axis < rank or axis % rank == rank - 1:
+        raise ArgumentError(
+            f"ragged_axis is {axis!r}, and the array has {rank} axes", "Name any axis but the last."
+        )
+    if rank == MAX_RANK:
+        raise ArgumentError(
+            f"the array has {rank} axes, and a ragged map takes up to {rank - 1}", "Reshape it."
+        )
+    return axis % rank
+
+
+def box_layout(
+    dtype: np.dtype[Any], rank: int, box: Any, swizzle: int | None, ragged_axis: Any = None
+) -> BoxLayout:
     try:
         sides = tuple(map(operator.index, box if isinstance(box, tuple | list) else (box,)))
     except TypeError:
         raise ArgumentError(f"the box is {box!r}", "Give one integer for each axis.") from None
-    layout = BoxLayout(dtype, sides, swizzle or None)
-    _, box, swizzle = layout
+    layout = BoxLayout(dtype, sides, swizzle or None, _ragged_axis(ragged_axis, rank))
+    box, swizzle = layout.box, layout.swizzle
     if not 1 <= rank <= MAX_RANK:
         raise ArgumentError(
             f"the array has {rank} axes, and a tensor map takes 1 to {MAX_RANK}", "Reshape it."
@@ -96,10 +128,10 @@ def box_layout(dtype: np.dtype[Any], rank: int, box: Any, swizzle: int | None) -
 
 
 def _mapping(
-    dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...], box: Any, swizzle: Any
+    dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...], *options: Any
 ) -> BoxLayout:
     """Refuses an array whose layout TMA cannot describe."""
-    layout, size = box_layout(dtype, len(shape), box, swizzle), dtype.itemsize
+    layout, size = box_layout(dtype, len(shape), *options), dtype.itemsize
     if max(shape) > MAX_SIDE:
         raise ArgumentError(
             f"the array's shape is {shape}, and TMA coordinates end at {MAX_SIDE}",
@@ -125,6 +157,7 @@ def _mapping(
 
 _known_mapping = functools.lru_cache(maxsize=MAX_CACHE_ENTRIES)(_mapping)
 _mapped_tensors: dict[Any, Any] = {}
+_PLAIN = int, type(None)
 
 
 def check_map_address(address: int) -> None:
@@ -146,8 +179,10 @@ def encoded_extents(view: ArrayView) -> tuple[tuple[int, ...], tuple[int, ...]]:
 class EncodedMaps:
     """One layout's tensor maps. It is encoded once, and then has only its address patched."""
 
-    def __init__(self, device: Device, fields: TensorMapFields) -> None:
+    def __init__(self, device: Device, fields: TensorMapFields, shift: int) -> None:
         self._device, self._first = device, device.encode_tensor_map(fields)
+        #: From the address that is encoded to the array's.
+        self._shift = shift
         self.by_address: dict[int, bytes] = {}
 
     def at(self, address: int) -> bytes:
@@ -158,7 +193,8 @@ class EncodedMaps:
                 maps.by_address.clear()
             _filled.clear()
         _filled.append(self)
-        self.by_address[address] = encoded = self._device.replace_map_address(self._first, address)
+        encoded = self._device.replace_map_address(self._first, address - self._shift)
+        self.by_address[address] = encoded
         return encoded
 
 
@@ -167,21 +203,23 @@ _by_layout: dict[Hashable, EncodedMaps] = {}
 _filled: list[EncodedMaps] = []
 
 
-def encoded_maps(device: Device, fields: TensorMapFields) -> EncodedMaps:
-    key = device, fields._replace(address=0)
-    return _by_layout.get(key) or cache_put(_by_layout, key, EncodedMaps(device, fields))
+def encoded_maps(device: Device, fields: TensorMapFields, shift: int = 0) -> EncodedMaps:
+    key = device, fields._replace(address=0), shift
+    return _by_layout.get(key) or cache_put(_by_layout, key, EncodedMaps(device, fields, shift))
 
 
 def encoded_maps_of(
     device: Device, layout: BoxLayout, view: ArrayView, address: int
 ) -> EncodedMaps:
     """For arrays that are laid out as `view`, of which one is at `address` on the device."""
-    return encoded_maps(device, _fields_at(layout, view, address))
+    fields = _fields_at(layout, view, address)
+    return encoded_maps(device, fields, address - fields.address)
 
 
 def _fields_at(layout: BoxLayout, view: ArrayView, address: int) -> TensorMapFields:
     check_map_address(address)
-    return _fields(layout, *encoded_extents(view))._replace(address=address)
+    sizes, strides, shift = layout.encoded_axes(*encoded_extents(view))
+    return _fields(layout, sizes, strides)._replace(address=address - shift)
 
 
 @functools.lru_cache(maxsize=MAX_CACHE_ENTRIES)
@@ -191,7 +229,7 @@ def _fields(layout: BoxLayout, sizes: tuple[int, ...], strides: tuple[int, ...])
         0,
         sizes[::-1],
         tuple(stride * layout.dtype.itemsize for stride in reversed(strides[:-1])),
-        layout.copy_box[::-1],
+        layout.encoded_box[::-1],
         element_strides=(1,) * len(sizes),
         swizzle=SWIZZLE_MODES[layout.swizzle],
         l2_promotion=_L2_PROMOTION_128B,
@@ -212,40 +250,41 @@ def encode_fields(device: Device, fields: TensorMapFields) -> bytes:
 class MappedArray:
     """The host's half of `nv.TensorMap`: an array, and the box that TMA moves."""
 
-    def __init__(self, array: Any, box: int | tuple[int, ...], swizzle: int | None = 128) -> None:
-        is_plain = are_ints(box) and (type(swizzle) is int or swizzle is None)
+    def __init__(self, array: Any, box: Any, swizzle: int | None, ragged_axis: int | None) -> None:
+        options = box, swizzle, ragged_axis
+        is_plain = are_ints(box) and type(swizzle) in _PLAIN and type(ragged_axis) in _PLAIN
         if is_plain and is_plain_tensor(array):
-            self._map_tensor(array, box, swizzle)
+            self._map_tensor(array, options)
         else:
-            self._map(array, box, swizzle, _known_mapping if is_plain else _mapping)
+            self._map(array, options, _known_mapping if is_plain else _mapping)
 
-    def _map(self, array: Any, box: Any, swizzle: Any, check: Callable[..., BoxLayout]) -> None:
+    def _map(self, array: Any, options: tuple[Any, ...], check: Callable[..., BoxLayout]) -> None:
         view = require_view(array, "the tensor map's array")
         self.shape: tuple[Any, ...] = view.shape
         if not view.byte_bounds[1]:
-            self._layout = box_layout(view.dtype, len(view.shape), box, swizzle)
+            self._layout = box_layout(view.dtype, len(view.shape), *options)
             # The driver refuses an empty array, whose every load gives zeros.
             zeros = np.zeros(TMA_ALIGNMENT // view.dtype.itemsize, view.dtype)
             view = require_view(zeros.reshape(*[1] * (len(view.shape) - 1), -1), "zeros")
         else:
-            self._layout = check(view.dtype, view.shape, view.strides, box, swizzle)
+            self._layout = check(view.dtype, view.shape, view.strides, *options)
             if view.device is not None:
                 check_map_address(view.address)
         self._source: Any = view
 
-    def _map_tensor(self, x: Any, box: Any, swizzle: Any) -> None:
+    def _map_tensor(self, x: Any, options: tuple[Any, ...]) -> None:
         """PyTorch's tensors of one layout on a GPU are checked once, as that takes long."""
         try:
             address, storage = x.data_ptr(), x.untyped_storage()
             setting = config.raw(b"NVDSL_DEVICE")
-            key = x.dtype, x.shape, x.stride(), x.get_device(), x.is_neg(), box, swizzle, setting
+            key = x.dtype, x.shape, x.stride(), x.get_device(), x.is_neg(), options, setting
         except RuntimeError:
-            return self._map(x, box, swizzle, _known_mapping)
+            return self._map(x, options, _known_mapping)
         if address and not address % TMA_ALIGNMENT and (known := _mapped_tensors.get(key)):
             self.shape, self._layout, view = known
             self._source = view.moved_to(x, storage, address - storage.data_ptr())
             return
-        self._map(x, box, swizzle, _known_mapping)
+        self._map(x, options, _known_mapping)
         if self._source.device is not None:
             # The table must not keep the tensor's memory.
             layout_alone = self._source.moved_to(None, None, 0)
@@ -258,3 +297,7 @@ class MappedArray:
     @property
     def swizzle(self) -> int | None:
         return self._layout.swizzle
+
+    @property
+    def ragged_axis(self) -> int | None:
+        return self._layout.ragged_axis

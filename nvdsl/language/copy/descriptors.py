@@ -41,7 +41,8 @@ _ELEMTYPES = {"float64": 9, "bfloat16": 10}
 
 def descriptor_type(layout: BoxLayout) -> str:
     element = types.register_type(types.storage_dtype(types.as_dtype(layout.dtype)))
-    tile = f"memref<{'x'.join(map(str, layout.copy_box))}x{element}, #gpu.address_space<workgroup>>"
+    sides = "x".join(map(str, layout.encoded_box))
+    tile = f"memref<{sides}x{element}, #gpu.address_space<workgroup>>"
     swizzle = f"swizzle_{layout.swizzle}b" if (layout.swizzle or 0) > 16 else "none"
     options = f"swizzle = {swizzle}, l2promo = l2promo_128b, oob = zero, interleave = none"
     return f"!nvgpu.tensormap.descriptor<tensor = {tile}, {options}>"

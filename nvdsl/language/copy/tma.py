@@ -12,7 +12,7 @@ from nvdsl.ir.builder import assembly, emit, named_type, nvgpu, nvvm, pointer_ty
 from nvdsl.ir.memrefs import SHARED, SHARED_CLUSTER
 from nvdsl.ir.trace import tracing
 from nvdsl.language.copy.descriptors import Descriptor, write_descriptor
-from nvdsl.language.copy.tma_rows import ROWS, Rows, four_rows_at_a_time
+from nvdsl.language.copy.tma_rows import ROWS, Rows, four_rows_at_a_time, ragged_window
 from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import where
 from nvdsl.language.core.bounds import at_least, within
@@ -52,6 +52,7 @@ _REDUCTIONS: dict[str, tuple[DType, ...]] = {
 Eviction = Literal["evict_first", "evict_normal", "evict_last", "evict_unchanged"]
 Reduction = Literal["add", "min", "max", "and", "or", "xor"]
 Coordinates = int | Scalar | Sequence[int | Scalar]
+End = int | Scalar | None
 
 
 class TensorMap(MappedArray, PytreeNode):
@@ -59,7 +60,8 @@ class TensorMap(MappedArray, PytreeNode):
 
     Make it on the host, and pass it. In a kernel, a whole warp may make one in a `workspace` of 128
     bytes of global memory. Boxes and coordinates are in NumPy's axis order. Loads fill with zeros
-    what lies outside the array, and stores leave it out.
+    what lies outside the array, and stores leave it out. Along a `ragged_axis`, each copy may name
+    an earlier `end`, as that of one sequence among many.
     """
 
     #: None outside a kernel.
@@ -73,19 +75,22 @@ class TensorMap(MappedArray, PytreeNode):
         box: int | tuple[int, ...],
         swizzle: int | None = 128,
         *,
+        ragged_axis: int | None = None,
         workspace: Tensor | None = None,
     ) -> None:
         trace = tracing()
         if workspace is not None and not (trace and trace.target):
             raise ArgumentError("only a kernel makes a map in a workspace", "Leave it out.")
         if trace is None:
-            super().__init__(array, box, swizzle)
+            super().__init__(array, box, swizzle, ragged_axis)
             return
         self.shape = require_tensor(array, "a tensor map's array").shape
-        self._layout = box_layout(array.dtype._numpy, array.ndim, box, swizzle)
+        self._layout = box_layout(array.dtype._numpy, array.ndim, box, swizzle, ragged_axis)
         if trace.target is None:
             self._source = array
             return
+        if ragged_axis is not None:
+            raise CompileError("a kernel cannot make a ragged map", "Map a slice that ends there.")
         is_empty = functools.reduce(operator.or_, (size == 0 for size in self.shape))
         self._is_empty = convert(is_empty, types.bool_)
         self._descriptor = write_descriptor(array, self._layout, workspace, self._is_empty)
@@ -117,7 +122,7 @@ class TensorMap(MappedArray, PytreeNode):
     @classmethod
     def _tree_unflatten(cls, static: Any, children: Sequence[Any]) -> Self:
         if isinstance(children[0], Tensor):
-            self = cls(children[0], static.box, static.swizzle)
+            self = cls(children[0], static.box, static.swizzle, ragged_axis=static.ragged_axis)
             self.shape = children[1]
             return self
         descriptor, shape, is_empty = children
@@ -141,7 +146,9 @@ class TensorMap(MappedArray, PytreeNode):
             )
         return self._descriptor
 
-    def _boxes(self, coordinates: Coordinates) -> Iterator[tuple[int, list[int | Scalar]]]:
+    def _boxes(
+        self, coordinates: Coordinates, end: End
+    ) -> Iterator[tuple[int, list[int | Scalar]]]:
         """For each instruction, its first column in the box, and its coordinates."""
         given = coordinates if isinstance(coordinates, tuple | list) else (coordinates,)
         if len(given) != len(self.box):
@@ -159,15 +166,22 @@ class TensorMap(MappedArray, PytreeNode):
         if self._is_empty is not None:
             # An empty array's descriptor claims one element, which this passes by.
             inner = where(self._is_empty, unit, inner)
+        if (axis := self.ragged_axis) is not None:
+            outer[axis], past = ragged_window(outer[axis], end, self.shape[axis], self.box[axis])
+            outer.insert(0, past)
+        elif end is not None:
+            raise CompileError("end needs a ragged map", "Make it with ragged_axis=.")
         for column in range(0, self.box[-1], self._layout.copy_box[-1]):
             # The hardware takes the innermost coordinate first.
             yield column, [inner + column, *outer[::-1]]
 
-    def _copies(self, tile: Tensor, coordinates: Coordinates) -> Iterator[tuple[Any, list[Any]]]:
+    def _copies(
+        self, tile: Tensor, coordinates: Coordinates, end: End
+    ) -> Iterator[tuple[Any, list[Any]]]:
         """For each instruction, its first element in the tile, and the coordinates."""
         tile = require_tensor(tile, "the tile")._tile()
         self._check_tile(tile)
-        for column, at in self._boxes(coordinates):
+        for column, at in self._boxes(coordinates, end):
             start = tile._unswizzled_start([0] * (tile.ndim - 1) + [column])
             yield Position(types.storage_dtype(self.dtype), start), at
 
@@ -213,6 +227,7 @@ class TensorMap(MappedArray, PytreeNode):
         coordinates: Coordinates,
         barrier: MBarrier,
         *,
+        end: End = None,
         multicast: int | Scalar | None = None,
         cache: Eviction | None = None,
     ) -> None:
@@ -232,7 +247,7 @@ class TensorMap(MappedArray, PytreeNode):
         # sm_120 runs the form for a cluster as a call into the driver, which also undoes
         # setmaxnreg. The form for a block came with PTX 8.6.
         is_local = mask is None and not barrier._is_leaders and target().ptx_version >= (8, 6)
-        for first, at in self._copies(tile, coordinates):
+        for first, at in self._copies(tile, coordinates, end):
             if is_local:
                 nvvm.cp_async_bulk_tensor_shared_cluster_global(
                     *(tile._memory.pointer(first.offset), descriptor.pointer(), _words(at)),
@@ -243,7 +258,7 @@ class TensorMap(MappedArray, PytreeNode):
             elif policy is None and not barrier._is_leaders:
                 group, index = barrier._group_and_index()
                 operands = (
-                    tile._memory.window(first, self._layout.copy_box),
+                    tile._memory.window(first, self._layout.encoded_box),
                     group,
                     descriptor.mlir,
                     _indices(at),
@@ -267,6 +282,7 @@ class TensorMap(MappedArray, PytreeNode):
         tile: Tensor,
         coordinates: Coordinates,
         *,
+        end: End = None,
         reduce: Reduction | None = None,
         cache: Eviction | None = None,
     ) -> None:
@@ -283,10 +299,12 @@ class TensorMap(MappedArray, PytreeNode):
                 f"It can for {', '.join(map(str, allowed))}.",
             )
         self._note_store(descriptor)
-        for first, at in self._copies(tile, coordinates):
+        for first, at in self._copies(tile, coordinates, end):
             if reduce is None and policy is None:
                 nvgpu.tma_async_store(
-                    tile._memory.window(first, self._layout.copy_box), descriptor.mlir, _indices(at)
+                    tile._memory.window(first, self._layout.encoded_box),
+                    descriptor.mlir,
+                    _indices(at),
                 )
                 continue
             ends = descriptor.pointer(), tile._memory.pointer(first.offset)
@@ -342,7 +360,7 @@ class TensorMap(MappedArray, PytreeNode):
         """Starts fetching the box at `coordinates` into L2, or with none, the descriptor itself."""
         descriptor, policy = self._on_device(), _cache_policy(cache)
         if coordinates is not None:
-            for _, at in self._boxes(coordinates):
+            for _, at in self._boxes(coordinates, None):
                 pointer = descriptor.pointer()
                 nvvm.cp_async_bulk_tensor_prefetch(pointer, _words(at), [], l2_cache_hint=policy)
         elif policy is None:
