@@ -40,6 +40,7 @@ from nvdsl.runtime.driver import (
     error_of,
     has_bit_85,
     library,
+    note_assert_messages,
     outside_any_capture,
     without_bit_85,
 )
@@ -245,6 +246,7 @@ class CudaDevice(Device):
         with self._loading:
             if image not in self._loaded:
                 self._loaded[image] = self._load_module(image, name), {}
+                note_assert_messages(image.ptx)
             module, functions = self._loaded[image]
             if name not in functions:
                 functions[name] = self._find_function(module, name, image)

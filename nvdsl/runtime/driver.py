@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,6 +41,23 @@ _REMEDIES = {
 }
 
 
+_ASSERT_MESSAGE = re.compile(r"\bassert_message_\d+\[\d+\] = \{([\d, ]*)\}")
+_MESSAGES_SHOWN = 8
+#: Those of the kernels that were loaded, the latest last. The driver's error does not carry one.
+_assert_messages: dict[str, None] = {}
+
+
+def note_assert_messages(ptx: str) -> None:
+    for codes in _ASSERT_MESSAGE.findall(ptx):
+        _assert_messages[bytes(map(int, codes.split(","))).decode(errors="replace")] = None
+
+
+def _which_assert() -> str:
+    latest = list(_assert_messages)[-_MESSAGES_SHOWN:]
+    lines = ["The driver has printed its message to stderr. The kernels loaded last can say:"]
+    return ". " + "\n    ".join(lines + latest) if latest else ""
+
+
 def code_of(status: Any) -> str:
     return str(status.name).removeprefix("CUDA_ERROR_")
 
@@ -51,7 +69,8 @@ def error_of(status: Any, failure: str) -> Error:
     if kind := _FAULTS.get(code_of(status)):
         return KernelError(
             kind,
-            f"a kernel launched earlier faulted on the GPU: {reason}",
+            f"a kernel launched earlier faulted on the GPU: {reason}"
+            + _which_assert() * (kind == "assert"),
             "The error is sticky: all further work on this GPU fails until the process "
             "restarts. Run with NVDSL_DEVICE=sim to find the line.",
         )

@@ -49,10 +49,11 @@ class Simulator(Device):
         *,
         on_fault: Callable[[KernelError], None] | None = None,
         on_print: Callable[[str], object] | None = None,
+        step_limit: int | None = None,
     ) -> None:
         self.gpu = gpu or GPUS[config.sim_gpu()]
         self.info = self.gpu.info
-        self._on_fault, self._on_print = on_fault, on_print
+        self._on_fault, self._on_print, self._step_limit = on_fault, on_print, step_limit
         self._reported: set[tuple[str, Place | None]] = set()
         self._lock = threading.RLock()
         self._heap = Heap(self.info.memory_bytes)
@@ -193,6 +194,7 @@ class Simulator(Device):
             if function.attributes.cooperative:
                 self.require_resident(function, shape)
             launch.print = self._on_print or launch.print
+            launch.step_limit = self._step_limit or launch.step_limit
             launch.before_start = self._before_start
             if self._profiles is not None:
                 self._profiles.append(

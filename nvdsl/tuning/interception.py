@@ -27,6 +27,7 @@ from nvdsl.runtime.ptx_entries import Entry, entries_of
 from nvdsl.runtime.views import ArrayView
 from nvdsl.sim.memory.heap import host_bytes
 from nvdsl.tuning.overlay import Array, Overlay, Patch, Unknown
+from nvdsl.tuning.small_launches import SmallLaunch
 
 #: The host may reuse what it uploads, so up to this much is saved. More is read where it lies.
 _SAVED_BYTES = 16 << 20
@@ -162,7 +163,7 @@ class Interception(Observer):
                 lost = each.cut(low + each.origin, high + each.origin)
                 self.write(lost._replace(content=Unknown()))
 
-    def launch(self, function: Any, shape: LaunchShape, pointers: int) -> None:
+    def launch(self, function: Any, shape: LaunchShape, pointers: int, gpu: Device) -> None:
         image, name = function.image, function.name
         if image not in _entries:
             _entries[image] = entries_of(image.ptx)
@@ -172,16 +173,19 @@ class Interception(Observer):
         if entry.cluster:
             x, y, z, *_ = *entry.cluster, 1, 1
             shape = shape._replace(cluster=(x, y, z))
+        launch = KernelLaunch(name, image, shape, parameters, self.memory)
         try:
             with observed_by(None):
-                self._on_launch(KernelLaunch(name, image, shape, parameters, self.memory))
+                self._on_launch(launch)
         except Error as error:
             self._failure = error
             raise
+        small = SmallLaunch.of(launch, self.memory, gpu.info)
+        results = Unknown(name, small.read if small else None)
         for parameter, value in zip(entry.parameters, parameters, strict=True):
             for address in self._addresses_in(value) if parameter.name in entry.written else ():
                 if array := self._array_from(address):
-                    self.write(Patch(array.low, array.high, Unknown(name)))
+                    self.write(Patch(array.low, array.high, results))
 
     def _array_from(self, address: int) -> Patch | None:
         given = (view for view in self._views if view.device and view.address == address)
@@ -260,7 +264,7 @@ class _Worker:
         if function.attributes.cooperative:
             gpu.require_resident(function, shape)
         self._owner.streams.add((self._device, stream))
-        self._owner.launch(function, shape, parameters)
+        self._owner.launch(function, shape, parameters, gpu)
 
 
 def _real(view: ArrayView) -> Patch:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ Array = NDArray[Any]
 class Unknown(NamedTuple):
     #: The kernel that did not run, or "" if nothing has written the bytes.
     kernel: str = ""
+    #: Works out what a small launch would have written, as `Patch.read` gives it.
+    simulate: Callable[[Array, int], Array | None] | None = None
 
 
 class Patch(NamedTuple):
@@ -38,7 +40,8 @@ class Patch(NamedTuple):
 
     def read(self, addresses: Array, nbytes: int) -> Array | None:
         if isinstance(self.content, Unknown):
-            return None
+            simulate = self.content.simulate
+            return simulate(addresses - self.origin, nbytes) if simulate else None
         if isinstance(self.content, Device):
             return self.content.peek(addresses - self.origin, nbytes)
         offsets = (addresses - self.origin)[:, None] + np.arange(nbytes)

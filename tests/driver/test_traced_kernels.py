@@ -99,6 +99,18 @@ def test_a_kernel_that_faults_leaves_host_arrays_as_they_were(driver):
     assert_array_equal(y, 1)
 
 
+@nv.kernel
+def demand_zeros(x):
+    assert x[0] == 0, "x is not zéro"
+
+
+@on_stand_in()
+def test_a_failed_assert_shows_its_message(driver):
+    with pytest.raises(nv.KernelError, match="x is not zéro") as fault:
+        demand_zeros[1, 1](ONES)
+    assert fault.value.kind == "assert"
+
+
 @pytest.mark.parametrize("name", CALLS)
 @on_stand_in(gpus=(90, 90))
 def test_arrays_on_the_second_gpu_run_there(driver, name):

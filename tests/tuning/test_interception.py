@@ -48,10 +48,11 @@ def check_each_path(home):
         return [seen(each) for each in launches_of(lambda: (launch(x, y), launch(y, x)))]
 
     known, tripled = VALUES.tolist(), (3 * VALUES).tolist()
-    assert twice(add[1, 8]) == twice(foreign[1, 8]) == [[known, tripled], [None, known]]
+    assert twice(add[1, 8]) == [[known, tripled], [(4 * VALUES).tolist(), known]]
+    assert twice(add[2**13, 8]) == twice(foreign[2**13, 8]) == [[known, tripled], [None, known]]
     assert twice(add_by_way_of_zeros)[:3] == [
         [known, [0, 0, 0, 7, 0, 0, 0, 0]],
-        [None, tripled],
+        [[0, 1, 2, 10, 4, 5, 6, 7], tripled],
         [None, [0, 0, 0, 7, 0, 0, 0, 0]],
     ]
     assert_array_equal(x, VALUES)
@@ -248,3 +249,26 @@ def test_a_simulated_launch_is_seen_with_its_real_data():
             add[1, 8](VALUES, y)
     assert found == [[0] * 8, VALUES.tolist()]
     assert_array_equal(y, 2 * VALUES)
+
+
+@nv.kernel
+def count_up(trips, out):
+    for i in range(trips[0]):
+        out[0] = out[0] * 3 + i
+
+
+@pytest.mark.parametrize("home", [np.asarray, nv.to_device])
+def test_a_loop_may_run_as_long_as_a_small_launch_says(home):
+    def cycles(*steps):
+        trips, out = home(np.zeros(8, np.int32)), home(np.zeros(8, np.int32))
+
+        def work():
+            for step in steps:
+                add[1, 8](home(np.full(8, step, np.int32)), trips)
+            count_up[1, 1](trips, out)
+
+        return nv.estimate(work).launches[-1].cycles
+
+    assert cycles(4000) > cycles(40) + 4000
+    with pytest.raises(nv.EstimateError):
+        cycles(40, 40)
