@@ -10,9 +10,13 @@ WARPGROUP = 128
 WARPGROUP_M, WARP_M = 64, 16
 
 
-def output_map(out: nv.ArrayView, columns: int, rows: int = WARPGROUP_M) -> nv.TensorMap:
+def output_map(
+    out: nv.ArrayView, columns: int, rows: int = WARPGROUP_M, ragged: bool = False
+) -> nv.TensorMap:
     """The map for a `TileWriter` of such fragments. Each warp holds a quarter of the rows."""
-    return nv.TensorMap(out, (*[1] * (len(out.shape) - 2), rows // 4, columns))
+    outer = len(out.shape) - 2
+    box = *[1] * outer, rows // 4, columns
+    return nv.TensorMap(out, box, ragged_axis=outer if ragged else None)
 
 
 @nv.func
@@ -23,6 +27,7 @@ def write_by_tma(
     row: Index,
     warp_row: Index,
     offset: tuple[Index, ...],
+    end: Index | None = None,
 ) -> None:
     """Stages a fragment from `row`, and starts storing this warp's rows, from `warp_row`."""
     nv.wait_stores(reads_only=True)
@@ -31,7 +36,7 @@ def write_by_tma(
     nv.fence_async_proxy()
     nv.sync_warp()
     if nv.elect_one():
-        out.store(staging[warp_row : warp_row + out.box[-2]], offset)
+        out.store(staging[warp_row : warp_row + out.box[-2]], offset, end=end)
 
 
 class TileWriter:
@@ -45,13 +50,16 @@ class TileWriter:
         self._out, self._rows = out, 4 * out.box[-2]
         self._staging = nv.shared((consumers * self._rows, self.columns), out.dtype, swizzle=128)
 
-    def write(self, fragment: nv.Fragment, offset: tuple[Index, ...]) -> None:
-        """Starts storing a warpgroup's fragment. TMA clips it at the array's edges."""
+    def write(
+        self, fragment: nv.Fragment, offset: tuple[Index, ...], end: Index | None = None
+    ) -> None:
+        """Starts storing a warpgroup's fragment. TMA clips it at the edges, and at `end`."""
         *outer, row, column = offset
         group_row = (nv.warpgroup_idx - 1) * self._rows
         warp_row = nv.warp_idx % 4 * (self._rows // 4)
         place = *outer, row + warp_row, column
-        write_by_tma(self._out, fragment, self._staging, group_row, group_row + warp_row, place)
+        rows = group_row, group_row + warp_row
+        write_by_tma(self._out, fragment, self._staging, *rows, place, end)
 
     def finish(self) -> None:
         """Shared memory has to outlive the stores that read it."""
