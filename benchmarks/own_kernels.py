@@ -47,7 +47,8 @@ def matmul() -> nv.CompiledKernel:
 def attention(causal: bool = True) -> nv.CompiledKernel:
     """The causal one has a tile of 128 by 128, which Triton can have too."""
     arrays, arch = _arrays(4, (1, 1, 256, 128), nv.bf16), nv.Architecture.of("sm_90a")
-    call = fmha.interface.kernel_call(*arrays, causal, 0.1, 132, arch)
+    arguments = fmha.arguments.Arguments.checked(*arrays[:3], causal)
+    *_, call = fmha.interface.kernel_call(arrays[0], arguments, arrays[3], None, 132, arch)
     return fmha.sm90.flash_attention.compile(*call, block=call[-1].threads, arch=arch.name)
 
 
@@ -57,7 +58,7 @@ def full_attention() -> nv.CompiledKernel:
 
 def attention_tile(arch: nv.Architecture) -> tuple[tuple[int, int], int, int]:
     """For Triton's kernel at head dim 128: the queries and keys of a step, warps and stages."""
-    config = fmha.interface.main_loop_for(arch).config_for(arch, 128)
+    _, config = fmha.interface.main_loop_for(arch, fmha.config.Problem(128, 128, causal=True))
     warps = (config.threads - 128 * arch.has("tma")) // 32
     # Triton finds no room in tensor memory for both halves of our tile.
     halves = 2 if arch.has("tcgen05") else 1

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from nvdsl.ops.fmha import interface as attention
 from nvdsl.ops.gemm import dispatch
 from nvdsl.ops.gemm.problem import Problem
 from nvdsl.specialisation.builds import Build
@@ -27,6 +28,15 @@ def launched(monkeypatch):
         assert not waits or not re.search(r"^\s*(?!cvta)\S.*\.global\b", early, re.M)
         assert not waits or ".nc" not in binary.ptx
         assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in binary.log
+
+
+@pytest.fixture
+def use_sms(monkeypatch):
+    """Gives attention's forward pass so few SMs that each block takes several tiles."""
+    launch = attention._launch
+    return lambda sms: monkeypatch.setattr(
+        attention, "_launch", lambda *args: launch(*args[:-1], sms)
+    )
 
 
 _SIZES = {"large": (8192, 8192, 16384), "skinny": (16, 1024, 32768)}

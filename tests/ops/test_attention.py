@@ -8,37 +8,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 import nvdsl as nv
 from nvdsl import ops
 from nvdsl.ops.fmha import interface
-from nvdsl.ops.fmha.tile_scheduler import TileScheduler
-from tests.ops.support import opcodes, poisoned, wide
+from nvdsl.ops.fmha.arguments import Arguments
+from nvdsl.ops.fmha.config import Problem
+from nvdsl.ops.fmha.tile_scheduler import DenseScheduler
+from tests.ops.attention_support import check, normal, reference
+from tests.ops.support import opcodes, wide
 from tests.sweeps import sweep
-
-
-def reference(q, k, v, causal=False, scale=None):
-    k, v = (wide(x).repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
-    scores = wide(q) @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
-    if causal:
-        scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return weights @ v / weights.sum(-1, keepdims=True)
-
-
-def check(q, k, v, **options):
-    out = poisoned((*q.shape[:3], v.shape[3]), q.dtype)
-    ops.attention(q, k, v, out=out, **options)
-    tolerance = 2e-3 if q.dtype == np.float16 else 1.6e-2
-    assert_allclose(wide(out), reference(q, k, v, **options), rtol=tolerance, atol=tolerance)
-
-
-@pytest.fixture
-def use_sms(monkeypatch):
-    launch = interface._launch
-    return lambda sms: monkeypatch.setattr(
-        interface, "_launch", lambda *args: launch(*args[:-1], sms)
-    )
-
-
-def normal(rng, *shape, dtype=nv.f16):
-    return rng.standard_normal(shape, np.float32).astype(dtype)
 
 
 def cases(usual, *axes):
@@ -57,7 +32,7 @@ def test_each_gpu_with_several_tiles_a_block(rng, use_sms, width, length):
 @pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [nv.f16, nv.bf16], ids=str)
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("width", interface.HEAD_DIMS)
+@pytest.mark.parametrize("width", [64, 128])
 def test_every_configuration_with_several_tiles_a_block(rng, use_sms, width, causal, dtype):
     use_sms(2)
     q = normal(rng, 1, 3, 403, width, dtype=dtype)
@@ -82,7 +57,7 @@ def test_every_column_passes_on_a_nan_and_hides_what_is_masked(rng):
     q, k, v = normal(rng, 3, 1, 2, 16, 64, dtype=nv.bf16)
     v[0, 0, 15], k[0, 1, 15] = 2.0**126, np.nan
     got = ops.attention(q, k, v, causal=True)
-    want = reference(*(x[:, :, :15] for x in (q, k, v)), causal=True)
+    want, _ = reference(*(x[:, :, :15] for x in (q, k, v)), causal=True)
     assert_allclose(wide(got[:, :, :15]), want, rtol=1.6e-2, atol=1.6e-2)
     assert np.isnan(wide(got[0, 1, 15])).all()
 
@@ -93,22 +68,22 @@ def test_a_tile_of_nan_does_not_reach_the_next(rng, use_sms):
     k[:, 0], v[:, 1] = np.nan, np.inf
     got = ops.attention(q, k, v)
     assert not np.isfinite(got[:, :2]).any()
-    assert_allclose(got[:, 2:], reference(q[:, 2:], k[:, 2:], v[:, 2:]), atol=2e-3)
+    assert_allclose(got[:, 2:], reference(q[:, 2:], k[:, 2:], v[:, 2:])[0], atol=2e-3)
 
 
 @nv.kernel
 def record_tiles(tiles, takers, counts):
-    def take(*at):
-        takers[at] = nv.i32(nv.block_idx.x)
-        nv.atomic_add(counts, at, 1)
+    def take(*work):
+        takers[work[:3]] = nv.i32(nv.block_idx.x)
+        nv.atomic_add(counts, work[:3], 1)
 
-    tiles.for_each_tile(True, take)
+    tiles.for_each_tile(take)
 
 
 @pytest.mark.parametrize("shape", [(4, 16, 64), (64, 32, 3), (3, 7, 40), (1, 5, 209), (7, 131, 1)])
 def test_the_causal_schedule_deals_each_tile_once_and_evenly(shape):
     takers, counts = (np.zeros(shape, np.int32) for _ in range(2))
-    record_tiles[132, 1](TileScheduler.of(*shape, 132), takers, counts)
+    record_tiles[132, 1](DenseScheduler.of(shape, 0, 1, 132, True), takers, counts)
     assert_array_equal(counts, 1)
     work = np.bincount(takers.ravel(), np.resize(np.arange(shape[2]) + 1, takers.size))
     # No block is late by more than a quarter of the longest tile.
@@ -116,14 +91,17 @@ def test_the_causal_schedule_deals_each_tile_once_and_evenly(shape):
 
 
 @nv.kernel
-def record_blocks(tiles, causal: nv.Const[bool], takers):
-    takers[tiles.tile_of_block(causal)] = nv.i32(nv.block_idx.x)
+def record_blocks(tiles, takers):
+    def take(*work):
+        takers[work[:3]] = nv.i32(nv.block_idx.x)
+
+    tiles.for_tile_of_block(take)
 
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_block_for_each_tile_takes_each_once_and_ends_on_the_shortest(causal):
     takers = np.full((3, 7, 10), -1, np.int32)
-    record_blocks[takers.size, 1](TileScheduler.of(*takers.shape, 8), causal, takers)
+    record_blocks[takers.size, 1](DenseScheduler.of(takers.shape, 0, 1, 8, causal), takers)
     assert_array_equal(np.sort(takers, axis=None), np.arange(takers.size))
     assert (np.diff(takers) < 0).all()
     assert not causal or takers[-1, -2:, 0].tolist() == [takers.size - 2, takers.size - 1]
@@ -230,9 +208,10 @@ def test_the_exponentials_overlap_a_product(rng, launched):
 def test_every_chips_products_are_native_with_no_spill(name, native, width, scale, causal):
     arch, x = nv.Architecture.of(name), nv.view(np.zeros((1, 1, 8, 128), nv.f16)[..., :width])
     out = nv.view(np.zeros((1, 1, 8, -(-width // 8) * 8), nv.f16))
-    *_, config = call = interface.kernel_call(x, x, x, out, causal, scale, 2, arch)
-    entry = interface.main_loop_for(arch).flash_attention
-    kernel = entry.compile(*call, block=config.threads, arch=name)
+    arguments = Arguments.checked(x, x, x, causal, scale)
+    main_loop, _, call = interface.kernel_call(x, arguments, out, None, 2, arch)
+    config = call[-1]
+    kernel = main_loop.flash_attention.compile(*call, block=config.threads, arch=name)
     assert {op.partition(".")[0] for op in opcodes(kernel) if "MMA" in op} == {native}
     assert kernel.resources.stack_bytes == 0 and "Performance Loss" not in kernel.log
     shared_bytes = kernel.resources.shared_bytes + arch.reserved_shared_bytes
@@ -241,7 +220,7 @@ def test_every_chips_products_are_native_with_no_spill(name, native, width, scal
 
 def test_a_gpu_without_such_tensor_cores_is_named():
     with pytest.raises(nv.CompileError, match=r"mma\.sync, which sm_75 lacks"):
-        interface.main_loop_for(nv.Architecture.of("sm_75"))
+        interface.main_loop_for(nv.Architecture.of("sm_75"), Problem(64, 64))
 
 
 @pytest.mark.parametrize(
@@ -249,7 +228,7 @@ def test_a_gpu_without_such_tensor_cores_is_named():
     [
         ([(4, 64)] * 3, "batch, heads, length, head dim"),
         ([(1, 3, 4, 64), *[(1, 2, 4, 64)] * 2], "multiple"),
-        ([(1, 1, 4, 256)] * 3, "head dim from 1 to 128"),
+        ([(1, 1, 4, 257)] * 3, "head dim from 1 to 256"),
         ([(1, 1, 4, 64), (1, 1, 4, 64), (1, 1, 5, 64)], "length of v"),
     ],
 )

@@ -105,19 +105,29 @@ class Fragment(Value):
         found._remake = remake if self.shape[axis] > 1 else None
         return found
 
-    def mask_columns(self, end: Any, fill: Any) -> Fragment:
-        """Puts `fill` in the columns from `end` on. `end` is a number, or one for each row."""
+    def mask_columns(self, end: Any, fill: Any, *, start: Any = None) -> Fragment:
+        """Puts `fill` in the columns from `end` on, and in those before `start`.
+
+        Each is a number, one for each row, or None.
+        """
+        masked: Fragment = self.copy()
+        if end is not None:
+            masked = where(self._columns_before(end, "the end"), masked, fill)
+        if start is not None:
+            masked = where(self._columns_before(start, "the start"), fill, masked)
+        return masked
+
+    def _columns_before(self, bound: Any, name: str) -> Any:
         columns = self.shape[-1]
-        if not isinstance(end, Value):
-            end = max(0, min(integer(end, "the end"), columns))
-        elif end.dtype is not types.i32:
-            integer(values.elements(end)[0], "the end")
-            end = minimum(maximum(end, 0), min(columns, types.limits(end.dtype).max))
-        room = convert(end, types.i32) - convert(self._layout.origin()[-1], types.i32)
+        if not isinstance(bound, Value):
+            bound = max(0, min(integer(bound, name), columns))
+        elif bound.dtype is not types.i32:
+            integer(values.elements(bound)[0], name)
+            bound = minimum(maximum(bound, 0), min(columns, types.limits(bound.dtype).max))
+        room = convert(bound, types.i32) - convert(self._layout.origin()[-1], types.i32)
         # Out of a loop, LLVM would hoist every comparison, and each would hold a register.
         room = values.map_elements(unhoisted, typed(room))
-        masked: Fragment = where(slicing.indices(self._layout, self.ndim - 1, 0) < room, self, fill)
-        return masked
+        return slicing.indices(self._layout, self.ndim - 1, 0) < room
 
     # Views and copies
 

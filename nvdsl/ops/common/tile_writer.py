@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import nvdsl as nv
 from nvdsl.ops.common.types import Index
 
@@ -16,7 +18,8 @@ def output_map(
     """The map for a `TileWriter` of such fragments. Each warp holds a quarter of the rows."""
     outer = len(out.shape) - 2
     box = *[1] * outer, rows // 4, columns
-    return nv.TensorMap(out, box, ragged_axis=outer if ragged else None)
+    swizzle = math.gcd(128, columns * out.dtype.itemsize)
+    return nv.TensorMap(out, box, swizzle, ragged_axis=outer if ragged else None)
 
 
 @nv.func
@@ -48,7 +51,9 @@ class TileWriter:
     def __init__(self, out: nv.TensorMap, consumers: int) -> None:
         self.columns, self.dtype = out.box[-1], out.dtype
         self._out, self._rows = out, 4 * out.box[-2]
-        self._staging = nv.shared((consumers * self._rows, self.columns), out.dtype, swizzle=128)
+        self._staging = nv.shared(
+            (consumers * self._rows, self.columns), out.dtype, swizzle=out.swizzle
+        )
 
     def write(
         self, fragment: nv.Fragment, offset: tuple[Index, ...], end: Index | None = None

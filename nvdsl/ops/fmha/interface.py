@@ -1,136 +1,175 @@
-"""`attention` on the host: checks, layouts and the choice of tiles."""
+"""`attention` on the host: layouts, and the choice of a main loop and its tiles."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
-from typing import Any
-
-import numpy as np
+from typing import Any, Literal, overload
 
 import nvdsl as nv
 from nvdsl.ops.common import arrays
-from nvdsl.ops.common.arrays import FLOAT16S
-from nvdsl.ops.common.types import Array, ArrayT, Shape
+from nvdsl.ops.common.ends import TileTable
+from nvdsl.ops.common.types import Array, ArrayT
 from nvdsl.ops.fmha import sm80, sm90, sm100, sm120
-from nvdsl.ops.fmha.config import Config, MainLoop
-from nvdsl.ops.fmha.tile_scheduler import TileScheduler
+from nvdsl.ops.fmha.arguments import Arguments, flag
+from nvdsl.ops.fmha.config import HEAD_DIMS, Config, MainLoop, Problem
+from nvdsl.ops.fmha.mask import Causal
+from nvdsl.ops.fmha.statistics import Statistics
+from nvdsl.ops.fmha.tile_scheduler import DenseScheduler, PackedScheduler, TileScheduler
 
-#: A GPU takes the first whose feature it has.
+#: A GPU takes the first whose feature it has, and that has a configuration for the problem.
 MAIN_LOOPS: dict[Any, MainLoop] = {"tcgen05": sm100, "wgmma": sm90, "tma": sm120, "mma.sync": sm80}
-#: The copies pad any other with zeros, up to the next of these.
-HEAD_DIMS = 64, 128
-#: A scale of 0 would turn a masked score into NaN.
-#: With the least f32, every exponent still rounds to 0.
-_LEAST_SCALE, _MOST_SCALE = 2.0**-149, float(np.finfo(np.float32).max)
 
 
+@overload
 def attention(
     q: ArrayT,
     k: Array,
     v: Array,
-    causal: bool = False,
+    causal: Causal = False,
     scale: float | None = None,
     *,
+    window: int | None = None,
+    ends: Array | None = None,
+    kv_ends: Array | None = None,
+    deterministic: bool = False,
+    return_lse: Literal[False] = False,
     out: ArrayT | None = None,
-) -> ArrayT:
+) -> ArrayT: ...
+@overload
+def attention(
+    q: ArrayT,
+    k: Array,
+    v: Array,
+    causal: Causal = False,
+    scale: float | None = None,
+    *,
+    window: int | None = None,
+    ends: Array | None = None,
+    kv_ends: Array | None = None,
+    deterministic: bool = False,
+    return_lse: Literal[True],
+    out: ArrayT | None = None,
+) -> tuple[ArrayT, ArrayT]: ...
+def attention(
+    q: ArrayT,
+    k: Array,
+    v: Array,
+    causal: Causal = False,
+    scale: float | None = None,
+    *,
+    window: int | None = None,
+    ends: Array | None = None,
+    kv_ends: Array | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    out: ArrayT | None = None,
+) -> ArrayT | tuple[ArrayT, ArrayT]:
     """`softmax(q @ k.mT * scale) @ v`, for arrays of (batch, heads, length, head dim).
 
     As in PyTorch, `scale` is 1 / sqrt(head dim) unless given, and with `causal` query i sees keys 0
-    to i. If `k` and `v` have fewer heads than `q`, each serves a group of consecutive ones.
+    to i; "lower_right" aligns the last query with the last key instead. A query sees only the keys
+    that are less than `window` away. If `k` and `v` have fewer heads than `q`, each serves a group
+    of consecutive ones.
+
+    With `ends`, the batch is 1 and holds sequences end to end: `ends` has each one's last row plus
+    one, and `kv_ends` the same for the keys, if they differ. `return_lse` adds each row's
+    log-sum-exp as a second result. `deterministic` concerns only the backward pass.
     """
-    inputs = [arrays.checked(x, name, FLOAT16S) for x, name in ((q, "q"), (k, "k"), (v, "v"))]
-    query, key, value = inputs
-    if not query.dtype == key.dtype == value.dtype:
-        raise nv.ArgumentError(
-            f"q, k and v are {query.dtype}, {key.dtype} and {value.dtype}", "Give them one type."
-        )
-    if not isinstance(causal, int | np.bool_):
-        raise nv.ArgumentError("causal is not True or False", "Attention takes no other mask.")
-    shape = _result_shape(query.shape, key.shape, value.shape)
-    scale = query.shape[3] ** -0.5 if scale is None else arrays.number(scale, "scale")
-    if not math.isfinite(scale):
-        raise nv.ArgumentError(f"scale is {scale}", "Pass a finite number.")
-    result, view = arrays.result_array(q, out, shape, query.dtype)
-    if 0 not in shape:
-        is_direct = arrays.tma_can_store(view) and not any(map(view.overlaps, inputs))
-        target = view if is_direct else arrays.padded(q, shape, view.dtype)
-        query, key, value = (x if arrays.tma_can_load(x) else arrays.packed(q, x) for x in inputs)
-        _launch(query, key, value, target, bool(causal), scale, query.device_info.sm_count)
-        if not is_direct:
+    arguments = Arguments.checked(q, k, v, causal, scale, window, ends, kv_ends)
+    flag(deterministic, "deterministic")
+    result, *statistics = _attend(q, arguments, out, flag(return_lse, "return_lse"))
+    return (result, statistics[0]) if return_lse else result
+
+
+def attention_with_statistics(
+    q: ArrayT,
+    k: Array,
+    v: Array,
+    causal: Causal,
+    scale: float | None,
+    window: int | None,
+    ends: Array | None,
+    kv_ends: Array | None,
+) -> tuple[ArrayT, ...]:
+    """The result, and both arrays of its `Statistics`."""
+    return _attend(q, Arguments.checked(q, k, v, causal, scale, window, ends, kv_ends), None, True)
+
+
+def _attend(
+    like: Array, arguments: Arguments, out: Array | None, has_statistics: bool
+) -> tuple[Any, ...]:
+    shape, inputs = arguments.result_shape, arguments[:3]
+    result, view = arrays.result_array(like, out, shape, arguments.q.dtype)
+    shapes = (shape[:3], (2, *shape[:3])) if has_statistics else ()
+    row_results = [nv.empty_like(like, each, nv.f32) for each in shapes]
+    if 0 not in (shape[:3] if has_statistics else shape):
+        q, k, v = (x if arrays.tma_can_load(x) else arrays.packed(like, x) for x in inputs)
+        # Values of no columns still have statistics, for which the keys stand in.
+        v = v if shape[3] else k
+        is_direct = shape[3] and arrays.tma_can_store(view) and not any(map(view.overlaps, inputs))
+        target = view if is_direct else arrays.padded(like, (*shape[:3], v.shape[3]), view.dtype)
+        statistics = Statistics(*map(nv.view, row_results)) if has_statistics else None
+        _launch(like, arguments._replace(q=q, k=k, v=v), target, statistics, q.device_info.sm_count)
+        if shape[3] and not is_direct:
             arrays.copy(view, target.as_strided(shape, target.strides))
-    return nv.same_kind(result, q) if out is None else out
+    result = nv.same_kind(result, like) if out is None else out
+    return result, *(nv.same_kind(each, like) for each in row_results)
+
+
+def problem_of(arguments: Arguments, has_statistics: bool) -> Problem:
+    of_q, of_v = arguments.q.shape[3], arguments.v.shape[3]
+    dims = next(pair for pair in HEAD_DIMS if of_q <= pair[0] and of_v <= pair[1])
+    causal, window = arguments.masking
+    return Problem(*dims, causal, window is not None, arguments.ends is not None, has_statistics)
 
 
 @functools.lru_cache(maxsize=1024)
-def _result_shape(q: Shape, k: Shape, v: Shape) -> Shape:
-    def refuse(remedy: str) -> nv.ArgumentError:
-        return nv.ArgumentError(f"q, k and v have shapes {q}, {k} and {v}", remedy)
-
-    if not len(q) == len(k) == len(v) == 4:
-        raise refuse("Give each as (batch, heads, length, head dim).")
-    if k[:3] != v[:3] or q[3] != k[3]:
-        raise refuse("Give k the batch, heads and length of v, and the head dim of q.")
-    if k[0] not in (q[0], 1):
-        raise refuse("Give k and v the batch size of q, or 1.")
-    if q[1] != k[1] and (k[1] == 0 or q[1] % k[1]):
-        raise refuse("Make the heads of q a multiple of those of k and v.")
-    if q[3] == 0 or max(q[3], v[3]) > max(HEAD_DIMS):
-        raise refuse(f"Use a head dim from 1 to {max(HEAD_DIMS)}.")
-    return (*q[:3], v[3])
-
-
-def main_loop_for(arch: nv.Architecture) -> MainLoop:
+def main_loop_for(arch: nv.Architecture, problem: Problem) -> tuple[MainLoop, Config]:
     for feature, main_loop in MAIN_LOOPS.items():
-        if arch.has(feature):
-            return main_loop
+        if arch.has(feature) and (config := main_loop.config_for(arch, problem)):
+            return main_loop, config
     raise nv.CompileError(f"attention needs mma.sync, which {arch} lacks", "Use sm_80 or later.")
 
 
 def kernel_call(
-    q: nv.ArrayView,
-    k: nv.ArrayView,
-    v: nv.ArrayView,
+    like: Array,
+    arguments: Arguments,
     out: nv.ArrayView,
-    causal: bool,
-    scale: float,
+    statistics: Statistics | None,
     sms: int,
     arch: nv.Architecture,
-) -> tuple[Any, ...]:
-    """The arguments of the architecture's `flash_attention`."""
-    main_loop = main_loop_for(arch)
-    head_dim = next(dim for dim in HEAD_DIMS if max(q.shape[3], v.shape[3]) <= dim)
-    config = main_loop.config_for(arch, head_dim)
-    q_tiles = nv.ceil_div(q.shape[2], config.tile_q)
-    scale *= math.log2(math.e)
-    # The kernel's scale must be a positive f32, so its sign and any excess are split off.
-    prescale = (-1 if scale < 0 else 1) * (2 if abs(scale) > _MOST_SCALE else 1)
+) -> tuple[MainLoop, int, tuple[Any, ...]]:
+    """The main loop, its grid and its kernel's arguments. Packed tiles are listed by a launch."""
+    q, k, v, masking, _, ends, kv_ends = arguments
+    problem = problem_of(arguments, statistics is not None)
+    main_loop, config = main_loop_for(arch, problem)
+    resident = sms * config.blocks_per_sm
+    tiles: TileScheduler
+    if ends is None:
+        tiles = DenseScheduler.of(
+            q.shape, k.shape[2], config.tile_q, resident, bool(masking.causal)
+        )
+    else:
+        table = TileTable.of(like, ends, config.tile_q, kv_ends)
+        tiles = PackedScheduler.of(table, q.shape[1], config.tile_q)
+    operands = main_loop.operands(problem, config, q, k, v, out)
+    blocks = min(tiles.tiles, resident) if config.is_persistent else tiles.tiles
     return (
-        *main_loop.operands(config, q, k, v, out),
-        TileScheduler.of(q.shape[0], q.shape[1], q_tiles, sms * config.blocks_per_sm),
-        min(max(scale / prescale, _LEAST_SCALE), _MOST_SCALE),
-        prescale,
-        causal,
-        config,
+        main_loop,
+        blocks,
+        (*operands, statistics, tiles, masking, *arguments.kernel_scales, config),
     )
 
 
 def _launch(
-    q: nv.ArrayView,
-    k: nv.ArrayView,
-    v: nv.ArrayView,
-    out: nv.ArrayView,
-    causal: bool,
-    scale: float,
-    sms: int,
+    like: Array, arguments: Arguments, out: nv.ArrayView, statistics: Statistics | None, sms: int
 ) -> None:
-    arch = arrays.architecture_of(q)
-    call = kernel_call(q, k, v, out, causal, scale, sms, arch)
-    tiles, config = call[-5].tiles, call[-1]
-    _launcher(arch, min(tiles, sms) if config.is_persistent else tiles, config)(*call)
+    arch = arrays.architecture_of(out)
+    main_loop, blocks, call = kernel_call(like, arguments, out, statistics, sms, arch)
+    _launcher(main_loop.flash_attention, blocks, call[-1].threads)(*call)
 
 
 @functools.lru_cache(maxsize=1024)
-def _launcher(arch: nv.Architecture, blocks: int, config: Config) -> Callable[..., None]:
-    return main_loop_for(arch).flash_attention.configure(grid=blocks, block=config.threads)
+def _launcher(kernel: nv.Kernel, blocks: int, threads: int) -> Callable[..., None]:
+    return kernel.configure(grid=blocks, block=threads)

@@ -19,9 +19,10 @@ import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
 from nvdsl.ops.common.tensor_maps import prefetch
 from nvdsl.ops.common.tile_writer import WARPGROUP, TileWriter, output_map
-from nvdsl.ops.fmha.config import Config
+from nvdsl.ops.fmha.config import Config, Problem
 from nvdsl.ops.fmha.lazy_softmax import LazySoftmax
-from nvdsl.ops.fmha.mask import Mask, kv_head_of
+from nvdsl.ops.fmha.mask import Masking, Sequence, kv_head_of
+from nvdsl.ops.fmha.statistics import Statistics
 from nvdsl.ops.fmha.tile_scheduler import TileScheduler
 
 _HALVES, _HALF_Q, _TILE_KV = 2, 128, 128
@@ -31,11 +32,16 @@ _P_COLUMNS, _STORE_COLUMNS, _RESCALE_COLUMNS = 64, 64, 32
 _NOTHING, _OVERWRITE, _ADD = range(3)
 
 
-def config_for(arch: nv.Architecture, head_dim: int) -> Config:
-    return Config(head_dim, _HALVES * _HALF_Q, _TILE_KV, 256 // head_dim, (1 + _HALVES) * WARPGROUP)
+def config_for(arch: nv.Architecture, problem: Problem) -> Config | None:
+    head_dim = 64 if problem.head_dim == 64 else 128
+    if problem.head_dim > 128 or problem.causal == "lower_right" or any(problem[3:]):
+        return None
+    return Config(
+        head_dim, head_dim, _HALVES * _HALF_Q, _TILE_KV, 256 // head_dim, (1 + _HALVES) * WARPGROUP
+    )
 
 
-def operands(config: Config, *views: nv.ArrayView) -> tuple[nv.TensorMap, ...]:
+def operands(problem: Problem, config: Config, *views: nv.ArrayView) -> tuple[nv.TensorMap, ...]:
     *inputs, out = views
     maps = (nv.TensorMap(x, (1, 1, _TILE_KV, config.head_dim)) for x in inputs)
     return *maps, output_map(out, _STORE_COLUMNS, _HALF_Q)
@@ -47,10 +53,11 @@ def flash_attention(
     k: nv.TensorMap,
     v: nv.TensorMap,
     out: nv.TensorMap,
+    statistics: Statistics | None,
     tiles: TileScheduler,
+    masking: Masking,
     scale: nv.f32,
     prescale: nv.Const[int],
-    causal: nv.Const[bool],
     config: nv.Const[Config],
 ) -> None:
     prefetch(q, k, v, out)
@@ -66,20 +73,20 @@ def flash_attention(
     s_full, s_empty = nv.mbarriers(_HALVES), nv.mbarrier(WARPGROUP)
     # From `p_full` until `p_empty`, a half's P and O are the tensor cores'.
     p_full, p_empty = nv.mbarriers(_HALVES, WARPGROUP), nv.mbarriers(_HALVES)
-    writer, mask = TileWriter(out, _HALVES), Mask.of(q, k, causal, _TILE_KV)
+    writer, mask = TileWriter(out, _HALVES), masking.of(nv.i32(q.shape[2]), nv.i32(k.shape[2]))
     follow_previous_kernel()
 
     def load(ring: nv.Pipeline, source: nv.TensorMap, *corner: nv.Scalar | int) -> None:
         with ring.produce() as (tile, full):
             source.load(tile, (*corner, 0), full, cache="evict_first" if source is q else None)
 
-    def load_tile(batch: nv.Scalar, head: nv.Scalar, q_tile: nv.Scalar) -> None:
+    def load_tile(batch: nv.Scalar, head: nv.Scalar, q_tile: nv.Scalar, sequence: Sequence) -> None:
         """Q's slots are the last to come free, so it waits in L2 meanwhile."""
         rows = [q_tile * tile_q + half * _HALF_Q for half in range(_HALVES)]
         for row in rows:
             q.prefetch((batch, head, row, 0))
         kv_head = kv_head_of(q, k, batch, head)
-        key = mask.last_key_tile((q_tile + 1) * tile_q) * _TILE_KV
+        key = mask.tiles(q_tile * tile_q, tile_q, _TILE_KV)[1] * _TILE_KV
         load(keys, k, *kv_head, key)
         for ring, row in zip(queries, rows, strict=True):
             load(ring, q, batch, head, row)
@@ -109,9 +116,11 @@ def flash_attention(
                 o[half].add(p[half] @ v_slot.tiles[0], overwrite=owed[half] == _OVERWRITE)
                 p_empty[half].arrive_after_products()
 
-        def issue_tile(batch: nv.Scalar, head: nv.Scalar, q_tile: nv.Scalar) -> None:
+        def issue_tile(
+            batch: nv.Scalar, head: nv.Scalar, q_tile: nv.Scalar, sequence: Sequence
+        ) -> None:
             # Under a causal mask, the first half starts a step later.
-            firsts = [mask.last_key_tile(q_tile * tile_q + end) for end in (_HALF_Q, tile_q)]
+            firsts = [mask.tiles(q_tile * tile_q, end, _TILE_KV)[1] for end in (_HALF_Q, tile_q)]
             q_slots, key_tile = [ring.acquire() for ring in queries], firsts[1]
             while key_tile >= 0:
                 k_slot = keys.acquire()
@@ -127,7 +136,7 @@ def flash_attention(
                     owed[half] = max(_NOTHING, min(first - key_tile + _OVERWRITE, _ADD))
                 key_tile -= 1
 
-        tiles.for_each_tile(causal, issue_tile)
+        tiles.for_each_tile(issue_tile)
         v_slot = values.acquire()
         for half in nv.unroll(range(_HALVES)):
             issue_pv(half, v_slot)
@@ -177,11 +186,13 @@ def flash_attention(
             for n, result in zip(starts, results, strict=True):
                 writer.write(result, (*offset, n))
 
-        def attend(batch: nv.Scalar, head: nv.Scalar, q_tile: nv.Scalar) -> None:
+        def attend(
+            batch: nv.Scalar, head: nv.Scalar, q_tile: nv.Scalar, sequence: Sequence
+        ) -> None:
             nonlocal normaliser, offset
             first_query = q_tile * tile_q + half * _HALF_Q
-            key_tile = mask.last_key_tile(first_query + _HALF_Q)
-            scores = mask.applied(take_scores(), first_query, key_tile)
+            key_tile = mask.tiles(first_query, _HALF_Q, _TILE_KV)[1]
+            scores = mask.applied(take_scores(), first_query, key_tile * _TILE_KV, is_last=True)
             softmax = store_p(LazySoftmax.first(scores, scale, v.dtype), scores)
             if offset[2] >= 0:
                 finish_tile(p_full[half].arrive)
@@ -194,7 +205,7 @@ def flash_attention(
                 key_tile -= 1
             normaliser, offset = softmax.normaliser(), (batch, head, first_query)
 
-        tiles.for_each_tile(causal, attend)
+        tiles.for_each_tile(attend)
         p_empty[half].wait(phase ^ 1)
         finish_tile()
         writer.finish()
@@ -204,7 +215,7 @@ def flash_attention(
         if nv.warp_idx == 0 and nv.elect_one():
             # The first step has no P @ V. This lies outside the array, so TMA reads no memory.
             load(values, v, 0, 0, -_TILE_KV)
-            tiles.for_each_tile(causal, load_tile)
+            tiles.for_each_tile(load_tile)
         elif nv.warp_idx == 1 and nv.elect_one():
             issue_products()
     else:

@@ -2,7 +2,7 @@
 
 Each warp owns 32 queries, so that a fragment of K or V from shared memory feeds two products. V is
 copied in under Q @ K.T and the softmax, and the next K under P @ V. Two blocks share an SM, and
-one's products hide the other's softmax.
+one's products hide the other's softmax. Wide heads leave room for one block, of 16 queries a warp.
 """
 
 from __future__ import annotations
@@ -11,29 +11,35 @@ from typing import Any
 
 import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
-from nvdsl.ops.fmha.config import Config
-from nvdsl.ops.fmha.mask import Mask, kv_head_of
+from nvdsl.ops.fmha.config import Config, Problem, swizzle_for
+from nvdsl.ops.fmha.mask import Masking, Sequence, kv_head_of
 from nvdsl.ops.fmha.softmax import OnlineSoftmax
+from nvdsl.ops.fmha.statistics import Statistics
 from nvdsl.ops.fmha.tile_scheduler import TileScheduler
 
-_WARP_Q, _WARPS, _BLOCKS = 32, 4, 2
+_TILE_Q = 128
 _MOST_KEYS, _FEWEST_KEYS = 64, 32
 #: The elements that one cp.async moves.
 _VECTOR = 8
 
 
-def config_for(arch: nv.Architecture, head_dim: int) -> Config:
-    """The most keys that leave shared memory for two blocks, and registers for the scores."""
-    tile_q = _WARPS * _WARP_Q
-    fits = _BLOCKS * (tile_q + 2 * _MOST_KEYS) * head_dim * 2 < arch.max_shared_bytes_per_block
-    tile_kv = _MOST_KEYS if fits else _FEWEST_KEYS
-    return Config(head_dim, tile_q, tile_kv, 1, 32 * _WARPS, _BLOCKS, is_persistent=False)
+def config_for(arch: nv.Architecture, problem: Problem) -> Config | None:
+    """The most blocks, and then the most keys, for which there are shared memory and registers."""
+    head_dim, head_dim_v = problem[:2]
+    for blocks in (2, 1) if head_dim_v <= 128 else (1,):
+        for tile_kv in _MOST_KEYS, _FEWEST_KEYS:
+            elements = _TILE_Q * head_dim + tile_kv * (head_dim + head_dim_v)
+            if blocks * elements * 2 < arch.max_shared_bytes_per_block:
+                threads = 256 // blocks
+                return Config(head_dim, head_dim_v, _TILE_Q, tile_kv, 1, threads, blocks, False)
+    return None
 
 
-def operands(config: Config, *views: nv.ArrayView) -> tuple[Any, ...]:
-    """And what divides every head dim. The more that is, the fewer tests the copies need."""
+def operands(problem: Problem, config: Config, *views: nv.ArrayView) -> tuple[Any, ...]:
+    """And, if any head dim needs padding, what divides them all. That spares the copies tests."""
     dims = [view.shape[3] for view in views]
-    multiple = next(n for n in (config.head_dim, _VECTOR, 1) if all(d % n == 0 for d in dims))
+    is_unpadded = dims == [config.head_dim] * 2 + [config.head_dim_v] * 2
+    multiple = None if is_unpadded else 1 if any(dim % _VECTOR for dim in dims) else _VECTOR
     return *map(_with_aligned_strides, views), multiple
 
 
@@ -46,37 +52,45 @@ def _with_aligned_strides(view: nv.ArrayView) -> nv.ArrayView:
     return view.as_strided(view.shape, (*outer, 1))
 
 
-@nv.kernel(blocks_per_sm=_BLOCKS)
+@nv.kernel(blocks_per_sm=1)
 def flash_attention(
     q: nv.Tensor,
     k: nv.Tensor,
     v: nv.Tensor,
     out: nv.Tensor,
-    dim_multiple: nv.Const[int],
+    dim_multiple: nv.Const[int | None],
+    statistics: Statistics | None,
     tiles: TileScheduler,
+    masking: Masking,
     scale: nv.f32,
     prescale: nv.Const[int],
-    causal: nv.Const[bool],
     config: nv.Const[Config],
 ) -> None:
-    head_dim, tile_q = config.head_dim, config.tile_q
+    head_dim, head_dim_v, tile_q = config.head_dim, config.head_dim_v, config.tile_q
+    warp_q = tile_q // (config.threads // 32)
     # Copies of part of a vector take registers that the scores must give up.
-    tile_kv = config.tile_kv if dim_multiple >= _VECTOR else _FEWEST_KEYS
-    q, k, v, out = (x[..., : nv.assume_multiple(x.shape[3], dim_multiple)] for x in (q, k, v, out))
-    for x in (q, k, v, out) if dim_multiple == head_dim else ():
-        nv.assume(x.shape[3] == head_dim)
+    tile_kv = _FEWEST_KEYS if dim_multiple == 1 else config.tile_kv
+    if dim_multiple is None:
+        for x, dim in (q, head_dim), (k, head_dim), (v, head_dim_v), (out, head_dim_v):
+            nv.assume(x.shape[3] == dim)
+    multiple = dim_multiple or _VECTOR
+    q, k, v, out = (x[..., : nv.assume_multiple(x.shape[3], multiple)] for x in (q, k, v, out))
     queries, keys, values = (
-        nv.shared((rows, head_dim), q.dtype, swizzle=128) for rows in (tile_q, tile_kv, tile_kv)
+        nv.shared(shape, q.dtype, swizzle=swizzle_for(shape[1]))
+        for shape in ((tile_q, head_dim), (tile_kv, head_dim), (tile_kv, head_dim_v))
     )
-    row = nv.warp_idx * _WARP_Q
-    own_q, mask = queries[row : row + _WARP_Q], Mask.of(q, k, causal, tile_kv)
+    row = nv.warp_idx * warp_q
+    own_q = queries[row : row + warp_q]
+    # Where O and S take most registers, masked steps get no loop of their own. The branch round
+    # the mask then keeps ptxas from mixing Q @ K.T with the softmax, which would spill.
+    is_tight = warp_q * (head_dim_v + tile_kv) >= 32 * 192
     follow_previous_kernel()
 
     def start_copy(tile: nv.Tensor, rows: nv.Tensor, key_tile: nv.Scalar, is_whole: bool) -> None:
         first = nv.i64(nv.u32(key_tile) * tile_kv)
         if is_whole:
             nv.assume(first + tile_kv <= len(rows))
-        nv.copy(tile, rows[first : first + tile_kv, :head_dim], wait=False)
+        nv.copy(tile, rows[first : first + tile_kv, : tile.shape[1]], wait=False)
         nv.commit_copies()
 
     def finish_copy() -> None:
@@ -84,40 +98,48 @@ def flash_attention(
         nv.wait_copies()
         nv.sync_threads()
 
-    batch, head, q_tile = tiles.tile_of_block(causal)
-    first_query = q_tile * tile_q + nv.i32(row)
-    own_rows = slice(nv.u32(first_query), nv.u32(first_query) + _WARP_Q), slice(head_dim)
-    k_head, v_head = (x[kv_head_of(q, k, batch, head)] for x in (k, v))
-    key_tile = mask.last_key_tile((q_tile + 1) * tile_q)
-    nv.copy(own_q, q[batch, head][own_rows], scope="warp", wait=False)
-    start_copy(keys, k_head, key_tile, is_whole=False)
+    def attend(batch: nv.Scalar, head: nv.Scalar, q_tile: nv.Scalar, sequence: Sequence) -> None:
+        mask = masking.of(sequence.q_length, sequence.kv_length)
+        kv_head = kv_head_of(q, k, batch, head)
+        q_rows, out_rows = (x[batch, head][sequence.q_start : sequence.q_end] for x in (q, out))
+        k_rows, v_rows = (x[kv_head][sequence.kv_start : sequence.kv_end] for x in (k, v))
+        first_query = q_tile * tile_q + nv.i32(row)
+        own_rows = slice(nv.u32(first_query), nv.u32(first_query) + warp_q)
+        first_tile, key_tile = mask.tiles(q_tile * tile_q, tile_q, tile_kv)
+        nv.copy(own_q, q_rows[own_rows, :head_dim], scope="warp", wait=False)
+        start_copy(keys, k_rows, key_tile, is_whole=False)
 
-    o = nv.fragment((_WARP_Q, head_dim), nv.f32, scope="warp")
-    softmax = OnlineSoftmax.start(_WARP_Q, "warp")
-    # Where O and S take most registers, masked steps get no loop of their own. The branch round
-    # the mask then keeps ptxas from mixing Q @ K.T with the softmax, which would spill.
-    is_tight = head_dim + tile_kv >= 192
+        o = nv.fragment((warp_q, head_dim_v), nv.f32, scope="warp")
+        softmax = OnlineSoftmax.start(warp_q, "warp")
 
-    def step(is_masked: nv.Scalar | bool) -> None:
-        nonlocal o, softmax, key_tile
-        finish_copy()
-        start_copy(values, v_head, key_tile, is_whole=not is_tight and not is_masked)
-        scores = (nv.accumulator((_WARP_Q, tile_kv), scope="warp") + own_q @ keys.T).wait()
-        scores = scores if prescale == 1 else scores * prescale
-        scores = mask.applied(scores, first_query, key_tile) if is_masked else scores
-        softmax, rescale, p = softmax.step(scores, scale, v.dtype)
-        finish_copy()
-        key_tile -= 1
-        if key_tile >= 0:
-            start_copy(keys, k_head, key_tile, is_whole=True)
-        o = (nv.accumulator(o * rescale) + p @ values).wait()
+        def step(may_be_cut: bool) -> None:
+            nonlocal o, softmax, key_tile
+            finish_copy()
+            start_copy(values, v_rows, key_tile, is_whole=not may_be_cut)
+            scores = (nv.accumulator((warp_q, tile_kv), scope="warp") + own_q @ keys.T).wait()
+            scores = scores if prescale == 1 else scores * prescale
+            scores = mask.applied(scores, first_query, key_tile * tile_kv) if may_be_cut else scores
+            softmax, rescale, p = softmax.step(scores, scale, v.dtype)
+            finish_copy()
+            key_tile -= 1
+            if key_tile >= first_tile:
+                start_copy(keys, k_rows, key_tile, is_whole=True)
+            o = (nv.accumulator(o * rescale) + p @ values).wait()
 
-    unmasked = mask.unmasked_tiles(q_tile * tile_q)
-    while not is_tight and key_tile >= unmasked:
-        step(True)
-    while key_tile >= 0:
-        step(is_tight and key_tile >= unmasked)
+        has_one_loop = is_tight or mask.lower is not None
+        _, whole_end = mask.seen_by_all(q_tile * tile_q, tile_q)
+        whole_tiles = nv.i32(nv.u32(max(whole_end, 0)) // tile_kv)
+        while not has_one_loop and key_tile >= whole_tiles:
+            step(may_be_cut=True)
+        while key_tile >= first_tile:
+            step(may_be_cut=has_one_loop)
 
-    # Through the warp's own rows of Q, so that the stores are whole lines.
-    nv.copy(own_q, out.dtype(o * softmax.normaliser()))
-    nv.copy(out[batch, head][own_rows], own_q, scope="warp")
+        # Through the warp's own rows of Q, so that the stores are whole lines.
+        nv.copy(own_q[:, :head_dim_v], out.dtype(o * softmax.normaliser()))
+        nv.copy(out_rows[own_rows, :head_dim_v], own_q[:, :head_dim_v], scope="warp")
+        if statistics is not None:
+            first = batch, head, sequence.q_start + first_query
+            end = sequence.q_start + sequence.q_length
+            statistics.write_rows(first, end, softmax, scale, v.dtype)
+
+    tiles.for_tile_of_block(attend)

@@ -18,22 +18,28 @@ from nvdsl.ops.common.ping_pong import PingPongBarriers
 from nvdsl.ops.common.tensor_maps import prefetch
 from nvdsl.ops.common.tile_writer import WARPGROUP, WARPGROUP_M, TileWriter, output_map
 from nvdsl.ops.common.types import Index
-from nvdsl.ops.fmha.config import Config
-from nvdsl.ops.fmha.mask import Mask, kv_head_of
+from nvdsl.ops.fmha.config import Config, Problem
+from nvdsl.ops.fmha.mask import Masking, Sequence, kv_head_of
 from nvdsl.ops.fmha.softmax import OnlineSoftmax
+from nvdsl.ops.fmha.statistics import Statistics
 from nvdsl.ops.fmha.tile_scheduler import TileScheduler
 
 #: For the producer and for each consumer, by the number of consumers.
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
 
 
-def config_for(arch: nv.Architecture, head_dim: int) -> Config:
+def config_for(arch: nv.Architecture, problem: Problem) -> Config | None:
     """Head dim 64 has twice the softmax for each wgmma, and so a third consumer."""
+    head_dim = 64 if problem.head_dim == 64 else 128
+    if problem.head_dim > 128 or problem.causal == "lower_right" or any(problem[3:]):
+        return None
     consumers, stages = (3, 4) if head_dim == 64 else (2, 2)
-    return Config(head_dim, consumers * WARPGROUP_M, 128, stages, (1 + consumers) * WARPGROUP)
+    return Config(
+        head_dim, head_dim, consumers * WARPGROUP_M, 128, stages, (1 + consumers) * WARPGROUP
+    )
 
 
-def operands(config: Config, *views: nv.ArrayView) -> tuple[nv.TensorMap, ...]:
+def operands(problem: Problem, config: Config, *views: nv.ArrayView) -> tuple[nv.TensorMap, ...]:
     q, k, v, out = views
     inputs = (q, config.tile_q), (k, config.tile_kv), (v, config.tile_kv)
     maps = (nv.TensorMap(x, (1, 1, rows, config.head_dim)) for x, rows in inputs)
@@ -46,10 +52,11 @@ def flash_attention(
     k: nv.TensorMap,
     v: nv.TensorMap,
     out: nv.TensorMap,
+    statistics: Statistics | None,
     tiles: TileScheduler,
+    masking: Masking,
     scale: nv.f32,
     prescale: nv.Const[int],
-    causal: nv.Const[bool],
     config: nv.Const[Config],
 ) -> None:
     prefetch(q, k, v, out)
@@ -59,15 +66,15 @@ def flash_attention(
         nv.pipeline(stages, nv.Tile(x.box[2:], x.dtype, x.swizzle), consumers=consumers)
         for x, stages in ((q, 2), (k, config.stages), (v, config.stages))
     )
-    writer, mask = TileWriter(out, consumers), Mask.of(q, k, causal, tile_kv)
+    writer, mask = TileWriter(out, consumers), masking.of(nv.i32(q.shape[2]), nv.i32(k.shape[2]))
     follow_previous_kernel()
 
     # If so, the consumers of a tile do not all meet the mask's diagonal in one tile of keys.
-    is_staggered = causal and tile_kv % tile_q != 0
+    is_staggered = masking.causal and tile_kv % tile_q != 0
 
     def first_query_of(q_tile: nv.Scalar) -> nv.Scalar:
         """Staggered tiles start before row 0, so that the partial one is the cheapest."""
-        spare_rows = nv.i32(tiles.q_tiles.divisor) * tile_q - mask.q_length
+        spare_rows = nv.i32(tiles.q_tiles.divisor) * tile_q - mask.rows
         return q_tile * tile_q - (spare_rows & -WARPGROUP_M if is_staggered else 0)
 
     def load(
@@ -94,7 +101,7 @@ def flash_attention(
                 meanwhile()
             row -= tile_kv
 
-    def produce(batch: nv.Scalar, head: nv.Scalar, q_tile: nv.Scalar) -> None:
+    def produce(batch: nv.Scalar, head: nv.Scalar, q_tile: nv.Scalar, sequence: Sequence) -> None:
         """Q always comes from DRAM, so it is loaded among the previous tile's keys."""
         nonlocal next_keys
         first_query = first_query_of(q_tile)
@@ -105,7 +112,7 @@ def flash_attention(
                 q.load(tile, (batch, head, first_query, 0), full, cache="evict_first")
 
         load_keys_and_values(load_queries)
-        key_tile = mask.last_key_tile(first_query + tile_q)
+        key_tile = mask.tiles(first_query, tile_q, tile_kv)[1]
         next_keys = *kv_head_of(q, k, batch, head), key_tile * tile_kv
 
     # What a tile leaves for the next to finish. Rows before 0, as at first, are not written.
@@ -124,17 +131,17 @@ def flash_attention(
         if offset[2] >= 0:
             writer.write(out.dtype(total * normaliser), (*offset, 0))
 
-    def consume(batch: nv.Scalar, head: nv.Scalar, q_tile: nv.Scalar) -> None:
+    def consume(batch: nv.Scalar, head: nv.Scalar, q_tile: nv.Scalar, sequence: Sequence) -> None:
         nonlocal p, o, rescale, softmax, offset
         first_query = first_query_of(q_tile)
-        key_tile = mask.last_key_tile(first_query + tile_q)
+        key_tile = mask.tiles(first_query, tile_q, tile_kv)[1]
         row = (nv.warpgroup_idx - 1) * WARPGROUP_M
         first_query += nv.i32(row)
         v_slot = values.acquire()
         if is_staggered:
             # The last tile of keys may be masked whole for the earlier consumers, who skip it.
             assert tile_q - WARPGROUP_M <= tile_kv
-            if key_tile > mask.last_key_tile(first_query + WARPGROUP_M):
+            if key_tile > mask.tiles(first_query, WARPGROUP_M, tile_kv)[1]:
                 keys.acquire().release()
                 values.acquire().release()
                 ping_pong.wait()
@@ -158,7 +165,7 @@ def flash_attention(
         ping_pong.signal_next()
         finish_tile(pv, v_slot, pending=1)
         scores = scores_of(qk, k_slot, pending=0)
-        scores = mask.applied(scores, first_query, key_tile)
+        scores = mask.applied(scores, first_query, key_tile * tile_kv, is_last=True)
         softmax, rescale, p = OnlineSoftmax.start(WARPGROUP_M).step(scores, scale, v.dtype)
         o, offset = nv.fragment(o.shape, nv.f32), (batch, head, first_query)
 
@@ -190,13 +197,13 @@ def flash_attention(
     if nv.warpgroup_idx == 0:
         nv.set_registers(producer_registers)
         if nv.warp_idx == 0 and nv.elect_one():
-            tiles.for_each_tile(causal, produce)
+            tiles.for_each_tile(produce)
             load_keys_and_values()
     else:
         nv.set_registers(consumer_registers)
         ping_pong = PingPongBarriers(consumers)
         ping_pong.start()
-        tiles.for_each_tile(causal, consume)
+        tiles.for_each_tile(consume)
         v_slot = values.acquire()
         finish_tile(issue_pv(o * rescale, p, v_slot), v_slot, pending=0)
         ping_pong.finish()

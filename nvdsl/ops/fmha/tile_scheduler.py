@@ -12,9 +12,15 @@ and backwards in turn.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import nvdsl as nv
+from nvdsl.ops.common.ends import TileTable
+from nvdsl.ops.common.types import Shape
+from nvdsl.ops.fmha.mask import Sequence
+
+#: A tile of queries: its batch, its head, its number within its sequence, and that sequence.
+Work: TypeAlias = tuple[nv.Scalar, nv.Scalar, nv.Scalar, Sequence]
 
 
 class FastDivmod(NamedTuple):
@@ -32,12 +38,15 @@ class FastDivmod(NamedTuple):
         return quotient, x - quotient * self.divisor
 
 
-class TileScheduler(NamedTuple):
+class DenseScheduler(NamedTuple):
     """Heads are counted through the whole batch.
 
     The host works out all that it can, since a kernel's parameters take up no registers.
     """
 
+    causal: nv.Const[bool]
+    q_length: nv.i32
+    kv_length: nv.i32
     tiles: nv.u32
     q_tiles: FastDivmod
     heads_per_batch: FastDivmod
@@ -50,12 +59,16 @@ class TileScheduler(NamedTuple):
     tail_offset: nv.u32
 
     @classmethod
-    def of(cls, batches: int, heads: int, q_tiles: int, blocks: int) -> TileScheduler:
+    def of(cls, q: Shape, kv_length: int, tile_q: int, blocks: int, causal: bool) -> DenseScheduler:
+        batches, heads, q_tiles = q[0], q[1], nv.ceil_div(q[2], tile_q)
         tiles = batches * heads * q_tiles
         # This leaves two to four rounds to the tail, whose K and V then still fit in L2.
         pairs_per_block = max(tiles // (2 * blocks) - 1, 0)
         head_pairs = pairs_per_block * blocks // q_tiles
         fields: dict[str, Any] = {
+            "causal": causal,
+            "q_length": q[2],
+            "kv_length": kv_length,
             "tiles": tiles,
             "q_tiles": FastDivmod.by(q_tiles),
             "heads_per_batch": FastDivmod.by(heads),
@@ -68,26 +81,30 @@ class TileScheduler(NamedTuple):
         return cls(**fields)
 
     @nv.func
-    def for_each_tile(self, causal: bool, action: Callable[..., None]) -> None:
-        """Calls `action(batch, head, tile)` for each of this block's tiles."""
-        block, blocks = nv.u32(nv.block_idx.x), nv.u32(nv.grid_dim.x)
+    def for_each_tile(self, action: Callable[..., None]) -> None:
+        """Calls `action(*work)` for each of a persistent block's tiles."""
+        block, blocks, causal = nv.u32(nv.block_idx.x), nv.u32(nv.grid_dim.x), self.causal
         turn, index = nv.u32(0), block
         while index < self.tiles:
             head, tile = self._causal_tile(turn, index) if causal else self.q_tiles.divmod(index)
-            action(*self.heads_per_batch.divmod(head), nv.i32(tile))
+            action(*self._work(head, tile))
             turn += 1
             index = turn * blocks + (blocks - 1 - block if causal and turn % 2 else block)
 
     @nv.func
-    def tile_of_block(self, causal: bool) -> tuple[nv.Scalar, nv.Scalar, nv.Scalar]:
-        """The batch, head and tile, in a grid with a block for each. The GPU deals out the tail."""
+    def for_tile_of_block(self, action: Callable[..., None]) -> None:
+        """The same in a grid with a block for each tile. The GPU deals out the tail."""
         index = nv.u32(nv.block_idx.x)
         head, from_last = self.q_tiles.divmod(index)
-        if causal and head >= self.first_tail_head:
+        if self.causal and head >= self.first_tail_head:
             head, tile = self._tail_tile(index - 2 * self.pairs)
         else:
             tile = self.q_tiles.divisor - 1 - from_last
-        return *self.heads_per_batch.divmod(head), nv.i32(tile)
+        action(*self._work(head, tile))
+
+    def _work(self, head: nv.Scalar, tile: nv.Scalar) -> Work:
+        sequence = Sequence(self.q_length, self.kv_length)
+        return *self.heads_per_batch.divmod(head), nv.i32(tile), sequence
 
     @nv.func
     def _causal_tile(self, turn: nv.Scalar, index: nv.Scalar) -> tuple[Any, Any]:
@@ -108,3 +125,47 @@ class TileScheduler(NamedTuple):
     def _tail_tile(self, rank: nv.Scalar) -> tuple[Any, Any]:
         from_last, head = self.tail_heads.divmod(rank)
         return self.first_tail_head + head, self.q_tiles.divisor - 1 - from_last
+
+
+class PackedScheduler(NamedTuple):
+    """For packed sequences, whose tiles only the device can list."""
+
+    table: TileTable
+    heads: FastDivmod
+    tile_q: nv.Const[int]
+
+    @classmethod
+    def of(cls, table: TileTable, heads: int, tile_q: int) -> PackedScheduler:
+        return cls(table, FastDivmod.by(heads), tile_q)
+
+    @property
+    def tiles(self) -> Any:
+        """At most."""
+        return self.table.capacity * self.heads.divisor
+
+    @nv.func
+    def for_each_tile(self, action: Callable[..., None]) -> None:
+        block, blocks = nv.u32(nv.block_idx.x), nv.u32(nv.grid_dim.x)
+        turn, index, count = nv.u32(0), block, self._count()
+        while index < count:
+            action(*self._work(count - 1 - index))
+            turn += 1
+            index = turn * blocks + (blocks - 1 - block if turn % 2 else block)
+
+    @nv.func
+    def for_tile_of_block(self, action: Callable[..., None]) -> None:
+        index, count = nv.u32(nv.block_idx.x), self._count()
+        if index < count:
+            action(*self._work(count - 1 - index))
+
+    def _count(self) -> nv.Scalar:
+        return nv.u32(self.table.tile(0).count) * self.heads.divisor
+
+    def _work(self, index: nv.Scalar) -> Work:
+        entry, head = self.heads.divmod(index)
+        row, q_start, q_end, _, _, kv_start, kv_end = self.table.tile(entry)
+        sequence = Sequence(q_end - q_start, kv_end - kv_start, q_start, kv_start, q_end, kv_end)
+        return nv.u32(0), head, nv.i32(nv.u32(row - q_start) // self.tile_q), sequence
+
+
+TileScheduler: TypeAlias = DenseScheduler | PackedScheduler
