@@ -57,7 +57,8 @@ class Mask(NamedTuple):
 
     def cuts_only_last_tile(self, rows: int, width: int) -> bool:
         """At compile time, for so many rows that start on a multiple of their count."""
-        is_main_diagonal = isinstance(self.upper, int) and self.upper == 1 and width % rows == 0
+        is_static = not isinstance(self.upper, nv.Scalar)
+        is_main_diagonal = is_static and self.upper == 1 and width % rows == 0
         return self.lower is None and (self.upper is None or is_main_diagonal)
 
     def seen_by_any(self, first_row: Index, rows: int) -> tuple[Index, nv.Scalar]:
