@@ -6,11 +6,13 @@ from numpy.testing import assert_allclose
 
 import nvdsl as nv
 from nvdsl import ops
-from nvdsl.ops.rowwise.plans import PLANS, Plan
+from nvdsl.ops.rowwise import plans as row_plans
+from nvdsl.ops.rowwise.plans import Plan
 from tests.driver.stand_in import on_stand_in
 from tests.ops.support import opcodes, poisoned, target, wide
 from tests.sweeps import sweep
 
+PLANS = [plan for plan in row_plans.PLANS if plan.inputs == 1]
 TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-5, "float64": 1e-12}
 
 

@@ -17,6 +17,8 @@ class Plan(NamedTuple):
     vectors_per_lane: int
     #: The blocks of a cluster that share a row.
     cluster: int = 1
+    #: The arrays whose rows are staged together.
+    inputs: int = 1
 
     @property
     def threads(self) -> int:
@@ -25,7 +27,7 @@ class Plan(NamedTuple):
     @property
     def rounds(self) -> int:
         """Short rows are taken several at a time, so that each thread has 64 bytes in flight."""
-        return max(4 // self.vectors_per_lane, 1)
+        return max(4 // (self.vectors_per_lane * self.inputs), 1)
 
     @property
     def rows(self) -> int:
@@ -36,44 +38,50 @@ class Plan(NamedTuple):
         return self.lanes * self.vectors_per_lane * self.cluster
 
     def runs_on(self, arch: nv.Architecture) -> bool:
-        shared_bytes = self.rounds * self.vectors_per_lane * self.threads * VECTOR_BYTES
+        vectors = self.rounds * self.inputs * self.vectors_per_lane * self.threads
         return (
             arch.has("cp.async")
             and (self.cluster == 1 or arch.has("clusters"))
-            and shared_bytes < arch.max_shared_bytes_per_block
+            and vectors * VECTOR_BYTES < arch.max_shared_bytes_per_block
         )
 
 
-#: By the length of row that they hold. A block takes at most 64 KiB, so that three fit on an SM,
-#: until the cluster can grow no more.
+#: By their inputs, and the length of row that they hold. A block takes at most 64 KiB, so that three
+#: fit on an SM, until the cluster can grow no more.
 PLANS = (
     *(Plan(lanes, 1) for lanes in (1, 2, 4, 8)),
     *(Plan(8, 2), Plan(8, 4), Plan(16, 4), Plan(32, 4), Plan(32, 8)),
     *(Plan(128, 4), Plan(256, 4), Plan(256, 8)),
     *(Plan(256, 16, blocks) for blocks in (1, 2, 4, 8)),
     Plan(1024, 12, 8),
+    *(Plan(lanes, 1, inputs=2) for lanes in (1, 2, 4, 8)),
+    *(Plan(lanes, 2, inputs=2) for lanes in (8, 16, 32)),
+    *(Plan(32, 4, inputs=2), Plan(128, 2, inputs=2), Plan(128, 4, inputs=2)),
+    *(Plan(256, 4, blocks, inputs=2) for blocks in (1, 2, 4, 8)),
+    *(Plan(256, 8, 8, inputs=2), Plan(512, 8, 8, inputs=2)),
 )
 
 
 @functools.lru_cache(maxsize=1024)
 def choose_plan(
     shape: tuple[int, int],
-    x_strides: tuple[int, int],
-    out_strides: tuple[int, int],
+    strides: tuple[tuple[int, int], ...],
     vector_width: int,
     capability: tuple[int, int],
 ) -> tuple[Plan, bool] | None:
-    """The plan and whether rows are ragged; None if the rows cannot be staged."""
-    (rows, width), (x_stride, x_step), (out_stride, out_step) = shape, x_strides, out_strides
-    if width < vector_width or (x_step, out_step) != (1, 1) or min(x_stride, out_stride) < 0:
+    """The plan and whether rows are ragged; None if the rows cannot be staged.
+
+    `strides` are the result's, and then each input's.
+    """
+    rows, width = shape
+    if width < vector_width or any(stride < 0 or step != 1 for stride, step in strides):
         return None
-    # The vectors of x and of out have to start at the same columns.
-    if rows > 1 and (x_stride - out_stride) % vector_width:
+    # All their vectors have to start at the same columns.
+    if rows > 1 and len({stride % vector_width for stride, _ in strides}) > 1:
         return None
-    most_shift = vector_width - math.gcd(x_stride, vector_width) if rows > 1 else 0
+    most_shift = vector_width - math.gcd(strides[0][0], vector_width) if rows > 1 else 0
     vectors = nv.ceil_div(width + most_shift, vector_width)
     ragged = bool(most_shift or width % vector_width)
-    arch = nv.Architecture.of(capability)
-    return next(
-        ((plan, ragged) for plan in PLANS if vectors <= plan.vectors and plan.runs_on(arch)), None
-    )
+    arch, inputs = nv.Architecture.of(capability), len(strides) - 1
+    fitting = (plan for plan in PLANS if plan.inputs == inputs and vectors <= plan.vectors)
+    return next(((plan, ragged) for plan in fitting if plan.runs_on(arch)), None)
