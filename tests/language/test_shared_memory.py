@@ -244,3 +244,27 @@ def test_a_role_in_a_variable_is_counted_when_it_frees():
     out = np.zeros(32, np.int32)
     run(kernel, out, block=64)
     assert out.tolist() == [*range(32)]
+
+
+def test_a_freed_tensor_may_pass_through_a_branch_and_is_then_still_refused():
+    @nv.kernel
+    def reverse(x, reads_again: nv.Const[bool]):
+        if x[0] < 0:
+            return
+        tile = nv.shared(32, nv.i32)
+
+        def mirrored():
+            return tile[31 - nv.thread_idx.x]
+
+        tile[nv.thread_idx.x] = x[nv.thread_idx.x]
+        nv.sync_threads()
+        x[nv.thread_idx.x] = mirrored()
+        nv.free_shared(tile)
+        if reads_again:
+            x[0] = (nv.shared(32, nv.i32) if x[1] else tile)[0]
+
+    x = np.arange(32, dtype=np.int32)
+    reverse[1, 32](x, False)
+    assert x.tolist() == list(range(32))[::-1]
+    with pytest.raises(nv.CompileError, match=r"used after nv\.free_shared"):
+        reverse[1, 32](x, True)

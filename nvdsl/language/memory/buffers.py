@@ -58,6 +58,11 @@ class Storage:
         #: Set once the memory is freed. It raises, unless this path has not freed it.
         self.on_use: Callable[[], None] | None = None
 
+    def note_use(self) -> None:
+        for member in self._group:
+            if member.on_use:
+                member.on_use()
+
     def mark(self, use: Hashable) -> None:
         self._marks.add(use)
 
@@ -112,8 +117,7 @@ class Memory:
     @property
     def mlir(self) -> Any:
         values.check_in_scope(self._scope)
-        if self.storage.on_use:
-            self.storage.on_use()
+        self.storage.note_use()
         return self._mlir
 
     def may_overlap(self, other: Memory) -> bool:
@@ -130,7 +134,9 @@ class Memory:
 
     def carried(self, kind: Any) -> Any:
         """MLIR has no op that changes a memref's element type, unless that is a byte."""
-        source, own = self.mlir, self.carried_type()
+        # Passing through a branch is no use, so the memory may have been freed.
+        values.check_in_scope(self._scope)
+        source, own = self._mlir, self.carried_type()
         if source.type != own:
             source = memref.reinterpret_cast(own, source, [], [], [], [0], [], [])
         return cast(source, kind)

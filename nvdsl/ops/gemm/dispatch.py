@@ -65,6 +65,10 @@ def _run(gemm: Gemm, problem: Problem, config: Config) -> None:
         backend.launch(gemm, problem, config).run()
 
 
+#: Stored tuning results know the function by its own name.
+run_config = _run
+
+
 @functools.lru_cache(maxsize=1024)
 def _tuned(configs: tuple[Config, ...], arch: nv.Architecture) -> nv.Autotuned:
     """`arch` keeps apart two backends' configurations, which as tuples may be equal."""

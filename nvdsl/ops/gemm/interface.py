@@ -17,14 +17,13 @@ from nvdsl.ops.gemm import dispatch, microscaling
 from nvdsl.ops.gemm.block_scales import FP8_128, BlockScales
 from nvdsl.ops.gemm.block_scales import checked as checked_scales
 from nvdsl.ops.gemm.epilogue import Broadcast, Epilogue
-from nvdsl.ops.gemm.problem import Gemm, Traits
+from nvdsl.ops.gemm.operands import aligned
+from nvdsl.ops.gemm.problem import Gemm, traits_of
 
 _NARROW = (*FP8, *FP6, *FP4)
-_RESULT_TYPES = (*FLOAT16S, np.dtype(nv.f32))
+RESULT_TYPES = (*FLOAT16S, np.dtype(nv.f32))
 #: The kernels count rows and columns in 32 bits, and a tile may overhang the edge.
 _MAX_SIDE = 2**31 - 2**20
-#: Interned, because the launch fast path compares constants by identity first.
-_traits = functools.cache(Traits)
 
 
 def matmul(
@@ -67,7 +66,7 @@ def matmul(
     if element is None and out is None:
         element = np.dtype(nv.bf16) if is_narrow else left.dtype
     result, view = arrays.result_array(a, out, shape, element)
-    arrays.checked(view, "the result", _RESULT_TYPES)
+    arrays.checked(view, "the result", RESULT_TYPES)
 
     scales = {"scale_a": scale_a, "scale_b": scale_b}
     scales = {name: scale for name, scale in scales.items() if scale is not None}
@@ -171,18 +170,6 @@ def _as_one_matrix(x: Any) -> Any:
     return rows.as_strided((1, *rows.shape), (0, *rows.strides)) if rows else x
 
 
-def _aligned(like: Array, operand: nv.ArrayView) -> tuple[nv.ArrayView, bool]:
-    """An operand in rows that start on 16 bytes, as TMA and cp.async need; and if it is K-major."""
-    operand = arrays.shared_batch(operand)
-    if operand.shape[2] == 0 or arrays.tma_can_load(operand):
-        return operand, True
-    # wgmma and ldmatrix transpose only 16-bit types.
-    if operand.dtype in FLOAT16S and abs(operand.strides[1]) < abs(operand.strides[2]):
-        flipped = arrays.transposed(operand)
-        return flipped if arrays.tma_can_load(flipped) else arrays.packed(like, flipped), False
-    return arrays.packed(like, operand), True
-
-
 def _multiply(
     like: Array,
     a: nv.ArrayView,
@@ -223,8 +210,8 @@ def _dispatch(
     blocks: BlockScales | None,
     extras: list[Any],
 ) -> None:
-    (a, a_k_major), (b, b_k_major) = _aligned(like, a), _aligned(like, b)
+    (a, a_k_major), (b, b_k_major) = aligned(like, a), aligned(like, b)
     if blocks and blocks.scaling.format is not FP8_128:
         a, b, blocks = microscaling.prepared(like, a, b, blocks)
-    traits = _traits(a_k_major, b_k_major, promotes)
+    traits = traits_of(a_k_major, b_k_major, promotes)
     dispatch.run(Gemm(like, a, b, out, make_epilogue(extras), traits, blocks), tune)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import nvdsl as nv
 from nvdsl.ops.gemm.block_scales import BlockScales, Scaling
 from nvdsl.ops.gemm.epilogue import Epilogue
+from nvdsl.ops.gemm.groups import Groups
 
 
 class Traits(NamedTuple):
@@ -17,6 +19,10 @@ class Traits(NamedTuple):
     #: Some tensor cores sum fp8 with fewer bits than f32 has. Promotion adds each K tile's sum in
     #: f32.
     promotes: bool
+
+
+#: Interned, because the launch fast path compares constants by identity first.
+traits_of = functools.cache(Traits)
 
 
 class Gemm(NamedTuple):
@@ -35,6 +41,11 @@ class Gemm(NamedTuple):
     epilogue: Epilogue | None
     traits: Traits
     scales: BlockScales | None = None
+    groups: Groups | None = None
+
+    def is_ragged(self, dimensions: str) -> bool:
+        """Whether groups divide one of those of "m" and "k"."""
+        return self.groups is not None and self.groups.ragged in dimensions
 
 
 class Problem(NamedTuple):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import nvdsl as nv
-from nvdsl.ops.common.types import Index
 from nvdsl.ops.gemm.block_scales import BlockScales
 from nvdsl.ops.gemm.operands import Operand
 from nvdsl.ops.gemm.promotion import TileScales
+from nvdsl.ops.gemm.tile_scheduler import WorkTile
 
 
 class Producer:
@@ -41,12 +41,14 @@ class Producer:
         return True if self._scales.tiles else nv.elect_one()
 
     @nv.func
-    def load(self, batch: Index, m: Index, n: Index, first: Index, k_tiles: Index) -> None:
+    def load(self, work: WorkTile) -> None:
+        batch, first, k_tiles = map(nv.i32, (work.batch, work.first, work.k_tiles))
+        _, m, n = work.offset
         for k_tile in nv.unroll(range(first, first + k_tiles), 1):
             with self.pipeline.produce() as (tile_a, tile_b, *scale_tiles, full):
                 if not scale_tiles or nv.elect_one():
                     if scale_tiles:
                         full.expect_bytes(self._a.tile.nbytes + self._b.tile.nbytes)
-                    self._a.load(tile_a, full, batch, m, k_tile)
-                    self._b.load(tile_b, full, batch, n, k_tile)
+                    self._a.load(tile_a, full, batch, m, k_tile, work.k_start, work.a_end)
+                    self._b.load(tile_b, full, batch, n, k_tile, work.k_start, work.k_end)
                 self._scales.load(scale_tiles, (batch, m, n), k_tile, "warp")

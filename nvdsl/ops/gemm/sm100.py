@@ -16,10 +16,11 @@ from nvdsl.ops.gemm import sm100_configs, split_k
 from nvdsl.ops.gemm.backend import Backend, Launch
 from nvdsl.ops.gemm.block_scales import BlockScales
 from nvdsl.ops.gemm.epilogue import Epilogue
+from nvdsl.ops.gemm.groups import Groups, tile_scheduler
 from nvdsl.ops.gemm.operands import operand_map
 from nvdsl.ops.gemm.problem import Gemm, Problem, Traits
 from nvdsl.ops.gemm.sm100_main_loop import TILE_M, MainLoop, Tcgen05Config, read
-from nvdsl.ops.gemm.tile_scheduler import PersistentTileScheduler, split_k_tile
+from nvdsl.ops.gemm.tile_scheduler import WorkTile, split_k_tile
 
 #: A row of an epilogue subtile is one of the 128-byte swizzle.
 _SUBTILE_BYTES = 128
@@ -32,10 +33,11 @@ def _write(
     sums: nv.TensorMemory,
     writer: TileWriter,
     epilogue: Epilogue | None,
-    batch: Index,
-    m: Index,
-    n: Index,
+    work: WorkTile,
+    column: Index,
 ) -> None:
+    batch, m, n = work.offset
+    n += column
     if epilogue and (epilogue.function or epilogue.reads > _FEW_READS):
         # In place, a few columns at a time, so that any function and operands fit the registers.
         width = 32 if epilogue.reads <= 6 else 16 if epilogue.reads <= 12 else 8
@@ -46,7 +48,7 @@ def _write(
     for start in nv.unroll(range(0, sums.shape[1], writer.columns), 1):
         part = read(sums, start, writer.columns)
         part = epilogue.of_fragment(part, batch, m, n + start) if epilogue else part
-        writer.write(writer.dtype(part), (batch, m, n + start))
+        writer.write(writer.dtype(part), (batch, m, n + start), work.m_end)
 
 
 @nv.kernel
@@ -58,23 +60,25 @@ def persistent_gemm(
     epilogue: Epilogue | None,
     config: nv.Const[Tcgen05Config],
     traits: nv.Const[Traits],
+    groups: Groups | None,
 ) -> None:
     """Each block, or pair, takes tile after tile. One's epilogue overlaps the next's products."""
     prefetch(a, b, out)
     loop, writer = MainLoop(a, b, scales, config, traits), TileWriter(out, config.consumers)
-    tiles = PersistentTileScheduler(out.shape, TILE_M, config.tile_n)
+    tiles = tile_scheduler(groups, out.shape, (TILE_M, config.tile_n, loop.a.tile_k))
     follow_previous_kernel()
+    tiles.read_groups()
 
     def for_each_tile(role: Callable[..., None]) -> None:
         index = tiles.first
         while index < tiles.count:
-            role(tiles.offset(index), 0, loop.k_tiles)
+            role(tiles.work(index, loop.k_tiles))
             index += tiles.stride
 
-    def consume(offset: tuple[Index, Index, Index], first: Index, k_tiles: Index) -> None:
-        batch, m, n = offset
-
-        loop.consume(k_tiles, lambda sums, at: _write(sums, writer, epilogue, batch, m, n + at))
+    def consume(work: WorkTile) -> None:
+        loop.consume(
+            work.k_tiles, lambda sums, column: _write(sums, writer, epilogue, work, column)
+        )
 
     if nv.warpgroup_idx == 0:
         nv.set_registers(56)
@@ -119,7 +123,9 @@ def split_k_gemm(
 
     if nv.warpgroup_idx == 0:
         first = nv.i32(k_slice) * k_tiles
-        loop.run_producers(lambda role: role((nv.i32(batch), m, n), first, k_tiles))
+        loop.run_producers(
+            lambda role: role(WorkTile((batch, m, n), nv.i32(batch), first, k_tiles))
+        )
     else:
         loop.consume(k_tiles, write)
     offset = (batch, n, m) if swap_ab else (batch, m, n)
@@ -132,8 +138,8 @@ def _launch(gemm: Gemm, problem: Problem, config: Tcgen05Config) -> Launch:
         a, b, scales = b, a, scales and scales.swapped()
         traits = Traits(traits.b_k_major, traits.a_k_major, traits.promotes)
     operands = (
-        operand_map(a, TILE_M, traits.a_k_major),
-        operand_map(b, config.loaded_n, traits.b_k_major),
+        operand_map(a, TILE_M, traits.a_k_major, ragged=gemm.is_ragged("mk")),
+        operand_map(b, config.loaded_n, traits.b_k_major, ragged=gemm.is_ragged("k")),
         scales,
     )
     # These tensor cores sum fp8 with all of f32's bits, so one kernel serves both ways.
@@ -141,8 +147,10 @@ def _launch(gemm: Gemm, problem: Problem, config: Tcgen05Config) -> Launch:
     shape = sm100_configs.grid(problem, config), (1 + config.consumers) * WARPGROUP, config.cluster
     if not config.persistent:
         return Launch(split_k_gemm, (*operands, gemm.out, *common, swap_ab), *shape)
-    out = output_map(gemm.out, _SUBTILE_BYTES // gemm.out.dtype.itemsize, TILE_M)
-    return Launch(persistent_gemm, (*operands, out, *common), *shape)
+    out = output_map(
+        gemm.out, _SUBTILE_BYTES // gemm.out.dtype.itemsize, TILE_M, gemm.is_ragged("m")
+    )
+    return Launch(persistent_gemm, (*operands, out, *common, gemm.groups), *shape)
 
 
 BACKEND = Backend(

@@ -14,6 +14,7 @@ from nvdsl.ops.gemm.block_scales import BlockScales
 from nvdsl.ops.gemm.operands import Operand
 from nvdsl.ops.gemm.problem import Traits
 from nvdsl.ops.gemm.promotion import TileScales
+from nvdsl.ops.gemm.tile_scheduler import WorkTile
 
 TILE_M = 128
 LOAD_WARP, MMA_WARP, SCALES_WARP = range(3)
@@ -88,7 +89,7 @@ class MainLoop:
 
     @nv.func
     def run_producers(self, for_each_tile: Callable[[Callable[..., None]], None]) -> None:
-        """Gives each warp of warpgroup 0 its role, a function of a tile's offset and K tiles."""
+        """Gives each warp of warpgroup 0 its role, a function of a `WorkTile`."""
         if nv.warp_idx == LOAD_WARP:
             if nv.elect_one():
                 for_each_tile(self._load)
@@ -99,27 +100,25 @@ class MainLoop:
             for_each_tile(self._load_scales)
 
     @nv.func
-    def _load(self, offset: tuple[Index, Index, Index], first: Index, k_tiles: Index) -> None:
-        batch, m, n = offset
+    def _load(self, work: WorkTile) -> None:
+        _, m, n = work.offset
         if self._config.is_pair:
             n += nv.i32(nv.cluster_rank) * self._config.loaded_n
-        for k_tile in nv.unroll(range(first, first + k_tiles), 1):
+        for k_tile in nv.unroll(range(work.first, work.first + work.k_tiles), 1):
             with self._operands.produce() as (tile_a, tile_b, full):
-                self.a.load(tile_a, full, batch, m, k_tile)
-                self.b.load(tile_b, full, batch, n, k_tile)
+                self.a.load(tile_a, full, work.batch, m, k_tile, work.k_start, work.a_end)
+                self.b.load(tile_b, full, work.batch, n, k_tile, work.k_start, work.k_end)
 
     @nv.func
-    def _load_scales(
-        self, offset: tuple[Index, Index, Index], first: Index, k_tiles: Index
-    ) -> None:
-        for k_tile in nv.unroll(range(first, first + k_tiles), 1):
+    def _load_scales(self, work: WorkTile) -> None:
+        for k_tile in nv.unroll(range(work.first, work.first + work.k_tiles), 1):
             with self._factors.produce() as (*tiles, _):
-                self._scales.load(tiles, offset, k_tile, "warp")
+                self._scales.load(tiles, work.offset, k_tile, "warp")
 
     @nv.func
-    def _multiply(self, offset: tuple[Index, Index, Index], first: Index, k_tiles: Index) -> None:
+    def _multiply(self, work: WorkTile) -> None:
         if self._scaling:
-            for _ in nv.unroll(range(k_tiles), 1):
+            for _ in nv.unroll(range(work.k_tiles), 1):
                 with self._sums.produce() as acc:
                     self._k_tile(acc, overwrite=True)
             # The consumers put their totals in this one, which frees their registers.
@@ -127,7 +126,7 @@ class MainLoop:
         else:
             with self._sums.produce() as acc:
                 self._k_tile(acc, overwrite=True)
-                for _ in nv.unroll(range(1, k_tiles), 1):
+                for _ in nv.unroll(range(1, work.k_tiles), 1):
                     self._k_tile(acc, overwrite=False)
 
     def _k_tile(self, acc: nv.TensorMemory, overwrite: bool) -> None:

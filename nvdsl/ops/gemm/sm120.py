@@ -14,10 +14,10 @@ from nvdsl.ops.gemm import mma_sync_costs
 from nvdsl.ops.gemm.backend import Backend, Launch
 from nvdsl.ops.gemm.block_scales import BlockScales
 from nvdsl.ops.gemm.epilogue import Epilogue
+from nvdsl.ops.gemm.groups import Groups, tile_scheduler
 from nvdsl.ops.gemm.operands import Operand, operand_map
 from nvdsl.ops.gemm.problem import Gemm, Problem, Traits
 from nvdsl.ops.gemm.producer import Producer
-from nvdsl.ops.gemm.tile_scheduler import PersistentTileScheduler, k_slice_of
 from nvdsl.ops.gemm.warp_tile import Tiling, WarpTile
 
 _CONSUMER_WARPS = 8
@@ -53,24 +53,24 @@ def warp_specialised_gemm(
     k_slices: nv.u32,
     config: nv.Const[Tiling],
     traits: nv.Const[Traits],
+    groups: Groups | None,
 ) -> None:
     """These tensor cores sum fp8 as they do f16, so only block scales need a second accumulator."""
     prefetch(a, b)
     left = Operand(a, config.tile_m, traits.a_k_major, config.tile_k_bytes)
     right = Operand(b, config.tile_n, traits.b_k_major, config.tile_k_bytes)
     producer = Producer(left, right, scales, config.stages, _CONSUMER_WARPS)
-    tiles = PersistentTileScheduler(out.shape, config.tile_m, config.tile_n)
+    tiles = tile_scheduler(groups, out.shape, (config.tile_m, config.tile_n, left.tile_k), k_slices)
     k_tiles = nv.ceil_div(left.k, left.tile_k)
     follow_previous_kernel()
+    tiles.read_groups()
 
     if nv.warpgroup_idx == 0:
         nv.set_registers(40)
         if nv.warp_idx == 0 and producer.takes_part():
             index = tiles.first
             while index < tiles.count:
-                batch, m, n = tiles.offset(index)
-                batch, first, count = k_slice_of(batch, k_slices, k_tiles)
-                producer.load(nv.i32(batch), m, n, nv.i32(first), nv.i32(count))
+                producer.load(tiles.work(index, k_tiles))
                 index += tiles.stride
     else:
         nv.set_registers(232)
@@ -78,9 +78,9 @@ def warp_specialised_gemm(
         staging = warp.staging(_subtile(config, out.dtype.itemsize), out.dtype)
         index = tiles.first
         while index < tiles.count:
-            offset = tiles.offset(index)
+            work = tiles.work(index, k_tiles)
             acc = warp.accumulator()
-            for _ in nv.unroll(range(nv.i32(k_slice_of(offset[0], k_slices, k_tiles)[2])), 1):
+            for _ in nv.unroll(range(nv.i32(work.k_tiles)), 1):
                 with producer.pipeline.consume() as (tile_a, tile_b, *scale_tiles):
                     x, y = warp.operands(left.matrix(tile_a), right.matrix(tile_b))
                     if scale_tiles:
@@ -88,7 +88,7 @@ def warp_specialised_gemm(
                         acc = warp.promoted(acc, part, warp.read_scales(scale_tiles))
                     else:
                         acc += x @ y
-            warp.store(acc.wait(), staging, out, epilogue, offset)
+            warp.store(acc.wait(), staging, out, epilogue, work.offset, work.m_end)
             index += tiles.stride
         # Shared memory has to outlive the stores that read it.
         nv.wait_stores(reads_only=True)
@@ -110,16 +110,18 @@ def _fits(problem: Problem, config: WarpSpecialisedConfig) -> bool:
 
 
 def _launch(gemm: Gemm, problem: Problem, config: WarpSpecialisedConfig) -> Launch:
+    traits, k_bytes = gemm.traits._replace(promotes=False), config.tile_k_bytes
     maps = (
-        operand_map(gemm.a, config.tile_m, gemm.traits.a_k_major, 1, config.tile_k_bytes),
-        operand_map(gemm.b, config.tile_n, gemm.traits.b_k_major, 1, config.tile_k_bytes),
+        operand_map(gemm.a, config.tile_m, traits.a_k_major, 1, k_bytes, gemm.is_ragged("mk")),
+        operand_map(gemm.b, config.tile_n, traits.b_k_major, 1, k_bytes, gemm.is_ragged("k")),
     )
     out: nv.ArrayView | nv.TensorMap = gemm.out
     if _stores_by_tma(config):
         rows, columns = _subtile(config, gemm.out.dtype.itemsize)
-        out = nv.TensorMap(gemm.out, (1, rows, columns), columns * gemm.out.dtype.itemsize)
+        swizzle, axis = columns * gemm.out.dtype.itemsize, 1 if gemm.is_ragged("m") else None
+        out = nv.TensorMap(gemm.out, (1, rows, columns), swizzle, ragged_axis=axis)
     arguments = *maps, out, gemm.scales, gemm.epilogue, config.k_slices
-    constants = config._replace(k_slices=1), gemm.traits._replace(promotes=False)
+    constants = config._replace(k_slices=1), traits, gemm.groups
     grid = min(mma_sync_costs.tiles(problem, config), problem.sms)
     return Launch(warp_specialised_gemm, (*arguments, *constants), grid, _THREADS)
 

@@ -14,9 +14,9 @@ from nvdsl.ops.gemm import mma_sync_costs, promotion
 from nvdsl.ops.gemm.backend import Backend, Launch
 from nvdsl.ops.gemm.block_scales import BlockScales
 from nvdsl.ops.gemm.epilogue import Epilogue
+from nvdsl.ops.gemm.groups import Groups, tile_scheduler
 from nvdsl.ops.gemm.operands import as_stored
 from nvdsl.ops.gemm.problem import Gemm, Problem, Traits
-from nvdsl.ops.gemm.tile_scheduler import PersistentTileScheduler, k_slice_of
 from nvdsl.ops.gemm.warp_tile import STEP_BYTES, Tiling, WarpTile
 
 
@@ -79,16 +79,22 @@ def multistage_gemm(
     config: nv.Const[Tiling],
     traits: nv.Const[Traits],
     ragged: nv.Const[bool],
+    groups: Groups | None,
 ) -> None:
     """Unless rows are `ragged`, each copy of 16 bytes is whole or absent, and needs no count."""
     tile_k = config.tile_k_bytes // a.dtype.itemsize
     unit = 1 if ragged else VECTOR_BYTES // a.dtype.itemsize
     a, b = (x[..., : nv.assume_multiple(x.shape[2], unit)] for x in (a, b))
-    tiles = PersistentTileScheduler(out.shape, config.tile_m, config.tile_n)
-    offset = tiles.offset(tiles.first)
-    m, n = offset[1:]
-    depth = a.shape[2 if traits.a_k_major else 1]
-    batch, first, count = k_slice_of(offset[0], k_slices, nv.ceil_div(depth, tile_k))
+    tiles = tile_scheduler(groups, out.shape, (config.tile_m, config.tile_n, tile_k), k_slices)
+    follow_previous_kernel()
+    tiles.read_groups()
+    if groups and tiles.first >= tiles.count:
+        return
+    k_axis = 2 if traits.a_k_major else 1
+    work = tiles.work(tiles.first, nv.ceil_div(a.shape[k_axis], tile_k))
+    (_, m, n), batch, first, count = work.offset, work.batch, work.first, work.k_tiles
+    a, b = a[:, work.k_start : work.a_end], b[:, work.k_start : work.k_end]
+    depth = a.shape[k_axis]
     k = nv.i64(first) * tile_k
     unread = nv.i32(nv.minimum(nv.i64(count) * tile_k, depth - k))
 
@@ -119,7 +125,6 @@ def multistage_gemm(
     def read(stage: Index, step: int) -> tuple[nv.Fragment, nv.Fragment]:
         return nv.load_operands(*warp.operands(left.step(stage, step), right.step(stage, step)))
 
-    follow_previous_kernel()
     for ahead in nv.unroll(range(config.stages), 1):
         load_next(ahead)
     nv.wait_copies(config.stages - 1)
@@ -146,7 +151,7 @@ def multistage_gemm(
     nv.wait_copies()
     nv.free_shared(left.ring, right.ring)
     subtile = warp.shape[0], config.subtile_columns(out.dtype.itemsize, 128)
-    warp.store(acc.wait(), warp.staging(subtile, out.dtype), out, epilogue, offset)
+    warp.store(acc.wait(), warp.staging(subtile, out.dtype), out, epilogue, work.offset, work.m_end)
 
 
 def _fits(problem: Problem, config: MultistageConfig) -> bool:
@@ -161,7 +166,7 @@ def _cycles(problem: Problem, config: MultistageConfig) -> float:
 def _launch(gemm: Gemm, problem: Problem, config: MultistageConfig) -> Launch:
     ragged = any(x.shape[2] * x.dtype.itemsize % VECTOR_BYTES for x in (gemm.a, gemm.b))
     arguments = gemm.a, gemm.b, gemm.out, gemm.scales, gemm.epilogue, config.k_slices
-    constants = config._replace(k_slices=1), gemm.traits, ragged
+    constants = config._replace(k_slices=1), gemm.traits, ragged, gemm.groups
     grid = mma_sync_costs.tiles(problem, config)
     return Launch(multistage_gemm, (*arguments, *constants), grid, 32 * config.warps)
 

@@ -15,6 +15,7 @@ from nvdsl.ops.gemm import sm90_configs, split_k
 from nvdsl.ops.gemm.backend import Backend, Launch
 from nvdsl.ops.gemm.block_scales import BlockScales
 from nvdsl.ops.gemm.epilogue import Epilogue
+from nvdsl.ops.gemm.groups import Groups, tile_scheduler
 from nvdsl.ops.gemm.operands import TILE_K_BYTES, operand_map
 from nvdsl.ops.gemm.problem import Gemm, Problem, Traits
 from nvdsl.ops.gemm.sm90_main_loop import (
@@ -24,7 +25,7 @@ from nvdsl.ops.gemm.sm90_main_loop import (
     MainLoop,
     PingPongConfig,
 )
-from nvdsl.ops.gemm.tile_scheduler import PersistentTileScheduler, split_k_tile
+from nvdsl.ops.gemm.tile_scheduler import PersistentTileScheduler, WorkTile, split_k_tile
 
 _PERSISTENT_THREADS = (1 + CONSUMERS) * WARPGROUP
 _SPLIT_K_THREADS = CONSUMERS * WARPGROUP + 32
@@ -40,7 +41,7 @@ def _produce(loop: MainLoop, tiles: PersistentTileScheduler) -> None:
     if nv.warp_idx == 0 and loop.producer.takes_part():
         index = tiles.first
         while index < tiles.count:
-            loop.producer.load(*tiles.offset(index), 0, loop.k_tiles)
+            loop.producer.load(tiles.work(index, loop.k_tiles))
             index += tiles.stride
         if nv.cluster_dim.x > 1:
             # A block must outlive the other's arrivals at its mbarriers.
@@ -56,12 +57,14 @@ def persistent_gemm(
     epilogue: Epilogue | None,
     config: nv.Const[CooperativeConfig],
     traits: nv.Const[Traits],
+    groups: Groups | None,
 ) -> None:
     """Each block takes tile after tile, and each consumer half the rows of every one."""
     prefetch(a, b, out)
     loop, writer = MainLoop(a, b, scales, config, traits), TileWriter(out, CONSUMERS)
-    tiles = PersistentTileScheduler(out.shape, config.tile_m, config.tile_n)
+    tiles = tile_scheduler(groups, out.shape, (config.tile_m, config.tile_n, loop.a.tile_k))
     follow_previous_kernel()
+    tiles.read_groups()
 
     if nv.warpgroup_idx == 0:
         nv.set_registers(40)
@@ -72,19 +75,20 @@ def persistent_gemm(
         # The pipeline leaves shared memory for only one epilogue subtile. A tile's last subtile
         # waits in registers, and is stored under the next tile's first wgmma.
         subtile = nv.fragment((WARPGROUP_M, writer.columns), out.dtype)
-        offset = (nv.i32(0),) * 3
+        offset, end = (nv.i32(0),) * 3, None if out.ragged_axis is None else nv.i32(0)
 
         def write_last_subtile() -> None:
             if index != tiles.first:
-                writer.write(subtile, offset)
+                writer.write(subtile, offset, end)
 
         index = tiles.first
         while index < tiles.count:
-            batch, m, n = tiles.offset(index)
-            acc = loop.mma(row, loop.k_tiles, write_last_subtile)
+            work = tiles.work(index, loop.k_tiles)
+            acc = loop.mma(row, work.k_tiles, write_last_subtile)
+            (batch, m, n), end = work.offset, work.m_end
             for start in nv.unroll(range(0, config.tile_n, writer.columns)):
                 if start:
-                    writer.write(subtile, offset)
+                    writer.write(subtile, offset, end)
                 part = acc[:, start : start + writer.columns]
                 offset = batch, m + nv.i32(row), n + start
                 subtile = out.dtype(epilogue.of_fragment(part, *offset) if epilogue else part)
@@ -102,12 +106,14 @@ def ping_pong_gemm(
     epilogue: Epilogue | None,
     config: nv.Const[PingPongConfig],
     traits: nv.Const[Traits],
+    groups: Groups | None,
 ) -> None:
     """The consumers take a block's tiles in turn, so one's epilogue overlaps the other's wgmmas."""
     prefetch(a, b, out)
     loop, writer = MainLoop(a, b, scales, config, traits), TileWriter(out, CONSUMERS)
-    tiles = PersistentTileScheduler(out.shape, config.tile_m, config.tile_n)
+    tiles = tile_scheduler(groups, out.shape, (config.tile_m, config.tile_n, loop.a.tile_k))
     follow_previous_kernel()
+    tiles.read_groups()
 
     if nv.warpgroup_idx == 0:
         nv.set_registers(24)
@@ -123,18 +129,19 @@ def ping_pong_gemm(
         if nv.warpgroup_idx == CONSUMERS:
             index += tiles.stride
         while index < tiles.count:
-            batch, m, n = tiles.offset(index)
+            work = tiles.work(index, loop.k_tiles)
+            batch, m, n = work.offset
             if index != tiles.first:
                 # A phase is only a parity, so a consumer must not look at its slots too early.
-                loop.pipeline.skip(loop.k_tiles)
+                loop.pipeline.skip(tiles.work(index - tiles.stride, loop.k_tiles).k_tiles)
                 turns.wait()
-            acc = loop.mma(0, loop.k_tiles, after_last=pass_turn)
+            acc = loop.mma(0, work.k_tiles, after_last=pass_turn)
             for row in nv.unroll(range(0, config.tile_m, WARPGROUP_M)):
                 for column in nv.unroll(range(0, config.tile_n, writer.columns)):
                     part = acc[row : row + WARPGROUP_M, column : column + writer.columns]
                     offset = batch, m + row, n + column
                     part = epilogue.of_fragment(part, *offset) if epilogue else part
-                    writer.write(out.dtype(part), offset)
+                    writer.write(out.dtype(part), offset, work.m_end)
             index += CONSUMERS * tiles.stride
         writer.finish()
 
@@ -167,7 +174,7 @@ def split_k_gemm(
         row = nv.warpgroup_idx * WARPGROUP_M
         loop.mma(row, k_tiles).store(partial.T if swap_ab else partial, (row, 0))
     elif loop.producer.takes_part():
-        loop.producer.load(nv.i32(batch), m, n, nv.i32(k_slice) * k_tiles, k_tiles)
+        loop.producer.load(WorkTile((batch, m, n), batch, nv.i32(k_slice) * k_tiles, k_tiles))
     offset = (batch, n, m) if swap_ab else (batch, m, n)
     split_k.reduce_and_store(partial, out, epilogue, offset, k_slice)
 
@@ -177,18 +184,22 @@ def _launch(gemm: Gemm, problem: Problem, config: Config) -> Launch:
     if swap_ab := sm90_configs.swaps_ab(problem, config):
         a, b, traits = b, a, Traits(traits.b_k_major, traits.a_k_major, traits.promotes)
         scales = scales and scales.swapped()
-    sharers = config.cluster if config.persistent else 1
+    sharers = 1, config.cluster if config.persistent else 1
+    of_a, of_b = sharers[::-1] if gemm.groups and gemm.groups.cluster_along_n else sharers
     maps = (
-        operand_map(a, config.tile_m, traits.a_k_major),
-        operand_map(b, config.tile_n, traits.b_k_major, sharers),
+        operand_map(a, config.tile_m, traits.a_k_major, of_a, ragged=gemm.is_ragged("mk")),
+        operand_map(b, config.tile_n, traits.b_k_major, of_b, ragged=gemm.is_ragged("k")),
     )
     grid, common = sm90_configs.grid(problem, config), (scales, gemm.epilogue, config, traits)
     if not config.persistent:
         arguments = *maps, gemm.out, *common, swap_ab
         return Launch(split_k_gemm, arguments, grid, _SPLIT_K_THREADS, config.cluster)
     kernel = ping_pong_gemm if isinstance(config, PingPongConfig) else persistent_gemm
-    out = output_map(gemm.out, _subtile(problem, config, gemm.out.dtype.itemsize))
-    return Launch(kernel, (*maps, out, *common), grid, _PERSISTENT_THREADS, config.cluster)
+    columns = _subtile(problem, config, gemm.out.dtype.itemsize)
+    out = output_map(gemm.out, columns, ragged=gemm.is_ragged("m"))
+    return Launch(
+        kernel, (*maps, out, *common, gemm.groups), grid, _PERSISTENT_THREADS, config.cluster
+    )
 
 
 def _subtile(problem: Problem, config: Config, itemsize: int) -> int:

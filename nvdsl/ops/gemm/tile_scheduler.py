@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import nvdsl as nv
 from nvdsl.ops.common.types import Index
 
@@ -12,13 +14,36 @@ _GROUP_M = 8
 TileOffset = tuple[nv.Scalar, nv.Scalar, nv.Scalar]
 
 
+class WorkTile(NamedTuple):
+    """One tile's product."""
+
+    #: In the result.
+    offset: tuple[Index, Index, Index]
+    #: The operands'.
+    batch: Index
+    #: The first K tile, counted from `k_start`, and how many there are.
+    first: Index
+    k_tiles: Index
+    #: A group's bounds. A's rows and the result's stop at `m_end`, and K at `k_end`.
+    m_end: Index | None = None
+    k_start: Index = 0
+    k_end: Index | None = None
+
+    @property
+    def a_end(self) -> Index | None:
+        return self.k_end if self.m_end is None else self.m_end
+
+
 class PersistentTileScheduler:
     """A cluster takes tiles `first`, `first + stride`, ... below `count`.
 
     Its blocks lie along M, so they all need the same tile of B.
     """
 
-    def __init__(self, shape: tuple[Index, ...], tile_m: int, tile_n: int) -> None:
+    def __init__(
+        self, shape: tuple[Index, ...], tile_m: int, tile_n: int, k_slices: Index | None = None
+    ) -> None:
+        self._k_slices = k_slices
         self._tile_m, self._tile_n, self._cluster = tile_m, tile_n, nv.cluster_dim.x
         self._m_tiles = nv.u32(nv.ceil_div(shape[1], tile_m * self._cluster))
         self._n_tiles = nv.u32(nv.ceil_div(shape[2], tile_n))
@@ -26,16 +51,33 @@ class PersistentTileScheduler:
         self.first = nv.u32(nv.block_idx.x // self._cluster)
         self.stride = nv.u32(nv.grid_dim.x // self._cluster)
 
+    def read_groups(self) -> None:
+        """Follows the wait for the previous kernel. A dense product has none."""
+
     def offset(self, index: nv.Scalar) -> TileOffset:
-        """Of this block's tile. Odd groups run backwards along N, to reuse the last tiles of B."""
-        m_tiles, n_tiles = self._m_tiles, self._n_tiles
-        batch, index = divmod(nv.u32(index), m_tiles * n_tiles)
-        group, index = divmod(index, _GROUP_M * n_tiles)
-        n, m = divmod(index, nv.minimum(m_tiles - group * _GROUP_M, _GROUP_M))
-        n = nv.where(group % 2 == 0, n, n_tiles - 1 - n)
-        batch, m, n = nv.i32(batch), nv.i32(group * _GROUP_M + m), nv.i32(n)
+        """Of this block's tile."""
+        batch, index = divmod(nv.u32(index), self._m_tiles * self._n_tiles)
+        batch, m, n = map(nv.i32, (batch, *rasterised(index, self._m_tiles, self._n_tiles)))
         m = m * self._cluster + nv.i32(nv.block_idx.x % self._cluster)
         return batch, m * self._tile_m, n * self._tile_n
+
+    def work(self, index: nv.Scalar, k_tiles: Index) -> WorkTile:
+        """Where the operands' whole K has so many tiles."""
+        offset = self.offset(index)
+        if self._k_slices is None:
+            return WorkTile(offset, offset[0], 0, k_tiles)
+        batch, first, k_tiles = k_slice_of(offset[0], self._k_slices, k_tiles)
+        return WorkTile(offset, batch, first, k_tiles)
+
+
+def rasterised(
+    index: nv.Scalar, m_tiles: nv.Scalar, n_tiles: nv.Scalar
+) -> tuple[nv.Scalar, nv.Scalar]:
+    """A matrix's M and N tile. Odd groups run backwards along N, to reuse the last tiles of B."""
+    group, index = divmod(index, _GROUP_M * n_tiles)
+    n, m = divmod(index, nv.minimum(m_tiles - group * _GROUP_M, _GROUP_M))
+    n = nv.where(group % 2 == 0, n, n_tiles - 1 - n)
+    return group * _GROUP_M + m, n
 
 
 def split_k_tile(m: Index, n: Index, tile_m: int, tile_n: int) -> tuple[TileOffset, nv.Scalar]:

@@ -80,6 +80,7 @@ class WarpTile:
         out: nv.Tensor | nv.TensorMap,
         epilogue: Epilogue | None,
         offset: tuple[Index, Index, Index],
+        m_end: Index | None = None,
     ) -> None:
         """A lane holds pairs of columns. By way of `staging`, whole rows are stored together."""
         (batch, m, n), (rows, columns) = offset, staging.shape
@@ -91,9 +92,9 @@ class WarpTile:
                 if isinstance(out, nv.Tensor):
                     part.store(staging, (i % rows, 0))
                     if (i + WARP_M) % rows == 0:
-                        _copy_out(out[nv.u32(batch)], staging, m + i // rows * rows, n + j)
+                        _copy_out(out[nv.u32(batch), :m_end], staging, m + i // rows * rows, n + j)
                 else:
-                    write_by_tma(out, part, staging, 0, 0, (batch, m + i, n + j))
+                    write_by_tma(out, part, staging, 0, 0, (batch, m + i, n + j), m_end)
 
 
 @nv.func

@@ -1,4 +1,4 @@
-"""Adding up the rows of a workspace, in a fixed order, so the result is the same from run to run."""
+"""Adding up the rows of a workspace, in a fixed order, so that every run gives the same result."""
 
 from __future__ import annotations
 

@@ -46,7 +46,7 @@ class Plan(NamedTuple):
         )
 
 
-#: By their inputs, and the length of row that they hold. A block takes at most 64 KiB, so that three
+#: By their inputs, and the row length that they hold. A block takes at most 64 KiB, so that three
 #: fit on an SM, until the cluster can grow no more.
 PLANS = (
     *(Plan(lanes, 1) for lanes in (1, 2, 4, 8)),

@@ -43,7 +43,7 @@ class Row:
         return nv.block_reduce(own, op)
 
     def all_gather(self, *numbers: nv.Scalar | float) -> list[nv.Vector]:
-        """For each number, a vector of its value in each block that shares the row. Call it once."""
+        """For each number, a vector of its value in each of the row's blocks. Call it once."""
         return [nv.vector([number]) for number in numbers]
 
     def write(self, result: Callable[..., Any], *per_column: nv.Tensor) -> None:

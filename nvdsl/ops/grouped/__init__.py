@@ -1,0 +1,1 @@
+"""`grouped_matmul`, on the kernels of `matmul`."""
