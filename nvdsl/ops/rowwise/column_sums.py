@@ -1,4 +1,4 @@
-"""Adding up the rows of a workspace, in a fixed order, so that every run gives the same result."""
+"""Adding up the rows of a workspace, in an order that is the same from run to run."""
 
 from __future__ import annotations
 
