@@ -116,6 +116,7 @@ class Pipeline:
         self._blocks, self._is_pair, self._has_consumer_warps = blocks, is_pair, has_consumer_warps
         # Every slot starts empty, so the producer's first round waits for the phase before 0.
         self._producer, self._consumer = PipelineState(stages, 1), PipelineState(stages, 0)
+        self._producers_take_turns = False
         #: The stage of the slot that wgmmas in flight may still be reading.
         self._held = variable(_NO_SLOT, types.i32)
         initialize(self.full, self.empty)
@@ -146,6 +147,8 @@ class Pipeline:
         count, expected = decided_count(), self.full._arrivals
         if count is None or count <= expected:
             return
+        if self._producers_take_turns and count % expected == 0:
+            return
         is_tma = self._tma_bytes is not None
         given = (
             "takes one, as it has no producer_threads"
@@ -167,9 +170,10 @@ class Pipeline:
         self.full[stage].wait(phase)
         return Slot(self, stage)
 
-    def skip(self, count: int | Scalar) -> None:
-        """Passes over slots that other consumers take."""
-        self._consumer.skip(count)
+    def skip(self, count: int | Scalar, *, producer: bool = False) -> None:
+        """Passes over slots that other consumers take, or with `producer`, that others fill."""
+        self._producers_take_turns |= choice(producer, "producer", (False, True))
+        (self._producer if producer else self._consumer).skip(count)
 
     def drain(self) -> None:
         """Waits until every slot has been released. A producer calls it after its last one."""

@@ -203,3 +203,24 @@ def test_a_loop_may_choose_the_producer(rng, chosen_by):
     x, out = small_integers(rng, (8, 32), nv.f32), np.zeros(32, np.float32)
     run(first_row, nv.TensorMap(x, (8, 32)), out, block=32)
     np.testing.assert_array_equal(out, x[0])
+
+
+@nv.kernel
+def interleave(x, out):
+    ring = nv.pipeline(2, nv.Tile((32,), nv.i32), consumer_warps=1, producer_threads=32)
+    if nv.warp_idx == 2:
+        for row in out:
+            with ring.consume() as (tile,):
+                row[nv.lane_idx] = tile[31 - nv.lane_idx]
+    else:
+        ring.skip(nv.warp_idx, producer=True)
+        for row in x[nv.warp_idx]:
+            with ring.produce() as (tile, _):
+                tile[nv.lane_idx] = row[nv.lane_idx]
+            ring.skip(1, producer=True)
+
+
+def test_producers_take_turns():
+    x, out = np.arange(2 * 5 * 32, dtype=np.int32).reshape(2, 5, 32), np.zeros((10, 32), np.int32)
+    interleave[1, 96](x, out)
+    np.testing.assert_array_equal(out, x.transpose(1, 0, 2).reshape(10, 32)[:, ::-1])
