@@ -30,6 +30,9 @@ _ENTRY_MODULES = (
     "nvdsl.tuning.",
 )
 _waiting: weakref.WeakSet[Any] = weakref.WeakSet()
+_waiting_code: list[CodeType] = []
+#: Whether Dynamo is tracing the caller. Until Dynamo loads, it is `bool`, which says no.
+is_tracing: Callable[[], bool] = bool
 
 
 def hidden_from_dynamo(function: F) -> F:
@@ -41,13 +44,32 @@ def hidden_from_dynamo(function: F) -> F:
     return function
 
 
+def traced_whole(function: F) -> F:
+    """Dynamo traces it as part of its caller. If that fails, all of it runs as plain Python."""
+    if _DYNAMO in sys.modules:
+        _skip(function.__code__)
+    else:
+        _waiting_code.append(function.__code__)
+    return function
+
+
+def constant_result(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, which would load Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def _hide(function: Any) -> None:
     function._torchdynamo_disable = True
+    _skip(function.__code__)
+
+
+def _skip(outer: CodeType) -> None:
     # These are private, and a change in them must not keep Dynamo from loading.
     with contextlib.suppress(AttributeError, TypeError):
         frames = sys.modules["torch"]._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
-        for code in _with_inner_code(function.__code__):
+        for code in _with_inner_code(outer):
             frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
@@ -68,11 +90,15 @@ def _functions_of(owner: Any, module: str) -> Iterator[FunctionType]:
 
 
 def _hide_all() -> None:
+    global is_tracing
+    is_tracing = sys.modules["torch"].compiler.is_dynamo_compiling
     for name, module in list(sys.modules.items()):
         for function in _functions_of(module, name) if name.startswith(_ENTRY_MODULES) else ():
             _hide(function)
     for function in list(_waiting):
         _hide(function)
+    for code in _waiting_code:
+        _skip(code)
 
 
 class _ImportWatch:

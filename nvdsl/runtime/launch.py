@@ -130,12 +130,6 @@ def shared_byte_count(value: Any) -> int:
     return operator.index(value)
 
 
-def is_plain_tensor(value: Any) -> bool:
-    """Whether it is a Tensor or a Parameter. A subclass may misreport its memory."""
-    kind, torch = type(value), sys.modules.get("torch")
-    return kind is getattr(torch, "Tensor", None) or kind.__module__ == "torch.nn.parameter"
-
-
 def common_device(views: Sequence[ArrayView], names: Sequence[str]) -> Device | None:
     """The device that the arguments are on; None if they are all on the host."""
     device, first = None, ""

@@ -14,8 +14,9 @@ from nvdsl.device import Device, TensorMapFields
 from nvdsl.errors import ArgumentError
 from nvdsl.runtime.arrays import require_view
 from nvdsl.runtime.devices import compiled_for
-from nvdsl.runtime.launch import MAX_CACHE_ENTRIES, are_ints, cache_put, is_plain_tensor
+from nvdsl.runtime.launch import MAX_CACHE_ENTRIES, are_ints, cache_put
 from nvdsl.runtime.observers import current_observer
+from nvdsl.runtime.torch_tensors import is_plain_tensor
 from nvdsl.runtime.views import ArrayView
 
 MAX_RANK = 5

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from nvdsl.errors import ArgumentError
@@ -63,6 +63,46 @@ def _is_in_forward_mode() -> bool:
     return bool(sys.modules["torch"].autograd.forward_ad._current_level >= 0)
 
 
+def is_transforming() -> bool:
+    """Whether PyTorch must now see every op: to cast its inputs, or to record it."""
+    torch = sys.modules["torch"]
+    return bool(
+        torch._C._is_any_autocast_enabled()
+        or torch.utils._python_dispatch._is_in_torch_dispatch_mode
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def is_watched(tensors: Sequence[Any]) -> bool:
+    """Whether an op on these has to go through PyTorch's dispatcher."""
+    torch = sys.modules["torch"]
+    return (
+        is_transforming()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or any(each.requires_grad and torch.is_grad_enabled() for each in tensors)
+        or any(not is_plain_tensor(each) or each.is_meta for each in tensors)
+    )
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether it is a Tensor or a Parameter. A subclass may misreport its memory."""
+    kind, torch = type(value), sys.modules.get("torch")
+    return kind is getattr(torch, "Tensor", None) or kind.__module__ == "torch.nn.parameter"
+
+
+def leaves(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        yield from leaves(value) if isinstance(value, tuple | list) else [value]
+
+
+def tensors_in(values: Iterable[Any]) -> list[Any]:
+    """Those in tuples and behind views too."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    found = (each.tensor if isinstance(each, TorchView) else each for each in leaves(values))
+    return [each for each in found if isinstance(each, tensor)]
+
+
 def _base(tensor: Any) -> Any:
     return tensor if tensor._base is None else tensor._base
 
@@ -86,18 +126,20 @@ def differentiated(tensors: Sequence[Any], name: str) -> list[Any]:
     return [each for each in tensors if each.requires_grad and torch.is_grad_enabled()]
 
 
-def without_gradient(name: str, run: Callable[[], Any], inputs: Sequence[Any], out: Any) -> Any:
-    """Runs an op, and gives its result a grad_fn that raises in a backward pass."""
-    torch = sys.modules["torch"]
-    if out is not None and is_parameter(out):
+def without_gradient(name: str, op: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+    """Calls an op. If it is differentiated, its results get a grad_fn that raises."""
+    tensors = tensors_in([*args, *kwargs.values()])
+    if not (inputs := tensors and differentiated(tensors, name)):
+        return op(*args, **kwargs)
+    if any(map(is_parameter, tensors_in([kwargs.get("out")]))):
         raise ArgumentError(
             "out is a leaf that requires a gradient, or a view of one",
             "Call the op under torch.no_grad(), or pass out.detach().",
         )
-    with torch.no_grad():
-        result = run()
-    if isinstance(target := result if out is None else out, torch.Tensor):
-        tie_without_gradient(name, target, inputs)
+    with sys.modules["torch"].no_grad():
+        result = op(*args, **kwargs)
+    for written in tensors_in([result]):
+        tie_without_gradient(name, written, inputs)
     return result
 
 

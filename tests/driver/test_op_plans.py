@@ -195,13 +195,11 @@ def test_the_fast_path_tells_autograd(driver):
     with pytest.raises(nv.KernelError):
         fails(out)
     assert out[0, 0] == 9 and out._version > before
-    for wants_gradient in [False] * 3 + [True] * 2:
+    for wants_gradient in [False] * 3 + [True] * 3:
         result, replayed = is_replayed(lambda w=wants_gradient: ops.softmax(x.requires_grad_(w)))
         nv.synchronize()
         assert result.requires_grad == wants_gradient and torch.allclose(result, x.softmax(1))
     assert replayed
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        result.sum().backward()
     copy[1, 1](x, made := torch.on_gpu(x))
     with pytest.raises(NotImplementedError, match="kernel wrote"):
         made.sum().backward()

@@ -105,15 +105,15 @@ def halves(*shape, wanted=False):
     return torch.ones(shape, dtype=torch.float16, requires_grad=wanted)
 
 
+#: By what the error says, the forms that have no gradient.
 OPS = {
-    "a": lambda x: ops.matmul(x, halves(8, 8)),
-    "b": lambda x: ops.matmul(halves(8, 8), nv.view(x)),
-    "operand": lambda x: ops.matmul(
+    "b of type TorchView": lambda x: ops.matmul(halves(8, 8), nv.view(x)),
+    "b of type ndarray": lambda x: ops.matmul(x, np.ones((8, 8), np.float16)),
+    "an epilogue": lambda x: ops.matmul(
         halves(8, 8), halves(8, 8), epilogue=operator.add, operands=(x,)
     ),
-    "out": lambda x: ops.matmul(x, x, out=halves(2, 8, 8)[1]),
-    "weight": lambda x: ops.rms_norm(halves(8, 8), w=x[0]),
-    "values": lambda x: ops.attention(halves(1, 1, 8, 8), halves(1, 1, 8, 8), x[None, None]),
+    "an array of scales": lambda x: ops.matmul(x, x, scale_b=x[0]),
+    "out=": lambda x: ops.matmul(x, x, out=halves(2, 8, 8)[1]),
 }
 
 
@@ -124,7 +124,7 @@ def test_an_op_does_not_cut_the_graph(name):
         plain = OPS[name](x)
     result = OPS[name](x)
     assert torch.equal(result, plain) and not plain.requires_grad
-    with pytest.raises(NotImplementedError, match=r"nvdsl\.ops\.\w+ has no backward pass"):
+    with pytest.raises(NotImplementedError, match=f"matmul with {name} has no backward pass"):
         (x + result).sum().backward()
 
 

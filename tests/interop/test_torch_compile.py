@@ -1,4 +1,4 @@
-"""Plain `torch.compile` breaks its graph at nvdsl, whichever of the two was imported first."""
+"""Plain `torch.compile` breaks its graph at a launch, whichever library was imported first."""
 
 import subprocess
 import sys
@@ -12,6 +12,7 @@ pytest.importorskip("torch")
 
 SCRIPT = """
 {imports}
+import re
 import numpy as np
 from nvdsl import ops
 from tests.driver.box_kernels import add_box
@@ -55,9 +56,16 @@ compiled = torch.compile(step, backend=lambda graph, _: graphs.append(graph) or 
 for seed in range(3):
     x = torch.arange(8.0) / 8 + seed
     assert torch.equal(compiled(x), step(x))
-assert graphs and not any("nvdsl/" in (n.stack_trace or "") for g in graphs for n in g.graph.nodes)
+nodes = [node for graph in graphs for node in graph.graph.nodes]
+assert torch.ops.nvdsl.matmul.default in [node.target for node in nodes]
+assert not any(re.search("nvdsl/(?!ops/|jit/fast_path/ops)", n.stack_trace or "") for n in nodes)
 
-loss = torch.compile(lambda x: (x + ops.rms_norm(x * 2)).sum(), backend="aot_eager")
+
+@torch.compile(backend="aot_eager")
+def loss(x):
+    return (x + ops.rms_norm(x * 2, out=torch.empty(8))).sum()
+
+
 try:
     loss(x.requires_grad_()).backward()
 except NotImplementedError as error:

@@ -9,8 +9,8 @@ import numpy as np
 
 from nvdsl.jit.fast_path.plans import Unsupported
 from nvdsl.runtime.arrays import DeviceArray
-from nvdsl.runtime.launch import is_plain_tensor
 from nvdsl.runtime.tensor_maps import MappedArray
+from nvdsl.runtime.torch_tensors import is_plain_tensor
 from nvdsl.runtime.views import ArrayView
 
 
@@ -37,9 +37,10 @@ TENSOR = ArrayKind(
     is_differentiated="{x}.requires_grad and torch.is_grad_enabled()",
     note_write="increment_version(({x},))",
 )
-IN_FORWARD_MODE = "forward_ad._current_level >= 0"
 #: The rest of `TorchView.note_write`. An op that autograd follows takes the general path instead.
-INVALIDATE_GRAD_FN = "if {x}.requires_grad or " + IN_FORWARD_MODE + ": invalidate_grad_fn({x})"
+INVALIDATE_GRAD_FN = (
+    "if {x}.requires_grad or forward_ad._current_level >= 0: invalidate_grad_fn({x})"
+)
 
 
 def _by_view(view: str, element: str = "{x}_view.dtype", array: str = "{x}_view") -> ArrayKind:

@@ -20,7 +20,6 @@ from nvdsl.ir import trace
 from nvdsl.jit.dynamo import hidden_from_dynamo
 from nvdsl.jit.fast_path import overlap
 from nvdsl.jit.fast_path.array_kinds import (
-    IN_FORWARD_MODE,
     INVALIDATE_GRAD_FN,
     TENSOR,
     ArrayKind,
@@ -32,12 +31,13 @@ from nvdsl.jit.fast_path.plans import Frame, Unsupported
 from nvdsl.language.core.values import is_number
 from nvdsl.runtime.allocations import note_use, sole_stream_of
 from nvdsl.runtime.arrays import require_view
+from nvdsl.runtime.frameworks import is_torch
 from nvdsl.runtime.observers import current_observer
 from nvdsl.runtime.ordering import ops_stream
 from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.runtime.streams import stream_handle
 from nvdsl.runtime.tensor_maps import MappedArray
-from nvdsl.runtime.torch_tensors import invalidate_grad_fn
+from nvdsl.runtime.torch_tensors import invalidate_grad_fn, is_transforming
 from nvdsl.runtime.views import ArrayView, default_stream
 from nvdsl.specialisation.annotations import COMPILE_TIME
 from nvdsl.specialisation.arguments import Parameters, field_annotations, group_members
@@ -73,7 +73,7 @@ def call(config, {arguments}):
         return fallback(config, args, kwargs)
     try:
         new = ()
-        if maps or plan.allocators:
+        if maps or plan.allocators or plan.inner_views:
             new = plan.complete(frame.memory, maps, {like}, ({addresses}))
         if current_stream and not ({have_side_stream}) and (
             stream is None or stream_handle(stream, plan.device) == current_stream()
@@ -89,7 +89,7 @@ def call(config, {arguments}):
     except Error as error:
         raise for_the_caller(error) from error.__cause__
     plan.frames.append(frame)
-    return new[0] if plan.has_result else {out}
+    return plan.returned(new, {out}) if plan.result_count else {out}
 """
 
 
@@ -123,7 +123,7 @@ class Binder:
     def __init__(
         self, cache: LaunchCache, parameters: Parameters, args: Sequence[Any], kwargs: Any
     ) -> None:
-        self._is_op = cache.is_op
+        self._is_op, self._yields_to_pytorch = cache.is_op, cache.yields_to_pytorch
         self._globals: dict[str, Any] = {}
         self._matches: list[str] = []
         self._constants = [str(len(cache.binders)), *([] if cache.is_op else ["geometry.kind"])]
@@ -186,6 +186,9 @@ class Binder:
         if is_number(value):
             self._add_number(name, type(value))
         elif kind := kind_of(value):
+            # A subclass of Tensor may have its own meaning for an op.
+            if self._yields_to_pytorch and is_torch(value) and kind is not TENSOR:
+                raise Unsupported
             self._arrays[name] = kind
         elif isinstance(value, tuple | list):
             self._require(f"len({name})", "!=", len(value))
@@ -232,8 +235,8 @@ class Binder:
         refusals = [*(f"not {address}" for address in addresses), *self._each("is_refused")]
         if has_tensor := TENSOR in self._arrays.values():
             self._globals |= torch_names()
-        if self._is_op:
-            refusals += [*self._each("is_differentiated"), *[IN_FORWARD_MODE] * has_tensor]
+        if self._yields_to_pytorch:
+            refusals += [*self._each("is_differentiated"), *["is_transforming()"] * has_tensor]
         owners = self._each("owner")
         elsewhere = " or ".join(["ops_stream()", *(f"{owner}.has_side_stream" for owner in owners)])
         source = _TEMPLATE.format(
@@ -299,7 +302,7 @@ def _indented(lines: Iterable[str], depth: int) -> str:
 _CALLED: tuple[Any, ...] = (
     *(Error, Frame, Miss, Unsupported, constant_key, default_stream, for_the_caller),
     *(functools.partial, group_members, note_use, overlap.sorted_key, require_view, sole_stream_of),
-    *(stream_handle, invalidate_grad_fn, with_views),
+    *(stream_handle, invalidate_grad_fn, is_transforming, with_views),
 )
 _GLOBALS = {each.__name__: each for each in _CALLED} | {
     "NO_PLAN": (None,) * 4,

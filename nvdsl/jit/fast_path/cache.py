@@ -29,8 +29,10 @@ _adding_binder = threading.Lock()
 class LaunchCache(ABC):
     """`call` and `general` take a `Config`, `args` and `kwargs`."""
 
-    #: An op's numbers are constants, it has no geometry, and autograd may follow it.
+    #: An op's numbers are constants, and it has no geometry.
     is_op: bool
+    #: Whether a call that PyTorch has to see must go to `general`.
+    yields_to_pytorch = False
 
     def __init__(self, general: Callable[..., Any], parameters: Callable[[], Parameters]) -> None:
         self.general, self._parameters = general, parameters

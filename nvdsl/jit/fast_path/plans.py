@@ -52,8 +52,9 @@ def view_in(array: Any) -> ArrayView:
 class Plan:
     """The parameters of all its launches lie in one buffer, a `Frame`, that each call fills in.
 
-    First come slots for the addresses of the call's arrays, and of those that it allocates. Then
-    come the call's numbers, and the constants that `bind` gives: sizes, strides and tensor maps.
+    First come slots for addresses: of the call's arrays, of those that it allocates, and of views
+    that start inside either. Then come the call's numbers, and the constants that `bind` gives:
+    sizes, strides and tensor maps.
     """
 
     def __init__(
@@ -64,18 +65,23 @@ class Plan:
         is_current: Callable[[], bool],
         number_types: Sequence[type] = (),
         allocators: Sequence[Allocator] = (),
-        has_result: bool = False,
+        inner_views: Sequence[tuple[int, int]] = (),
+        result_count: int = 0,
+        returned: Callable[[Sequence[Any], Any], Any] | None = None,
     ) -> None:
         """`slots` has one for each array of each launch, and `writes` for each of the call."""
         self.device, self.writes = launches[0].device, tuple(writes)
         #: Whether the state that the traces captured is unchanged.
         self.is_current = is_current
-        #: A result is the first new array.
-        self.allocators, self.has_result = allocators, has_result
+        #: The results are the first new arrays. `returned` takes those, and the call's `out`.
+        self.allocators, self.result_count, self.returned = allocators, result_count, returned
+        #: For each, an earlier slot and the bytes from its address.
+        self.inner_views = inner_views
         #: The idle ones. Other threads run while the driver reads a frame, so each call takes one.
         self.frames: list[Frame] = []
 
-        layout, numbers = f"{len(writes)}q{len(allocators) * _ADDRESS_BYTES}x", []
+        later_slots = len(allocators) + len(inner_views)
+        layout, numbers = f"{len(writes)}q{later_slots * _ADDRESS_BYTES}x", []
         specs = (spec for spec in launches[0].build.traced.specs if isinstance(spec, NumberSpec))
         for kind, spec in zip(number_types, specs, strict=False):
             layout += _struct_code(kind, spec.dtype._numpy)
@@ -131,6 +137,9 @@ class Plan:
             _store_address(memory, len(addresses) * _ADDRESS_BYTES, address)
             arrays += (allocated,)
             addresses += (address,)
+        for slot, offset in self.inner_views:
+            _store_address(memory, len(addresses) * _ADDRESS_BYTES, addresses[slot] + offset)
+            addresses += (addresses[slot] + offset,)
         for encoded, slot, place in maps:
             memory[place] = encoded.by_address.get(addresses[slot]) or encoded.at(addresses[slot])
         return arrays
@@ -149,7 +158,7 @@ class Plan:
         written = [view for view, writes in zip(views, self.writes, strict=False) if writes]
         with in_order(stream, self.device, views, written) as handle:
             frame.launch(geometry, handle)
-        return [same_kind(new[0], like)] if self.has_result else new
+        return [same_kind(result, like) for result in new[: self.result_count]]
 
 
 class Frame:

@@ -79,18 +79,6 @@ def test_autograd_learns_of_a_write(x, write):
             loss.backward()
 
 
-@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
-def test_backward_through_an_op_raises(op, device, rng):
-    values = op.inputs(rng, small=True)
-    inputs = [torch.tensor(each, device=device, requires_grad=True) for each in values]
-    for _ in range(4):
-        result = op.call(*inputs)
-        op.check(result.detach().cpu().numpy(), values)
-        # With the second term, a result that was merely detached would give a wrong gradient.
-        with pytest.raises((RuntimeError, nv.Error)):
-            (result.sum() + inputs[0].sum()).backward()
-
-
 def test_compile_around_a_launch(x, backend):
     def step(x):
         y = torch.zeros_like(x)

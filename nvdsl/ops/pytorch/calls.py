@@ -1,0 +1,124 @@
+"""From a call of an op to its operator. Dynamo traces this file, so it keeps to simple Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from nvdsl.ops.pytorch import grouped, products, rows
+from nvdsl.ops.pytorch.arguments import (
+    NoOperator,
+    element,
+    flag,
+    function,
+    into,
+    number,
+    optional,
+    require_inference,
+    scalar,
+    sequence,
+    tensor,
+)
+from nvdsl.ops.pytorch.autocast import lowered, widened
+from nvdsl.runtime.torch_tensors import without_gradient
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    out: Any = None,
+    dtype: Any = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    block_scales: Any = None,
+    epilogue: Any = None,
+    operands: Any = (),
+    fast_accumulation: Any = False,
+    tune: Any = False,
+) -> Any:
+    a, b, dtype, tune = tensor(a, "a"), tensor(b, "b"), element(dtype, out), flag(tune, "tune")
+    if epilogue is not None or sequence(operands, "operands"):
+        form = "an epilogue"
+    elif block_scales is not None:
+        form = "block_scales"
+    elif a.dtype.itemsize == 1:
+        form = "fp8 operands"
+    elif isinstance(scale_a, torch.Tensor) or isinstance(scale_b, torch.Tensor):
+        form = "an array of scales"
+    else:
+        scale_a, scale_b = (
+            optional(number, scale_a, "scale_a"),
+            optional(number, scale_b, "scale_b"),
+        )
+        return into(out, products.matmul(a, b, dtype, scale_a, scale_b, tune))
+
+    scales = [1 if each is None else each for each in (scale_a, scale_b)]
+    extras = [*scales, *sequence(operands, "operands")]
+    arrays = [each if isinstance(each, torch.Tensor) else None for each in extras]
+    blocks = optional(sequence, block_scales, "block_scales")
+    require_inference(form, [a, b, *arrays, *(blocks or ())])
+    result = products.fused_matmul(
+        a,
+        b,
+        dtype,
+        [] if blocks is None else [tensor(x, "block_scales") for x in blocks or [None]],
+        None if epilogue is None else products.name_of_epilogue(function(epilogue, "epilogue")),
+        arrays,
+        [0 if isinstance(x, torch.Tensor) else scalar(x, "a scale or an operand") for x in extras],
+        flag(fast_accumulation, "fast_accumulation"),
+        tune,
+    )
+    return into(out, result)
+
+
+def grouped_matmul(a: Any, b: Any, ends: Any, *, out: Any = None, dtype: Any = None) -> Any:
+    tensors = tensor(a, "a"), tensor(b, "b"), tensor(ends, "ends")
+    return into(out, grouped.grouped_matmul(*tensors, element(dtype, out)))
+
+
+def softmax(x: Any, *, out: Any = None) -> Any:
+    return into(out, rows.softmax(tensor(x, "x")))
+
+
+def rms_norm(x: Any, w: Any = None, eps: Any = 1e-6, *, out: Any = None) -> Any:
+    return into(out, rows.rms_norm(tensor(x, "x"), optional(tensor, w, "w"), number(eps, "eps")))
+
+
+class _Op(NamedTuple):
+    #: Has the op's signature, and calls its operator.
+    adapter: Callable[..., Any]
+    autocast: Callable[[Any], Any]
+    #: The first parameters, which autocast casts.
+    inputs: tuple[str, ...]
+
+
+_OPS = {
+    "matmul": _Op(matmul, lowered, ("a", "b")),
+    "grouped_matmul": _Op(grouped_matmul, lowered, ("a", "b")),
+    "softmax": _Op(softmax, widened, ("x",)),
+    "rms_norm": _Op(rms_norm, widened, ("x", "w")),
+}
+
+
+def call(name: str, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls an op's operator. A form that has none goes to the `plain` op, with no gradient."""
+    __tracebackhide__ = True
+    if name not in _OPS:
+        return without_gradient(f"nvdsl.ops.{name}", plain, args, kwargs)
+    adapter, cast, inputs = _OPS[name]
+    has_out = kwargs.get("out") is not None
+    if not has_out:
+        args = [cast(x) if at < len(inputs) else x for at, x in enumerate(args)]
+        kwargs = {key: cast(x) if key in inputs else x for key, x in kwargs.items()}
+    try:
+        if has_out:
+            require_inference("out=", [*args, *kwargs.values()])
+        return adapter(*args, **kwargs)
+    except NoOperator as error:
+        form = f"nvdsl.ops.{name} with {error.args[0]}"
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(msg=f"{form} cannot be part of a graph")
+    return without_gradient(form, plain, args, kwargs)

@@ -1,0 +1,64 @@
+"""Each op on small tensors, beside the same in PyTorch's own ops. It needs PyTorch."""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from nvdsl import ops
+
+
+class Case(NamedTuple):
+    call: Callable
+    reference: Callable
+    #: For a length of n: the shape of each float input, and the values of each array of indices.
+    layout: Callable
+
+    def inputs(self, device, n=24, dtype=torch.float16):
+        return [
+            torch.randn(each, dtype=dtype, device=device, requires_grad=True)
+            if isinstance(each, tuple)
+            else torch.tensor(each, dtype=torch.int32, device=device)
+            for each in self.layout(n)
+        ]
+
+    def check(self, inputs, result, grad=None, gradients=None):
+        """Holds a result, and the gradients that autograd gives for it, to those of float64."""
+        wide = [
+            x.detach().double().requires_grad_() if x.is_floating_point() else x for x in inputs
+        ]
+        assert_close(result, want := self.reference(*wide))
+        if pairs := [(x, w) for x, w in zip(inputs, wide, strict=True) if x.requires_grad]:
+            ours, theirs = zip(*pairs, strict=True)
+            grad = torch.randn_like(result) if grad is None else grad
+            gradients = gradients or torch.autograd.grad(result, ours, grad)
+            wanted = torch.autograd.grad(want, theirs, grad.double())
+            for got, each in zip(gradients, wanted, strict=True):
+                assert_close(got, each)
+
+
+def assert_close(got, want):
+    """To two units in the last place of f16, at the largest value. The ops' tests are finer."""
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=2e-3 * want.abs().max().item())
+
+
+def grouped_matmul(a, b, ends):
+    spans = itertools.pairwise([0, *ends.tolist()])
+    rows = torch.cat([a[start:end] @ w for (start, end), w in zip(spans, b, strict=True)])
+    return F.pad(rows, (0, 0, 0, len(a) - len(rows)))
+
+
+CASES = {
+    "matmul": Case(lambda x, w: ops.matmul(x, w.T), F.linear, lambda n: [(2, n, 32), (16, 32)]),
+    "grouped_matmul": Case(
+        ops.grouped_matmul, grouped_matmul, lambda n: [(n, 32), (3, 32, 16), [5, 5, n - 2]]
+    ),
+    "softmax": Case(ops.softmax, lambda x: x.softmax(-1), lambda n: [(n, 40)]),
+    "rms_norm": Case(
+        lambda x, w: ops.rms_norm(x, w, 0.25),
+        lambda x, w: F.rms_norm(x, w.shape, w, 0.25),
+        lambda n: [(n, 40), (40,)],
+    ),
+}
