@@ -1,6 +1,6 @@
-"""Sets attention's estimates beside published figures, and the row kernels' beside a copy's.
+"""Sets attention's estimates beside published figures.
 
-    python -m benchmarks.attention_estimates [attention | a100 | b200 | geforce | rows]    (no GPU)
+    python -m benchmarks.attention_estimates [attention | a100 | b200 | geforce]    (no GPU)
 
 FlashAttention-3's are the kernel durations that FlashGPU-Sim measured on an H100 at 1,500 MHz,
 with a cold L2. Every other figure is an estimate. A ratio above 1 means that ours is the faster.
@@ -20,14 +20,6 @@ from nvdsl.estimator.trace.branches import Branches
 _FA3_CLOCK_MHZ = 1500
 #: As in the FlashAttention papers: the tokens of a batch, and the width of all heads together.
 _TOKENS, _WIDTH, _LENGTHS = 16384, 2048, (1024, 8192)
-_ROW_WIDTHS, _ROW_ELEMENTS = (128, 1024, 4096, 2**15, 50257, 2**18), 2**27
-_COPY_THREADS, _VECTOR = 256, 8
-
-
-@nv.kernel
-def copy(x: nv.Tensor, out: nv.Tensor) -> None:
-    at = (nv.block_idx.x * _COPY_THREADS + nv.thread_idx.x) * _VECTOR
-    out[at : at + _VECTOR] = x[at : at + _VECTOR].load()
 
 
 def kernel_us(
@@ -85,23 +77,8 @@ def geforce() -> None:
     throughputs("rtx4090", "rtx5090")
 
 
-def rows() -> None:
-    flat = (nv.empty(_ROW_ELEMENTS, nv.bf16) for _ in range(2))
-    copy_us = kernel_us(
-        partial(copy[_ROW_ELEMENTS // _VECTOR // _COPY_THREADS, _COPY_THREADS], *flat)
-    )
-    print(f"Estimated speed, as a share of a copy's, which takes an estimated {copy_us:.0f} µs:\n")
-    print("| Rows and width, in bf16 | `softmax` | `rms_norm` |")
-    print("|---|--:|--:|")
-    for width in _ROW_WIDTHS:
-        x, out = (nv.empty((_ROW_ELEMENTS // width, width), nv.bf16) for _ in range(2))
-        calls = partial(ops.softmax, x), partial(ops.rms_norm, x, nv.empty(width, nv.bf16))
-        ratios = (copy_us / kernel_us(partial(call, out=out)) for call in calls)
-        print("| {}, {} | {:.2f} | {:.2f} |".format(*x.shape, *ratios), flush=True)
-
-
 def main() -> None:
-    tables = {each.__name__: each for each in (attention, a100, b200, geforce, rows)}
+    tables = {each.__name__: each for each in (attention, a100, b200, geforce)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("table", nargs="?", choices=tables, help="by default, all")
     chosen = parser.parse_args().table
