@@ -50,10 +50,51 @@ def grouped_matmul(a, b, ends):
     return F.pad(rows, (0, 0, 0, len(a) - len(rows)))
 
 
+def attention(q, k, v, visible, scale=None):
+    """The result and the log-sum-exp."""
+    k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = (q @ k.mT * (scale or q.shape[-1] ** -0.5)).masked_fill(~visible, -torch.inf)
+    return scores.softmax(-1) @ v, scores.logsumexp(-1)
+
+
+def causal_attention(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def with_lse(out, lse):
+    return out + lse[..., None].to(out.dtype)
+
+
+def packed_attention(q, k, v, ends, kv_ends):
+    """With a window of 7, aligned to the lower right, and a scale of 0.3."""
+    visible = torch.zeros(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
+    spans = (itertools.pairwise([0, *each.tolist()]) for each in (ends, kv_ends))
+    for rows, columns in zip(*spans, strict=True):
+        block = visible[slice(*rows), slice(*columns)]
+        diagonal = block.shape[1] - block.shape[0]
+        block[:] = torch.ones_like(block).tril(diagonal).triu(diagonal - 6)
+    return with_lse(*attention(q, k, v, visible, 0.3))
+
+
+def our_packed_attention(q, k, v, ends, kv_ends):
+    options = {"window": 7, "ends": ends, "kv_ends": kv_ends, "return_lse": True}
+    return with_lse(*ops.attention(q, k, v, "lower_right", 0.3, **options))
+
+
 CASES = {
     "matmul": Case(lambda x, w: ops.matmul(x, w.T), F.linear, lambda n: [(2, n, 32), (16, 32)]),
     "grouped_matmul": Case(
         ops.grouped_matmul, grouped_matmul, lambda n: [(n, 32), (3, 32, 16), [5, 5, n - 2]]
+    ),
+    "attention": Case(
+        lambda q, k, v: ops.attention(q, k, v, causal=True),
+        causal_attention,
+        lambda n: [(1, 2, n, 32), (1, 1, n, 32), (1, 1, n, 16)],
+    ),
+    "packed attention": Case(
+        our_packed_attention,
+        packed_attention,
+        lambda n: [(1, 2, n, 32), *[(1, 1, 2 * n, 32)] * 2, [5, n], [9, 2 * n]],
     ),
     "softmax": Case(ops.softmax, lambda x: x.softmax(-1), lambda n: [(n, 40)]),
     "rms_norm": Case(

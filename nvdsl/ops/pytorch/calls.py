@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nvdsl.ops.pytorch import grouped, products, rows
+from nvdsl.ops.pytorch import fmha, grouped, products, rows
 from nvdsl.ops.pytorch.arguments import (
     NoOperator,
     element,
     flag,
     function,
+    integer,
     into,
     number,
     optional,
@@ -79,6 +80,37 @@ def grouped_matmul(a: Any, b: Any, ends: Any, *, out: Any = None, dtype: Any = N
     return into(out, grouped.grouped_matmul(*tensors, element(dtype, out)))
 
 
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    causal: Any = False,
+    scale: Any = None,
+    *,
+    window: Any = None,
+    ends: Any = None,
+    kv_ends: Any = None,
+    deterministic: Any = False,
+    return_lse: Any = False,
+    out: Any = None,
+) -> Any:
+    lower_right = isinstance(causal, str) and causal == "lower_right"
+    return_lse = flag(return_lse, "return_lse")
+    result, lse, _ = fmha.attention(
+        tensor(q, "q"),
+        tensor(k, "k"),
+        tensor(v, "v"),
+        lower_right or flag(causal, "causal"),
+        optional(number, scale, "scale"),
+        optional(integer, window, "window"),
+        optional(tensor, ends, "ends"),
+        optional(tensor, kv_ends, "kv_ends"),
+        lower_right,
+        flag(deterministic, "deterministic"),
+    )
+    return (into(out, result), lse) if return_lse else into(out, result)
+
+
 def softmax(x: Any, *, out: Any = None) -> Any:
     return into(out, rows.softmax(tensor(x, "x")))
 
@@ -98,6 +130,7 @@ class _Op(NamedTuple):
 _OPS = {
     "matmul": _Op(matmul, lowered, ("a", "b")),
     "grouped_matmul": _Op(grouped_matmul, lowered, ("a", "b")),
+    "attention": _Op(attention, lowered, ("q", "k", "v")),
     "softmax": _Op(softmax, widened, ("x",)),
     "rms_norm": _Op(rms_norm, widened, ("x", "w")),
 }
