@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from nvdsl.errors import CompileError
 from nvdsl.ir.rewriting import defining_op
 from nvdsl.language.core import types
-from nvdsl.language.core.conversion import convert
+from nvdsl.language.core.conversion import convert, unhoisted
 from nvdsl.language.core.values import Scalar, constant, expr_of, multiple_of, raw, wrap
 from nvdsl.language.memory.addresses import is_same
 from nvdsl.language.memory.tensors import Tensor
@@ -94,6 +94,10 @@ class SharedOperand:
         # The buffer's own part is apart, so that a loop over stages has only an addition left.
         buffer = START_ADDRESS.encode(tile._memory.shared_address(0)) | LBO.encode(lbo)
         self._low = buffer + _in_address_units(tile._logical_offset([0, 0]))
+        if reader == "wgmma":
+            # Of a tile that stays put, LLVM would hoist each K step's descriptor out of the main
+            # loop. They overflow the uniform registers, and then take the accumulators' room.
+            self._low = unhoisted(self._low)
         self._tile = tile._with(start=0)
 
     def descriptor(self, mn: int, k: int) -> Scalar:
