@@ -14,7 +14,7 @@ from nvdsl.ops.common.ends import TileTable
 from nvdsl.ops.common.tile_writer import WARP_M
 from nvdsl.ops.common.types import Array, ArrayT, Shape
 from nvdsl.ops.fmha.arguments import Arguments, flag
-from nvdsl.ops.fmha.backward import sm80
+from nvdsl.ops.fmha.backward import sm80, sm90
 from nvdsl.ops.fmha.backward.config import HEAD_DIMS, Config, Form, MainLoop, Scales
 from nvdsl.ops.fmha.backward.postprocess import SUM_ELEMENTS, SUM_THREADS, convert_dq, sum_parts
 from nvdsl.ops.fmha.backward.preprocess import preprocess
@@ -23,7 +23,7 @@ from nvdsl.ops.fmha.backward.step import TERMS
 from nvdsl.ops.fmha.mask import Causal
 
 #: A GPU takes the first whose feature it has, and that has a configuration for the head dim.
-MAIN_LOOPS: dict[Any, MainLoop] = {"mma.sync": sm80}
+MAIN_LOOPS: dict[Any, MainLoop] = {"wgmma": sm90, "mma.sync": sm80}
 _F32, _MOST_F32 = np.dtype(nv.f32), float(np.finfo(np.float32).max)
 
 
