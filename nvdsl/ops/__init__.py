@@ -8,6 +8,7 @@ from nvdsl.jit.fast_path import planned as _planned
 from nvdsl.ops.fmha.interface import attention as _attention
 from nvdsl.ops.gemm.interface import matmul as _matmul
 from nvdsl.ops.grouped.interface import grouped_matmul as _grouped_matmul
+from nvdsl.ops.paged.interface import paged_attention as _paged_attention
 from nvdsl.ops.rowwise import interface as _rowwise
 
 _F = _typing.TypeVar("_F", bound=_typing.Callable[..., _typing.Any])
@@ -33,10 +34,11 @@ def _public(function: _F) -> _F:
 attention = _public(_attention)
 grouped_matmul = _public(_grouped_matmul)
 matmul = _public(_matmul)
+paged_attention = _public(_paged_attention)
 rms_norm = _public(_rowwise.rms_norm)
 softmax = _public(_rowwise.softmax)
 
 if _sys.modules.get("torch"):
     from nvdsl.ops import pytorch as pytorch
 
-__all__ = ["attention", "grouped_matmul", "matmul", "rms_norm", "softmax"]
+__all__ = ["attention", "grouped_matmul", "matmul", "paged_attention", "rms_norm", "softmax"]

@@ -53,9 +53,7 @@ class Arguments(NamedTuple):
                 "Give them one type.",
             )
         result_shape(query.shape, key.shape, value.shape)
-        scale = query.shape[3] ** -0.5 if scale is None else arrays.number(scale, "scale")
-        if not math.isfinite(scale):
-            raise nv.ArgumentError(f"scale is {scale}", "Pass a finite number.")
+        scale = checked_scale(scale, query.shape[3])
         masking = masking_of(causal, window, query.shape[2], key.shape[2])
         return cls(query, key, value, masking, scale, *_ends(query, key, ends, kv_ends))
 
@@ -65,10 +63,21 @@ class Arguments(NamedTuple):
 
     @property
     def kernel_scales(self) -> tuple[float, int]:
-        """Two factors of `scale * log2(e)`: a positive f32, and its sign with any excess."""
-        scale = self.scale * math.log2(math.e)
-        prescale = (-1 if scale < 0 else 1) * (2 if abs(scale) > _MOST_SCALE else 1)
-        return min(max(scale / prescale, _LEAST_SCALE), _MOST_SCALE), prescale
+        return factors_of(self.scale)
+
+
+def checked_scale(scale: Number | None, head_dim: int) -> float:
+    number: float = head_dim**-0.5 if scale is None else arrays.number(scale, "scale")
+    if not math.isfinite(number):
+        raise nv.ArgumentError(f"scale is {number}", "Pass a finite number.")
+    return number
+
+
+def factors_of(scale: float) -> tuple[float, int]:
+    """Two factors of `scale * log2(e)`: a positive f32, and its sign with any excess."""
+    scale *= math.log2(math.e)
+    prescale = (-1 if scale < 0 else 1) * (2 if abs(scale) > _MOST_SCALE else 1)
+    return min(max(scale / prescale, _LEAST_SCALE), _MOST_SCALE), prescale
 
 
 @functools.lru_cache(maxsize=1024)

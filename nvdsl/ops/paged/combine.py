@@ -1,0 +1,100 @@
+"""The partial results of split units, and the kernel that merges them in a fixed order."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import nvdsl as nv
+from nvdsl.ops.common.dependent_launch import follow_previous_kernel
+from nvdsl.ops.common.types import Index
+from nvdsl.ops.fmha.softmax import LOWEST, OnlineSoftmax, bias_for, capped, normaliser_for
+from nvdsl.ops.paged.schedule import WARP, Part, Schedule
+
+_THREADS = 32
+BLOCK = _THREADS, 2
+#: The columns that a thread merges, and the parts that it loads at once.
+_VECTOR, _PARTS = 4, 4
+
+
+def heads_of(q: nv.Tensor, group: nv.Scalar, heads: int) -> tuple[nv.Scalar, nv.Scalar]:
+    """A unit's KV head, and its first head among those that share it. A unit has up to `heads`."""
+    kv_head, index = divmod(group, nv.ceil_div(nv.u32(q.shape[2]), heads))
+    return kv_head, index * heads
+
+
+class Partials(NamedTuple):
+    """A block has two slots: 0 for a part that continues a unit, and 1 for one that starts it."""
+
+    #: (blocks, 2, heads, width), not yet normalised.
+    outputs: nv.Tensor
+    #: (blocks, 2, heads, 2): the row max and the row sum.
+    statistics: nv.Tensor
+
+    def store(self, part: Part, head: Index, o: nv.Fragment, softmax: OnlineSoftmax) -> None:
+        slot = nv.block_idx.x, nv.u32(part.starts_unit)
+        nv.assume(self.outputs.shape[3] == o.shape[1])
+        o.store(self.outputs[slot], (head, 0))
+        softmax.row_max.store(self.statistics[slot], (head, 0))
+        softmax.row_sum.sum().store(self.statistics[slot], (head, 1))
+
+
+class _State(NamedTuple):
+    row_max: nv.Scalar
+    row_sum: nv.Scalar
+    o: nv.Vector
+
+
+@nv.kernel
+def combine(
+    out: nv.Tensor, partials: Partials, schedule: Schedule, scale: nv.f32, heads: nv.Const[int]
+) -> None:
+    """A row of threads for each slot. Those of a unit's parts share out its columns."""
+    follow_previous_kernel()
+    shares, starts_unit = schedule.shares(), nv.thread_idx.y == 1
+    at, end = shares.of_block()
+    if at >= end:
+        return
+    sequence, group, start = shares.unit_at(end - 1 if starts_unit else at)
+    first, last = (nv.u32(x // shares.size) for x in (start, start + schedule.tiles(sequence) - 1))
+    if first == last or starts_unit != (first == nv.block_idx.x):
+        return
+
+    def merged(*states: _State) -> _State:
+        """With the online softmax's own offsets, whose rounding then cancels."""
+        row_max = states[0].row_max
+        for state in states[1:]:
+            row_max = nv.fmax(row_max, state.row_max)
+        row_scale, bias = capped(scale, row_max), bias_for(out.dtype)
+        offset = nv.fma(row_max, row_scale, bias)
+        weights = [nv.fast_exp2(nv.fma(x.row_max, row_scale, bias) - offset) for x in states]
+        row_sum = sum(x.row_sum * weight for x, weight in zip(states, weights, strict=True))
+        return _State(row_max, row_sum, sum(x.o * w for x, w in zip(states, weights, strict=True)))
+
+    def loaded(block: nv.Scalar, head: nv.Scalar, columns: slice, exists: nv.Scalar) -> _State:
+        slot = block, nv.u32(block == first), head
+        row_max, row_sum = partials.statistics[*slot, :2].load(mask=exists)
+        o = partials.outputs[*slot, columns].load(mask=exists)
+        return _State(nv.where(exists, row_max, LOWEST), row_sum, o)
+
+    kv_head, first_head = heads_of(out, group, heads)
+    result = out[sequence, kv_head, first_head:][:heads]
+    parts, vectors = last - first + 1, nv.ceil_div(nv.u32(out.shape[3]), _VECTOR)
+    # The more parts there are, the more lanes share a vector, so that few loads follow one another.
+    lane_bits = nv.u32(min(32 - nv.leading_zeros((parts - 1) // _PARTS), 5))
+    lanes, items = nv.u32(1) << lane_bits, nv.u32(len(result)) * vectors
+    warp = (nv.u32(nv.block_idx.x) - first) * _THREADS + nv.u32(nv.thread_idx.x) // WARP * WARP
+    while warp >> lane_bits < items:
+        item, lane = (warp + nv.u32(nv.lane_idx)) >> lane_bits, nv.u32(nv.lane_idx) & (lanes - 1)
+        head, vector = divmod(item, vectors)
+        columns = slice(vector * _VECTOR, vector * _VECTOR + _VECTOR)
+        state = _State(nv.f32(LOWEST), nv.f32(0), nv.vector([0] * _VECTOR, nv.f32))
+        block = first + lane
+        while item < items and block <= last:
+            blocks = [block + i * lanes for i in range(_PARTS)]
+            state = merged(state, *(loaded(each, head, columns, each <= last) for each in blocks))
+            block += _PARTS * lanes
+        for bit in range(lane_bits):
+            state = merged(state, _State(*nv.shuffle_xor(state, 1 << bit)))
+        if item < items and lane == 0:
+            result[head, columns].store(state.o * normaliser_for(state.row_sum), clip=True)
+        warp += parts * _THREADS
