@@ -1,5 +1,6 @@
 """An op's plan is replayed on new arrays, and must do what the op itself would."""
 
+import functools
 import gc
 import os
 
@@ -10,11 +11,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nvdsl as nv
 from nvdsl import ops
+from nvdsl.jit.fast_path import planned
 from tests.conformance.cases.triton import row_softmax
 from tests.driver.bindings import captured, ok
 from tests.driver.stand_in import on_stand_in
 from tests.interop.producers import ByInterface, new_stream, pytorch_on_the_stand_in
 from tests.ops.support import exact, wide
+from tests.sweeps import all_but_first
 
 pytestmark = pytest.mark.nvdsl_sim
 RNG = np.random.default_rng(0)
@@ -77,6 +80,36 @@ def test_a_plan_serves_new_arrays(driver, name):
     del arrays, result
     gc.collect()
     assert not driver.leaks()
+
+
+@nv.kernel
+def add_one(x, y):
+    y[nv.thread_idx.x] = x[nv.thread_idx.x] + 1
+
+
+def through_parts(x, *, out=None):
+    """Launches on views that start inside an argument, a temporary and a result."""
+    nv.view(x)
+    workspace, other, result = (nv.empty_like(x) for _ in range(3))
+    add_one[1, 8](x, workspace)
+    add_one[1, 4](workspace[4:], other[1:5])
+    add_one[1, 4](other[1:5], result[4:])
+    add_one[1, 4](x[3:7], result[:4])
+    add_one[1, 8](result, last := nv.empty_like(x) if out is None else out)
+    return last, None, result
+
+
+@pytest.mark.parametrize("has_out", [False, True])
+def test_a_plan_keeps_tuples_and_views_that_start_inside_an_array(has_out):
+    op = planned(through_parts)
+    for turn in range(4):
+        x = np.arange(8) + 10 * turn
+        call = functools.partial(op, nv.to_device(x), out=nv.to_device(x) if has_out else None)
+        (last, nothing, result), replayed = is_replayed(call)
+        assert replayed == (turn >= 2) and nothing is None
+        assert (last is call.keywords["out"]) == has_out
+        assert_array_equal(result, [*x[3:7] + 1, *x[4:] + 3])
+        assert_array_equal(last, result.numpy() + 1)
 
 
 def test_overlap_alignment_and_numbers_each_have_their_own_plan():
@@ -208,3 +241,49 @@ def test_the_fast_path_tells_autograd(driver):
         pytest.raises(NotImplementedError, match="forward"),
     ):
         ops.softmax(torch.autograd.forward_ad.make_dual(x.detach(), out))
+
+
+@pytest.mark.parametrize(
+    "name", all_but_first(["matmul", "grouped_matmul", "softmax", "rms_norm", "attention"])
+)
+@on_stand_in()
+def test_a_backward_pass_is_planned_and_can_be_captured(driver, name):
+    """PyTorch's own kernels cannot run here, and these cases launch none."""
+    case = pytest.importorskip("tests.interop.op_cases").CASES[name]
+    torch = pytorch_on_the_stand_in(pool_bytes=2**22)
+    inputs = [torch.on_gpu(x.detach()).requires_grad_(x.requires_grad) for x in case.inputs("cpu")]
+    floats = [x for x in inputs if x.requires_grad]
+    with torch.no_grad():
+        grad = torch.on_gpu(torch.randn_like(case.reference(*inputs)))
+
+    def step():
+        return (result := case.call(*inputs)), torch.autograd.grad(result, floats, grad)
+
+    torch.current_stream = new_stream()
+    step()
+    for turn in range(2):
+        with captured(torch.current_stream) as graph:
+            (result, gradients), replayed = is_replayed(step)
+        assert replayed == (turn == 1)
+        ok(cu.cuCtxSynchronize())
+        for x in floats:
+            x.data.normal_()
+        ok(cu.cuGraphLaunch(graph[0], torch.current_stream))
+        ok(cu.cuCtxSynchronize())
+        case.check(inputs, result, grad, gradients)
+
+
+@on_stand_in()
+def test_a_plan_gives_way_to_autocast_and_to_a_trace(driver):
+    pytest.importorskip("torch")
+    torch = pytorch_on_the_stand_in()
+    x = torch.on_gpu(torch.ones(8, 8, dtype=torch.float16))
+    for _ in range(3):
+        _, replayed = is_replayed(lambda: ops.matmul(x, x))
+    assert replayed
+    with pytest.importorskip("tests.interop.op_cases").Operators() as seen:
+        ops.matmul(x, x)
+    assert [function for function, _ in seen.calls] == [torch.ops.nvdsl.matmul.default]
+    torch.Tensor.to = lambda x, dtype: torch.on_gpu(x.type(dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert ops.matmul(x, x).dtype == torch.bfloat16

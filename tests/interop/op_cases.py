@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from nvdsl import ops
 
@@ -15,6 +16,7 @@ class Case(NamedTuple):
     reference: Callable
     #: For a length of n: the shape of each float input, and the values of each array of indices.
     layout: Callable
+    is_row_op: bool = False
 
     def inputs(self, device, n=24, dtype=torch.float16):
         return [
@@ -23,6 +25,11 @@ class Case(NamedTuple):
             else torch.tensor(each, dtype=torch.int32, device=device)
             for each in self.layout(n)
         ]
+
+    def autocast_type(self, device, inputs):
+        """What PyTorch's like op gives under autocast to f16."""
+        with torch.no_grad(), torch.autocast(device, torch.float16):
+            return self.reference(*inputs).dtype if self.is_row_op else torch.float16
 
     def check(self, inputs, result, grad=None, gradients=None):
         """Holds a result, and the gradients that autograd gives for it, to those of float64."""
@@ -37,6 +44,19 @@ class Case(NamedTuple):
             wanted = torch.autograd.grad(want, theirs, grad.double())
             for got, each in zip(gradients, wanted, strict=True):
                 assert_close(got, each)
+
+
+class Operators(TorchDispatchMode):
+    """The calls of `torch.ops.nvdsl`."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "nvdsl":
+            self.calls.append((function, args))
+        return function(*args, **kwargs or {})
 
 
 def assert_close(got, want):
@@ -96,10 +116,11 @@ CASES = {
         packed_attention,
         lambda n: [(1, 2, n, 32), *[(1, 1, 2 * n, 32)] * 2, [5, n], [9, 2 * n]],
     ),
-    "softmax": Case(ops.softmax, lambda x: x.softmax(-1), lambda n: [(n, 40)]),
+    "softmax": Case(ops.softmax, lambda x: x.softmax(-1), lambda n: [(n, 40)], is_row_op=True),
     "rms_norm": Case(
         lambda x, w: ops.rms_norm(x, w, 0.25),
         lambda x, w: F.rms_norm(x, w.shape, w, 0.25),
         lambda n: [(n, 40), (40,)],
+        is_row_op=True,
     ),
 }

@@ -86,20 +86,29 @@ def pretend_pytorch():
     return current
 
 
-def pytorch_on_the_stand_in():
+def pytorch_on_the_stand_in(pool_bytes=0):
     """The real PyTorch, whose CPU tensors from now on answer as if they were on GPU 0.
 
     Those from its `on_gpu`, `empty` and `new_empty` lie in managed memory, which both sides reach.
+    With `pool_bytes` they are cut from one block, so that a capture can allocate, as PyTorch's can.
     """
     import torch
 
+    def allocate(nbytes):
+        nonlocal free
+        if not pool_bytes:
+            return int(ok(cu.cuMemAllocManaged(nbytes, 1)))
+        start, free = free, free + nbytes + -nbytes % 512
+        return start
+
     def empty(shape, dtype, device=None):
         nbytes = dtype.itemsize * int(np.prod(shape))
-        address = int(ok(cu.cuMemAllocManaged(nbytes, 1)))
+        address = allocate(nbytes)
         memory = torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
         return plain_empty(0, dtype=dtype).set_(memory.untyped_storage(), 0, shape)
 
     enter_gpu(0)
+    free = pool_bytes and int(ok(cu.cuMemAllocManaged(pool_bytes, 1)))
     plain_empty, torch.empty = torch.empty, empty
     torch.on_gpu = lambda x: empty(x.shape, x.dtype).copy_(x)
     torch.Tensor.new_empty = lambda _, shape, dtype: empty(shape, dtype)
