@@ -41,4 +41,20 @@ softmax = _public(_rowwise.softmax)
 if _sys.modules.get("torch"):
     from nvdsl.ops import pytorch as pytorch
 
-__all__ = ["attention", "grouped_matmul", "matmul", "paged_attention", "rms_norm", "softmax"]
+
+def register_with_transformers() -> None:
+    """Makes `attn_implementation="nvdsl"` work in Hugging Face's Transformers."""
+    from nvdsl.ops.huggingface.interface import register
+
+    register(attention)
+
+
+__all__ = [
+    "attention",
+    "grouped_matmul",
+    "matmul",
+    "paged_attention",
+    "register_with_transformers",
+    "rms_norm",
+    "softmax",
+]

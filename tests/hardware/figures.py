@@ -4,7 +4,13 @@ import statistics
 
 from tests.hardware.results import is_stand_in
 
-GROUPS = ("chapter5", "matmul", "transformer", "attention", "softmax", "rms_norm")
+_OPS = ("matmul", "grouped_matmul", "attention", "softmax", "rms_norm")
+#: The groups that each stage times.
+STAGE_GROUPS = {
+    "benchmark": ("chapter5", "transformer", *_OPS, "paged_attention"),
+    "training": tuple(f"{op}_backward" for op in _OPS),
+}
+GROUPS = tuple(group for groups in STAGE_GROUPS.values() for group in groups)
 TRANSFORMER_TARGET = 0.95
 OURS = "nvdsl"
 

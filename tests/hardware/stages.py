@@ -36,6 +36,7 @@ def cases(*names):
 STAGES = {
     "smoke": Stage(cases("smoke"), 40, most_jobs=4),
     "benchmark": Stage(cases("benchmark", "model"), 120, most_jobs=1),
+    "training": Stage(cases("training"), 150, most_jobs=1),
     "estimates": Stage(cases("estimates"), 90, most_jobs=1),
     "frameworks": Stage(cases("streams", "pytorch", "jax_arrays"), 150),
     "compare": Stage(cases("compare"), 60, first=("[[]nvdsl-", "gluon", "cutlass", "mma", "tma")),

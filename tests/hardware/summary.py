@@ -75,7 +75,8 @@ def write(folder, stage):
     parts = [part for each in stages.values() for part in section(each)]
     text = "\n\n".join([f"# nvdsl on {title(results.machine)}", *parts])
     (folder / "summary.md").write_text(f"{text}\n", "utf-8")
-    if rows := figures.rows_of(results.cases.values()):
+    if figures.rows_of(results.cases.values()):
+        rows = figures.rows_of(case for each in stages.values() for case in each.cases.values())
         figures.plot(rows, title(results.machine), folder / "benchmark.png")
     if stage == "compare":
         outputs = recording(results)

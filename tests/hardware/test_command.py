@@ -64,11 +64,13 @@ def is_gone(process):
 def test_every_stage(tmp_path):
     pytest.importorskip("torch")
     pytest.importorskip("matplotlib")
-    # The suite runs the rest of the corpus and of the tests itself, and GPT-2.
+    # The suite runs the rest of the corpus and of the tests itself, and the whole models.
     whole = [
         f"cases/{name}.py" for name in ("smoke", "benchmark", "streams", "pytorch", "jax_arrays")
     ]
     some = (
+        "training.py*matmul_backward",
+        "training.py*rms_norm_backward",
         "ptx-add_s32",
         "test_a_chapter_checks_itself*3",
         "L1-latency",
@@ -79,13 +81,14 @@ def test_every_stage(tmp_path):
     done = run(*COMMAND, "--out", tmp_path, "--small", "--jobs=1", *patterns)
     assert done.returncode == 0, done.stdout + done.stderr
     assert all("passed" in outcomes(tmp_path, stage).values() for stage in STAGES)
-    assert len(list(tmp_path.iterdir())) == 9
+    assert len(list(tmp_path.iterdir())) == 10
     assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
     assert "ptx-add_s32" in hardware.recordings(tmp_path)[0].cases
 
     on_gpu = results_of(tmp_path, "frameworks")["test_a_graph_replays[torch-kernel]"]
     assert (on_gpu["outcome"], on_gpu["detail"]) == ("skipped", "PyTorch sees no GPU")
-    rows = [result["figures"] for result in results_of(tmp_path, "benchmark").values()]
+    timed = (results_of(tmp_path, stage).values() for stage in ("benchmark", "training"))
+    rows = [result["figures"] for results in timed for result in results]
     assert all(row["ratios"] and row["targets"].keys() <= row["ratios"].keys() for row in rows)
     text = (tmp_path / "summary.md").read_text()
     figures = [line for line in (text + done.stdout).splitlines() if "/s" in line and "|" in line]
