@@ -22,7 +22,7 @@ using Mainloop = mainloop::collective::CollectiveBuilder<
     mainloop::collective::StageCountAutoCarveout<sizeof(Epilogue::SharedStorage)>,
     conditional_t<PINGPONG, mainloop::KernelTmaWarpSpecializedPingpong,
                   mainloop::KernelTmaWarpSpecializedCooperative>>::CollectiveOp;
-using Kernel = mainloop::kernel::GemmUniversal<Shape<int, int, int>, Mainloop, Epilogue>;
+using Kernel = mainloop::kernel::GemmUniversal<Shape<int, int, int, int>, Mainloop, Epilogue>;
 
 extern "C" __global__ void __launch_bounds__(Kernel::MaxThreadsPerBlock, 1)
     cutlass_gemm(const __grid_constant__ Kernel::Params params) {
@@ -40,12 +40,12 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_
 }
 
 // Fills `launch` with the grid, the threads and the shared bytes. Returns the size of the parameters.
-extern "C" int describe(int m, int n, int k, int sms, int swizzle, unsigned* launch, char* parameters) {
+extern "C" int describe(int batches, int m, int n, int k, int sms, int swizzle, unsigned* launch, char* parameters) {
   auto array = [](size_t number) { return (bf16*)(256 * (number + 1)); };
-  auto rows_of = [](int64_t width) { return make_stride(width, _1{}, int64_t(0)); };
-  Kernel::Arguments args{mainloop::GemmUniversalMode::kGemm, {m, n, k},
-                         {array(0), rows_of(k), array(1), rows_of(k)},
-                         {{1, 0}, nullptr, rows_of(n), array(2), rows_of(n)}};
+  auto rows_of = [](int64_t rows, int64_t width) { return make_stride(width, _1{}, rows * width); };
+  Kernel::Arguments args{mainloop::GemmUniversalMode::kGemm, {m, n, k, batches},
+                         {array(0), rows_of(m, k), array(1), rows_of(n, k)},
+                         {{1, 0}, nullptr, rows_of(m, n), array(2), rows_of(m, n)}};
   args.hw_info.sm_count = sms;
   args.scheduler.max_swizzle_size = swizzle;
   auto params = Kernel::to_underlying_arguments(args, nullptr);

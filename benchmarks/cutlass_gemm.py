@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import nvdsl as nv
 from nvdsl import config
+from nvdsl.ops.common.arrays import flattened
 from nvdsl.runtime.foreign_ptx import PtxKernel
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -34,17 +35,15 @@ class CutlassGemm(NamedTuple):
         return f"{schedule} {self.tile_m}x{self.tile_n}"
 
     def __call__(self, a, b, out, swizzle: int = 8, sms: int = 132) -> None:
-        """`out = a @ b.T`, all bf16 and contiguous. Tiles go in bands up to `swizzle` wide."""
+        """`out = a @ b.mT`, in contiguous bf16 batches. Tiles go in bands up to `swizzle` wide."""
         kernel, library = _loaded(self)
-        arrays = [nv.view(each) for each in (a, b, out)]
+        arrays = [flattened(nv.view(each), 2) for each in (a, b, out)]
         launch, buffer = (ctypes.c_uint * 5)(), ctypes.create_string_buffer(_MAX_PARAMETER_BYTES)
-        size = library.describe(*out.shape, a.shape[1], sms, swizzle, launch, buffer)
+        size = library.describe(*arrays[2].shape, a.shape[-1], sms, swizzle, launch, buffer)
         fields = {0: buffer.raw[:size]}
         for request in _MAP_REQUEST.finditer(fields[0]):
             number, rows, columns, span = map(int, request.groups())
-            view = arrays[number]
-            batch_of_one = view.as_strided((1, *view.shape), (0, *view.strides))
-            fields[request.start()] = nv.TensorMap(batch_of_one, (1, rows, columns), span or None)
+            fields[request.start()] = nv.TensorMap(arrays[number], (1, rows, columns), span or None)
         *grid, threads, shared_bytes = launch
         cluster = self.cluster_m, self.cluster_n
         kernel.configure(

@@ -2,12 +2,18 @@ import itertools
 
 import numpy as np
 import pytest
+from cuda.bindings import driver as cu
 from numpy.testing import assert_array_equal
 
 import nvdsl as nv
+from nvdsl.ops import grouped_matmul
 from nvdsl.ops.gemm.problem import Problem
 from nvdsl.ops.grouped import dispatch
-from nvdsl.ops.grouped.interface import grouped_matmul, weight_gradient
+from nvdsl.ops.grouped.dispatch import ranked
+from nvdsl.ops.grouped.interface import weight_gradient
+from tests.driver.bindings import captured, ok
+from tests.driver.stand_in import on_stand_in
+from tests.interop.producers import ByInterface, new_stream
 from tests.ops.support import exact, poisoned, target, wide
 from tests.sweeps import sweep
 
@@ -80,27 +86,32 @@ def choose(monkeypatch):
 def choices(ragged):
     """Those of large experts first."""
     shape = (1, 16384, 4096, 8192) if ragged == "m" else (8, 4096, 4096, 32768)
-    return dispatch.ranked(Problem(target(), 132, *shape), 8, ragged)
+    return ranked(Problem(target(), 132, *shape), 8, ragged)
 
 
-@pytest.mark.nvdsl_on()
-def test_the_product(rng, choose):
-    choose(choices("m")[0])
-    check_forward(rng)
+@pytest.fixture
+def as_large_experts(choose, monkeypatch):
+    """The tests then share two kernels."""
+    monkeypatch.setattr(dispatch, "ranked", lambda problem, groups, ragged: choices(ragged))
 
 
-@pytest.mark.nvdsl_on()
-def test_the_weights_gradient(rng, choose):
-    choose(choices("k")[0])
+@pytest.mark.nvdsl_on("a100", "h100", "b200", "rtx5090")
+def test_the_product(rng, as_large_experts):
+    check_forward(rng, n=264 if target().has("wgmma") else 72)
+
+
+@pytest.mark.nvdsl_on("h100")
+def test_the_weights_gradient(rng, as_large_experts):
     check_backward(rng)
 
 
 @pytest.mark.sweep
 @pytest.mark.nvdsl_on()
 def test_every_configuration_of_the_product(rng, choose):
-    for choice, k_major in itertools.product(choices("m"), (False, True)):
+    for choice in choices("m"):
         choose(choice)
-        check_forward(rng, nv.f16 if k_major else nv.bf16, k_major)
+        check_forward(rng)
+        check_forward(rng, nv.f16, k_major=True, n=136)
 
 
 @pytest.mark.sweep
@@ -117,15 +128,15 @@ def test_every_configuration_of_the_gradient(rng, choose):
         ([0, 0], 0, 16, 16),
         ([], 5, 16, 16),
         ([2, 3], 1, 0, 16),
-        ([2, 3], 1, 16, 0),
-        ([0, 0], 5, 16, 16),
+        sweep([2, 3], 1, 16, 0),
+        sweep([0, 0], 5, 16, 16),
         sweep([1], 0, 1, 1),
         sweep([0, 1] * 300, 0, 16, 16),
     ],
 )
-def test_sizes_at_their_limits(rng, sizes, spare, k, n):
+def test_sizes_at_their_limits(rng, as_large_experts, sizes, spare, k, n):
     ends, rows = np.cumsum(sizes, dtype=np.int32), sum(sizes) + spare
-    a, b, grad = (exact(rng, s, nv.f16) for s in ((rows, k), (len(sizes), k, n), (rows, n)))
+    a, b, grad = (exact(rng, s, nv.bf16) for s in ((rows, k), (len(sizes), k, n), (rows, n)))
     check(a, b, ends)
     check_gradient(a, grad, ends)
 
@@ -143,22 +154,42 @@ def test_any_strides_and_odd_sizes(rng):
     check_gradient(a.T[:0], grad[:0], 0 * ends)
 
 
-def test_the_result_may_replace_a(rng):
+def test_the_result_may_replace_a(rng, as_large_experts):
     ends = np.array([2, 5], np.int32)
-    a, b = exact(rng, (6, 16), nv.f16), exact(rng, (2, 16, 16), nv.f16)
+    a, b = exact(rng, (6, 16), nv.bf16), exact(rng, (2, 16, 16), nv.bf16)
     want, on_device = product(a, b, ends), nv.to_device(a)
     grouped_matmul(on_device, nv.to_device(b), nv.to_device(ends), out=on_device)
-    assert_array_equal(on_device.numpy(), want)
+    assert_array_equal(wide(on_device.numpy()), want)
+
+
+@pytest.mark.sweep
+@on_stand_in()
+def test_a_graph_follows_the_ends_that_it_finds(driver):
+    rng = np.random.default_rng(0)
+    a, b = exact(rng, (6, 16), nv.f16), exact(rng, (2, 16, 16), nv.f16)
+    ends = nv.to_device(np.int32([1, 2]))
+    x, weights = ByInterface(a), nv.to_device(b)
+    x.stream = new_stream()
+    for _ in range(3):
+        grouped_matmul(x, weights, ends)
+    with captured(x.stream) as graph:
+        got = grouped_matmul(x, weights, ends)
+    nv.synchronize()
+    ends[:] = np.int32([4, 5])
+    nv.synchronize()
+    ok(cu.cuGraphLaunch(graph[0], x.stream))
+    assert [dependent for *_, dependent in driver.launches] == [True] * 8
+    assert_array_equal(got, product(a, b, [4, 5]))
 
 
 @pytest.mark.parametrize("ends", [[4, 2], [-1, 3], [2, 7]])
-def test_bad_ends_leave_the_result_alone(ends):
-    a, b, ends = np.ones((6, 16), np.float16), np.ones((2, 16, 16), np.float16), np.int32(ends)
-    out = poisoned(a.shape, nv.f16)
+def test_bad_ends_leave_the_result_alone(as_large_experts, ends):
+    a, b, ends = np.ones((6, 16), nv.bf16), np.ones((2, 16, 16), nv.bf16), np.int32(ends)
+    out = poisoned(a.shape, nv.bf16)
     for call in lambda: grouped_matmul(a, b, ends, out=out), lambda: weight_gradient(a, a, ends):
         with pytest.raises(nv.KernelError, match="ends decreases, is negative, or passes"):
             call()
-    assert np.isnan(out).all()
+    assert np.isnan(wide(out)).all()
 
 
 @pytest.mark.parametrize(

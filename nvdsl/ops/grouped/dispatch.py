@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import nvdsl as nv
 from nvdsl.ops.common.ends import Ends, TileTable
 from nvdsl.ops.gemm import dispatch, sm80, sm90, sm100, sm120
-from nvdsl.ops.gemm.backend import Config
 from nvdsl.ops.gemm.groups import Groups
+from nvdsl.ops.gemm.operands import TILE_K_BYTES
 from nvdsl.ops.gemm.problem import Gemm, Problem
 
 Ragged = Literal["m", "k"]
@@ -17,24 +17,30 @@ _BACKENDS = sm100.BACKEND, sm90.BACKEND, sm120.BACKEND, sm80.BACKEND
 
 
 class Choice(NamedTuple):
-    #: One of `matmul`'s kinds.
-    config: Config
+    #: One of `matmul`'s.
+    config: Any
     cluster_along_n: bool = False
+
+    @property
+    def cluster(self) -> tuple[int, int]:
+        """Its blocks along M and along N."""
+        blocks = getattr(self.config, "cluster", 1)
+        return (1, blocks) if self.cluster_along_n else (blocks, 1)
 
     @property
     def rows(self) -> int:
         """Of a cluster's tile."""
-        blocks = 1 if self.cluster_along_n else getattr(self.config, "cluster", 1)
-        return int(self.config.tile_m * blocks)
+        return int(self.config.tile_m * self.cluster[0])
 
 
 def _likely(problem: Problem, groups: int, ragged: Ragged, choice: Choice) -> Problem:
     """The dense product with as many tiles and K tiles as random groups would have."""
     if ragged == "k":
-        return problem._replace(k_bytes=problem.k_bytes // groups + 64)
-    filled = min(groups, problem.m)
+        # On average a group leaves half of its last tile empty.
+        return problem._replace(k_bytes=problem.k_bytes // groups + TILE_K_BYTES // 2)
+    filled, columns = min(groups, problem.m), choice.config.tile_n * choice.cluster[1]
     tiles = max(nv.ceil_div(problem.m + filled * choice.rows // 2, choice.rows), filled)
-    return problem._replace(m=tiles * choice.rows)
+    return problem._replace(m=tiles * choice.rows, n=nv.ceil_div(problem.n, columns) * columns)
 
 
 @functools.lru_cache(maxsize=4096)
