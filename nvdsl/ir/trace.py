@@ -79,6 +79,8 @@ class Scope:
     counter: Any = None
     #: Whether it is the body of a loop over a work queue.
     steals_work: bool = False
+    #: The built-in indices that `reread_indices` has read anew for the rest of it.
+    indices: dict[Any, Any] = field(default_factory=dict)
 
     @property
     def is_loop(self) -> bool:

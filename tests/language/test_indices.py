@@ -261,3 +261,23 @@ def test_the_remedy_for_a_vector_of_indices():
         run(by_vector, x, out)
     run(remedy, x, out)
     np.testing.assert_array_equal(out, [15, 3])
+
+
+def test_reread_indices_keep_their_values_and_are_not_hoisted():
+    @nv.kernel
+    def count(out, rereads: nv.Const[bool]):
+        for i in nv.unroll(range(len(out)), 1):
+            if rereads:
+                nv.reread_indices()
+            out[i, nv.thread_rank] = nv.u32(nv.lane_idx * 4 ^ 21) + nv.u32(nv.warp_idx * 1000)
+        out[0, nv.thread_rank] += nv.u32(nv.lane_idx)
+
+    rank = np.arange(96)
+    want = np.tile((rank % 32 * 4 ^ 21) + rank // 32 * 1000, (3, 1))
+    want[0] += rank % 32
+    for rereads in False, True:
+        out = np.zeros((3, 96), np.uint32)
+        count[1, (48, 2)](out, rereads)
+        assert (out == want).all()
+        loop = count.compile(out, rereads, block=(48, 2)).ptx.partition('"nounroll"')[2]
+        assert ("xor.b32" in loop) == rereads

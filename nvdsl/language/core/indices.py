@@ -18,7 +18,7 @@ from nvdsl.ir.builder import gpu, named_type, nvvm
 from nvdsl.ir.target import Target
 from nvdsl.ir.trace import WARP, WARPGROUP, Scope, current, tracing
 from nvdsl.language.core import affine, types
-from nvdsl.language.core.conversion import convert, from_index
+from nvdsl.language.core.conversion import convert, from_index, unhoisted
 from nvdsl.language.core.types import DType
 from nvdsl.language.core.values import Scalar, constant, expr_of, raw, wrap
 from nvdsl.language.target import device_target
@@ -63,6 +63,13 @@ class _Builtin(Deferred):
     def _scope(self) -> Scope:  # type: ignore[override]
         device_target(f"nv.{self._name}", self._needs)
         return current().body
+
+    @property
+    def _mlir(self) -> Any:
+        for scope in current().scope.outwards():
+            if self._symbol in scope.indices:
+                return scope.indices[self._symbol]
+        return super()._mlir
 
 
 class Index3(Generic[T]):
@@ -147,6 +154,19 @@ lane_idx: Scalar = _Builtin("lane_idx", lambda: thread_rank % WARP)
 warp_idx: Scalar = _Builtin("warp_idx", functools.partial(_uniform_group, WARP))
 warpgroup_idx: Scalar = _Builtin("warpgroup_idx", functools.partial(_uniform_group, WARPGROUP))
 cluster_rank: Scalar = _Builtin("cluster_rank", _cluster_rank, "clusters")
+
+
+def reread_indices() -> None:
+    """To the end of this block of code, what follows from the thread's rank is computed afresh.
+
+    The compiler hoists a loop's addresses out of it, and each then holds a register throughout.
+    """
+    threads = 1 << (math.prod(block_dim) - 1).bit_length()
+    # The remainders restore what LLVM knew of the high bits.
+    rank = unhoisted(convert(thread_rank, types.u32)) % threads
+    warp = unhoisted(convert(warp_idx, types.u32)) % max(threads // WARP, 1)
+    for index, value in (thread_rank, rank), (lane_idx, rank % WARP), (warp_idx, warp):
+        current().scope.indices[_symbol(index)] = raw(convert(value, types.i64))
 
 
 def _symbol(index: Scalar) -> affine.Symbol:

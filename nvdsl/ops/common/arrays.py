@@ -150,6 +150,12 @@ def _has_aligned_rows(shape: Shape, strides: Shape, itemsize: int) -> bool:
     )
 
 
+def with_aligned_strides(view: nv.ArrayView) -> nv.ArrayView:
+    """An axis of one element may have any stride, and an odd one would rule out cp.async."""
+    axes = zip(view.shape[:-1], view.strides, strict=False)
+    return view.as_strided(view.shape, (*(0 if size == 1 else stride for size, stride in axes), 1))
+
+
 def padded(like: Array, shape: Shape, dtype: np.dtype[Any]) -> nv.ArrayView:
     """A new array whose rows are lengthened to a multiple of 16 bytes."""
     padding = -shape[-1] % (VECTOR_BYTES // dtype.itemsize)

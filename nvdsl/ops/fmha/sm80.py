@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 import nvdsl as nv
+from nvdsl.ops.common.arrays import with_aligned_strides
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
 from nvdsl.ops.fmha.config import Config, Problem, swizzle_for
 from nvdsl.ops.fmha.mask import Masking, Sequence, kv_head_of
@@ -40,16 +41,7 @@ def operands(problem: Problem, config: Config, *views: nv.ArrayView) -> tuple[An
     dims = [view.shape[3] for view in views]
     is_unpadded = dims == [config.head_dim] * 2 + [config.head_dim_v] * 2
     multiple = None if is_unpadded else 1 if any(dim % _VECTOR for dim in dims) else _VECTOR
-    return *map(_with_aligned_strides, views), multiple
-
-
-def _with_aligned_strides(view: nv.ArrayView) -> nv.ArrayView:
-    """An axis of one element may have any stride, and an odd one would rule out cp.async."""
-    outer = (
-        0 if size == 1 else stride
-        for size, stride in zip(view.shape[:3], view.strides, strict=False)
-    )
-    return view.as_strided(view.shape, (*outer, 1))
+    return *map(with_aligned_strides, views), multiple
 
 
 @nv.kernel(blocks_per_sm=1)

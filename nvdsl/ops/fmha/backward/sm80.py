@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 import nvdsl as nv
+from nvdsl.ops.common.arrays import with_aligned_strides
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
 from nvdsl.ops.common.types import Index
 from nvdsl.ops.fmha.backward import step
@@ -18,11 +19,13 @@ from nvdsl.ops.fmha.backward.schedule import Schedule, Step
 
 #: For each head dim, the best first: the tiles of queries and of keys, and the stages.
 _TILINGS = {
-    64: ((64, 64, 2),),
-    128: ((64, 64, 2), (64, 64, 1)),
+    64: ((64, 128, 2),),
+    128: ((64, 128, 2), (32, 64, 2)),
     256: ((64, 64, 1), (32, 32, 1)),
 }
 _WARPS = 8
+#: The elements of dQ that are computed and added at a time.
+_DQ_SLICE = 2048
 #: The elements that one cp.async moves.
 _VECTOR = 8
 
@@ -59,16 +62,7 @@ def operands(config: Config, *arguments: Any) -> tuple[Any, ...]:
         None if dims == {config.head_dim} else 1 if any(d % _VECTOR for d in dims) else _VECTOR
     )
     flat = dq_sums.as_strided((dq_sums.shape[0], dq_sums.strides[0]), (dq_sums.strides[0], 1))
-    return *map(_with_aligned_strides, views), flat, terms, multiple
-
-
-def _with_aligned_strides(view: nv.ArrayView) -> nv.ArrayView:
-    """An axis of one element may have any stride, and an odd one would rule out cp.async."""
-    outer = (
-        0 if size == 1 else stride
-        for size, stride in zip(view.shape[:3], view.strides, strict=False)
-    )
-    return view.as_strided(view.shape, (*outer, 1))
+    return *map(with_aligned_strides, views), flat, terms, multiple
 
 
 class WarpPart:
@@ -77,16 +71,26 @@ class WarpPart:
     def __init__(self, rows: int, columns: int) -> None:
         height, width = rows, columns
         for _ in range(_WARPS.bit_length() - 1):
-            height, width = (height // 2, width) if height > width else (height, width // 2)
-        down, across = divmod(nv.warp_idx, columns // width)
-        self.shape, self.origin = (height, width), (down * height, across * width)
+            height, width = (
+                (height // 2, width) if height > max(width, 16) else (height, width // 2)
+            )
+        self.shape, self._across = (height, width), columns // width
+
+    @property
+    def origin(self) -> tuple[nv.Scalar, nv.Scalar]:
+        down, across = divmod(nv.warp_idx, self._across)
+        return down * self.shape[0], across * self.shape[1]
 
     def zeros(self) -> nv.Accumulator:
         return nv.accumulator(self.shape, scope="warp")
 
     def product(self, a: nv.Tensor, b: nv.Tensor) -> Any:
+        left, right = self.operands(a, b)
+        return left @ right
+
+    def operands(self, a: nv.Tensor, b: nv.Tensor) -> tuple[nv.Tensor, nv.Tensor]:
         (row, column), (height, width) = self.origin, self.shape
-        return a[row : row + height] @ b[:, column : column + width]
+        return a[row : row + height], b[:, column : column + width]
 
 
 @nv.kernel(blocks_per_sm=1)
@@ -138,57 +142,64 @@ def flash_attention_backward(
     def own_keys(x: nv.Tensor, batch: nv.Scalar) -> nv.Tensor:
         return rows_of(x[batch, tile.kv_head], tile.kv_row, tile_kv, tile.kv_end)
 
-    def load_queries(at: Step, stage: Index) -> None:
+    def load_queries(at: Step, end: nv.Scalar, stage: Index) -> None:
         for ring, x in (q_ring, q), (grad_ring, grad):
-            rows = rows_of(x[at.batch, at.head], at.q_row, tile_q, tile.q_end)
+            rows = rows_of(x[at.batch, at.head], at.q_row, tile_q, end)
             nv.copy(ring[stage], rows, wait=False)
         nv.copy(terms_ring[stage], terms[at.slot, : step.TERMS, :tile_q], wait=False)
         nv.commit_copies()
 
+    slice_q = max(16, _DQ_SLICE // head_dim)
     of_scores = WarpPart(tile_kv, tile_q)
-    of_keys, of_queries = WarpPart(tile_kv, head_dim), WarpPart(tile_q, head_dim)
+    of_keys, of_queries = WarpPart(tile_kv, head_dim), WarpPart(slice_q, head_dim)
     dk_sum, dv_sum = of_keys.zeros(), of_keys.zeros()
     at, stage = tile.first_step(), nv.u32(0)
     if tile.steps > 0:
         nv.copy(keys, own_keys(k, tile.kv_batch), wait=False)
         nv.copy(values, own_keys(v, tile.kv_batch), wait=False)
-        load_queries(at, stage)
+        load_queries(at, tile.q_end, stage)
         nv.wait_copies()
         nv.sync_threads()
 
     for left in nv.unroll(range(tile.steps, 0, -1), 1):
+        nv.reread_indices()
         queries, grads, own_terms = q_ring[stage], grad_ring[stage], terms_ring[stage]
+        # With no branch, so that the product hides the arithmetic. The last step loads no rows.
         following, stage = tile.after(at), stages - 1 - stage
-        if stages == 2 and left > 1:
-            load_queries(following, stage)
-
+        following = following._replace(slot=nv.where(left > 1, following.slot, at.slot))
+        end = nv.where(left > 1, tile.q_end, 0)
         scores = (of_scores.zeros() + of_scores.product(keys, queries.T)).wait()
+        if stages == 2:
+            load_queries(following, end, stage)
         scores = step.adjusted(scores, own_terms, tile, at, of_scores.origin, form)
-        offsets, deltas = (
-            step.term(own_terms, which, scores, of_scores.origin[1])
-            for which in (step.OFFSET, step.DELTA)
-        )
+        offsets = step.term(own_terms, step.OFFSET, scores, of_scores.origin[1])
         p = step.probabilities(scores, offsets, scales)
         q.dtype(p).store(p_tile, of_scores.origin)
         dp = (of_scores.zeros() + of_scores.product(values, grads.T)).wait()
+        deltas = step.term(own_terms, step.DELTA, scores, of_scores.origin[1])
         q.dtype(step.score_gradients(p, dp, deltas)).store(ds_tile, of_scores.origin)
         if form.deterministic and nv.thread_idx.x == 0:
             tile.wait_turn(at)
         nv.sync_threads()
 
-        def add_to_dq(at: Step = at) -> None:
-            dq = (of_queries.zeros() + of_queries.product(ds_tile.T, keys)).wait()
-            _add_by_lane(dq_sums[at.slot, : tile_q * head_dim], dq, of_queries.origin, head_dim)
-
-        if stages == 2:
-            add_to_dq()
-        dv_sum += of_keys.product(p_tile, grads)
-        dk_sum += of_keys.product(ds_tile, queries)
+        nv.reread_indices()
         if stages == 1:
+            dv_sum += of_keys.product(p_tile, grads)
+            dk_sum += of_keys.product(ds_tile, queries)
             nv.sync_threads()
-            if left > 1:
-                load_queries(following, 0)
-            add_to_dq()
+            load_queries(following, end, 0)
+        _, own_k = nv.load_operands(*of_queries.operands(ds_tile.T, keys))
+        # L2 takes half a step over the atomics, so a loop spreads them among the products.
+        # If it were unrolled, ptxas would gather them again.
+        for first in nv.unroll(range(0, tile_q, slice_q), 1):
+            rows = slice(first, first + slice_q)
+            own_ds, _ = of_queries.operands(ds_tile.T[rows], keys)
+            dq = (of_queries.zeros() + own_ds @ own_k).wait()
+            origin = first + of_queries.origin[0], of_queries.origin[1]
+            _add_by_lane(dq_sums[at.slot, : tile_q * head_dim], dq, origin, head_dim)
+            if stages == 2:
+                dv_sum += of_keys.product(p_tile[:, rows], grads[rows])
+                dk_sum += of_keys.product(ds_tile[:, rows], queries[rows])
         nv.wait_copies()
         nv.sync_threads()
         if form.deterministic and nv.thread_idx.x == 0:
