@@ -63,24 +63,16 @@ def _is_in_forward_mode() -> bool:
     return bool(sys.modules["torch"].autograd.forward_ad._current_level >= 0)
 
 
-def is_transforming() -> bool:
-    """Whether PyTorch must now see every op: to cast its inputs, or to record it."""
-    torch = sys.modules["torch"]
-    return bool(
-        torch._C._is_any_autocast_enabled()
-        or torch.utils._python_dispatch._is_in_torch_dispatch_mode
-        or torch.autograd.forward_ad._current_level >= 0
-    )
-
-
 def is_watched(tensors: Sequence[Any]) -> bool:
     """Whether an op on these has to go through PyTorch's dispatcher."""
     torch = sys.modules["torch"]
-    return (
-        is_transforming()
+    return bool(
+        any(each.requires_grad and torch.is_grad_enabled() for each in tensors)
+        or _is_in_forward_mode()
+        or torch._C._is_any_autocast_enabled()
+        or torch.utils._python_dispatch.is_in_torch_dispatch_mode()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
-        or any(each.requires_grad and torch.is_grad_enabled() for each in tensors)
         or any(not is_plain_tensor(each) or each.is_meta for each in tensors)
     )
 

@@ -101,6 +101,17 @@ def our_packed_attention(q, k, v, ends, kv_ends):
     return with_lse(*ops.attention(q, k, v, "lower_right", 0.3, **options))
 
 
+def paged_attention(q, k_cache, v_cache, block_table, lengths, window=None):
+    rows, page_size = [], k_cache.shape[1]
+    for query, pages, length in zip(q, block_table, lengths.tolist(), strict=True):
+        at = torch.arange(length, device=q.device)[-(window or length) :]
+        k, v = (
+            x[pages[at // page_size], at % page_size].transpose(0, 1) for x in (k_cache, v_cache)
+        )
+        rows.append(attention(query[:, None], k, v, at >= 0)[0][:, 0])
+    return torch.stack(rows)
+
+
 CASES = {
     "matmul": Case(lambda x, w: ops.matmul(x, w.T), F.linear, lambda n: [(2, n, 32), (16, 32)]),
     "grouped_matmul": Case(
@@ -115,6 +126,15 @@ CASES = {
         our_packed_attention,
         packed_attention,
         lambda n: [(1, 2, n, 32), *[(1, 1, 2 * n, 32)] * 2, [5, n], [9, 2 * n]],
+    ),
+    # Page 3 is shared, and the table has rubbish past each length.
+    "paged_attention": Case(
+        ops.paged_attention,
+        paged_attention,
+        lambda n: [
+            *((4, 4, 32), (n, 16, 2, 32), (n, 16, 2, 32)),
+            *([[3, 9, 1], [-7, 999, 0], [3, 20, -1], [5, 2**30, 0]], [41, 0, 17, 1]),
+        ],
     ),
     "softmax": Case(ops.softmax, lambda x: x.softmax(-1), lambda n: [(n, 40)], is_row_op=True),
     "rms_norm": Case(

@@ -1,5 +1,6 @@
 """Given tensors, the ops are PyTorch's own. `tests/ops` holds their kernels to finer bounds."""
 
+import functools
 import operator
 import subprocess
 import sys
@@ -104,10 +105,21 @@ def test_autocast_casts_every_product_but_one_into_out(device):
                 refused()
 
 
-def test_rows_are_widened_where_pytorchs_are():
-    has_rule = torch._C._dispatch_has_kernel_for_dispatch_key
-    for name in "aten::softmax.int", "aten::rms_norm":
-        assert has_rule(name, "AutocastCUDA") and not has_rule(name, "AutocastCPU")
+@pytest.mark.parametrize("name", ["matmul", "attention", "softmax", "rms_norm"])
+def test_cudas_autocast_gives_pytorchs_types(name):
+    """On fake tensors, which need no GPU."""
+    case = CASES[name]
+    with torch._subclasses.FakeTensorMode():
+        inputs = [torch.empty(x, dtype=torch.bfloat16, device="cuda") for x in case.layout(8)]
+        torch.set_autocast_enabled("cuda", True)
+        try:
+            found = case.call(*inputs).dtype
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+    rule = {"attention": "scaled_dot_product_attention", "softmax": "softmax.int"}.get(name, name)
+    has_rule = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, f"aten::{rule}")
+    assert has_rule("AutocastCUDA") and has_rule("AutocastCPU") != case.is_row_op
+    assert found == (torch.float32 if case.is_row_op else torch.float16)
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
@@ -172,6 +184,28 @@ def test_the_log_sum_exp_alone_has_a_gradient(device):
     scores.logsumexp(-1).sum().backward()
     op_cases.assert_close(q.grad, wide.grad)
     assert not v.grad.any()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("window", [None, 5, 1000])
+def test_what_a_paged_query_does_not_see_has_no_effect(window, device):
+    inputs = q, k_cache, v_cache, block_table, lengths = CASES["paged_attention"].inputs(device)
+    reference = functools.partial(op_cases.paged_attention, window=window)
+    (seen,) = torch.autograd.grad(
+        reference(*(x.double() for x in inputs[:3]), *inputs[3:]).sum(), v_cache
+    )
+    k_cache.data[seen == 0] = v_cache.data[seen == 0] = torch.nan
+    if window == 5:
+        block_table[0, :2] = -1
+    result = ops.paged_attention(q, k_cache, v_cache, block_table, lengths, window=window)
+    CASES["paged_attention"]._replace(reference=reference).check(inputs, result)
+
+
+@pytest.mark.sweep
+def test_autocast_does_not_copy_a_cache(device):
+    q, *rest = CASES["paged_attention"].inputs(device)
+    with torch.autocast(device, torch.bfloat16):
+        CASES["paged_attention"].check([q, *rest], ops.paged_attention(q.float(), *rest))
 
 
 @pytest.mark.sweep

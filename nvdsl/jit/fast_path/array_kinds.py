@@ -37,10 +37,11 @@ TENSOR = ArrayKind(
     is_differentiated="{x}.requires_grad and torch.is_grad_enabled()",
     note_write="increment_version(({x},))",
 )
+IN_FORWARD_MODE = "forward_ad._current_level >= 0"
+#: The parts of `is_watched` that a tensor's type, memory and layout do not show.
+IS_WATCHED = f"{IN_FORWARD_MODE} or is_autocast_enabled() or modes._is_in_torch_dispatch_mode"
 #: The rest of `TorchView.note_write`. An op that autograd follows takes the general path instead.
-INVALIDATE_GRAD_FN = (
-    "if {x}.requires_grad or forward_ad._current_level >= 0: invalidate_grad_fn({x})"
-)
+INVALIDATE_GRAD_FN = "if {x}.requires_grad or " + IN_FORWARD_MODE + ": invalidate_grad_fn({x})"
 
 
 def _by_view(view: str, element: str = "{x}_view.dtype", array: str = "{x}_view") -> ArrayKind:
@@ -78,3 +79,10 @@ def torch_names() -> dict[str, Any]:
     # The public `increment_version` calls this one, at twice its cost.
     increment, forward_ad = torch._C._increment_version, torch.autograd.forward_ad
     return {"torch": torch, "forward_ad": forward_ad, "increment_version": increment}
+
+
+def watch_names() -> dict[str, Any]:
+    """What `IS_WATCHED` uses besides."""
+    torch = sys.modules["torch"]
+    is_enabled, modes = torch._C._is_any_autocast_enabled, torch.utils._python_dispatch
+    return {"is_autocast_enabled": is_enabled, "modes": modes}

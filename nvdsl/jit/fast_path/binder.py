@@ -21,10 +21,12 @@ from nvdsl.jit.dynamo import hidden_from_dynamo
 from nvdsl.jit.fast_path import overlap
 from nvdsl.jit.fast_path.array_kinds import (
     INVALIDATE_GRAD_FN,
+    IS_WATCHED,
     TENSOR,
     ArrayKind,
     kind_of,
     torch_names,
+    watch_names,
 )
 from nvdsl.jit.fast_path.constants import constant_key
 from nvdsl.jit.fast_path.plans import Frame, Unsupported
@@ -37,7 +39,7 @@ from nvdsl.runtime.ordering import ops_stream
 from nvdsl.runtime.spans import VECTOR_BYTES
 from nvdsl.runtime.streams import stream_handle
 from nvdsl.runtime.tensor_maps import MappedArray
-from nvdsl.runtime.torch_tensors import invalidate_grad_fn, is_transforming
+from nvdsl.runtime.torch_tensors import invalidate_grad_fn
 from nvdsl.runtime.views import ArrayView, default_stream
 from nvdsl.specialisation.annotations import COMPILE_TIME
 from nvdsl.specialisation.arguments import Parameters, field_annotations, group_members
@@ -236,7 +238,8 @@ class Binder:
         if has_tensor := TENSOR in self._arrays.values():
             self._globals |= torch_names()
         if self._yields_to_pytorch:
-            refusals += [*self._each("is_differentiated"), *["is_transforming()"] * has_tensor]
+            refusals += [*self._each("is_differentiated"), *[IS_WATCHED] * has_tensor]
+            self._globals |= watch_names() if has_tensor else {}
         owners = self._each("owner")
         elsewhere = " or ".join(["ops_stream()", *(f"{owner}.has_side_stream" for owner in owners)])
         source = _TEMPLATE.format(
@@ -302,7 +305,7 @@ def _indented(lines: Iterable[str], depth: int) -> str:
 _CALLED: tuple[Any, ...] = (
     *(Error, Frame, Miss, Unsupported, constant_key, default_stream, for_the_caller),
     *(functools.partial, group_members, note_use, overlap.sorted_key, require_view, sole_stream_of),
-    *(stream_handle, invalidate_grad_fn, is_transforming, with_views),
+    *(stream_handle, invalidate_grad_fn, with_views),
 )
 _GLOBALS = {each.__name__: each for each in _CALLED} | {
     "NO_PLAN": (None,) * 4,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nvdsl.ops.pytorch import fmha, grouped, products, rows
+from nvdsl.ops.pytorch import fmha, grouped, paged, products, rows
 from nvdsl.ops.pytorch.arguments import (
     NoOperator,
     element,
@@ -22,7 +22,7 @@ from nvdsl.ops.pytorch.arguments import (
     sequence,
     tensor,
 )
-from nvdsl.ops.pytorch.autocast import lowered, widened
+from nvdsl.ops.pytorch.autocast import like_the_caches, lowered, widened
 from nvdsl.runtime.torch_tensors import without_gradient
 
 
@@ -111,6 +111,29 @@ def attention(
     return (into(out, result), lse) if return_lse else into(out, result)
 
 
+def paged_attention(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    block_table: Any,
+    lengths: Any,
+    scale: Any = None,
+    *,
+    window: Any = None,
+    out: Any = None,
+) -> Any:
+    result = paged.paged_attention(
+        tensor(q, "q"),
+        tensor(k_cache, "k_cache"),
+        tensor(v_cache, "v_cache"),
+        tensor(block_table, "block_table"),
+        tensor(lengths, "lengths"),
+        optional(number, scale, "scale"),
+        optional(integer, window, "window"),
+    )
+    return into(out, result)
+
+
 def softmax(x: Any, *, out: Any = None) -> Any:
     return into(out, rows.softmax(tensor(x, "x")))
 
@@ -122,7 +145,7 @@ def rms_norm(x: Any, w: Any = None, eps: Any = 1e-6, *, out: Any = None) -> Any:
 class _Op(NamedTuple):
     #: Has the op's signature, and calls its operator.
     adapter: Callable[..., Any]
-    autocast: Callable[[Any], Any]
+    autocast: Callable[..., list[Any]]
     #: The first parameters, which autocast casts.
     inputs: tuple[str, ...]
 
@@ -131,6 +154,7 @@ _OPS = {
     "matmul": _Op(matmul, lowered, ("a", "b")),
     "grouped_matmul": _Op(grouped_matmul, lowered, ("a", "b")),
     "attention": _Op(attention, lowered, ("q", "k", "v")),
+    "paged_attention": _Op(paged_attention, like_the_caches, ("q", "k_cache", "v_cache")),
     "softmax": _Op(softmax, widened, ("x",)),
     "rms_norm": _Op(rms_norm, widened, ("x", "w")),
 }
@@ -139,13 +163,13 @@ _OPS = {
 def call(name: str, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Calls an op's operator. A form that has none goes to the `plain` op, with no gradient."""
     __tracebackhide__ = True
-    if name not in _OPS:
-        return without_gradient(f"nvdsl.ops.{name}", plain, args, kwargs)
-    adapter, cast, inputs = _OPS[name]
+    adapter, autocast, inputs = _OPS[name]
     has_out = kwargs.get("out") is not None
     if not has_out:
-        args = [cast(x) if at < len(inputs) else x for at, x in enumerate(args)]
-        kwargs = {key: cast(x) if key in inputs else x for key, x in kwargs.items()}
+        given = args[: len(inputs)]
+        cast = autocast(*given, *[kwargs.get(key) for key in inputs[len(args) :]])
+        args = *cast[: len(given)], *args[len(given) :]
+        kwargs = {key: cast[inputs.index(key)] if key in inputs else kwargs[key] for key in kwargs}
     try:
         if has_out:
             require_inference("out=", [*args, *kwargs.values()])
