@@ -31,7 +31,8 @@ from nvdsl.ops.fmha.backward.sm90_dq import CONSUMERS, DqRing, dq_position, half
 _TILES = {64: (128, 128), 128: (64, 128), 256: (64, 64)}
 _STAGES = 2
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
-_EPILOGUE_BARRIER = 1
+#: After the ping-pong barriers.
+_EPILOGUE_BARRIER = 1 + CONSUMERS
 
 
 def config_for(arch: nv.Architecture, head_dim: int) -> Config:
@@ -146,6 +147,7 @@ def flash_attention_backward(
             at = tile.after(at)
         if tile.steps > 0:
             compute_dq()
+        dq_ring.finish()
 
         # The results are staged where V and K were, which the other consumer may still be reading.
         nv.barrier_sync(_EPILOGUE_BARRIER, CONSUMERS * WARPGROUP)

@@ -6,7 +6,10 @@ no bank conflicts. The postprocess kernel undoes that.
 
 from __future__ import annotations
 
+import math
+
 import nvdsl as nv
+from nvdsl.ops.common.ping_pong import PingPongBarriers
 from nvdsl.ops.common.tile_writer import WARP_M, WARPGROUP, WARPGROUP_M
 from nvdsl.ops.fmha.backward.config import Config
 from nvdsl.ops.fmha.backward.schedule import KeyTile, Step
@@ -33,32 +36,46 @@ def sums_map(config: Config, dq_sums: nv.ArrayView) -> nv.TensorMap:
     """Its box is a slot of the ring. Head dim 256 leaves room only for small ones."""
     elements = WARPGROUP * (16 if config.head_dim == 256 else 32)
     tile = dq_sums.strides[0]
-    shape = dq_sums.shape[0], CONSUMERS, tile // CONSUMERS // _BOX_ROW, _BOX_ROW
-    halves = dq_sums.as_strided(shape, (tile, tile // CONSUMERS, _BOX_ROW, 1))
-    return nv.TensorMap(halves, (1, 1, elements // _BOX_ROW, _BOX_ROW), swizzle=None)
+    rows = dq_sums.as_strided((dq_sums.shape[0], tile // _BOX_ROW, _BOX_ROW), (tile, _BOX_ROW, 1))
+    return nv.TensorMap(rows, (1, elements // _BOX_ROW, _BOX_ROW), swizzle=None)
 
 
 class DqRing:
-    """Each consumer fills one of the two slots. A writer warp empties them, so that no consumer
-    waits for global memory, nor for its turn.
+    """The consumers take turns to fill it with their halves of dQ, in one piece or several.
+
+    A writer warp empties it, so that no consumer waits for global memory, nor for another block.
     """
 
     def __init__(self, sums: nv.TensorMap, config: Config) -> None:
-        self._sums, self._rows = sums, WARPGROUP_M * half_shape(config)[1] // _BOX_ROW
-        self._ring = nv.pipeline(CONSUMERS, sums.tile, consumer_warps=1, producer_threads=WARPGROUP)
+        self._sums = sums
+        self._pieces = math.prod(half_shape(config)) // math.prod(sums.box)
+        self._ring = nv.pipeline(2, sums.tile, consumer_warps=1, producer_threads=WARPGROUP)
+        # A phase is only a parity, so consumers that skip whole rounds need barriers as well.
+        self._ping_pong = PingPongBarriers(CONSUMERS) if self._pieces > 1 else None
 
     def start(self, consumer: nv.Scalar) -> None:
-        self._ring.skip(consumer, producer=True)
+        self._ring.skip(consumer * self._pieces, producer=True)
+        if self._ping_pong:
+            self._ping_pong.start()
 
     def put(self, half: nv.Fragment) -> None:
         """A consumer's part of a step."""
-        registers, count = half.registers, self._sums.box[2] * _BOX_ROW // WARPGROUP
-        for first in range(0, len(registers), count):
-            with self._ring.produce() as (slot, _):
-                vectors = slot.reshape(-1, WARPGROUP, _VECTOR)[:, nv.thread_rank % WARPGROUP]
-                for i in range(count // _VECTOR):
-                    vectors[i] = registers[first + i * _VECTOR :][:_VECTOR]
-            self._ring.skip(CONSUMERS - 1, producer=True)
+        vectors = [half.registers[i : i + _VECTOR] for i in range(0, len(half.registers), _VECTOR)]
+        count = len(vectors) // self._pieces
+        if self._ping_pong:
+            self._ping_pong.wait()
+        for first in range(0, len(vectors), count):
+            with self._ring.produce() as (piece, _):
+                own = piece.reshape(count, WARPGROUP, _VECTOR)[:, nv.thread_rank % WARPGROUP]
+                for i in range(count):
+                    own[i] = vectors[first + i]
+        if self._ping_pong:
+            self._ping_pong.signal_next()
+        self._ring.skip(self._pieces, producer=True)
+
+    def finish(self) -> None:
+        if self._ping_pong:
+            self._ping_pong.finish()
 
     @nv.func
     def add_to_sums(self, tile: KeyTile, at: Step, deterministic: bool) -> None:
@@ -66,13 +83,28 @@ class DqRing:
         if deterministic and nv.elect_one():
             tile.wait_turn(at)
             nv.fence_async_proxy("global")
-        for row in nv.unroll(range(0, self._rows, self._sums.box[2]), 1):
-            for consumer in range(CONSUMERS):
-                with self._ring.consume() as (slot,):
-                    if nv.elect_one():
-                        self._sums.store(slot, (at.slot, consumer, row, 0), reduce="add")
-                        nv.wait_stores(reads_only=True)
+        for consumer in nv.unroll(range(CONSUMERS), 1):
+            self._add_half(at, consumer * self._pieces)
         if deterministic and nv.elect_one():
             nv.wait_stores()
             nv.fence_async_proxy("global")
             tile.pass_turn(at)
+
+    @nv.func
+    def _add_half(self, at: Step, first_piece: nv.Scalar) -> None:
+        """Each piece's store starts before the last one's is waited for."""
+
+        def start(piece: int) -> nv.Slot:
+            slot, row = self._ring.acquire(), (first_piece + piece) * self._sums.box[1]
+            if nv.elect_one():
+                self._sums.store(slot.tiles[0], (at.slot, row, 0), reduce="add")
+            return slot
+
+        slot = start(0)
+        for piece in nv.unroll(range(1, self._pieces)):
+            following = start(piece)
+            nv.wait_stores(pending=1, reads_only=True)
+            slot.release()
+            slot = following
+        nv.wait_stores(reads_only=True)
+        slot.release()
