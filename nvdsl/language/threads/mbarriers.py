@@ -282,6 +282,12 @@ class PipelineState:
 
     def skip(self, count: int | Scalar) -> None:
         position = self._stage[()] + integer(count, "the count", types.i32)
+        if not isinstance(count, Scalar) and 0 <= count <= self._stages:
+            # It wraps at most once, which needs no division.
+            wraps = position >= self._stages
+            self._stage[()] = where(wraps, position - self._stages, position)
+            self._phase[()] ^= wraps
+            return
         self._stage[()] = position % self._stages
         self._phase[()] ^= position // self._stages & 1
 

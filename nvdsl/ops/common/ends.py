@@ -6,7 +6,7 @@ no search and no assert, and stays within its arrays whatever the ends held.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from nvdsl.ops.common.types import Array, Index
 MAX_GROUPS = 2**20
 #: Kernels count rows in 32 bits, and a tile may overhang the edge.
 MAX_ROWS = 2**31 - 2**20
-_THREADS = 512
+TABLE_THREADS = 512
 #: An entry is two vectors of 16 bytes.
 _FIELDS = 8
 
@@ -76,14 +76,26 @@ class Tile(NamedTuple):
     other_end: nv.Scalar
 
 
+class Order(Protocol):
+    """A kernel's argument that sorts the table."""
+
+    def place_of(self, tile: Tile, index: nv.Scalar) -> nv.Scalar:
+        """Where the entry goes instead of `index`. A whole block calls it, a thread for each."""
+
+
 class TileTable(NamedTuple):
-    """The tiles in the order of their rows. Each group starts a new one."""
+    """The tiles, by default in the order of their rows. Each group starts a new one."""
 
     entries: Any
 
     @classmethod
     def of(
-        cls, like: Array, ends: Ends, tile_rows: int | None, other: Ends | None = None
+        cls,
+        like: Array,
+        ends: Ends,
+        tile_rows: int | None,
+        other: Ends | None = None,
+        order: Order | None = None,
     ) -> TileTable:
         """With no `tile_rows` each group is one tile, even if it is empty."""
         if other is not None and other.groups != ends.groups:
@@ -96,7 +108,9 @@ class TileTable(NamedTuple):
             capacity = max(min((ends.rows + capacity * (tile_rows - 1)) // tile_rows, ends.rows), 1)
         entries = nv.view(nv.empty_like(like, (capacity, _FIELDS), nv.i32))
         height = None if tile_rows is None else np.uint32(tile_rows)
-        write_tile_table[nv.ceil_div(capacity, _THREADS), _THREADS](entries, ends, other, height)
+        write_tile_table[nv.ceil_div(capacity, TABLE_THREADS), TABLE_THREADS](
+            entries, ends, other, height, order
+        )
         return cls(entries)
 
     @property
@@ -115,18 +129,22 @@ class TileTable(NamedTuple):
 
 @nv.kernel
 def write_tile_table(
-    entries: nv.Tensor, ends: Ends, other: Ends | None, tile_rows: nv.Scalar | None
+    entries: nv.Tensor,
+    ends: Ends,
+    other: Ends | None,
+    tile_rows: nv.Scalar | None,
+    order: Order | None,
 ) -> None:
     """A thread writes one entry. Its block goes through all the groups, a thread for each."""
     thread = nv.i32(nv.thread_idx.x)
-    index = nv.u32(nv.block_idx.x * _THREADS + thread)
+    index = nv.u32(nv.block_idx.x * TABLE_THREADS + thread)
     # For each of a pass's groups: the tiles before it, and its rows by both ends.
-    first_tiles, bounds = nv.shared(_THREADS, nv.u32), nv.shared((_THREADS, 4), nv.i32)
+    first_tiles, bounds = nv.shared(TABLE_THREADS, nv.u32), nv.shared((TABLE_THREADS, 4), nv.i32)
     count, entry = nv.u32(0), nv.vector([0] * _FIELDS, nv.i32)
     ends_are_bad = others_are_bad = False
     follow_previous_kernel()
 
-    for first_group in nv.unroll(range(0, nv.i32(ends.groups) + 1, _THREADS), 1):
+    for first_group in nv.unroll(range(0, nv.i32(ends.groups) + 1, TABLE_THREADS), 1):
         group = first_group + thread
         start = ends.end_of(group - 1, nv.where(group > 0, ends.rows, 0))
         end = ends.end_of(group, ends.rows)
@@ -153,9 +171,12 @@ def write_tile_table(
             entry = nv.i32(nv.vector(fields))
         count += tiles
 
-    if index < entries.shape[0]:
-        entry = nv.where(nv.arange(_FIELDS) == Tile._fields.index("count"), nv.i32(count), entry)
-        entries[index, :_FIELDS] = nv.where(ends_are_bad | others_are_bad, 0, entry)
+    entry = nv.where(nv.arange(_FIELDS) == Tile._fields.index("count"), nv.i32(count), entry)
+    place = index
+    if order is not None:
+        place = order.place_of(Tile(*entry[: len(Tile._fields)]), index)
+    if place < entries.shape[0]:
+        entries[place, :_FIELDS] = nv.where(ends_are_bad | others_are_bad, 0, entry)
     if index == 0:
         assert not ends_are_bad, _out_of_order(ends.name)
         if other is not None:
@@ -165,7 +186,7 @@ def write_tile_table(
 def _last_at_most(ascending: nv.Tensor, x: nv.Scalar) -> nv.Scalar:
     """A binary search, whose first element is known to qualify."""
     at = nv.u32(0)
-    for bit in reversed(range(_THREADS.bit_length() - 1)):
+    for bit in reversed(range(TABLE_THREADS.bit_length() - 1)):
         at = nv.where(ascending[at + 2**bit] <= x, at + 2**bit, at)
     return nv.i32(at)
 

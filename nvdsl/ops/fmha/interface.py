@@ -8,14 +8,14 @@ from typing import Any, Literal, overload
 
 import nvdsl as nv
 from nvdsl.ops.common import arrays
-from nvdsl.ops.common.ends import TileTable
 from nvdsl.ops.common.types import Array, ArrayT
 from nvdsl.ops.fmha import sm80, sm90, sm100, sm120
 from nvdsl.ops.fmha.arguments import Arguments, flag
 from nvdsl.ops.fmha.config import HEAD_DIMS, Config, MainLoop, Problem
 from nvdsl.ops.fmha.mask import Causal
+from nvdsl.ops.fmha.packed_scheduler import PackedScheduler
 from nvdsl.ops.fmha.statistics import Statistics
-from nvdsl.ops.fmha.tile_scheduler import DenseScheduler, PackedScheduler, TileScheduler
+from nvdsl.ops.fmha.tile_scheduler import DenseScheduler, TileScheduler
 
 #: A GPU takes the first whose feature it has, and that has a configuration for the problem.
 MAIN_LOOPS: dict[Any, MainLoop] = {"tcgen05": sm100, "wgmma": sm90, "tma": sm120, "mma.sync": sm80}
@@ -151,8 +151,7 @@ def kernel_call(
             q.shape, k.shape[2], config.tile_q, resident, bool(masking.causal)
         )
     else:
-        table = TileTable.of(like, ends, config.tile_q, kv_ends)
-        tiles = PackedScheduler.of(table, q.shape[1], config.tile_q)
+        tiles = PackedScheduler.of(like, ends, kv_ends, q.shape[1], masking, config)
     operands = main_loop.operands(problem, config, q, k, v, out)
     blocks = min(tiles.tiles, resident) if config.is_persistent else tiles.tiles
     return (

@@ -12,10 +12,9 @@ and backwards in turn.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import nvdsl as nv
-from nvdsl.ops.common.ends import TileTable
 from nvdsl.ops.common.types import Shape
 from nvdsl.ops.fmha.mask import Sequence
 
@@ -127,45 +126,12 @@ class DenseScheduler(NamedTuple):
         return self.first_tail_head + head, self.q_tiles.divisor - 1 - from_last
 
 
-class PackedScheduler(NamedTuple):
-    """For packed sequences, whose tiles only the device can list."""
-
-    table: TileTable
-    heads: FastDivmod
-    tile_q: nv.Const[int]
-
-    @classmethod
-    def of(cls, table: TileTable, heads: int, tile_q: int) -> PackedScheduler:
-        return cls(table, FastDivmod.by(heads), tile_q)
+class TileScheduler(Protocol):
+    """What a main loop takes: a `DenseScheduler` or a `PackedScheduler`."""
 
     @property
-    def tiles(self) -> Any:
-        """At most."""
-        return self.table.capacity * self.heads.divisor
+    def tiles(self) -> Any: ...
 
-    @nv.func
-    def for_each_tile(self, action: Callable[..., None]) -> None:
-        block, blocks = nv.u32(nv.block_idx.x), nv.u32(nv.grid_dim.x)
-        turn, index, count = nv.u32(0), block, self._count()
-        while index < count:
-            action(*self._work(count - 1 - index))
-            turn += 1
-            index = turn * blocks + (blocks - 1 - block if turn % 2 else block)
+    def for_each_tile(self, action: Callable[..., None]) -> None: ...
 
-    @nv.func
-    def for_tile_of_block(self, action: Callable[..., None]) -> None:
-        index, count = nv.u32(nv.block_idx.x), self._count()
-        if index < count:
-            action(*self._work(count - 1 - index))
-
-    def _count(self) -> nv.Scalar:
-        return nv.u32(self.table.tile(0).count) * self.heads.divisor
-
-    def _work(self, index: nv.Scalar) -> Work:
-        entry, head = self.heads.divmod(index)
-        row, q_start, q_end, _, _, kv_start, kv_end = self.table.tile(entry)
-        sequence = Sequence(q_end - q_start, kv_end - kv_start, q_start, kv_start, q_end, kv_end)
-        return nv.u32(0), head, nv.i32(nv.u32(row - q_start) // self.tile_q), sequence
-
-
-TileScheduler: TypeAlias = DenseScheduler | PackedScheduler
+    def for_tile_of_block(self, action: Callable[..., None]) -> None: ...
