@@ -23,13 +23,19 @@ def copy(x: nv.Tensor, out: nv.Tensor) -> None:
     out[at : at + _VECTOR] = x[at : at + _VECTOR].load()
 
 
+def copy_us(elements: int, gpu: str) -> float:
+    """For so many of bf16, a multiple of 2,048."""
+    x, out = (nv.empty(elements, nv.bf16) for _ in range(2))
+    launch = copy[elements // _VECTOR // _COPY_THREADS, _COPY_THREADS]
+    return kernel_us(partial(launch, x, out), gpu=gpu)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--gpu", default="h100")
-    us = partial(kernel_us, gpu=parser.parse_args().gpu)
-    flat = (nv.empty(_ELEMENTS, nv.bf16) for _ in range(2))
-    copy_us = us(partial(copy[_ELEMENTS // _VECTOR // _COPY_THREADS, _COPY_THREADS], *flat))
-    print(f"Estimated bandwidth, as a share of a copy's ({copy_us:.0f} µs for 256 MiB):\n")
+    gpu = parser.parse_args().gpu
+    us, peer_us = partial(kernel_us, gpu=gpu), copy_us(_ELEMENTS, gpu)
+    print(f"Estimated bandwidth, as a share of a copy's ({peer_us:.0f} µs for 256 MiB):\n")
     print("| Rows and width, in bf16 | `softmax` | Backward | `rms_norm` | Backward |")
     print("|---|--:|--:|--:|--:|")
     for width in _WIDTHS:
@@ -41,7 +47,7 @@ def main() -> None:
             (1, partial(ops.rms_norm, x, w, out=other)),
             (1.5, partial(rms_norm_backward, other, x, w, 1e-6, True)),
         )
-        cells = " | ".join(f"{traffic * copy_us / us(call):.2f}" for traffic, call in passes)
+        cells = " | ".join(f"{traffic * peer_us / us(call):.2f}" for traffic, call in passes)
         print(f"| {len(x)}, {width} | {cells} |", flush=True)
 
 

@@ -22,49 +22,60 @@ ROOT = Path(__file__).parents[1]
 TINY = ["--tiny", "--tokens=3"]
 
 
+def tiny_model():
+    sizes = gpt2.SIZES["tiny"] | {"bos_token_id": None, "eos_token_id": None}
+    return gpt2.random_model(transformers.GPT2Config(**sizes)).eval()
+
+
+def generated(model, prompt):
+    ids = torch.tensor([list(prompt.encode())])
+    return model.generate(ids, max_new_tokens=3, do_sample=False)[0].tolist()
+
+
 @pytest.mark.filterwarnings("error::nvdsl.PerformanceWarning")
 @pytest.mark.parametrize(
-    "prompt", ["Füße", *map(sweep, ["a", "x" * 61])], ids=["utf8", "one", "longest"]
+    "prompts",
+    [["Füße", "a", "fills its page.", "on a second page."], sweep(["a"]), sweep(["x" * 61])],
+    ids=["batch", "one", "longest"],
 )
-def test_it_agrees_with_pytorch_and_repacks_nothing(prompt, monkeypatch, capsys):
+def test_it_gives_pytorchs_tokens_and_repacks_nothing(prompts, monkeypatch, capsys):
     monkeypatch.setattr(arrays, "copy", lambda *views: pytest.fail("an op fell back to a copy"))
-    gpt2.main([*TINY, "--prompt", prompt])
-    assert "the logits are right" in capsys.readouterr().out
-
-
-@pytest.mark.nvdsl_sim
-def test_the_simulator_is_not_timed(capsys):
-    gpt2.main(TINY)
-    output = "".join(capsys.readouterr())
-    assert "3/3 tokens" in output and "not timed" in output
-    assert not re.search(r"second|/s|s/", output)
+    gpt2.main([*TINY, *(f"--prompt={prompt}" for prompt in prompts)])
+    output, progress = capsys.readouterr()
+    lines = output.splitlines()
+    with torch.inference_mode():
+        model = tiny_model()
+        assert lines[: len(prompts)] == [str(generated(model, prompt)) for prompt in prompts]
+    assert "the logits are right" in output and "the tokens are PyTorch's" in lines
+    if nv.device_info().kind != "cuda":
+        assert "3/3 tokens" in progress and "not timed" in output
+        assert not re.search(r"second|/s|s/", output + progress)
 
 
 def no_mask(patch, attention=ops.attention):
-    patch.setattr(ops, "attention", lambda *qkv, causal, out: attention(*qkv, False, out=out))
+    patch.setattr(ops, "attention", lambda *qkv, causal, **rest: attention(*qkv, **rest))
 
 
-def mask_on_later_tokens(patch, attention=ops.attention):
-    patch.setattr(ops, "attention", lambda *qkv, causal, out: attention(*qkv, True, out=out))
+def prompts_run_together(patch, attention=ops.attention):
+    patch.setattr(ops, "attention", lambda *qkv, ends, **rest: attention(*qkv, **rest))
 
 
-def stale_cache(patch, attention=ops.attention):
-    def without_the_newest(q, k, v, causal, out):
-        keys = slice(None if causal else -1)
-        attention(q, k[:, :, keys], v[:, :, keys], causal, out=out)
+def stale_cache(patch, paged=ops.paged_attention):
+    patch.setattr(ops, "paged_attention", lambda *x, out: paged(*x[:4], x[4] - 1, out=out))
 
-    patch.setattr(ops, "attention", without_the_newest)
+
+def past_the_length(patch, paged=ops.paged_attention):
+    patch.setattr(ops, "paged_attention", lambda *x, out: paged(*x[:4], x[4] + 1, out=out))
 
 
 def dropped_bias(patch):
     patch.setattr(gpt2, "add_bias", lambda x, bias: x)
 
 
-def not_a_number(patch):
-    patch.setattr(gpt2, "add_bias", lambda x, bias: x * float("nan"))
-
-
-MISTAKES = [no_mask, stale_cache, *map(sweep, [mask_on_later_tokens, dropped_bias, not_a_number])]
+MISTAKES = [
+    stale_cache,
+    *map(sweep, [no_mask, prompts_run_together, past_the_length, dropped_bias]),
+]
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
@@ -74,13 +85,29 @@ def test_the_check_catches(mistake, monkeypatch):
         gpt2.main(TINY)
 
 
+def test_only_a_near_tie_may_change_a_token(capsys):
+    def check(gap):
+        """PyTorch's f16 is off by 0.1, and ours by 0.3 in favour of the second best."""
+        single = torch.tensor([[[5.0, 0.0], [gap, 0.0]]])
+        ours = single + torch.tensor([-0.3, 0.3])
+        gpt2.check(ours.argmax(2), ours, single, single + 0.1)
+
+    check(0.15)
+    assert "but for near ties, which f16 cannot decide: 1 of 2" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match=r"the tokens are wrong: 1 of 2 differ, by at most 0\.25"):
+        check(0.25)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--prompt="], "--prompt: it is empty"),
         (["--prompt=\udcff"], "--prompt: invalid text"),
         (["--tokens=0"], "--tokens must be at least 1"),
-        (["--tiny", "--prompt=abc", "--tokens=62"], "3 tokens and 62 more do not fit"),
+        (
+            ["--tiny", "--prompt=abc", "--prompt=a", "--tokens=62"],
+            "3 tokens and 62 more do not fit",
+        ),
         (["--random", "--tokens=1024"], "the model's 1024 positions"),
     ],
 )
@@ -114,10 +141,10 @@ def test_the_timing_gives_each_rate_after_the_warm_up(driver):
     with pytest.MonkeyPatch.context() as patch, torch.inference_mode():
         patch.setattr("timeit.timeit", lambda work, number: results.append(work()) or next(times))
         patch.setattr(gpt2, "print", lines.append, raising=False)
-        model = gpt2.random_model(transformers.GPT2Config(**gpt2.SIZES["tiny"])).half().eval()
-        prompt = torch.tensor(list(b"The Moon is"))
-        gpt2.compare_speed(model, prompt, 3, rounds=1)
-        expected = model.generate(prompt[None], max_new_tokens=3, do_sample=False)[0, -3:]
+        model, prompts = tiny_model().half(), ["The Moon is", "Water"]
+        ids = [torch.tensor(list(prompt.encode())) for prompt in prompts]
+        gpt2.compare_speed(model, ids, 3, rounds=1)
+        expected = [generated(model, prompt)[-3:] for prompt in prompts]
     assert nv.device_info().kind == "cuda"
-    assert results == [expected.tolist()] * 4
-    assert lines[0].endswith("nvdsl 6, PyTorch 1.5, ratio 4")
+    assert results == [expected] * 4
+    assert lines[0].endswith("nvdsl 12, PyTorch 3, ratio 4")

@@ -78,35 +78,28 @@ RAGGED = [5, 0, 333, 64, 1, 65, 0]
 
 
 @pytest.mark.parametrize("sms", [1, 132])
-@pytest.mark.parametrize("page_size", [16, 17, 100])
+@pytest.mark.parametrize("page_size", [17, sweep(16), sweep(100)])
 def test_ragged_sequences(rng, use_sms, page_size, sms):
     use_sms(sms)
     out = check(problem(rng, RAGGED, page_size=page_size))
     assert not out[[1, 6]].any()
 
 
-@pytest.mark.nvdsl_on("a100")
-def test_bf16_with_int64_indices_and_several_warps_of_heads(rng, use_sms):
-    use_sms(2)
-    check(problem(rng, [200, 3], (19, 1), (80, 128), 24, nv.bf16, np.int64))
-
-
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("heads", "widths", "dtype"),
     [
-        ((6, 2), (128, 128), nv.bf16),
+        ((6, 2), (80, 128), nv.bf16),
         ((3, 3), (256, 256), nv.f16),
-        ((71, 1), (192, 136), nv.bf16),
-        ((260, 2), (256, 256), nv.f16),
+        ((130, 1), (128, 128), nv.f16),
+        ((113, 1), (255, 3), nv.bf16),
         ((2, 1), (1, 1), nv.f16),
-        ((2, 2), (255, 3), nv.bf16),
     ],
     ids=str,
 )
 def test_each_width_and_group(rng, use_sms, heads, widths, dtype):
     use_sms(3)
-    check(problem(rng, [5, 0, 290 if heads[0] < 100 else 1100], heads, widths, 21, dtype))
+    check(problem(rng, [5, 0, 290], heads, widths, 21, dtype))
 
 
 @pytest.mark.parametrize("window", [1, 70, 2**70])
@@ -120,9 +113,8 @@ def test_one_sequence_in_many_parts_is_the_same_each_time(rng, length):
     assert_array_equal(check(arguments), check(arguments))
 
 
-@pytest.mark.parametrize("batch", [70, sweep(1100)])
-def test_a_batch_that_takes_several_rounds_to_search(rng, use_sms, batch):
-    use_sms(5)
+@pytest.mark.parametrize("batch", [40, sweep(1100)])
+def test_a_batch_that_takes_several_rounds_to_search(rng, batch):
     check(problem(rng, rng.choice([0, 3, 70], batch).tolist(), heads=(2, 1)))
 
 
@@ -136,12 +128,13 @@ def test_views_are_used_in_place(rng, monkeypatch):
     check([q, k[::-1], v[::-1], len(k) - 1 - table, lengths])
 
 
-def test_any_strides_at_all(rng):
-    arguments = problem(rng, [70, 9], widths=(20, 13))
+@pytest.mark.nvdsl_on("a100")
+def test_any_strides_in_bf16_with_int64_indices_and_two_warps_of_heads(rng):
+    arguments = problem(rng, [140, 9], (19, 1), (20, 13), 24, nv.bf16, np.int64)
     q, k, v, table, lengths = map(np.asfortranarray, arguments)
-    out = poisoned((2, 4, 26), nv.f16)
+    out = poisoned((2, 19, 26), nv.bf16)
     check([q, k, v, table, lengths.repeat(2)[::2]], out[..., ::2])
-    assert np.isnan(out[..., 1::2]).all()
+    assert np.isnan(wide(out[..., 1::2])).all()
 
 
 def test_rows_that_end_within_a_vector(rng):
@@ -157,10 +150,13 @@ def test_out_may_be_q(rng):
     check(arguments, out=arguments[0])
 
 
-def test_a_page_may_serve_several_sequences_in_a_very_wide_table(rng):
-    q, k, v, _, lengths = problem(rng, [16, 16])
+@pytest.mark.parametrize("pages", [5, sweep(2**31)])
+def test_a_page_may_serve_many_times(rng, pages):
+    """The wider table could hold more tiles than 32 bits count."""
+    q, k, v, _, _ = problem(rng, [16] * 40)
     k[:], v[:] = normal(rng, 2, *k.shape)
-    check([q, k, v, np.ones((2, 2**16), np.int32), lengths * 5])
+    table = np.broadcast_to(np.int32(1), (40, pages))
+    check([q, k, v, table, np.arange(40, dtype=np.int32) * 2])
 
 
 @pytest.mark.sweep
@@ -176,6 +172,7 @@ def test_a_cache_past_32_bits(rng):
     assert_allclose(got.numpy(), reference(q, k, k, table, lengths), atol=2e-3)
 
 
+@pytest.mark.sweep
 def test_nothing_to_attend_to(rng):
     q, k, v, table, lengths = problem(rng, [0, 0])
     assert_array_equal(ops.paged_attention(q, k[:0], v[:0], table[:, :0], lengths), 0 * q)

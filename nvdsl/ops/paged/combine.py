@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
-from nvdsl.ops.common.types import Index
+from nvdsl.ops.common.types import Array, Index
 from nvdsl.ops.fmha.softmax import LOWEST, OnlineSoftmax, bias_for, capped, normaliser_for
 from nvdsl.ops.paged.schedule import WARP, Part, Schedule
 
-_THREADS = 32
-BLOCK = _THREADS, 2
+#: Where the output starts in a row of the workspace: after one sector.
+_OUTPUT = 8
 #: The columns that a thread merges, and the parts that it loads at once.
 _VECTOR, _PARTS = 4, 4
 
@@ -22,20 +22,28 @@ def heads_of(q: nv.Tensor, group: nv.Scalar, heads: int) -> tuple[nv.Scalar, nv.
     return kv_head, index * heads
 
 
-class Partials(NamedTuple):
-    """A block has two slots: 0 for a part that continues a unit, and 1 for one that starts it."""
+def workspace(like: Array, blocks: int, heads: int, width: int) -> nv.ArrayView:
+    """A block has two slots: 0 for a part that continues a unit, and 1 for one that starts it.
 
-    #: (blocks, 2, heads, width), not yet normalised.
-    outputs: nv.Tensor
-    #: (blocks, 2, heads, 2): the row max and the row sum.
-    statistics: nv.Tensor
+    A head's row there has the row max and the row sum, then the output, not yet normalised.
+    """
+    return nv.view(nv.empty_like(like, (blocks, 2, heads, _OUTPUT + width), nv.f32))
 
-    def store(self, part: Part, head: Index, o: nv.Fragment, softmax: OnlineSoftmax) -> None:
-        slot = nv.block_idx.x, nv.u32(part.starts_unit)
-        nv.assume(self.outputs.shape[3] == o.shape[1])
-        o.store(self.outputs[slot], (head, 0))
-        softmax.row_max.store(self.statistics[slot], (head, 0))
-        softmax.row_sum.sum().store(self.statistics[slot], (head, 1))
+
+def store_part(
+    partials: nv.Tensor, part: Part, head: Index, o: nv.Fragment, softmax: OnlineSoftmax
+) -> None:
+    slot = partials[nv.block_idx.x, nv.u32(part.starts_unit)]
+    nv.assume(slot.shape[1] == _OUTPUT + o.shape[1])
+    softmax.row_max.store(slot, (head, 0))
+    softmax.row_sum.sum().store(slot, (head, 1))
+    o.store(slot, (head, _OUTPUT))
+
+
+def block_for(heads: int, width: int) -> tuple[int, int]:
+    """Few threads, since every warp has to search the lengths, but no long loop for any."""
+    warps = min(nv.ceil_div(heads * width, 2 * _PARTS * _VECTOR * WARP), 8)
+    return WARP << (warps - 1).bit_length(), 2
 
 
 class _State(NamedTuple):
@@ -46,7 +54,7 @@ class _State(NamedTuple):
 
 @nv.kernel
 def combine(
-    out: nv.Tensor, partials: Partials, schedule: Schedule, scale: nv.f32, heads: nv.Const[int]
+    out: nv.Tensor, partials: nv.Tensor, schedule: Schedule, scale: nv.f32, heads: nv.Const[int]
 ) -> None:
     """A row of threads for each slot. Those of a unit's parts share out its columns."""
     follow_previous_kernel()
@@ -70,11 +78,12 @@ def combine(
         row_sum = sum(x.row_sum * weight for x, weight in zip(states, weights, strict=True))
         return _State(row_max, row_sum, sum(x.o * w for x, w in zip(states, weights, strict=True)))
 
-    def loaded(block: nv.Scalar, head: nv.Scalar, columns: slice, exists: nv.Scalar) -> _State:
-        slot = block, nv.u32(block == first), head
-        row_max, row_sum = partials.statistics[*slot, :2].load(mask=exists)
-        o = partials.outputs[*slot, columns].load(mask=exists)
-        return _State(nv.where(exists, row_max, LOWEST), row_sum, o)
+    def loaded(block: nv.Scalar, head: nv.Scalar, column: nv.Scalar) -> _State:
+        """Clamped rather than skipped, so that all of a thread's loads are in flight together."""
+        row, exists = partials[nv.minimum(block, last), nv.u32(block == first), head], block <= last
+        row_max, row_sum = row[:2].load()
+        o = row[_OUTPUT + column : _OUTPUT + column + _VECTOR].load()
+        return _State(row_max, nv.where(exists, row_sum, 0), nv.where(exists, o, 0))
 
     kv_head, first_head = heads_of(out, group, heads)
     result = out[sequence, kv_head, first_head:][:heads]
@@ -82,19 +91,20 @@ def combine(
     # The more parts there are, the more lanes share a vector, so that few loads follow one another.
     lane_bits = nv.u32(min(32 - nv.leading_zeros((parts - 1) // _PARTS), 5))
     lanes, items = nv.u32(1) << lane_bits, nv.u32(len(result)) * vectors
-    warp = (nv.u32(nv.block_idx.x) - first) * _THREADS + nv.u32(nv.thread_idx.x) // WARP * WARP
+    threads = nv.block_dim.x
+    warp = (nv.u32(nv.block_idx.x) - first) * threads + nv.u32(nv.thread_idx.x) // WARP * WARP
     while warp >> lane_bits < items:
         item, lane = (warp + nv.u32(nv.lane_idx)) >> lane_bits, nv.u32(nv.lane_idx) & (lanes - 1)
         head, vector = divmod(item, vectors)
-        columns = slice(vector * _VECTOR, vector * _VECTOR + _VECTOR)
+        column = vector * _VECTOR
         state = _State(nv.f32(LOWEST), nv.f32(0), nv.vector([0] * _VECTOR, nv.f32))
         block = first + lane
         while item < items and block <= last:
-            blocks = [block + i * lanes for i in range(_PARTS)]
-            state = merged(state, *(loaded(each, head, columns, each <= last) for each in blocks))
+            state = merged(state, *(loaded(block + i * lanes, head, column) for i in range(_PARTS)))
             block += _PARTS * lanes
         for bit in range(lane_bits):
             state = merged(state, _State(*nv.shuffle_xor(state, 1 << bit)))
         if item < items and lane == 0:
-            result[head, columns].store(state.o * normaliser_for(state.row_sum), clip=True)
-        warp += parts * _THREADS
+            o = state.o * normaliser_for(state.row_sum)
+            result[head, column : column + _VECTOR].store(o, clip=True)
+        warp += parts * threads

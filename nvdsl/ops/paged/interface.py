@@ -106,9 +106,7 @@ def _launch(
     position = nv.u32 if most_tiles <= _MOST else nv.u64
     fields = lengths, capacity, window, groups, least_share, config.tile_kv, position
     schedule = Schedule._make(fields)
-    partials = combine.Partials._make(
-        nv.empty_like(like, (blocks, 2, heads, width), nv.f32) for width in (config.width, 2)
-    )
+    partials = combine.workspace(like, blocks, heads, config.width)
 
     scale, prescale = factors_of(scale)
     q, k, v, out = map(_simplified, (_grouped(q, group), k, v, _grouped(out, group)))
@@ -116,7 +114,8 @@ def _launch(
     main_loop.decode[blocks, config.threads](
         q, k, v, table, out, partials, schedule, scale, prescale, is_aligned, config
     )
-    combine.combine[blocks, combine.BLOCK](out, partials, schedule, scale, config.heads)
+    merge = combine.combine[blocks, combine.block_for(heads, config.width)]
+    merge(out, partials, schedule, scale, config.heads)
 
 
 def _grouped(x: nv.ArrayView, group: int) -> nv.ArrayView:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
 from nvdsl.ops.fmha.softmax import OnlineSoftmax
-from nvdsl.ops.paged.combine import Partials, heads_of
+from nvdsl.ops.paged.combine import heads_of, store_part
 from nvdsl.ops.paged.schedule import WARP, Part, Schedule
 
 #: The copies pad a width to the next of these. Each has the most consumers whose registers fit.
@@ -63,7 +63,7 @@ def decode(
     v_cache: nv.Tensor,
     block_table: nv.Tensor,
     out: nv.Tensor,
-    partials: Partials,
+    partials: nv.Tensor,
     schedule: Schedule,
     scale: nv.f32,
     prescale: nv.Const[int],
@@ -121,14 +121,14 @@ def decode(
                 for i in nv.unroll(range(len(results)), 1):
                     nv.copy(results[i, :width], own_q[i], scope="warp")
             else:
-                partials.store(part, row, o, softmax)
+                store_part(partials, part, row, o, softmax)
 
     shares = schedule.shares()
     if nv.warp_idx < config.warps:
         shares.for_each_part(consume)
     else:
         shares.for_each_part(produce)
-        # Shared memory has to outlive the copies into it.
+        # The producer stays until its last copies have arrived.
         kv_ring.drain()
 
 
