@@ -75,6 +75,7 @@ def create_mask(
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
     attention_mask: torch.Tensor | Mask | None = None,
+    allow_is_causal_skip: bool = True,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
     **_: Any,
@@ -92,7 +93,9 @@ def create_mask(
 
     # A causal mask uses the keys up to its last query. A static cache counts them on the device.
     used = q_offset + q_length - kv_offset if causal or window else kv_length
-    is_counted = not (isinstance(used, torch.Tensor) and is_tracing(used))
+    # This is how `generate` asks for a compiled step's mask, whose shapes must not change.
+    is_compiled_step = causal and q_length == 1 and not allow_is_causal_skip
+    is_counted = not (is_compiled_step or (isinstance(used, torch.Tensor) and is_tracing(used)))
     if isinstance(used, torch.Tensor) and is_counted:
         used = int(used)
     keys = used if is_counted else kv_length
@@ -113,7 +116,7 @@ def create_mask(
             attention_mask.bool(), (0, max(kv_offset + keys - attention_mask.shape[1], 0))
         )
         real = real[:, kv_offset : kv_offset + keys]
-        if not is_tracing(real) and real.all():
+        if is_counted and not is_tracing(real) and real.all():
             real = None
     if not is_counted:
         is_used = (torch.arange(keys, device=device) < used).expand(batch_size, -1)

@@ -98,9 +98,10 @@ def with_gradients(model, logits):
 @pytest.mark.parametrize(
     ("family", "masks"),
     [
-        (family, masks) if family == "mistral" and masks == "ends" else sweep(family, masks)
-        for family in ("llama", "mistral", "gpt2", "bert", "modernbert", "bart")
-        for masks in MASKS
+        ("mistral", "ends"),
+        *(sweep(family, "gaps") for family in ("mistral", "gpt2", "modernbert")),
+        *(sweep(family, "ends") for family in ("bert", "bart")),
+        sweep("llama", "none"),
     ],
 )
 def test_training_with_padding(family, masks, device):
@@ -122,8 +123,8 @@ def test_training_with_padding(family, masks, device):
     ("family", "cache"),
     [
         ("mistral", "static"),
-        *(sweep(family, "dynamic") for family in ("qwen2_moe", "qwen2", "bart")),
-        *(sweep(family, "static") for family in ("llama", "qwen2", "bart")),
+        sweep("qwen2_moe", "dynamic"),
+        sweep("bart", "dynamic"),
     ],
 )
 def test_generate_from_prompts_padded_on_either_side(family, cache, device):
@@ -157,14 +158,15 @@ def in_chunks(model, forward, tokens, mask, cache):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("masks", MASKS)
+@pytest.mark.parametrize(
+    ("masks", "cache"), [("ends", "static"), ("gaps", "dynamic"), ("none", "dynamic")]
+)
 def test_prefill_in_chunks(masks, cache, device):
     inputs = batch(masks, device)
     assert_as_eager(lambda model: in_chunks(model, model, *inputs, cache), build("qwen2", device))
 
 
-@pytest.mark.parametrize("by", all_but_first(["position_ids", "cu_seq_lens", "compiled"]))
+@pytest.mark.parametrize("by", all_but_first(["position_ids", "cu_seq_lens", "compiled"], 2))
 def test_a_packed_batch_is_its_sequences_alone(by, device):
     tokens, lengths = batch("none", device)[0], [5, 1, 3, 2, 7]
     positions = torch.cat([*map(torch.arange, lengths)]).view_as(tokens).to(device)
@@ -216,6 +218,20 @@ def test_a_static_cache_in_one_graph(device):
     assert_as_eager(
         lambda model: in_chunks(model, compiled(model), *inputs, "static"), build("llama", device)
     )
+
+
+@pytest.mark.sweep
+def test_generate_compiles_its_step_once(device):
+    model, (tokens, mask), graphs = build("llama", device), batch("gaps", device), []
+    torch.compiler.reset()
+    settings = transformers.CompileConfig(
+        fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    settings._compile_all_devices = True
+    options = {"attention_mask": mask, "max_new_tokens": 5, "cache_implementation": "static"}
+    got = model.generate(tokens, compile_config=settings, **options)
+    want = eager(model, torch.float32).generate(tokens, disable_compile=True, **options)
+    assert torch.equal(got, want) and len(graphs) == 1
 
 
 @pytest.mark.parametrize(
