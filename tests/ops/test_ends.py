@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
-from nvdsl.ops.common.ends import Ends, Tile, TileTable
+from nvdsl.ops.common.ends import Ends, Tile, TileTable, write_tile_table
 
 
 def table_of(ends, rows, tile_rows, other, other_rows):
@@ -59,6 +59,16 @@ def test_bad_ends_are_named(bad):
         table_of(
             np.array(bad).clip(max=99).astype(np.int32), 10, 4, good.astype(int).repeat(2)[::2], 10
         )
+
+
+@pytest.mark.sweep
+@pytest.mark.nvdsl_sim
+def test_bad_ends_leave_a_table_of_no_tiles():
+    entries = nv.to_device(np.full((4, 8), 7, np.int32))
+    ends = Ends.checked(nv.to_device(np.int32([5, 900])), "ends", 9)
+    with pytest.raises(nv.KernelError):
+        write_tile_table[1, 512](entries, ends, None, np.uint32(4), None)
+    assert not entries.numpy().any()
 
 
 @pytest.mark.sweep

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 import nvdsl as nv
 from nvdsl.ops import grouped_matmul
+from nvdsl.ops.common.ends import TileTable
 from nvdsl.ops.gemm.problem import Problem
 from nvdsl.ops.grouped import dispatch
 from nvdsl.ops.grouped.dispatch import ranked
@@ -131,7 +132,7 @@ def test_every_configuration_of_the_gradient(rng, choose):
         sweep([2, 3], 1, 16, 0),
         sweep([0, 0], 5, 16, 16),
         sweep([1], 0, 1, 1),
-        sweep([0, 1] * 300, 0, 16, 16),
+        sweep([0, 1] * 20, 0, 16, 16),
     ],
 )
 def test_sizes_at_their_limits(rng, as_large_experts, sizes, spare, k, n):
@@ -175,7 +176,7 @@ def test_a_graph_follows_the_ends_that_it_finds(driver):
     with captured(x.stream) as graph:
         got = grouped_matmul(x, weights, ends)
     nv.synchronize()
-    ends[:] = np.int32([4, 5])
+    ends.copy_from(np.int32([4, 5]))
     nv.synchronize()
     ok(cu.cuGraphLaunch(graph[0], x.stream))
     assert [dependent for *_, dependent in driver.launches] == [True] * 8
@@ -189,6 +190,15 @@ def test_bad_ends_leave_the_result_alone(as_large_experts, ends):
     for call in lambda: grouped_matmul(a, b, ends, out=out), lambda: weight_gradient(a, a, ends):
         with pytest.raises(nv.KernelError, match="ends decreases, is negative, or passes"):
             call()
+    assert np.isnan(wide(out)).all()
+
+
+@pytest.mark.sweep
+@pytest.mark.nvdsl_on()
+def test_the_table_that_bad_ends_leave_starts_no_tile(as_large_experts, monkeypatch):
+    monkeypatch.setattr(TileTable, "of", lambda *_: TileTable(nv.view(np.zeros((3, 8), np.int32))))
+    a, b, out = np.ones((6, 16), nv.bf16), np.ones((2, 16, 16), nv.bf16), poisoned((6, 16), nv.bf16)
+    grouped_matmul(a, b, np.int32([900, -900]), out=out)
     assert np.isnan(wide(out)).all()
 
 

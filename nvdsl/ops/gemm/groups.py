@@ -31,8 +31,8 @@ class RaggedMScheduler(PersistentTileScheduler):
 
     def __init__(self, groups: Groups, shape: tuple[Index, ...], tile_m: int, tile_n: int) -> None:
         super().__init__(shape, tile_m, tile_n)
-        self._table, self._cluster_n = groups.table, self._cluster if groups.cluster_along_n else 1
-        self._groups = groups.count
+        self._table, self._groups = groups.table, groups.count
+        self._cluster_n = self._cluster if groups.cluster_along_n else 1
         self._cluster_m = self._cluster // self._cluster_n
         self._n_tiles = nv.ceil_div(self._n_tiles, self._cluster_n)
 
@@ -43,21 +43,17 @@ class RaggedMScheduler(PersistentTileScheduler):
         rows = self._tile_m * self._cluster_m
         entry, n = divmod(nv.u32(index), self._n_tiles)
         tile = self._table.tile(entry)
-        m, m_tiles = (
-            nv.u32(tile.row - tile.start) // rows,
-            nv.ceil_div(nv.u32(tile.end - tile.start), rows),
-        )
-        m, n = rasterised(m * self._n_tiles + n, m_tiles, self._n_tiles)
+        in_group = nv.u32(tile.row - tile.start) // rows * self._n_tiles + n
+        m_tiles = nv.ceil_div(nv.u32(tile.end - tile.start), rows)
+        m, n = rasterised(in_group, m_tiles, self._n_tiles)
         rank = nv.u32(nv.block_idx.x)
         m = m * self._cluster_m + rank % self._cluster_m
         n = n * self._cluster_n + rank % self._cluster_n
         offset = nv.i32(0), tile.start + nv.i32(m * self._tile_m), nv.i32(n * self._tile_n)
         # Rows past the last end take one K tile from past the end of K, which loads as zeros.
         is_spare = tile.group == self._groups
-        first, k_tiles = (
-            nv.where(is_spare, nv.i32(k_tiles), 0),
-            nv.where(is_spare, 1, nv.i32(k_tiles)),
-        )
+        first = nv.where(is_spare, nv.i32(k_tiles), 0)
+        k_tiles = nv.where(is_spare, 1, nv.i32(k_tiles))
         return WorkTile(offset, tile.group, first, k_tiles, m_end=tile.end)
 
 

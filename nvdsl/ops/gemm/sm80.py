@@ -78,12 +78,12 @@ def multistage_gemm(
     k_slices: nv.u32,
     config: nv.Const[Tiling],
     traits: nv.Const[Traits],
-    ragged: nv.Const[bool],
+    odd_rows: nv.Const[bool],
     groups: Groups | None,
 ) -> None:
-    """Unless rows are `ragged`, each copy of 16 bytes is whole or absent, and needs no count."""
+    """Without `odd_rows`, each copy of 16 bytes is whole or absent, and needs no count."""
     tile_k = config.tile_k_bytes // a.dtype.itemsize
-    unit = 1 if ragged else VECTOR_BYTES // a.dtype.itemsize
+    unit = 1 if odd_rows else VECTOR_BYTES // a.dtype.itemsize
     a, b = (x[..., : nv.assume_multiple(x.shape[2], unit)] for x in (a, b))
     tiles = tile_scheduler(groups, out.shape, (config.tile_m, config.tile_n, tile_k), k_slices)
     follow_previous_kernel()
@@ -164,9 +164,9 @@ def _cycles(problem: Problem, config: MultistageConfig) -> float:
 
 
 def _launch(gemm: Gemm, problem: Problem, config: MultistageConfig) -> Launch:
-    ragged = any(x.shape[2] * x.dtype.itemsize % VECTOR_BYTES for x in (gemm.a, gemm.b))
+    odd_rows = any(x.shape[2] * x.dtype.itemsize % VECTOR_BYTES for x in (gemm.a, gemm.b))
     arguments = gemm.a, gemm.b, gemm.out, gemm.scales, gemm.epilogue, config.k_slices
-    constants = config._replace(k_slices=1), gemm.traits, ragged, gemm.groups
+    constants = config._replace(k_slices=1), gemm.traits, odd_rows, gemm.groups
     grid = mma_sync_costs.tiles(problem, config)
     return Launch(multistage_gemm, (*arguments, *constants), grid, 32 * config.warps)
 
