@@ -281,3 +281,18 @@ def test_reread_indices_keep_their_values_and_are_not_hoisted():
         assert (out == want).all()
         loop = count.compile(out, rereads, block=(48, 2)).ptx.partition('"nounroll"')[2]
         assert ("xor.b32" in loop) == rereads
+
+
+@pytest.mark.parametrize(("threads", "shuffles"), [(64, 2), (40, 1)])
+def test_a_role_of_whole_warps_rereads_its_warp_index_by_a_shuffle(threads, shuffles):
+    @nv.kernel
+    def roles(out):
+        out[nv.thread_rank] = nv.warp_idx
+        if nv.thread_idx.x < threads:
+            nv.reread_indices()
+            out[nv.thread_rank] += 10 + 10 * nv.warp_idx
+
+    out, rank = np.zeros(96, np.int64), np.arange(96)
+    roles[1, 96](out)
+    assert (out == rank // 32 + (rank < threads) * (10 + rank // 32 * 10)).all()
+    assert roles.compile(out, block=96).ptx.count("shfl") == shuffles

@@ -160,13 +160,24 @@ def reread_indices() -> None:
     """To the end of this block of code, what follows from the thread's rank is computed afresh.
 
     The compiler hoists a loop's addresses out of it, and each then holds a register throughout.
+    Outside a loop, it gives a role indices of its own: ptxas spills what unequal roles share.
     """
     threads = 1 << (math.prod(block_dim) - 1).bit_length()
     # The remainders restore what LLVM knew of the high bits.
     rank = unhoisted(convert(thread_rank, types.u32)) % threads
-    warp = unhoisted(convert(warp_idx, types.u32)) % max(threads // WARP, 1)
+    warp = unhoisted(convert(_uniform_group(WARP) if _is_in_role() else warp_idx, types.u32))
+    warp %= max(threads // WARP, 1)
     for index, value in (thread_rank, rank), (lane_idx, rank % WARP), (warp_idx, warp):
         current().scope.indices[_symbol(index)] = raw(convert(value, types.i64))
+
+
+def _is_in_role() -> bool:
+    """Whether this is outside loops, and only whole warps get here, as a shuffle needs."""
+    reaching, decided = threads_that_may_reach(current().scope)
+    if not decided or len(reaching) % WARP or any(x.is_loop for x in current().scope.outwards()):
+        return False
+    warps = reaching.reshape(-1, WARP)
+    return bool((warps.all(1) == warps.any(1)).all())
 
 
 def _symbol(index: Scalar) -> affine.Symbol:

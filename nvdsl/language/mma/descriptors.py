@@ -93,11 +93,9 @@ class SharedOperand:
         self._high |= VERSION.encode(_READERS[reader].version)
         # The buffer's own part is apart, so that a loop over stages has only an addition left.
         buffer = START_ADDRESS.encode(tile._memory.shared_address(0)) | LBO.encode(lbo)
-        self._low = buffer + _in_address_units(tile._logical_offset([0, 0]))
-        if reader == "wgmma":
-            # Of a tile that stays put, LLVM would hoist each K step's descriptor out of the main
-            # loop. They overflow the uniform registers, and then take the accumulators' room.
-            self._low = unhoisted(self._low)
+        # Of a tile that stays put, LLVM would hoist each K step's descriptor out of the main loop.
+        # They overflow the uniform registers, and then spill or take the accumulators' room.
+        self._low = unhoisted(buffer + _in_address_units(tile._logical_offset([0, 0])))
         self._tile = tile._with(start=0)
 
     def descriptor(self, mn: int, k: int) -> Scalar:
