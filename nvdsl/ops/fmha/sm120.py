@@ -10,28 +10,41 @@ import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
 from nvdsl.ops.common.tensor_maps import prefetch
 from nvdsl.ops.common.tile_writer import WARPGROUP, WARPGROUP_M, TileWriter, output_map
-from nvdsl.ops.fmha.config import Config, Problem
+from nvdsl.ops.common.types import Index
+from nvdsl.ops.fmha.config import Config, Problem, swizzle_for
 from nvdsl.ops.fmha.mask import Masking, Sequence, kv_head_of
 from nvdsl.ops.fmha.softmax import OnlineSoftmax
 from nvdsl.ops.fmha.statistics import Statistics
 from nvdsl.ops.fmha.tile_scheduler import TileScheduler
 
 _CONSUMERS = 2
+#: Of K and of V, by head dim: as many as fit.
+_STAGES = {64: 4, 96: 3, 128: 2, 192: 3, 256: 2}
 
 
 def config_for(arch: nv.Architecture, problem: Problem) -> Config | None:
-    """A tile of keys has as many rows as a consumer's queries, so that either fits a slot."""
-    head_dim = 64 if problem.head_dim == 64 else 128
-    if problem.head_dim > 128 or problem.causal == "lower_right" or any(problem[3:]):
+    """Past head dim 128, Q and O leave registers for the scores of half as many keys."""
+    head_dim, head_dim_v = problem.head_dim, problem.head_dim_v
+    if head_dim == 256 and problem.is_packed:
+        # A sequence's bounds would spill. The next main loop leaves Q in shared memory.
         return None
-    tile_q, threads = _CONSUMERS * WARPGROUP_M, (1 + _CONSUMERS) * WARPGROUP
-    return Config(head_dim, head_dim, tile_q, WARPGROUP_M, 256 // head_dim, threads)
+    tile_q, tile_kv = _CONSUMERS * WARPGROUP_M, 64 if head_dim <= 128 else 32
+    threads = (1 + _CONSUMERS) * WARPGROUP
+    return Config(head_dim, head_dim_v, tile_q, tile_kv, _STAGES[head_dim], threads)
 
 
 def operands(problem: Problem, config: Config, *views: nv.ArrayView) -> tuple[nv.TensorMap, ...]:
+    """Every input's box fills a slot, so Q's may have only some of the columns."""
     *inputs, out = views
-    box = 1, 1, config.tile_kv, config.head_dim
-    return *(nv.TensorMap(x, box) for x in inputs), output_map(out, config.head_dim)
+    slot, ragged_axis = config.tile_kv * config.head_dim, 2 if problem.is_packed else None
+    maps = (
+        nv.TensorMap(
+            x, (1, 1, rows, slot // rows), swizzle_for(slot // rows), ragged_axis=ragged_axis
+        )
+        for x, rows in zip(inputs, (WARPGROUP_M, config.tile_kv, config.tile_kv), strict=True)
+    )
+    columns = config.head_dim_v if config.head_dim <= 128 else 64
+    return *maps, output_map(out, columns, ragged=problem.is_packed)
 
 
 @nv.kernel
@@ -51,55 +64,84 @@ def flash_attention(
     head_dim, tile_q, tile_kv = config.head_dim, config.tile_q, config.tile_kv
     slot_tile = nv.Tile((tile_kv, head_dim), k.dtype, k.swizzle)
     ring = nv.pipeline(2 * config.stages, slot_tile, consumers=_CONSUMERS)
-    writer, mask = TileWriter(out, _CONSUMERS), masking.of(nv.i32(q.shape[2]), nv.i32(k.shape[2]))
+    writer, q_columns = TileWriter(out, _CONSUMERS), range(0, head_dim, q.box[3])
+    # Then Q and O leave no registers for addresses that last from step to step.
+    is_tight = head_dim == 256
     follow_previous_kernel()
 
+    def as_queries(slot: nv.Slot) -> nv.Tensor:
+        return nv.reinterpret(slot.tiles[0], q.box[2:], q.dtype, swizzle=q.swizzle)
+
     def produce(batch: nv.Scalar, head: nv.Scalar, q_tile: nv.Scalar, sequence: Sequence) -> None:
-        for row in nv.unroll(range(0, tile_q, WARPGROUP_M)):
-            with ring.produce() as (tile, full):
-                q.load(tile, (batch, head, q_tile * tile_q + row, 0), full, cache="evict_first")
-        kv_head = kv_head_of(q, k, batch, head)
-        key_tile = mask.tiles(q_tile * tile_q, tile_q, tile_kv)[1]
-        while key_tile >= 0:
+        for column in nv.unroll(q_columns):
+            for row in nv.unroll(range(0, tile_q, WARPGROUP_M)):
+                slot = ring.reserve()
+                corner = batch, head, sequence.q_start + q_tile * tile_q + row, column
+                q.load(as_queries(slot), corner, slot.full, cache="evict_first", end=sequence.q_end)
+        mask = masking.of(sequence.q_length, sequence.kv_length)
+        kv_head, first_query = kv_head_of(q, k, batch, head), q_tile * tile_q
+        first = mask.tiles(first_query, WARPGROUP_M, tile_kv)[0]
+        key_tile = mask.tiles(first_query, tile_q, tile_kv)[1]
+        while key_tile >= first:
+            corner = *kv_head, sequence.kv_start + key_tile * tile_kv, 0
             for source in k, v:
                 with ring.produce() as (tile, full):
-                    source.load(tile, (*kv_head, key_tile * tile_kv, 0), full)
+                    source.load(tile, corner, full, end=sequence.kv_end)
             key_tile -= 1
 
-    def consume(batch: nv.Scalar, head: nv.Scalar, q_tile: nv.Scalar, sequence: Sequence) -> None:
-        consumer = nv.i32(nv.warpgroup_idx - 1)
-        first_query = q_tile * tile_q + consumer * WARPGROUP_M
+    def take_queries(consumer: nv.Scalar) -> nv.Fragment:
         first, second = ring.acquire(), ring.acquire()
-        own_q = nv.load_fragment((second if consumer else first).tiles[0])
+        own = nv.load_fragment(as_queries(second if consumer else first))
         first.release()
         second.release()
-        o, softmax = nv.fragment(own_q.shape, nv.f32), OnlineSoftmax.start(WARPGROUP_M)
+        return own
 
-        def step(key_tile: nv.Scalar | None = None) -> None:
-            nonlocal o, softmax
+    def pass_over(key_tiles: Index) -> None:
+        """Those that only the other consumer's queries see."""
+        for _ in nv.unroll(range(2 * key_tiles), 1):
+            ring.acquire().release()
+
+    def consume(batch: nv.Scalar, head: nv.Scalar, q_tile: nv.Scalar, sequence: Sequence) -> None:
+        if is_tight:
+            nv.reread_indices()
+        mask = masking.of(sequence.q_length, sequence.kv_length)
+        consumer = nv.i32(nv.warpgroup_idx - 1)
+        first_query = q_tile * tile_q + consumer * WARPGROUP_M
+        own_q = nv.concatenate([take_queries(consumer) for _ in q_columns], axis=1)
+        o = nv.fragment((WARPGROUP_M, config.head_dim_v), nv.f32)
+        softmax = OnlineSoftmax.start(WARPGROUP_M)
+        first, key_tile = mask.tiles(first_query, WARPGROUP_M, tile_kv)
+        is_peeled = mask.cuts_only_last_tile(WARPGROUP_M, tile_kv) and not is_tight
+
+        def step(is_masked: bool) -> None:
+            nonlocal o, softmax, key_tile
+            if is_tight:
+                nv.reread_indices()
             with ring.consume() as (keys,):
                 scores = (nv.accumulator((WARPGROUP_M, tile_kv)) + own_q @ keys.T).wait()
             scores = scores if prescale == 1 else scores * prescale
-            scores = (
-                scores
-                if key_tile is None
-                else mask.applied(scores, first_query, key_tile * tile_kv, is_last=True)
-            )
+            if is_masked:
+                scores = mask.applied(scores, first_query, key_tile * tile_kv, is_peeled)
             softmax, rescale, p = softmax.step(scores, scale, v.dtype)
             o *= rescale
             with ring.consume() as (values,):
-                o = (nv.accumulator(o) + p @ values).wait()
-
-        key_tile = mask.tiles(first_query, WARPGROUP_M, tile_kv)[1]
-        if masking.causal and key_tile < mask.tiles(q_tile * tile_q, tile_q, tile_kv)[1]:
-            # Only the other consumer's queries attend to the last tile of keys.
-            ring.acquire().release()
-            ring.acquire().release()
-        step(key_tile)
-        while key_tile > 0:
-            step()
+                o = (nv.accumulator(o) + p @ values[:, : config.head_dim_v]).wait()
             key_tile -= 1
-        writer.write(out.dtype(o * softmax.normaliser()), (batch, head, first_query, 0))
+
+        if mask.upper is not None:
+            pass_over(mask.tiles(q_tile * tile_q, tile_q, tile_kv)[1] - key_tile)
+        if is_peeled:
+            step(is_masked=True)
+        while key_tile >= first:
+            step(is_masked=not is_peeled)
+        pass_over(first - mask.tiles(q_tile * tile_q, WARPGROUP_M, tile_kv)[0])
+
+        corner, normaliser = (batch, head, sequence.q_start + first_query), softmax.normaliser()
+        for n in nv.unroll(range(0, config.head_dim_v, writer.columns)):
+            result = out.dtype(o[:, n : n + writer.columns] * normaliser)
+            writer.write(result, (*corner, n), sequence.q_end)
+        if statistics is not None:
+            statistics.write_rows(corner, sequence.q_start + mask.rows, softmax, scale, v.dtype)
 
     def set_registers(count: int) -> None:
         """A GPU that is newer than nvdsl gets a plain target, which cannot."""
@@ -107,10 +149,10 @@ def flash_attention(
             nv.set_registers(count)
 
     if nv.warpgroup_idx == 0:
-        set_registers(40)
+        set_registers(24 if is_tight else 40)
         if nv.warp_idx == 0 and nv.elect_one():
             tiles.for_each_tile(produce)
     else:
-        set_registers(232)
+        set_registers(240 if is_tight else 232)
         tiles.for_each_tile(consume)
         writer.finish()
