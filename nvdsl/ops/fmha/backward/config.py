@@ -19,7 +19,7 @@ class Config(NamedTuple):
     stages: int
     threads: int
     blocks_per_sm: int = 1
-    #: If not, each tile of keys has a block of its own.
+    #: If not, or in a deterministic or packed call, each tile of keys has a block of its own.
     is_persistent: bool = False
     #: `(config, row, column)` to an offset in a tile of `dq_sums`. By default that is row-major.
     dq_position: Callable[..., Any] | None = None

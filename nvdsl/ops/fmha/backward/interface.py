@@ -14,7 +14,7 @@ from nvdsl.ops.common.ends import TileTable
 from nvdsl.ops.common.tile_writer import WARP_M
 from nvdsl.ops.common.types import Array, ArrayT, Shape
 from nvdsl.ops.fmha.arguments import Arguments, flag
-from nvdsl.ops.fmha.backward import sm80, sm90
+from nvdsl.ops.fmha.backward import sm80, sm90, sm100
 from nvdsl.ops.fmha.backward.config import HEAD_DIMS, Config, Form, MainLoop, Scales
 from nvdsl.ops.fmha.backward.postprocess import SUM_ELEMENTS, SUM_THREADS, convert_dq, sum_parts
 from nvdsl.ops.fmha.backward.preprocess import preprocess
@@ -23,7 +23,7 @@ from nvdsl.ops.fmha.backward.step import TERMS
 from nvdsl.ops.fmha.mask import Causal
 
 #: A GPU takes the first whose feature it has, and that has a configuration for the head dim.
-MAIN_LOOPS: dict[Any, MainLoop] = {"wgmma": sm90, "mma.sync": sm80}
+MAIN_LOOPS: dict[Any, MainLoop] = {"tcgen05": sm100, "wgmma": sm90, "mma.sync": sm80}
 _F32, _MOST_F32 = np.dtype(nv.f32), float(np.finfo(np.float32).max)
 
 
@@ -133,7 +133,9 @@ def _launch(
         grad, grad_lse, out, statistics, terms, dq_sums, turns, queries, exponent, tile_q, head_dim
     )
     operands = main_loop.operands(config, q, k, v, grad, *targets, dq_sums, terms, form.packed)
-    resident = sms * config.blocks_per_sm if config.is_persistent else schedule.tiles
+    # Tickets need a block for each tile. So do sequences of unknown lengths, to be dealt evenly.
+    is_persistent = config.is_persistent and not (deterministic or form.packed)
+    resident = sms * config.blocks_per_sm if is_persistent else schedule.tiles
     kernel = main_loop.flash_attention_backward[min(schedule.tiles, resident), config.threads]
     kernel(*operands, schedule, scales, form, config)
     flat_sums = dq_sums.as_strided((slots, tile_q * head_dim), (tile_q * head_dim, 1))
