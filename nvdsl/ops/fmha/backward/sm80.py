@@ -1,8 +1,9 @@
 """Attention's backward pass with cp.async and mma.sync, in the manner of FlashAttention-2.
 
 A block keeps K and V in shared memory, and dK and dV in registers. Scores are transposed, so that
-P and dS are the left operands of dV and dK. Each product is cut into nearly square parts for the
-warps, since the reads of shared memory take about as long as the products themselves.
+P and dS are the left operands of dV and dK. Reading the operands takes as long as the products,
+so each warp has a nearly square part of each. If its part of the scores is whole rows, P and dS go
+on from its registers; if not, through shared memory. dQ always reads dS from there.
 """
 
 from __future__ import annotations
@@ -17,25 +18,33 @@ from nvdsl.ops.fmha.backward import step
 from nvdsl.ops.fmha.backward.config import Config, Form, Scales
 from nvdsl.ops.fmha.backward.schedule import Schedule, Step
 
-#: For each head dim, the best first: the tiles of queries and of keys, and the stages.
+#: For each head dim, the best first: the tiles of queries and of keys, the stages and the warps.
 _TILINGS = {
-    64: ((64, 128, 2),),
-    128: ((64, 128, 2), (32, 64, 2)),
-    256: ((64, 64, 1), (32, 32, 1)),
+    64: ((32, 128, 2, 4), (16, 128, 2, 4)),
+    128: ((64, 128, 2, 8), (16, 128, 2, 8)),
+    256: ((64, 64, 1, 8), (16, 64, 1, 8)),
 }
-_WARPS = 8
-#: The elements of dQ that are computed and added at a time.
-_DQ_SLICE = 2048
+#: With 255 registers each.
+_WARPS_PER_SM = 8
 #: The elements that one cp.async moves.
 _VECTOR = 8
 
 
 def config_for(arch: nv.Architecture, head_dim: int) -> Config | None:
-    for tile_q, tile_kv, stages in _TILINGS[head_dim]:
-        halves = 2 * (tile_kv + stages * tile_q) * head_dim + 2 * tile_kv * tile_q
-        if 2 * halves + 4 * stages * step.TERMS * tile_q < arch.max_shared_bytes_per_block:
-            return Config(head_dim, tile_q, tile_kv, stages, 32 * _WARPS, dq_position=_by_lane)
+    for tile_q, tile_kv, stages, warps in _TILINGS[head_dim]:
+        blocks = _WARPS_PER_SM // warps
+        config = Config(head_dim, tile_q, tile_kv, stages, 32 * warps, blocks, dq_position=_by_lane)
+        score_tiles = 1 if _warps_own_keys(config) else 2
+        elements = 2 * (tile_kv + stages * tile_q) * head_dim + score_tiles * tile_kv * tile_q
+        nbytes = 2 * elements + 4 * stages * step.TERMS * tile_q
+        if blocks * nbytes < arch.max_shared_bytes_per_block:
+            return config
     return None
+
+
+def _warps_own_keys(config: Config) -> bool:
+    """If so, a warp has whole rows of P and dS, which go from its registers into dV and dK."""
+    return config.tile_kv // (config.threads // 32) >= config.tile_q
 
 
 def _by_lane(config: Config, row: nv.Fragment, column: nv.Fragment) -> nv.Fragment:
@@ -47,6 +56,7 @@ def _by_lane(config: Config, row: nv.Fragment, column: nv.Fragment) -> nv.Fragme
 def _add_by_lane(
     sums: nv.Tensor, dq: nv.Fragment, origin: tuple[nv.Scalar, nv.Scalar], head_dim: int
 ) -> None:
+    """Adds to the places that `_by_lane` gives. As views, they share one address register."""
     (rows, columns), (row, column) = ((x // 8 for x in pair) for pair in (dq.shape, origin))
     lines = sums.reshape(-1, head_dim // 8, 2, 8, 4)[row : row + rows, column : column + columns]
     for odd in 0, 1:
@@ -68,12 +78,11 @@ def operands(config: Config, *arguments: Any) -> tuple[Any, ...]:
 class WarpPart:
     """One warp's part of a product of the block's."""
 
-    def __init__(self, rows: int, columns: int) -> None:
+    def __init__(self, rows: int, columns: int, has_whole_rows: bool = False) -> None:
         height, width = rows, columns
-        for _ in range(_WARPS.bit_length() - 1):
-            height, width = (
-                (height // 2, width) if height > max(width, 16) else (height, width // 2)
-            )
+        while rows * columns // (height * width) < nv.block_dim.x // 32:
+            halves_rows = has_whole_rows or height > max(width, 16)
+            height, width = (height // 2, width) if halves_rows else (height, width // 2)
         self.shape, self._across = (height, width), columns // width
 
     @property
@@ -121,9 +130,10 @@ def flash_attention_backward(
     q_ring, grad_ring = (
         nv.shared((tile_q, head_dim), q.dtype, swizzle=128, stages=stages) for _ in "qg"
     )
-    p_tile, ds_tile = (
-        nv.shared((tile_kv, tile_q), q.dtype, swizzle=min(2 * tile_q, 128)) for _ in "ps"
-    )
+    owns_keys = _warps_own_keys(config)
+    score_tile = nv.Tile((tile_kv, tile_q), q.dtype, swizzle=min(2 * tile_q, 128))
+    ds_tile = nv.shared(score_tile)
+    p_tile = ds_tile if owns_keys else nv.shared(score_tile)
     terms_ring = nv.shared((step.TERMS, tile_q), nv.f32, stages=stages)
     ticket = nv.shared(1, nv.u32)
     follow_previous_kernel()
@@ -139,7 +149,7 @@ def flash_attention_backward(
         nv.assume(nv.i64(nv.u32(end)) <= x.shape[0])
         return x[: nv.u32(end)][row : row + count, :head_dim]
 
-    def own_keys(x: nv.Tensor, batch: nv.Scalar) -> nv.Tensor:
+    def key_rows(x: nv.Tensor, batch: nv.Scalar) -> nv.Tensor:
         return rows_of(x[batch, tile.kv_head], tile.kv_row, tile_kv, tile.kv_end)
 
     def load_queries(at: Step, end: nv.Scalar, stage: Index) -> None:
@@ -149,19 +159,21 @@ def flash_attention_backward(
         nv.copy(terms_ring[stage], terms[at.slot, : step.TERMS, :tile_q], wait=False)
         nv.commit_copies()
 
-    slice_q = max(16, _DQ_SLICE // head_dim)
-    of_scores = WarpPart(tile_kv, tile_q)
-    of_keys, of_queries = WarpPart(tile_kv, head_dim), WarpPart(slice_q, head_dim)
+    # A slice of dQ has 16 rows, or enough to give each warp 16 by 16.
+    slice_q = max(16, 8 * config.threads // head_dim)
+    of_scores, of_keys = (WarpPart(tile_kv, n, owns_keys) for n in (tile_q, head_dim))
+    of_queries = WarpPart(slice_q, head_dim)
     dk_sum, dv_sum = of_keys.zeros(), of_keys.zeros()
     at, stage = tile.first_step(), nv.u32(0)
     if tile.steps > 0:
-        nv.copy(keys, own_keys(k, tile.kv_batch), wait=False)
-        nv.copy(values, own_keys(v, tile.kv_batch), wait=False)
+        nv.copy(keys, key_rows(k, tile.kv_batch), wait=False)
+        nv.copy(values, key_rows(v, tile.kv_batch), wait=False)
         load_queries(at, tile.q_end, stage)
         nv.wait_copies()
         nv.sync_threads()
 
     for left in nv.unroll(range(tile.steps, 0, -1), 1):
+        # The addresses of both halves of a step would not fit beside the sums.
         nv.reread_indices()
         queries, grads, own_terms = q_ring[stage], grad_ring[stage], terms_ring[stage]
         # With no branch, so that the product hides the arithmetic. The last step loads no rows.
@@ -174,20 +186,21 @@ def flash_attention_backward(
         scores = step.adjusted(scores, own_terms, tile, at, of_scores.origin, form)
         offsets = step.term(own_terms, step.OFFSET, scores, of_scores.origin[1])
         p = step.probabilities(scores, offsets, scales)
-        q.dtype(p).store(p_tile, of_scores.origin)
+        if owns_keys:
+            dv_sum += q.dtype(p) @ grads
+        else:
+            q.dtype(p).store(p_tile, of_scores.origin)
         dp = (of_scores.zeros() + of_scores.product(values, grads.T)).wait()
         deltas = step.term(own_terms, step.DELTA, scores, of_scores.origin[1])
-        q.dtype(step.score_gradients(p, dp, deltas)).store(ds_tile, of_scores.origin)
+        ds = q.dtype(step.score_gradients(p, dp, deltas))
+        ds.store(ds_tile, of_scores.origin)
+        if owns_keys:
+            dk_sum += ds @ queries
         if form.deterministic and nv.thread_idx.x == 0:
             tile.wait_turn(at)
         nv.sync_threads()
 
         nv.reread_indices()
-        if stages == 1:
-            dv_sum += of_keys.product(p_tile, grads)
-            dk_sum += of_keys.product(ds_tile, queries)
-            nv.sync_threads()
-            load_queries(following, end, 0)
         _, own_k = nv.load_operands(*of_queries.operands(ds_tile.T, keys))
         # L2 takes half a step over the atomics, so a loop spreads them among the products.
         # If it were unrolled, ptxas would gather them again.
@@ -197,9 +210,12 @@ def flash_attention_backward(
             dq = (of_queries.zeros() + own_ds @ own_k).wait()
             origin = first + of_queries.origin[0], of_queries.origin[1]
             _add_by_lane(dq_sums[at.slot, : tile_q * head_dim], dq, origin, head_dim)
-            if stages == 2:
+            if not owns_keys:
                 dv_sum += of_keys.product(p_tile[:, rows], grads[rows])
                 dk_sum += of_keys.product(ds_tile[:, rows], queries[rows])
+        if stages == 1:
+            nv.sync_threads()
+            load_queries(following, end, stage)
         nv.wait_copies()
         nv.sync_threads()
         if form.deterministic and nv.thread_idx.x == 0:
@@ -211,8 +227,8 @@ def flash_attention_backward(
         (dv_sum.wait(), values, dv),
     ):
         if x.dtype is nv.f32:
-            total.store(own_keys(x, tile.out_batch), of_keys.origin)
+            total.store(key_rows(x, tile.out_batch), of_keys.origin)
         else:
             # By way of shared memory, so that the stores are whole lines.
             total.store(staging, of_keys.origin)
-            nv.copy(own_keys(x, tile.out_batch), staging)
+            nv.copy(key_rows(x, tile.out_batch), staging)
