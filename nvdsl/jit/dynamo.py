@@ -1,4 +1,4 @@
-"""Making `torch.compile` break its graph at nvdsl, and run all beneath as plain Python.
+"""Making `torch.compile` break its graph at a launch, and run all beneath as plain Python.
 
 `torch.compiler.disable` would do that, but it needs PyTorch at import, and adds a fifth to a
 launch. So the marks that Dynamo looks for go on nvdsl's own functions, just before Dynamo loads.

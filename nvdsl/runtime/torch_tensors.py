@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from nvdsl.errors import ArgumentError
@@ -83,15 +83,17 @@ def is_plain_tensor(value: Any) -> bool:
     return kind is getattr(torch, "Tensor", None) or kind.__module__ == "torch.nn.parameter"
 
 
-def leaves(values: Iterable[Any]) -> Iterator[Any]:
+def leaves(values: Iterable[Any]) -> list[Any]:
+    found = []
     for value in values:
-        yield from leaves(value) if isinstance(value, tuple | list) else [value]
+        found += leaves(value) if isinstance(value, (tuple, list)) else [value]
+    return found
 
 
 def tensors_in(values: Iterable[Any]) -> list[Any]:
     """Those in tuples and behind views too."""
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-    found = (each.tensor if isinstance(each, TorchView) else each for each in leaves(values))
+    found = [each.tensor if type(each) is TorchView else each for each in leaves(values)]
     return [each for each in found if isinstance(each, tensor)]
 
 

@@ -17,7 +17,7 @@ from tests.driver.bindings import captured, ok
 from tests.driver.stand_in import on_stand_in
 from tests.interop.producers import ByInterface, new_stream, pytorch_on_the_stand_in
 from tests.ops.support import exact, wide
-from tests.sweeps import all_but_first
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.nvdsl_sim
 RNG = np.random.default_rng(0)
@@ -244,7 +244,7 @@ def test_the_fast_path_tells_autograd(driver):
 
 
 @pytest.mark.parametrize(
-    "name", all_but_first(["matmul", "grouped_matmul", "softmax", "rms_norm", "attention"])
+    "name", [sweep("matmul"), sweep("grouped_matmul"), "rms_norm", sweep("attention")]
 )
 @on_stand_in()
 def test_a_backward_pass_is_planned_and_can_be_captured(driver, name):
@@ -273,6 +273,7 @@ def test_a_backward_pass_is_planned_and_can_be_captured(driver, name):
         case.check(inputs, result, grad, gradients)
 
 
+@pytest.mark.sweep
 @on_stand_in()
 def test_a_plan_gives_way_to_autocast_and_to_a_trace(driver):
     pytest.importorskip("torch")

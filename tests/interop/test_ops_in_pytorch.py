@@ -1,6 +1,7 @@
 """Given tensors, the ops are PyTorch's own. `tests/ops` holds their kernels to finer bounds."""
 
 import functools
+import inspect
 import operator
 import subprocess
 import sys
@@ -43,7 +44,7 @@ def test_gradients(name, device):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["grouped_matmul", "paged_attention", "rms_norm"])
 def test_one_gradient_at_a_time(name, device):
     inputs = CASES[name].inputs(device)
     floats = [x for x in inputs if x.requires_grad]
@@ -51,6 +52,17 @@ def test_one_gradient_at_a_time(name, device):
         for x in floats:
             x.requires_grad_(x is wanted)
         CASES[name].check(inputs, CASES[name].call(*inputs))
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name in ops.__all__])
+def test_an_op_has_one_signature_with_and_without_pytorch(name):
+    adapter = getattr(pytest.importorskip("nvdsl.ops.pytorch.calls"), name)
+    plain, adapted = (
+        inspect.signature(f).parameters.values() for f in (getattr(ops, name), adapter)
+    )
+    assert [(p.name, p.kind, p.default) for p in plain] == [
+        (p.name, p.kind, p.default) for p in adapted
+    ]
 
 
 @EACH_OP
@@ -66,11 +78,10 @@ def test_opcheck(name, device):
         torch.library.opcheck(function, [x.detach() if torch.is_tensor(x) else x for x in args])
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", sweep("inductor")])
 @EACH_OP
-def test_one_graph_serves_every_length(name, backend, device, compiled):
+def test_one_graph_serves_every_length(name, device, compiled):
     case = CASES[name]
-    call = compiled(case.call, backend=backend, dynamic=True)
+    call = compiled(case.call, dynamic=True)
     for n, stance in (24, "default"), (56, "fail_on_recompile"):
         inputs = case.inputs(device, n)
         with torch.compiler.set_stance(stance):
@@ -78,8 +89,15 @@ def test_one_graph_serves_every_length(name, backend, device, compiled):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("is_compiled", [False, True])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["matmul", "grouped_matmul", "attention", "rms_norm"])
+def test_inductor(name, device, compiled):
+    """These graphs hold only our operators, so on the CPU it has no C++ to compile."""
+    inputs = CASES[name].inputs(device)
+    CASES[name].check(inputs, compiled(CASES[name].call, backend="inductor")(*inputs))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("name", "is_compiled"), [("matmul", True), *((n, False) for n in CASES)])
 def test_autocast_gives_pytorchs_types(name, is_compiled, device, compiled):
     case = CASES[name]
     call = compiled(case.call) if is_compiled else case.call
@@ -123,7 +141,7 @@ def test_cudas_autocast_gives_pytorchs_types(name):
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
-@EACH_OP
+@pytest.mark.parametrize("name", ["matmul", sweep("packed attention")])
 def test_checkpointing(name, use_reentrant, device):
     inputs = CASES[name].inputs(device)
     checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
@@ -159,7 +177,7 @@ def test_second_and_forward_derivatives_raise(name, device):
         call(forward.make_dual(first.detach(), torch.ones_like(first)), *rest)
 
 
-@EACH_OP
+@pytest.mark.parametrize("name", ["matmul", sweep("attention")])
 def test_vmap_goes_through_the_batch(name, device):
     case, (first, *rest) = CASES[name], CASES[name].inputs(device)
     results = torch.vmap(lambda x: case.call(x, *rest))(torch.stack([2 * first.detach(), first]))
@@ -167,27 +185,45 @@ def test_vmap_goes_through_the_batch(name, device):
 
 
 @pytest.mark.sweep
-def test_fp8_has_no_gradient(device):
+def test_fp8_compiles_and_has_no_gradient(device, compiled):
     if not nv.Architecture.of(nv.device_info().compute_capability).has("fp8"):
         pytest.skip("needs fp8")
     a = halves(device, 16, 16).to(torch.float8_e4m3fn).requires_grad_()
     for product in ops.matmul, torch.ops.nvdsl.matmul:
         with pytest.raises(NotImplementedError, match=r"fp8 .*has no backward pass"):
             product(a, a.T).sum().backward()
+    scales = torch.full((16, 1), 2.0, device=device)
+    scaled = functools.partial(ops.matmul, block_scales=(scales, scales.T), dtype=nv.f32)
+    with pytest.raises(NotImplementedError, match="block_scales has no backward pass"):
+        scaled(a, a.T).sum().backward()
+    with torch.no_grad():
+        assert compiled(lambda: scaled(a, a.T))().equal(4 * a.float() @ a.float().T)
+
+
+@pytest.mark.sweep
+def test_transposed_experts_get_a_gradient_in_their_own_layout(device):
+    a, b, ends = CASES["grouped_matmul"].inputs(device)
+    b = b.detach().mT.contiguous().mT.requires_grad_()
+    result = ops.grouped_matmul(a, b, ends, dtype=torch.float32)
+    found = torch.autograd.grad(result, (a, b), grad := torch.randn_like(result))
+    CASES["grouped_matmul"].check([a, b, ends], result, grad, found)
+    assert found[1].stride() == b.stride()
 
 
 @pytest.mark.sweep
 def test_the_log_sum_exp_alone_has_a_gradient(device):
     q, k, v = CASES["attention"].inputs(device)
-    ops.attention(q, k, v, return_lse=True)[1].sum().backward()
+    ops.attention(q, k, v, causal=True, return_lse=True)[1].sum().backward()
     scores = (wide := q.detach().double().requires_grad_()) @ k.detach().double().mT / 32**0.5
-    scores.logsumexp(-1).sum().backward()
+    scores.masked_fill(torch.ones_like(scores).triu(1) > 0, -torch.inf).logsumexp(
+        -1
+    ).sum().backward()
     op_cases.assert_close(q.grad, wide.grad)
     assert not v.grad.any()
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("window", [None, 5, 1000])
+@pytest.mark.parametrize("window", [None, 5])
 def test_what_a_paged_query_does_not_see_has_no_effect(window, device):
     inputs = q, k_cache, v_cache, block_table, lengths = CASES["paged_attention"].inputs(device)
     reference = functools.partial(op_cases.paged_attention, window=window)

@@ -54,9 +54,10 @@ def planned(function: F, through_pytorch: ThroughPyTorch | None = None) -> F:
 
     if through_pytorch is None:
         return cast(F, dynamo.hidden_from_dynamo(call))
-    # Dynamo keeps its graphs, and its mark on this module's functions, with the code.
-    call.__code__ = call.__code__.replace(co_name=function.__name__)  # type: ignore[misc]
-    return cast(F, call)
+    # Dynamo keeps its graphs, and the mark that hides this module, with the code: so a copy.
+    op = cast(F, call)
+    op.__code__ = op.__code__.replace(co_name=function.__name__)
+    return op
 
 
 class _OpCache(LaunchCache):
@@ -71,11 +72,11 @@ class _OpCache(LaunchCache):
 
     def _run(self, config: Config, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
-        values = list(leaves([*args, *kwargs.values()]))
+        values = [*args, *kwargs.values()]
         if self._through_pytorch and (tensors := tensors_in(values)) and is_watched(tensors):
             return self._through_pytorch(args, kwargs)
         # Temporaries that are like a tensor name their stream themselves.
-        with on_stream_of([] if args and is_torch(args[0]) else _views_in(values)):
+        with on_stream_of([] if args and is_torch(args[0]) else _views_in(leaves(values))):
             return self._function(*args, **kwargs)
 
     def on_miss(self, miss: Miss, config: Config, args: Any, kwargs: Any) -> Any:

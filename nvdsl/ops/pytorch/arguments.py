@@ -67,6 +67,19 @@ def integer(value: Any, name: str) -> Any:
     return min(max(value, -(2**62)), 2**62)
 
 
+def scale_or_one(value: Any, name: str) -> Any:
+    if value is None:
+        return 1.0
+    return value if isinstance(value, torch.Tensor) else number(value, name)
+
+
+def operand(value: Any) -> Any:
+    """A NumPy scalar would lose its type, which decides the epilogue's arithmetic."""
+    if isinstance(value, np.generic):
+        raise NoOperator("an operand that is a NumPy scalar")
+    return _of_kind(value, "an operand", (torch.Tensor, int, float, torch.SymInt, torch.SymFloat))
+
+
 def optional(convert: Callable[[Any, str], Any], value: Any, name: str) -> Any:
     return None if value is None else convert(value, name)
 

@@ -16,9 +16,10 @@ from nvdsl.ops.pytorch.arguments import (
     integer,
     into,
     number,
+    operand,
     optional,
     require_inference,
-    scalar,
+    scale_or_one,
     sequence,
     tensor,
 )
@@ -41,7 +42,7 @@ def matmul(
     tune: Any = False,
 ) -> Any:
     a, b, dtype, tune = tensor(a, "a"), tensor(b, "b"), element(dtype, out), flag(tune, "tune")
-    if epilogue is not None or sequence(operands, "operands"):
+    if sequence(operands, "operands") or epilogue is not None:
         form = "an epilogue"
     elif block_scales is not None:
         form = "block_scales"
@@ -50,14 +51,12 @@ def matmul(
     elif isinstance(scale_a, torch.Tensor) or isinstance(scale_b, torch.Tensor):
         form = "an array of scales"
     else:
-        scale_a, scale_b = (
-            optional(number, scale_a, "scale_a"),
-            optional(number, scale_b, "scale_b"),
-        )
+        scale_a = optional(number, scale_a, "scale_a")
+        scale_b = optional(number, scale_b, "scale_b")
         return into(out, products.matmul(a, b, dtype, scale_a, scale_b, tune))
 
-    scales = [1 if each is None else each for each in (scale_a, scale_b)]
-    extras = [*scales, *sequence(operands, "operands")]
+    extras = [scale_or_one(scale_a, "scale_a"), scale_or_one(scale_b, "scale_b")]
+    extras += [operand(each) for each in operands]
     arrays = [each if isinstance(each, torch.Tensor) else None for each in extras]
     blocks = optional(sequence, block_scales, "block_scales")
     require_inference(form, [a, b, *arrays, *(blocks or ())])
@@ -68,7 +67,7 @@ def matmul(
         [] if blocks is None else [tensor(x, "block_scales") for x in blocks or [None]],
         None if epilogue is None else products.name_of_epilogue(function(epilogue, "epilogue")),
         arrays,
-        [0 if isinstance(x, torch.Tensor) else scalar(x, "a scale or an operand") for x in extras],
+        [0 if isinstance(each, torch.Tensor) else each for each in extras],
         flag(fast_accumulation, "fast_accumulation"),
         tune,
     )
@@ -165,7 +164,7 @@ def call(name: str, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     __tracebackhide__ = True
     adapter, autocast, inputs = _OPS[name]
     has_out = kwargs.get("out") is not None
-    if not has_out:
+    if not has_out and torch._C._is_any_autocast_enabled():
         given = args[: len(inputs)]
         cast = autocast(*given, *[kwargs.get(key) for key in inputs[len(args) :]])
         args = *cast[: len(given)], *args[len(given) :]

@@ -79,7 +79,8 @@ def _autograd_kernel(
     function: Any = type(name.replace("::", "_"), (torch.autograd.Function,), passes)
 
     def kernel(*args: Any) -> Any:
-        if inputs := differentiated(tensors_in(args), name):
+        may_be = torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
+        if inputs := may_be and differentiated(tensors_in(args), name):
             # Autograd does not look inside a list, so these follow the arguments.
             return function.apply(*args, *defaults[len(args) :], *inputs)
         return below_autograd(*args)

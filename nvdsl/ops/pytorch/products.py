@@ -27,6 +27,11 @@ def is_transposed(x: Tensor) -> bool:
     return x.dim() > 1 and bool(x.stride(-2) == 1 and x.stride(-1) != 1)
 
 
+def _viewed(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """With axes of 1 added or dropped. A view takes microseconds, so most calls make none."""
+    return x if x.dim() == len(shape) else x.view(shape)
+
+
 def _product_like(a: Tensor, b: Tensor, dtype: torch.dtype | None, *_: Any) -> Tensor:
     sizes = itertools.zip_longest(a.shape[:-2][::-1], b.shape[:-2][::-1], fillvalue=1)
     batch = [of_b if of_a == 1 else of_a for of_a, of_b in sizes][::-1]
@@ -69,11 +74,11 @@ def _matmul_gradients(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             flipped = *shape[:-2], shape[-1], shape[-2]
             return matmul_backward(right.mT, left.mT, flipped, scale, context.tune).mT
         result = matmul_backward(left, right, shape, scale, context.tune)
-        return result.view(context.shapes[operand])
+        return _viewed(result, context.shapes[operand])
 
     return (
-        None if b is None else gradient(0, grad, b.view(of_b).mT, of_a),
-        None if a is None else gradient(1, a.view(of_a).mT, grad, of_b),
+        None if b is None else gradient(0, grad, _viewed(b, of_b).mT, of_a),
+        None if a is None else gradient(1, _viewed(a, of_a).mT, grad, of_b),
     )
 
 
@@ -95,14 +100,19 @@ def matmul_backward(
 ) -> Tensor:
     """`(scale * left @ right).sum_to_size(shape)`, as one product whose K takes in those sums."""
     axes = max(left.dim(), right.dim()) - 2
-    if axes:
-        left, right = (x[(None,) * (axes + 2 - x.dim())] for x in (left, right))
-        wanted = ((1,) * axes + tuple(shape))[-axes - 2 :]
-        summed = [at for at in range(axes) if wanted[at] == 1 != left.shape[at]]
+    sizes, wanted = (((1,) * axes + tuple(each))[-axes - 2 : -2] for each in (left.shape, shape))
+    # Along these the operand was broadcast, so both factors have the whole size.
+    if summed := [at for at in range(axes) if wanted[at] == 1 != sizes[at]]:
         last = list(range(first := axes - len(summed), axes))
-        left, right = (x.movedim(summed, last).flatten(first, axes) for x in (left.mT, right))
+        left, right = (
+            _viewed(x, ((1,) * axes + x.shape)[-axes - 2 :])
+            .movedim(summed, last)
+            .flatten(first, -2)
+            for x in (left.mT, right)
+        )
         left = left.mT
-    return _matmul(left, right, scale_a=scale, tune=tune).view(shape)
+    result = _matmul(left, right, scale_a=scale, tune=tune)
+    return result if result.shape == tuple(shape) else result.view(shape)
 
 
 @operator(_product_like)
