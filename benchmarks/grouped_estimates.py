@@ -118,7 +118,8 @@ def cutlass(cases) -> None:
         arrays = layer.batched(which, used)
         gemm = _LARGE if min(arrays[2].shape[1:]) > 128 else _SMALL
         ours = microseconds(layer.grouped(which, sizes))
-        peer = microseconds(functools.partial(gemm, *arrays))
+        # PyTorch leaves the tile order at CUTLASS's default.
+        peer = microseconds(functools.partial(gemm, *arrays, swizzle=1))
         ratios.append(peer / ours)
         row(layer, which, round(ours), gemm, round(peer), f"{ratios[-1]:.2f}")
     summary("CUTLASS's", ratios)

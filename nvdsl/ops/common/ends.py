@@ -141,7 +141,7 @@ def write_tile_table(
     # For each of a pass's groups: the tiles before it, and its rows by both ends.
     first_tiles, bounds = nv.shared(TABLE_THREADS, nv.u32), nv.shared((TABLE_THREADS, 4), nv.i32)
     count, entry = nv.u32(0), nv.vector([0] * _FIELDS, nv.i32)
-    ends_are_bad = others_are_bad = False
+    bad_ends = bad_others = nv.i32(0)
     follow_previous_kernel()
 
     for first_group in nv.unroll(range(0, nv.i32(ends.groups) + 1, TABLE_THREADS), 1):
@@ -152,8 +152,8 @@ def write_tile_table(
         if other is not None:
             other_start = other.end_of(group - 1, 0)
             other_end = other.end_of(group, other_start)
-            others_are_bad |= nv.sync_threads_count(other.are_bad(other_start, other_end)) > 0
-        ends_are_bad |= nv.sync_threads_count(ends.are_bad(start, end)) > 0
+            bad_others += nv.sync_threads_count(other.are_bad(other_start, other_end))
+        bad_ends += nv.sync_threads_count(ends.are_bad(start, end))
 
         if tile_rows is None:
             tiles = nv.u32(group <= ends.groups)
@@ -176,11 +176,11 @@ def write_tile_table(
     if order is not None:
         place = order.place_of(Tile(*entry[: len(Tile._fields)]), index)
     if place < entries.shape[0]:
-        entries[place, :_FIELDS] = nv.where(ends_are_bad | others_are_bad, 0, entry)
+        entries[place, :_FIELDS] = nv.where(bad_ends + bad_others > 0, 0, entry)
     if index == 0:
-        assert not ends_are_bad, _out_of_order(ends.name)
+        assert bad_ends == 0, _out_of_order(ends.name)
         if other is not None:
-            assert not others_are_bad, _out_of_order(other.name)
+            assert bad_others == 0, _out_of_order(other.name)
 
 
 def _last_at_most(ascending: nv.Tensor, x: nv.Scalar) -> nv.Scalar:

@@ -11,6 +11,7 @@ from nvdsl.ops.common.dependent_launch import follow_previous_kernel
 from nvdsl.ops.common.ping_pong import PingPongBarriers
 from nvdsl.ops.common.tensor_maps import prefetch
 from nvdsl.ops.common.tile_writer import WARPGROUP, WARPGROUP_M, TileWriter, output_map
+from nvdsl.ops.common.types import Index
 from nvdsl.ops.gemm import sm90_configs, split_k
 from nvdsl.ops.gemm.backend import Backend, Launch
 from nvdsl.ops.gemm.block_scales import BlockScales
@@ -75,7 +76,8 @@ def persistent_gemm(
         # The pipeline leaves shared memory for only one epilogue subtile. A tile's last subtile
         # waits in registers, and is stored under the next tile's first wgmma.
         subtile = nv.fragment((WARPGROUP_M, writer.columns), out.dtype)
-        offset, end = (nv.i32(0),) * 3, None if out.ragged_axis is None else nv.i32(0)
+        offset: tuple[Index, Index, Index] = (nv.i32(0),) * 3
+        end: Index | None = None if out.ragged_axis is None else nv.i32(0)
 
         def write_last_subtile() -> None:
             if index != tiles.first:

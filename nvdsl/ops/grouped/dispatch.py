@@ -8,12 +8,13 @@ from typing import Any, Literal, NamedTuple
 import nvdsl as nv
 from nvdsl.ops.common.ends import Ends, TileTable
 from nvdsl.ops.gemm import dispatch, sm80, sm90, sm100, sm120
+from nvdsl.ops.gemm.backend import Backend
 from nvdsl.ops.gemm.groups import Groups
 from nvdsl.ops.gemm.operands import TILE_K_BYTES
 from nvdsl.ops.gemm.problem import Gemm, Problem
 
 Ragged = Literal["m", "k"]
-_BACKENDS = sm100.BACKEND, sm90.BACKEND, sm120.BACKEND, sm80.BACKEND
+_BACKENDS: tuple[Backend[Any], ...] = sm100.BACKEND, sm90.BACKEND, sm120.BACKEND, sm80.BACKEND
 
 
 class Choice(NamedTuple):
