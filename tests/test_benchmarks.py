@@ -37,7 +37,7 @@ def test_a_wrong_result_is_not_timed(fault):
 
 def test_a_wrong_gradient_is_not_timed():
     case = next(gpu_cases.backward_cases(TINY))
-    case.ours = lambda a, b, grad: (grad @ b.T, 1.1 * a.T @ grad)
+    case.ours = lambda a, b, grad: (grad @ b.T, 1.05 * a.T @ grad)
     with pytest.raises(AssertionError, match="wrong, by"):
         timing.run_case(case, 1, 0)
 

@@ -36,7 +36,7 @@ class Attention:
     def __post_init__(self) -> None:
         self.batch, self.heads = 16384 // self.length, 2048 // self.width
         if self.setup.tiny:
-            self.batch, self.heads, self.length, self.window = 1, self.group, 32, self.window and 8
+            self.batch, self.heads, self.length, self.window = 1, 4, 32, self.window and 8
         self.starts = [0, *uneven_ends(self.sequences, self.length)]
         self.lengths = [end - start for start, end in itertools.pairwise(self.starts)]
 
@@ -60,6 +60,8 @@ class Attention:
             *(backward(self._reference, 0, 1, 2), backward(self._ours, 0, 1, 2), peers),
             targets={"SDPA": 0.9},
             flops=10 * self._products(),
+            # dS subtracts a sum over the rounded output, so PyTorch's own kernels need this too.
+            slack=3,
         )
 
     def _name(self) -> str:

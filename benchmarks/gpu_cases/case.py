@@ -29,6 +29,8 @@ class Case:
     flops: int = 0
     #: The bytes that it must move, where those are not its arrays'.
     nbytes: int = 0
+    #: Multiplies the error that the check allows.
+    slack: float = 1
 
     @property
     def is_backward(self) -> bool:

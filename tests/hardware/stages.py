@@ -38,7 +38,7 @@ STAGES = {
     "benchmark": Stage(cases("benchmark", "model"), 120, most_jobs=1),
     "training": Stage(cases("training"), 150, most_jobs=1),
     "estimates": Stage(cases("estimates"), 90, most_jobs=1),
-    "frameworks": Stage(cases("streams", "pytorch", "jax_arrays"), 150),
+    "frameworks": Stage(cases("streams", "pytorch", "pytorch_ops", "jax_arrays"), 150),
     "compare": Stage(cases("compare"), 60, first=("[[]nvdsl-", "gluon", "cutlass", "mma", "tma")),
     "tests": Stage(
         # The corpus has the stage above, and the driver's tests need the stand-in.

@@ -33,7 +33,7 @@ def check(case):
     given = arrays if case.is_backward else inputs
     wanted = case.reference(*(x.double() if x.is_floating_point() else x for x in given))
     pairs = zip(got, wanted, strict=True) if isinstance(wanted, tuple) else [(last, wanted)]
-    return max(error_of(*pair, case.is_backward) for pair in pairs)
+    return max(error_of(*pair, case.is_backward) for pair in pairs) / case.slack
 
 
 def error_of(got, want, is_gradient):
@@ -43,7 +43,7 @@ def error_of(got, want, is_gradient):
         # A row of a gradient may cancel to nothing, while its terms' errors do not. So it is also
         # measured by the same row of the other heads, and by the whole.
         across = squares.mean([*range(want.ndim - 2), -1], keepdim=True).sqrt()
-        typical = typical + 2 * (across + squares.mean().sqrt())
+        typical = typical + across + squares.mean().sqrt()
     # The log-sum-exp is f32, but is made of approximate exponentials.
     allowed = max(torch.finfo(got.dtype).eps, 2**-14) * (want.abs() + 2 * typical)
     return ((got.double() - want).abs() / allowed).nan_to_num(math.inf).max().item()
