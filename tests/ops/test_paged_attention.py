@@ -160,8 +160,9 @@ def test_a_page_may_serve_many_times(rng, pages):
 
 
 @pytest.mark.sweep
-def test_a_cache_past_32_bits(rng):
-    """Only the pages in use are ever touched."""
+def test_a_cache_past_32_bits(rng, monkeypatch):
+    """Only the pages in use are touched. With checks compiled in, no trial copies the cache."""
+    monkeypatch.setenv("NVDSL_CHECK_BOUNDS", "1")
     q, k, _, table, lengths = problem(rng, [40])
     pages = 2**32 // k[0].size + len(k)
     cache = nv.empty((pages, *k.shape[1:]), nv.f16)

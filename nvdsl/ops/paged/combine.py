@@ -52,7 +52,8 @@ class _State(NamedTuple):
     o: nv.Vector
 
 
-@nv.kernel
+# Left to itself, ptxas may spill to make room for more blocks than there are.
+@nv.kernel(blocks_per_sm=1)
 def combine(
     out: nv.Tensor, partials: nv.Tensor, schedule: Schedule, scale: nv.f32, heads: nv.Const[int]
 ) -> None:

@@ -111,7 +111,7 @@ def _launch(
     scale, prescale = factors_of(scale)
     q, k, v, out = map(_simplified, (_grouped(q, group), k, v, _grouped(out, group)))
     is_aligned = _has_aligned_rows(k) and _has_aligned_rows(v)
-    main_loop.decode[blocks, config.threads](
+    main_loop.kernel_for(config.blocks_per_sm)[blocks, config.threads](
         q, k, v, table, out, partials, schedule, scale, prescale, is_aligned, config
     )
     merge = combine.combine[blocks, combine.block_for(heads, config.width)]

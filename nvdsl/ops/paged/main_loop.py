@@ -7,6 +7,7 @@ warp, so they all share one read of the cache. Blocks are small, and several sha
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -16,9 +17,9 @@ from nvdsl.ops.fmha.softmax import OnlineSoftmax
 from nvdsl.ops.paged.combine import heads_of, store_part
 from nvdsl.ops.paged.schedule import WARP, Part, Schedule
 
-#: The copies pad a width to the next of these. Each has the most consumers whose registers fit.
-WIDTHS = {64: 8, 128: 8, 256: 7}
-_WARP_HEADS = 16
+#: The copies pad a width to the next of these. Each has the warps whose registers fit an SM.
+WIDTHS = {64: 12, 128: 12, 256: 8}
+_WARP_HEADS, _MOST_CONSUMERS, _MOST_BLOCKS, _MOST_STAGES = 16, 8, 4, 4
 #: The elements of a tile of K.
 _TILE = 4096
 #: The elements that one cp.async moves, and the lanes that copy a line of 128 bytes between them.
@@ -46,17 +47,22 @@ class Config(NamedTuple):
 
 
 def config_for(arch: nv.Architecture, width: int, group: int) -> Config:
-    """As many blocks as leave each two stages, up to a consumer for each scheduler."""
+    """As many blocks as leave each its registers, and two stages."""
     width = next(each for each in WIDTHS if width <= each)
-    warps = min(nv.ceil_div(group, _WARP_HEADS), WIDTHS[width])
+    warps = min(nv.ceil_div(group, _WARP_HEADS), _MOST_CONSUMERS, WIDTHS[width] - 1)
     q_stages = 2 if warps <= 2 else 1
     fixed, stage = q_stages * warps * _WARP_HEADS * width * 2 + _OTHER_BYTES, 2 * _TILE * 2
-    blocks = min(arch.shared_bytes_per_sm // (fixed + 2 * stage), nv.ceil_div(4, warps))
-    stages = min((arch.shared_bytes_per_sm // blocks - fixed) // stage, 4)
+    shared = arch.shared_bytes_per_sm
+    blocks = min(shared // (fixed + 2 * stage), WIDTHS[width] // (warps + 1), _MOST_BLOCKS)
+    stages = min((shared // blocks - fixed) // stage, _MOST_STAGES)
     return Config(width, warps, _TILE // width, stages, q_stages, blocks)
 
 
-@nv.kernel
+@functools.cache
+def kernel_for(blocks_per_sm: int) -> nv.Kernel:
+    return nv.kernel(blocks_per_sm=blocks_per_sm)(decode)
+
+
 def decode(
     q: nv.Tensor,
     k_cache: nv.Tensor,
@@ -82,6 +88,7 @@ def decode(
         schedule.check(part.sequence)
         kv_head, head = heads_of(q, part.group, config.heads)
         with q_ring.produce() as (queries, _):
+            nv.reread_indices()
             group = q[part.sequence, kv_head][head : head + config.heads, :width]
             nv.copy(queries, group, scope="warp", wait=False)
         for step in range(part.tiles):
@@ -112,12 +119,13 @@ def decode(
                     softmax, rescale, p = softmax.step(scores, scale, q.dtype)
                     o = (nv.accumulator(o * rescale) + p @ values).wait()
                 left -= tile_kv
+            # Otherwise the addresses below would hold registers all through the main loop.
+            nv.reread_indices()
             if part.is_whole:
                 # Through the warp's own rows of Q, so that the stores are whole lines.
                 nv.copy(own_q, out.dtype(o * softmax.normaliser()))
                 kv_head, head = heads_of(q, part.group, config.heads)
                 results = out[part.sequence, kv_head, head + row :][:_WARP_HEADS]
-                # Unrolled, the addresses would take registers all through the main loop.
                 for i in nv.unroll(range(len(results)), 1):
                     nv.copy(results[i, :width], own_q[i], scope="warp")
             else:
