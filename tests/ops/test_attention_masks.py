@@ -5,9 +5,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nvdsl as nv
+from nvdsl import ops
+from nvdsl.ops.common.ends import Ends
 from nvdsl.ops.fmha.arguments import masking_of
-from nvdsl.ops.fmha.config import HEAD_DIMS
+from nvdsl.ops.fmha.config import HEAD_DIMS, Config
 from nvdsl.ops.fmha.interface import attention_with_statistics
+from nvdsl.ops.fmha.packed_scheduler import PackedScheduler
+from tests.ops.accuracy import as_tensor, assert_as_accurate
 from tests.ops.attention_support import check, normal, reference, visible
 from tests.ops.support import wide
 from tests.sweeps import sweep
@@ -15,6 +19,13 @@ from tests.sweeps import sweep
 CAUSAL = pytest.mark.parametrize("causal", [False, True, "lower_right"])
 #: Among them are sequences with no queries, with no keys, and with fewer keys than queries.
 ENDS, KV_ENDS = np.array([0, 3, 3, 140, 150, 420]), np.array([2, 9, 20, 70, 70, 400])
+EVERYTHING = {
+    "causal": "lower_right",
+    "window": 150,
+    "ends": ENDS,
+    "kv_ends": KV_ENDS,
+    "return_lse": True,
+}
 
 
 def packed(rng, heads, head_dim, head_dim_v, dtype=nv.bf16):
@@ -60,12 +71,18 @@ def test_a_mask_visits_what_its_rows_see_and_no_more(causal, window, transposed)
         assert_array_equal(visits[~has_keys].sum(axis=1), 2)
 
 
-@pytest.mark.nvdsl_on()
-@pytest.mark.parametrize("dims", [HEAD_DIMS[0], *map(sweep, HEAD_DIMS[1:])], ids=str)
-def test_everything_at_once(rng, use_sms, dims):
+@pytest.mark.nvdsl_on("h100", "a100")
+def test_everything_at_once(rng, use_sms):
     use_sms(2)
-    options = {"causal": "lower_right", "window": 150, "ends": ENDS, "kv_ends": KV_ENDS}
-    check(*packed(rng, 1, *dims), return_lse=True, **options)
+    check(*packed(rng, 1, 64, 64), **EVERYTHING)
+
+
+@pytest.mark.sweep
+@pytest.mark.nvdsl_on()
+@pytest.mark.parametrize("dims", HEAD_DIMS, ids=str)
+def test_everything_at_each_head_dim(rng, use_sms, dims):
+    use_sms(2)
+    check(*packed(rng, 1, *dims), **EVERYTHING)
 
 
 @pytest.mark.sweep
@@ -114,3 +131,112 @@ def test_statistics_give_back_the_weights_of_huge_scores(rng):
     weights = np.exp2((scores - top[..., None]) * 0.5 * np.log2(np.e) - log_sum[..., None])
     assert_allclose(weights.sum(-1), 1, rtol=1e-5)
     assert_allclose(lse, reference(q, k, k, True, -0.5)[1], rtol=3e-7)
+
+
+def test_the_widest_head(rng):
+    check(*normal(rng, 3, 1, 1, 90, 256, dtype=nv.bf16), causal=True)
+
+
+def _extreme(rng, kind, dtype):
+    q, k, v = rng.standard_normal((3, 1, 1, 1500 if kind == "long sums" else 200, 64))
+    largest, least = (2.0**13, 2.0**-14) if dtype is nv.f16 else (2.0**120, 2.0**-100)
+    arrays = {
+        "ordinary": (q, k, v),
+        "huge scores": (q * 40, k * 40, v),
+        "huge values": (q, k, v * largest),
+        "tiny values": (q * least, k, v * least),
+        "constant rows": (q * 0 + 3, k * 0 + 3, v * 0 + 0.3),
+        "long sums": (q / 8, k, v + 5),
+    }[kind]
+    return [x.astype(np.float32).astype(dtype) for x in (arrays[0][:, :, -70:], *arrays[1:])]
+
+
+@pytest.mark.sweep
+@pytest.mark.nvdsl_on()
+@pytest.mark.parametrize("dtype", [nv.f16, nv.bf16], ids=str)
+@pytest.mark.parametrize(
+    "kind", ["ordinary", "huge scores", "huge values", "tiny values", "constant rows", "long sums"]
+)
+def test_it_is_as_accurate_as_pytorch(rng, kind, dtype):
+    torch = pytest.importorskip("torch")
+    q, k, v = _extreme(rng, kind, dtype)
+    options = {"causal": "lower_right", "window": k.shape[2] - 40}
+    tensors = [as_tensor(x) for x in (q, k, v)]
+    seen = visible(q.shape[2], k.shape[2], **options)
+    bias = as_tensor(np.where(seen, 0, -np.inf), tensors[0].dtype)
+    theirs = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*tensors, attn_mask=bias)
+    ours = ops.attention(q, k, v, return_lse=True, **options)
+    for each in zip(ours, theirs, reference(q, k, v, **options), ("out", "lse"), strict=True):
+        assert_as_accurate(*each)
+
+
+@pytest.mark.parametrize("ends", [[], [0], [0, 0, 5]], ids=str)
+def test_rows_past_the_last_end_are_zeros(rng, ends):
+    q, k, v = normal(rng, 3, 1, 2, 9, 64, dtype=nv.bf16)
+    ends = np.array(ends, np.int64)
+    check(q, k, v, **EVERYTHING | {"window": 3, "ends": ends, "kv_ends": ends})
+
+
+@pytest.mark.sweep
+def test_values_of_no_columns_still_have_a_log_sum_exp(rng):
+    check(*normal(rng, 2, 1, 1, 9, 64), normal(rng, 1, 1, 9, 0), return_lse=True)
+
+
+@nv.kernel
+def record_tiles(tiles, takers, counts):
+    def take(batch, head, q_tile, sequence):
+        at = head, sequence.q_start // 128 + q_tile
+        takers[at] = nv.i32(nv.block_idx.x)
+        nv.atomic_add(counts, at, 1)
+
+    tiles.for_each_tile(take)
+
+
+@pytest.mark.parametrize(
+    "lengths", [[16] * 8, [1, 24, 0, 5, 11, 32, 1, 18, 7, 12, 1, 22], [3, 50, 9, 31] * 4], ids=len
+)
+def test_packed_tiles_are_dealt_once_and_evenly(lengths):
+    """Lengths are in tiles. Under a causal mask, tile i of a sequence takes i + 1 steps."""
+    heads, ends = 16, np.cumsum(lengths) * 128
+    takers, counts = np.zeros((2, heads, sum(lengths)), np.int32)
+    checked = Ends.checked(ends, "ends", int(ends[-1]))
+    masking, config = masking_of(True, None, 0, 0), Config(128, 128, 128, 128, 2, 384)
+    tiles = PackedScheduler.of(ends, checked, checked, heads, masking, config)
+    record_tiles[132, 1](tiles, takers, counts)
+    assert_array_equal(counts, 1)
+    steps = np.concatenate([np.arange(n) + 1 for n in lengths])
+    work = np.bincount(takers.ravel(), np.tile(steps, heads))
+    assert work.max() <= 1.04 * work.mean()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"causal": "upper_left"}, "causal is not"),
+        ({"causal": np.ones((4, 4), bool)}, "causal is not"),
+        *(({"window": window}, "window is") for window in (0, -1, 2.0, True, (3, 0))),
+        ({"return_lse": "yes"}, "return_lse is a str"),
+        ({"deterministic": None}, "deterministic is"),
+        ({"ends": np.array([4.0])}, "ends has elements of float64"),
+        ({"ends": np.array([[4]])}, "ends has shape"),
+        ({"ends": [4]}, "ends"),
+        ({"kv_ends": np.array([4])}, "kv_ends is given without ends"),
+        ({"ends": np.array([4]), "kv_ends": np.array([1, 4])}, "kv_ends has 2"),
+        ({"ends": np.array([4]), "q": np.zeros((2, 1, 4, 8), nv.f16)}, "q has a batch of 2"),
+        ({"q": np.broadcast_to(np.float16(0), (1, 1, 2**30, 8))}, "lengths of at most"),
+    ],
+)
+def test_what_the_host_can_know_is_named(options, words):
+    with pytest.raises(nv.ArgumentError, match=words):
+        ops.attention(**dict.fromkeys("qkv", np.zeros((1, 1, 4, 8), nv.f16)) | options)
+
+
+@pytest.mark.parametrize("name", ["ends", "kv_ends"])
+@pytest.mark.parametrize("bad", [[5, 3], [-1, 4], [4, 10], [4, 2**32 + 5]], ids=str)
+def test_bad_ends_are_named_and_nothing_is_written(rng, name, bad):
+    q, k, v, out = normal(rng, 4, 1, 1, 9, 64, dtype=nv.bf16)
+    before, good = out.copy(), np.array([4, 9])
+    options = EVERYTHING | {"window": 3, "ends": good, "kv_ends": good, name: np.array(bad)}
+    with pytest.raises(nv.KernelError, match=rf"\b{name} decreases"):
+        ops.attention(q, k, v, out=out, **options)
+    assert_array_equal(out, before)

@@ -12,7 +12,7 @@ from typing import Any
 import nvdsl as nv
 from nvdsl.ops.common.arrays import with_aligned_strides
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
-from nvdsl.ops.fmha.config import Config, Problem, swizzle_for
+from nvdsl.ops.fmha.config import Config, Problem
 from nvdsl.ops.fmha.mask import Masking, Sequence, kv_head_of
 from nvdsl.ops.fmha.softmax import OnlineSoftmax
 from nvdsl.ops.fmha.statistics import Statistics
@@ -29,11 +29,16 @@ def config_for(arch: nv.Architecture, problem: Problem) -> Config | None:
     head_dim, head_dim_v = problem[:2]
     for blocks in (2, 1) if head_dim_v <= 128 else (1,):
         for tile_kv in _MOST_KEYS, _FEWEST_KEYS:
-            elements = _TILE_Q * head_dim + tile_kv * (head_dim + head_dim_v)
+            elements = (_TILE_Q + tile_kv) * _width(head_dim) + tile_kv * _width(head_dim_v)
             if blocks * elements * 2 < arch.max_shared_bytes_per_block:
                 threads = 256 // blocks
                 return Config(head_dim, head_dim_v, _TILE_Q, tile_kv, 1, threads, blocks, False)
     return None
+
+
+def _width(head_dim: int) -> int:
+    """Of a tile in shared memory. With a narrower swizzle, the addresses would spill."""
+    return nv.ceil_div(head_dim, 64) * 64
 
 
 def operands(problem: Problem, config: Config, *views: nv.ArrayView) -> tuple[Any, ...]:
@@ -68,14 +73,14 @@ def flash_attention(
     multiple = dim_multiple or _VECTOR
     q, k, v, out = (x[..., : nv.assume_multiple(x.shape[3], multiple)] for x in (q, k, v, out))
     queries, keys, values = (
-        nv.shared(shape, q.dtype, swizzle=swizzle_for(shape[1]))
-        for shape in ((tile_q, head_dim), (tile_kv, head_dim), (tile_kv, head_dim_v))
+        nv.shared((rows, _width(dim)), q.dtype, swizzle=128)
+        for rows, dim in ((tile_q, head_dim), (tile_kv, head_dim), (tile_kv, head_dim_v))
     )
     row = nv.warp_idx * warp_q
     own_q = queries[row : row + warp_q]
     # Where O and S take most registers, masked steps get no loop of their own. The branch round
     # the mask then keeps ptxas from mixing Q @ K.T with the softmax, which would spill.
-    is_tight = warp_q * (head_dim_v + tile_kv) >= 32 * 192
+    is_tight = head_dim_v + 2 * tile_kv > 192
     follow_previous_kernel()
 
     def start_copy(tile: nv.Tensor, rows: nv.Tensor, key_tile: nv.Scalar, is_whole: bool) -> None:
@@ -98,7 +103,7 @@ def flash_attention(
         first_query = q_tile * tile_q + nv.i32(row)
         own_rows = slice(nv.u32(first_query), nv.u32(first_query) + warp_q)
         first_tile, key_tile = mask.tiles(q_tile * tile_q, tile_q, tile_kv)
-        nv.copy(own_q, q_rows[own_rows, :head_dim], scope="warp", wait=False)
+        nv.copy(own_q, q_rows[own_rows, : own_q.shape[1]], scope="warp", wait=False)
         start_copy(keys, k_rows, key_tile, is_whole=False)
 
         o = nv.fragment((warp_q, head_dim_v), nv.f32, scope="warp")
@@ -108,7 +113,8 @@ def flash_attention(
             nonlocal o, softmax, key_tile
             finish_copy()
             start_copy(values, v_rows, key_tile, is_whole=not may_be_cut)
-            scores = (nv.accumulator((warp_q, tile_kv), scope="warp") + own_q @ keys.T).wait()
+            qk = own_q[:, :head_dim] @ keys[:, :head_dim].T
+            scores = (nv.accumulator((warp_q, tile_kv), scope="warp") + qk).wait()
             scores = scores if prescale == 1 else scores * prescale
             scores = mask.applied(scores, first_query, key_tile * tile_kv) if may_be_cut else scores
             softmax, rescale, p = softmax.step(scores, scale, v.dtype)
@@ -116,7 +122,7 @@ def flash_attention(
             key_tile -= 1
             if key_tile >= first_tile:
                 start_copy(keys, k_rows, key_tile, is_whole=True)
-            o = (nv.accumulator(o * rescale) + p @ values).wait()
+            o = (nv.accumulator(o * rescale) + p @ values[:, :head_dim_v]).wait()
 
         has_one_loop = is_tight or mask.lower is not None
         _, whole_end = mask.seen_by_all(q_tile * tile_q, tile_q)

@@ -149,10 +149,14 @@ def flash_attention(
                 last = nv.i32(q.shape[2]) if end is None else end
                 statistics.write_rows(offset, last, softmax, scale, v.dtype)
 
+    def pass_turn() -> None:
+        values.acquire().release()
+        ping_pong.wait()
+        ping_pong.signal_next()
+
     def consume(batch: nv.Scalar, head: nv.Scalar, q_tile: nv.Scalar, sequence: Sequence) -> None:
         nonlocal p, o, rescale, softmax, offset, end
         mask = masking.of(sequence.q_length, sequence.kv_length)
-        masks_every_step = not mask.cuts_only_last_tile(WARPGROUP_M, tile_kv)
         first_query = first_query_of(q_tile, sequence)
         first_tile, key_tile = mask.tiles(first_query, tile_q, tile_kv)
         first_query += nv.i32(nv.warpgroup_idx - 1) * WARPGROUP_M
@@ -162,21 +166,13 @@ def flash_attention(
             assert tile_q - WARPGROUP_M <= tile_kv
             if key_tile > mask.tiles(first_query, WARPGROUP_M, tile_kv)[1]:
                 keys.acquire().release()
-                values.acquire().release()
-                ping_pong.wait()
-                ping_pong.signal_next()
+                pass_turn()
                 key_tile -= 1
         q_slot = queries.acquire()
         queries.skip(consumers - 1)
 
         def issue_qk(slot: nv.Slot) -> nv.Accumulator:
-            stage = q_slot.stage
-            if config.head_dim > 128 or masks_every_step or end is not None:
-                # Or all of Q's descriptors would be hoisted out of the loop, and spill.
-                stage = nv.ptx("mov.b32 $0, $1;", stage, returns=nv.u32)
-            return (
-                nv.accumulator((WARPGROUP_M, tile_kv)) + queries.tiles[0][stage] @ slot.tiles[0].T
-            )
+            return nv.accumulator((WARPGROUP_M, tile_kv)) + q_slot.tiles[0] @ slot.tiles[0].T
 
         def scores_of(qk: nv.Accumulator, slot: nv.Slot, pending: int) -> nv.Fragment:
             scores = qk.wait(pending)
@@ -203,6 +199,12 @@ def flash_attention(
                 q_slot.release()
 
         start_next_step()
+        # A consumer that has no queries only takes its turns, and leaves the SM to the others.
+        while key_tile > first_tile and not 0 <= first_query < mask.rows:
+            k_slot.release()
+            pass_turn()
+            key_tile -= 1
+            start_next_step()
         while key_tile > first_tile:
             if is_wide:
                 o, v_slot = o * rescale, values.acquire()
@@ -215,7 +217,7 @@ def flash_attention(
             ping_pong.signal_next()
             scores = scores_of(qk, k_slot, pending=1)
             key_tile -= 1
-            if masks_every_step:
+            if not mask.cuts_only_last_tile(WARPGROUP_M, tile_kv):
                 scores = mask.applied(scores, first_query, key_tile * tile_kv)
             softmax, rescale, exp = softmax.rescaled(scores, scale, v.dtype)
             # Halfway through the exponentials P @ V is done, and the rest hide the conversion of P.

@@ -1,4 +1,4 @@
-"""Which tiles of queries a block of an attention kernel computes.
+"""Which tiles of queries a block computes, where all sequences have one length.
 
 The schedule is static, so it has no counter that streams or graphs could share by mistake. Each
 persistent block takes one tile a round. Neighbours take one head's tiles, and share K and V in L2.
@@ -85,7 +85,7 @@ class DenseScheduler(NamedTuple):
         block, blocks, causal = nv.u32(nv.block_idx.x), nv.u32(nv.grid_dim.x), self.causal
         turn, index = nv.u32(0), block
         while index < self.tiles:
-            head, tile = self._causal_tile(turn, index) if causal else self.q_tiles.divmod(index)
+            head, tile = self._causal_tile(turn, index) if causal else self._full_tile(index)
             action(*self._work(head, tile))
             turn += 1
             index = turn * blocks + (blocks - 1 - block if causal and turn % 2 else block)
@@ -104,6 +104,11 @@ class DenseScheduler(NamedTuple):
     def _work(self, head: nv.Scalar, tile: nv.Scalar) -> Work:
         sequence = Sequence(self.q_length, self.kv_length)
         return *self.heads_per_batch.divmod(head), nv.i32(tile), sequence
+
+    def _full_tile(self, index: nv.Scalar) -> tuple[Any, Any]:
+        """Rotated about once a round, or a block could always get a head's partial tile."""
+        head, tile = self.q_tiles.divmod(index)
+        return head, self.q_tiles.divmod(tile + (index - tile) // 128)[1]
 
     @nv.func
     def _causal_tile(self, turn: nv.Scalar, index: nv.Scalar) -> tuple[Any, Any]:
