@@ -166,7 +166,7 @@ def test_prefill_in_chunks(masks, cache, device):
     assert_as_eager(lambda model: in_chunks(model, model, *inputs, cache), build("qwen2", device))
 
 
-@pytest.mark.parametrize("by", all_but_first(["position_ids", "cu_seq_lens", "compiled"], 2))
+@pytest.mark.parametrize("by", all_but_first(["position_ids", "cu_seq_lens", "compiled"]))
 def test_a_packed_batch_is_its_sequences_alone(by, device):
     tokens, lengths = batch("none", device)[0], [5, 1, 3, 2, 7]
     positions = torch.cat([*map(torch.arange, lengths)]).view_as(tokens).to(device)

@@ -125,7 +125,7 @@ class _Index:
         return is_alike and (self.axis, other.axis) == (axis, other_axis)
 
 
-class _Lookups(torch.overrides.TorchFunctionMode):
+class _Lookups(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Lets a tensor be indexed by the batch and the query, or by the batch and the key."""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
