@@ -21,11 +21,19 @@ from typing import Any
 import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
 from nvdsl.ops.common.tensor_maps import prefetch
-from nvdsl.ops.common.tile_writer import WARP_M, WARPGROUP, WARPGROUP_M, output_map, write_by_tma
+from nvdsl.ops.common.tile_writer import WARP_M, WARPGROUP, output_map, write_by_tma
+from nvdsl.ops.common.types import Index
 from nvdsl.ops.fmha.backward import step
 from nvdsl.ops.fmha.backward.config import Config, Form, Scales
-from nvdsl.ops.fmha.backward.schedule import Schedule
-from nvdsl.ops.fmha.backward.sm90_dq import CONSUMERS, DqRing, dq_position, half_shape, sums_map
+from nvdsl.ops.fmha.backward.schedule import KeyTile, Schedule
+from nvdsl.ops.fmha.backward.sm90_dq import (
+    CONSUMERS,
+    DqRing,
+    dq_position,
+    half_of,
+    half_shape,
+    sums_map,
+)
 
 #: By head dim, the tiles of queries and of keys. A consumer's accumulators take 192 registers.
 _TILES = {64: (128, 128), 128: (64, 128), 256: (64, 64)}
@@ -40,21 +48,13 @@ def config_for(arch: nv.Architecture, head_dim: int) -> Config:
     return Config(head_dim, *_TILES[head_dim], _STAGES, threads, dq_position=dq_position)
 
 
-def _own_columns(config: Config) -> int:
-    """How many of dK and dV a consumer has."""
-    return config.tile_kv * config.head_dim // (CONSUMERS * WARPGROUP_M)
-
-
 def operands(config: Config, *arguments: Any) -> tuple[Any, ...]:
     q, k, v, grad, dk, dv, dq_sums, terms, packed = arguments
     inputs = (q, config.tile_q), (k, config.tile_kv), (v, config.tile_kv), (grad, config.tile_q)
-    axis = 2 if packed else None
+    axis, (_, width) = 2 if packed else None, half_shape(config.tile_kv, config.head_dim)
     return (
         *(nv.TensorMap(x, (1, 1, rows, config.head_dim), ragged_axis=axis) for x, rows in inputs),
-        *(
-            output_map(x, _own_columns(config), ragged=packed) if x.dtype == k.dtype else x
-            for x in (dk, dv)
-        ),
+        *(output_map(x, width, ragged=packed) if x.dtype == k.dtype else x for x in (dk, dv)),
         sums_map(config, dq_sums),
         nv.TensorMap(terms, (1, step.TERMS, config.tile_q), swizzle=None),
     )
@@ -90,10 +90,13 @@ def flash_attention_backward(
         if nv.thread_idx.x == 0:
             ticket[0] = schedule.take()
         nv.sync_threads()
-    tile = schedule.key_tile(ticket[0] if form.deterministic else nv.block_idx.x, form, config)
-    q_end, kv_end = (tile.q_end, tile.kv_end) if form.packed else (None, None)
 
-    def produce() -> None:
+    def own_tile() -> KeyTile:
+        """Each warpgroup works it out, since few registers can be kept across `set_registers`."""
+        return schedule.key_tile(ticket[0] if form.deterministic else nv.block_idx.x, form, config)
+
+    def produce(tile: KeyTile) -> None:
+        q_end, kv_end = (tile.q_end, tile.kv_end) if form.packed else (None, None)
         keys_loaded.arrive(expect_bytes=keys.nbytes + values.nbytes)
         for source, own in (k, keys), (v, values):
             source.load(own, (tile.kv_batch, tile.kv_head, tile.kv_row, 0), keys_loaded, end=kv_end)
@@ -105,70 +108,80 @@ def flash_attention_backward(
                 terms.load(own_terms, (at.slot, 0, 0), full)
             at = tile.after(at)
 
-    def write_dq() -> None:
+    def write_dq(tile: KeyTile) -> None:
         at = tile.first_step()
         for _ in nv.unroll(range(tile.steps), 1):
             dq_ring.add_to_sums(tile, at, form.deterministic)
             at = tile.after(at)
 
-    def consume(consumer: nv.Scalar) -> None:
-        width = _own_columns(config)
-        key, column = (consumer * WARPGROUP_M, 0) if width == head_dim else (0, consumer * width)
-        own_keys, own_columns = slice(key, key + WARPGROUP_M), slice(column, column + width)
+    def compute_dq(consumer: nv.Scalar) -> None:
+        (row, column), (height, width) = half_of(tile_q, head_dim, consumer)
+        with ds_ring.consume() as (ds,):
+            own_ds, own_keys = ds.T[row : row + height], keys[:, column : column + width]
+            dq = (nv.accumulator((height, width)) + own_ds @ own_keys).wait()
+        dq_ring.put(dq)
 
-        def compute_dq() -> None:
-            height, width = half_shape(config)
-            row, column = (consumer * height, 0) if width == head_dim else (0, consumer * width)
-            with ds_ring.consume() as (ds,):
-                a, b = ds.T[row : row + height], keys[:, column : column + width]
-                dq = (nv.accumulator((height, width)) + a @ b).wait()
-            dq_ring.put(dq)
-
-        dk_sum, dv_sum = (nv.fragment((WARPGROUP_M, width), nv.f32) for _ in range(2))
+    def consume(tile: KeyTile, consumer: nv.Scalar) -> None:
+        (key, column), (height, width) = half_of(tile_kv, head_dim, consumer)
+        rows, columns = slice(key, key + height), slice(column, column + width)
+        dk_sum, dv_sum = (nv.fragment((height, width), nv.f32) for _ in range(2))
         at = tile.first_step()
         dq_ring.start(consumer)
         keys_loaded.wait(0)
         for i in nv.unroll(range(tile.steps), 1):
             with q_ring.consume() as (queries, grads, own_terms):
-                kq = nv.accumulator((WARPGROUP_M, tile_q)) + keys[own_keys] @ queries.T
-                vg = nv.accumulator((WARPGROUP_M, tile_q)) + values[own_keys] @ grads.T
-                scores = step.adjusted(kq.wait(pending=1), own_terms, tile, at, (key, 0), form)
-                p = step.probabilities(scores, step.term(own_terms, step.OFFSET, scores), scales)
-                dp = vg.wait()
+                next_s = nv.accumulator((height, tile_q)) + keys[rows] @ queries.T
+                next_dp = nv.accumulator((height, tile_q)) + values[rows] @ grads.T
+                s = step.adjusted(next_s.wait(pending=1), own_terms, tile, at, (key, 0), form)
+                p = step.probabilities(s, step.term(own_terms, step.OFFSET, s), scales)
+                dp = next_dp.wait()
                 ds = q.dtype(step.score_gradients(p, dp, step.term(own_terms, step.DELTA, dp)))
-                next_dv = nv.accumulator(dv_sum) + q.dtype(p) @ grads[:, own_columns]
-                next_dk = nv.accumulator(dk_sum) + ds @ queries[:, own_columns]
+                next_dv = nv.accumulator(dv_sum) + q.dtype(p) @ grads[:, columns]
+                next_dk = nv.accumulator(dk_sum) + ds @ queries[:, columns]
                 with ds_ring.produce() as (shared_ds, _):
-                    if width == head_dim or consumer == 0:
-                        shared_ds[own_keys] = ds
+                    if column == 0:
+                        shared_ds[rows] = ds
                 dv_sum, dk_sum = next_dv.wait(), next_dk.wait()
             if i > 0:
-                compute_dq()
+                compute_dq(consumer)
             at = tile.after(at)
         if tile.steps > 0:
-            compute_dq()
+            compute_dq(consumer)
         dq_ring.finish()
 
         # The results are staged where V and K were, which the other consumer may still be reading.
         nv.barrier_sync(_EPILOGUE_BARRIER, CONSUMERS * WARPGROUP)
-        for out, total, staging in (dv, dv_sum, values), (dk, dk_sum * scales.gradient, keys):
-            if isinstance(out, nv.TensorMap):
-                row = key + nv.warp_idx % 4 * WARP_M
-                corner = tile.out_batch, tile.kv_head, tile.kv_row + nv.i32(row), column
-                write_by_tma(
-                    out, out.dtype(total), staging[:, own_columns], key, row, corner, kv_end
-                )
-            else:
-                rows = out[tile.out_batch, tile.kv_head, : nv.u32(tile.kv_end)]
-                total.store(rows, (tile.kv_row + nv.i32(key), column))
+        _write(dv, dv_sum, values, (key, column), tile)
+        _write(dk, dk_sum * scales.gradient, keys, (key, column), tile)
         nv.wait_stores(reads_only=True)
 
     if nv.warpgroup_idx == 0:
         nv.set_registers(_PRODUCER_REGISTERS)
+        tile = own_tile()
         if nv.warp_idx == 0 and nv.elect_one():
-            produce()
+            produce(tile)
         elif nv.warp_idx == 1:
-            write_dq()
+            write_dq(tile)
     else:
         nv.set_registers(_CONSUMER_REGISTERS)
-        consume(nv.warpgroup_idx // 2)
+        consume(own_tile(), nv.warpgroup_idx // 2)
+
+
+def _write(
+    out: nv.TensorMap | nv.Tensor,
+    total: nv.Fragment,
+    staging: nv.Tensor,
+    origin: tuple[Index, Index],
+    tile: KeyTile,
+) -> None:
+    """Stores a consumer's half of dK or dV. Parts in f32 have no room to be staged in."""
+    key, column = origin
+    if isinstance(out, nv.TensorMap):
+        row = key + nv.warp_idx % 4 * WARP_M
+        corner = tile.out_batch, tile.kv_head, tile.kv_row + nv.i32(row), column
+        own_staging = staging[:, column : column + total.shape[1]]
+        end = None if out.ragged_axis is None else tile.kv_end
+        write_by_tma(out, out.dtype(total), own_staging, key, row, corner, end)
+    else:
+        rows = out[tile.out_batch, tile.kv_head, : nv.u32(tile.kv_end)]
+        total.store(rows, (tile.kv_row + nv.i32(key), column))

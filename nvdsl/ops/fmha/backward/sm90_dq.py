@@ -11,6 +11,7 @@ import math
 import nvdsl as nv
 from nvdsl.ops.common.ping_pong import PingPongBarriers
 from nvdsl.ops.common.tile_writer import WARP_M, WARPGROUP, WARPGROUP_M
+from nvdsl.ops.common.types import Index
 from nvdsl.ops.fmha.backward.config import Config
 from nvdsl.ops.fmha.backward.schedule import KeyTile, Step
 
@@ -19,14 +20,22 @@ CONSUMERS = 2
 _VECTOR, _BOX_ROW = 4, 256
 
 
-def half_shape(config: Config) -> tuple[int, int]:
-    """Of a consumer's half of a tile of dQ."""
-    return WARPGROUP_M, config.tile_q * config.head_dim // (CONSUMERS * WARPGROUP_M)
+def half_shape(rows: int, columns: int) -> tuple[int, int]:
+    """A consumer has 64 rows of a tile. If those are all, it has half of their columns."""
+    return WARPGROUP_M, rows * columns // (CONSUMERS * WARPGROUP_M)
+
+
+def half_of(
+    rows: int, columns: int, consumer: nv.Scalar
+) -> tuple[tuple[Index, Index], tuple[int, int]]:
+    """The origin and the shape of a consumer's half of a tile."""
+    height, width = half_shape(rows, columns)
+    return (consumer * height, 0) if height < rows else (0, consumer * width), (height, width)
 
 
 def dq_position(config: Config, row: nv.Fragment, column: nv.Fragment) -> nv.Fragment:
     """See the PTX manual's "Register Fragments" of wgmma's accumulator."""
-    height, width = half_shape(config)
+    height, width = half_shape(config.tile_q, config.head_dim)
     vector = (row // height + column // width) * (width // 8) + column % width // 8
     thread = row % height // WARP_M * 32 + row % 8 * 4 + column % 8 // 2
     return (vector * WARPGROUP + thread) * _VECTOR + row % WARP_M // 8 * 2 + column % 2
@@ -48,7 +57,7 @@ class DqRing:
 
     def __init__(self, sums: nv.TensorMap, config: Config) -> None:
         self._sums = sums
-        self._pieces = math.prod(half_shape(config)) // math.prod(sums.box)
+        self._pieces = config.tile_q * config.head_dim // CONSUMERS // math.prod(sums.box)
         self._ring = nv.pipeline(2, sums.tile, consumer_warps=1, producer_threads=WARPGROUP)
         # A phase is only a parity, so consumers that skip whole rounds need barriers as well.
         self._ping_pong = PingPongBarriers(CONSUMERS) if self._pieces > 1 else None
@@ -83,7 +92,7 @@ class DqRing:
         if deterministic and nv.elect_one():
             tile.wait_turn(at)
             nv.fence_async_proxy("global")
-        for consumer in nv.unroll(range(CONSUMERS), 1):
+        for consumer in nv.unroll(range(CONSUMERS)):
             self._add_half(at, consumer * self._pieces)
         if deterministic and nv.elect_one():
             nv.wait_stores()
@@ -91,7 +100,7 @@ class DqRing:
             tile.pass_turn(at)
 
     @nv.func
-    def _add_half(self, at: Step, first_piece: nv.Scalar) -> None:
+    def _add_half(self, at: Step, first_piece: int) -> None:
         """Each piece's store starts before the last one's is waited for."""
 
         def start(piece: int) -> nv.Slot:
