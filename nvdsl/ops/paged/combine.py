@@ -76,8 +76,8 @@ def combine(
         row_scale, bias = capped(scale, row_max), bias_for(out.dtype)
         offset = nv.fma(row_max, row_scale, bias)
         weights = [nv.fast_exp2(nv.fma(x.row_max, row_scale, bias) - offset) for x in states]
-        row_sum = sum(x.row_sum * weight for x, weight in zip(states, weights, strict=True))
-        return _State(row_max, row_sum, sum(x.o * w for x, w in zip(states, weights, strict=True)))
+        terms = [(x.row_sum * w, x.o * w) for x, w in zip(states, weights, strict=True)]
+        return _State(row_max, *(sum(each[1:], each[0]) for each in zip(*terms, strict=True)))
 
     def loaded(block: nv.Scalar, head: nv.Scalar, column: nv.Scalar) -> _State:
         """Clamped rather than skipped, so that all of a thread's loads are in flight together."""

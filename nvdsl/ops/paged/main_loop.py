@@ -78,10 +78,9 @@ def decode(
 ) -> None:
     """`q` and `out` are (batch, KV heads, heads of a group, width). The scale is as attention's."""
     width, tile_kv = config.width, config.tile_kv
-    roles = {"consumer_warps": config.warps, "producer_threads": WARP}
+    pipeline = functools.partial(nv.pipeline, consumer_warps=config.warps, producer_threads=WARP)
     q_tile, kv_tile = (nv.Tile((rows, width), q.dtype, 128) for rows in (config.heads, tile_kv))
-    q_ring = nv.pipeline(config.q_stages, q_tile, **roles)
-    kv_ring = nv.pipeline(config.stages, kv_tile, kv_tile, **roles)
+    q_ring, kv_ring = pipeline(config.q_stages, q_tile), pipeline(config.stages, kv_tile, kv_tile)
     follow_previous_kernel()
 
     def produce(part: Part) -> None:
@@ -110,11 +109,11 @@ def decode(
             own_q = queries[row : row + _WARP_HEADS]
             for _ in range(part.tiles):
                 with kv_ring.consume() as (keys, values):
-                    scores = nv.accumulator((_WARP_HEADS, tile_kv), scope="warp")
+                    acc = nv.accumulator((_WARP_HEADS, tile_kv), scope="warp")
                     # With the widest rows in one go, ptxas loads so far ahead that it spills.
                     for first in nv.unroll(range(0, width, step := min(width, 128)), 1):
-                        scores += own_q[:, first : first + step] @ keys[:, first : first + step].T
-                    scores = scores.wait() if prescale == 1 else scores.wait() * prescale
+                        acc += own_q[:, first : first + step] @ keys[:, first : first + step].T
+                    scores = acc.wait() if prescale == 1 else acc.wait() * prescale
                     scores = scores.mask_columns(left, -math.inf)
                     softmax, rescale, p = softmax.step(scores, scale, q.dtype)
                     o = (nv.accumulator(o * rescale) + p @ values).wait()
