@@ -59,7 +59,9 @@ class SmallLaunch:
     def read(self, addresses: Array, nbytes: int) -> Array | None:
         """From one array, after the launch. None if that faults, or leaves them unwritten."""
         simulator = self._after_run
-        return simulator and simulator.peek(addresses + self._shift(int(addresses[0])), nbytes)
+        if simulator is None:
+            return None
+        return simulator.peek(addresses + self._shift(int(addresses[0])), nbytes)
 
     def _shift(self, address: int) -> int:
         return next((shift for span, shift in self._shifts.items() if address in span), 0)

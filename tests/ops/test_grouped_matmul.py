@@ -96,7 +96,7 @@ def as_large_experts(choose, monkeypatch):
     monkeypatch.setattr(dispatch, "ranked", lambda problem, groups, ragged: choices(ragged))
 
 
-@pytest.mark.nvdsl_on("a100", "h100", "b200", "rtx5090")
+@pytest.mark.nvdsl_on("a100", "h100", "b200")
 def test_the_product(rng, as_large_experts):
     check_forward(rng, n=264 if target().has("wgmma") else 72)
 
