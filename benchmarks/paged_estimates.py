@@ -7,6 +7,7 @@ values in use, and its bandwidth counts both what it reads and what it writes.
 """
 
 import argparse
+import sys
 from functools import partial
 from typing import NamedTuple
 
@@ -38,18 +39,17 @@ CASES = {
     "1 of 4096": Case([4096]),
     "1 of 32768": Case([32768]),
     "16 of 1024": Case([1024] * 16),
-    "16 of 4096": Case([4096] * 16),
     "256 of 128": Case([128] * 256),
     "256 of 512": Case([512] * 256),
-    "1 of 32768 and 255 of 100": Case([32768] + [100] * 255),
-    "64 of 1000, pages of 17": Case([1000] * 64, page_size=17),
-    "64 of 1024, 12 heads of 64, ungrouped": Case([1024] * 64, 12, 12, 64),
-    "16 of 2048, 16 heads of 256": Case([2048] * 16, 16, 8, 256),
-    "64 of 8192, 64 heads in one group": Case([8192] * 64, 64, 1),
+    "1 of 16384 and 255 of 64": Case([16384] + [64] * 255),
+    "32 of 1000, pages of 17": Case([1000] * 32, page_size=17),
+    "32 of 1024, 16 heads of 64, ungrouped": Case([1024] * 32, 16, 16, 64),
+    "8 of 2048, 16 heads of 256": Case([2048] * 8, 16, 8, 256),
+    "32 of 8192, 64 heads in one group": Case([8192] * 32, 64, 1),
 }
 
 
-def share_of_copy(case: Case, gpu: str) -> float:
+def share_of_copy(case: Case, gpu: str) -> str:
     lengths = np.array(case.lengths, np.int32)
     pages = nv.ceil_div(lengths, case.page_size)
     table = np.full((len(lengths), nv.ceil_div(_CAPACITY, case.page_size)), -1, np.int32)
@@ -59,7 +59,11 @@ def share_of_copy(case: Case, gpu: str) -> float:
     k, v = (nv.empty(shape, nv.bf16) for _ in range(2))
     q, out = (nv.empty((len(lengths), case.heads, case.width), nv.bf16) for _ in range(2))
     call = partial(ops.paged_attention, q, k, v, *map(nv.to_device, (table, lengths)), out=out)
-    return copy_us(case.elements, gpu) / 2 / kernel_us(call, gpu=gpu)
+    try:
+        return f"{copy_us(case.elements, gpu) / 2 / kernel_us(call, gpu=gpu):.2f}"
+    except nv.EstimateError as error:
+        print(error, file=sys.stderr)
+        return "no estimate"
 
 
 def main() -> None:
@@ -70,7 +74,7 @@ def main() -> None:
     print("32 heads of 128 on 8 KV heads, and shuffled pages of 16.\n")
     print(f"| Batch and length | MB | {' | '.join(gpus)} |\n|---|--:|{'--:|' * len(gpus)}")
     for name, case in CASES.items():
-        cells = " | ".join(f"{share_of_copy(case, gpu):.2f}" for gpu in gpus)
+        cells = " | ".join(share_of_copy(case, gpu) for gpu in gpus)
         print(f"| {name} | {2 * case.elements / 1e6:,.0f} | {cells} |", flush=True)
 
 
