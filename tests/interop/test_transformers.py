@@ -166,8 +166,12 @@ def test_prefill_in_chunks(masks, cache, device):
     assert_as_eager(lambda model: in_chunks(model, model, *inputs, cache), build("qwen2", device))
 
 
-@pytest.mark.parametrize("by", all_but_first(["position_ids", "cu_seq_lens", "compiled"]))
-def test_a_packed_batch_is_its_sequences_alone(by, device):
+@pytest.mark.parametrize(
+    "by", all_but_first(["position_ids", "cu_seq_lens", "compiled", "captured"])
+)
+def test_a_packed_batch_is_its_sequences_alone(by, device, monkeypatch):
+    if by == "captured":
+        monkeypatch.setattr("nvdsl.ops.huggingface.masks.is_tracing", lambda _: True)
     tokens, lengths = batch("none", device)[0], [5, 1, 3, 2, 7]
     positions = torch.cat([*map(torch.arange, lengths)]).view_as(tokens).to(device)
     # With a cache, Transformers does not look for sequences in the positions.

@@ -124,7 +124,7 @@ def _hiding(
     padding: torch.Tensor, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
 ) -> tuple[torch.Tensor, ...]:
     """Adds a feature that gives each padding key a huge negative score, and so no weight."""
-    if query.shape[3] >= 256 or scale <= 0:
+    if query.shape[3] >= 256 or scale * _HUGE**2 < 2**10:
         raise refusal(
             f"a sliding window over padding between tokens, at a head dim of {query.shape[3]} "
             f"and a scale of {scale}",
