@@ -9,6 +9,7 @@ two consumer warpgroups has 64 keys, and sums their dK and dV in its registers. 
 Scores are transposed, so that P.T and dS.T are left operands, which wgmma takes from registers.
 dQ sums over both consumers' keys, so they share dS through a ring, and each computes half of dQ.
 They do so a step late. Then neither waits for the other, and one's wgmmas hide the other's softmax.
+A writer warp adds each step's dQ to its sums in global memory.
 
 At head dim 256, dK and dV of 64 keys fill both consumers. Each then has half of the columns, and
 both compute the same scores.
