@@ -90,6 +90,16 @@ def test_the_causal_schedule_deals_each_tile_once_and_evenly(shape):
     assert work.max() - work.mean() <= shape[2] / 4 + 1
 
 
+@pytest.mark.parametrize("shape", [(2, 16, 64), (1, 32, 137), (3, 7, 40)])
+def test_the_schedule_of_a_window_deals_each_tile_once_and_evenly(shape):
+    takers, counts = (np.zeros(shape, np.int32) for _ in range(2))
+    record_tiles[132, 1](DenseScheduler.of(shape, 0, 1, 132, True, True), takers, counts)
+    assert_array_equal(counts, 1)
+    steps = np.minimum(np.arange(shape[2]), 20) + 1
+    work = np.bincount(takers.ravel(), np.resize(steps, takers.size))
+    assert work.max() - work.mean() <= steps.max() / 2
+
+
 @nv.kernel
 def record_blocks(tiles, takers):
     def take(*work):

@@ -104,6 +104,14 @@ def test_windows(rng, use_sms, causal):
 
 
 @pytest.mark.sweep
+@pytest.mark.nvdsl_on("h100", "b200", "rtx5090")
+def test_a_window_whose_tiles_are_rotated(rng, use_sms, monkeypatch):
+    use_sms(3)
+    monkeypatch.setattr("nvdsl.ops.fmha.tile_scheduler._FEWEST_ROTATED", 1)
+    check(*normal(rng, 3, 2, 1, 300, 128), causal=True, window=100)
+
+
+@pytest.mark.sweep
 @pytest.mark.nvdsl_on()
 def test_the_last_query_sees_the_last_key(rng):
     for queries, keys in (1, 300), (130, 257), (200, 3), (3, 0):

@@ -148,7 +148,7 @@ def kernel_call(
     tiles: TileScheduler
     if ends is None:
         tiles = DenseScheduler.of(
-            q.shape, k.shape[2], config.tile_q, resident, bool(masking.causal)
+            q.shape, k.shape[2], config.tile_q, resident, bool(masking.causal), problem.is_windowed
         )
     else:
         tiles = PackedScheduler.of(like, ends, kv_ends, q.shape[1], masking, config)

@@ -1,15 +1,11 @@
 """Which tiles of queries a block computes, where sequences are packed.
 
-Only the device knows the tiles, and their costs differ widely. So their table is sorted, and the
-blocks, seen as a circle, take them a head at a time, which keeps that head's K and V in L2.
-The tiles are laid round the circle with a cost that rises and then falls, and each head turns that
-pattern by another step. A block thus gets an even sample of the costs, with no counter.
+Only the device knows the tiles, and their costs differ widely. So their table is sorted as it is
+written, into the pattern that a `Rotation` deals out evenly.
 """
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +14,7 @@ from nvdsl.ops.common.ends import TABLE_THREADS, Ends, Tile, TileTable
 from nvdsl.ops.common.types import Array
 from nvdsl.ops.fmha.config import Config
 from nvdsl.ops.fmha.mask import Masking, Sequence
-from nvdsl.ops.fmha.tile_scheduler import FastDivmod
+from nvdsl.ops.fmha.tile_scheduler import FastDivmod, Rotation
 
 #: So many neighbours are sorted together. The K and V of more might not fit in L2.
 _SORTED = 256
@@ -26,9 +22,7 @@ _SORTED = 256
 
 class PackedScheduler(NamedTuple):
     table: TileTable
-    heads: nv.u32
-    #: From one head to the next, in 2**-32 of the circle.
-    turn: nv.u32
+    rotation: Rotation
     capacity: FastDivmod
     tile_q: nv.Const[int]
 
@@ -45,43 +39,26 @@ class PackedScheduler(NamedTuple):
         """Launches the kernel that checks the ends and lists the tiles."""
         order = _BySteps._make((masking, config.tile_q, config.tile_kv, config.is_persistent))
         table = TileTable.of(like, ends, config.tile_q, kv_ends, order)
-        # Near the golden section, long and short tiles alternate, so the blocks stay at one head.
-        steps = next(n for n in itertools.count(heads * 3 // 8) if math.gcd(n, heads) == 1)
-        turn = nv.ceil_div(steps * 2**32, heads)
-        return cls._make((table, heads, turn, FastDivmod.by(table.capacity), config.tile_q))
+        return cls(table, Rotation.of(heads), FastDivmod.by(table.capacity), config.tile_q)
 
     @property
     def tiles(self) -> Any:
         """At most."""
-        return self.table.capacity * self.heads
+        return self.table.capacity * self.rotation.heads
 
-    @nv.func
     def for_each_tile(self, action: Callable[..., None]) -> None:
         """As `DenseScheduler`'s, but a block may get no tile."""
-        block, blocks = nv.u32(nv.block_idx.x), nv.u32(nv.grid_dim.x)
-        head = nv.u32(0)
-        while head < self.heads:
-            place = block + nv.multiply_high(head * self.turn, blocks)
-            place = place if place < blocks else place - blocks
-            while place < self.capacity.divisor:
-                tile = self.table.tile(place)
-                if tile.row == tile.end:
-                    break
-                self._act(action, head, tile)
-                place += blocks
-            head += 1
+        self.rotation.for_each_place(self.capacity.divisor, lambda *at: self._take(action, *at))
+
+    def for_tile_of_block(self, action: Callable[..., None]) -> None:
+        self._take(action, *self.capacity.divmod(nv.u32(nv.block_idx.x)))
 
     @nv.func
-    def for_tile_of_block(self, action: Callable[..., None]) -> None:
-        head, index = self.capacity.divmod(nv.u32(nv.block_idx.x))
-        tile = self.table.tile(index)
+    def _take(self, action: Callable[..., None], head: nv.Scalar, place: nv.Scalar) -> None:
+        tile = self.table.tile(place)
         if tile.row != tile.end:
-            self._act(action, head, tile)
-
-    def _act(self, action: Callable[..., None], head: nv.Scalar, tile: Tile) -> None:
-        action(
-            nv.u32(0), head, nv.i32(nv.u32(tile.row - tile.start) // self.tile_q), _sequence(tile)
-        )
+            q_tile = nv.i32(nv.u32(tile.row - tile.start) // self.tile_q)
+            action(nv.u32(0), head, q_tile, _sequence(tile))
 
 
 def _sequence(tile: Tile) -> Sequence:
