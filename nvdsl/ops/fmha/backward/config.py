@@ -19,7 +19,7 @@ class Config(NamedTuple):
     stages: int
     threads: int
     blocks_per_sm: int = 1
-    #: If not, or in a deterministic or packed call, each tile of keys has a block of its own.
+    #: If not, or if the `Form` does not allow it, each tile of keys has a block of its own.
     is_persistent: bool = False
     #: `(config, row, column)` to an offset in a tile of `dq_sums`. By default that is row-major.
     dq_position: Callable[..., Any] | None = None
@@ -32,6 +32,11 @@ class Form(NamedTuple):
     prescale: int
     deterministic: bool
     packed: bool
+
+    @property
+    def allows_persistence(self) -> bool:
+        """Tickets need a block for each tile. So do unknown lengths, to be dealt out evenly."""
+        return not (self.deterministic or self.packed)
 
 
 class Scales(NamedTuple):

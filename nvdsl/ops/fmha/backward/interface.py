@@ -133,8 +133,7 @@ def _launch(
         grad, grad_lse, out, statistics, terms, dq_sums, turns, queries, exponent, tile_q, head_dim
     )
     operands = main_loop.operands(config, q, k, v, grad, *targets, dq_sums, terms, form.packed)
-    # Tickets need a block for each tile. So do sequences of unknown lengths, to be dealt evenly.
-    is_persistent = config.is_persistent and not (deterministic or form.packed)
+    is_persistent = config.is_persistent and form.allows_persistence
     resident = sms * config.blocks_per_sm if is_persistent else schedule.tiles
     kernel = main_loop.flash_attention_backward[min(schedule.tiles, resident), config.threads]
     kernel(*operands, schedule, scales, form, config)

@@ -9,11 +9,13 @@ Two warpgroups make P and dS, each for half of the queries, and a third writes t
 step's S goes ahead of the last step's dK and dQ, which thus hide its exponentials.
 
 At head dim 128, S, dP, dK and dV fill tensor memory. So P lies over S, and dS and then dQ over dP.
+Products run in the order of their issue, so none overwrites what an earlier one has yet to read.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
@@ -34,11 +36,12 @@ _STORE_BYTES = 128
 
 
 def config_for(arch: nv.Architecture, head_dim: int) -> Config | None:
-    """At head dim 256, dK and dV alone would fill tensor memory."""
+    """Q has one stage more than the other inputs, since it lasts from S until dK."""
+    if head_dim > 128:
+        # dK and dV alone would fill tensor memory.
+        return None
     threads = (2 + _HALVES) * WARPGROUP
-    return (
-        Config(head_dim, _TILE, _TILE, 2, threads, is_persistent=True) if head_dim <= 128 else None
-    )
+    return Config(head_dim, _TILE, _TILE, 128 // head_dim, threads, is_persistent=True)
 
 
 def operands(config: Config, *arguments: nv.ArrayView) -> tuple[nv.TensorMap, ...]:
@@ -50,6 +53,33 @@ def operands(config: Config, *arguments: nv.ArrayView) -> tuple[nv.TensorMap, ..
         output_map(dq_sums, _STORE_BYTES // 4, _TILE),
         nv.TensorMap(terms, (1, step.TERMS, _TILE), swizzle=None),
     )
+
+
+class _GradientWriter:
+    """Each warp of a warpgroup stages and stores its own rows, through two buffers in turn."""
+
+    def __init__(self) -> None:
+        self._buffers = nv.shared((_TILE, _STORE_BYTES // 4), nv.f32, swizzle=128, stages=2)
+        self._stage = 0
+
+    @nv.func
+    def write(
+        self, out: nv.TensorMap, total: nv.Fragment, corner: tuple[Index, ...], **options: Any
+    ) -> None:
+        *outer, row = corner
+        rows, columns = out.box[-2:]
+        warp_row = nv.warp_idx % 4 * rows
+        for n in nv.unroll(range(0, total.shape[1], columns)):
+            memory, self._stage = self._buffers[self._stage], self._stage ^ 1
+            buffer = nv.reinterpret(memory, (_TILE, columns), out.dtype, swizzle=128)
+            nv.wait_stores(1, reads_only=True)
+            nv.sync_warp()
+            total[:, n : n + columns].store(buffer)
+            nv.fence_async_proxy()
+            nv.sync_warp()
+            if nv.elect_one():
+                place = *outer, row + warp_row, n
+                out.store(buffer[warp_row : warp_row + rows], place, **options)
 
 
 @nv.kernel
@@ -70,13 +100,13 @@ def flash_attention_backward(
     prefetch(q, k, v, grad, dk, dv, dq_sums, terms)
     head_dim, dtype = config.head_dim, q.dtype
     ds_tile = nv.shared((_TILE, _TILE), dtype, swizzle=128)
-    staging = nv.shared((_TILE, _STORE_BYTES // 4), nv.f32, swizzle=128, stages=2)
-    spare = 128 // head_dim
+    writer = _GradientWriter()
     queries, grads, keys, values = (
         nv.pipeline(stages, nv.Tile((_TILE, head_dim), dtype, 128), consumer_warps=1)
-        for stages in (1 + spare, spare, spare, spare)
+        for stages in (1 + config.stages, *[config.stages] * 3)
     )
-    query_terms = nv.pipeline(spare, nv.Tile((step.TERMS, _TILE), nv.f32), consumers=_HALVES)
+    terms_tile = nv.Tile((step.TERMS, _TILE), nv.f32)
+    query_terms = nv.pipeline(config.stages, terms_tile, consumers=_HALVES)
     s, dp = nv.tensor_memory((_TILE, _TILE)), nv.tensor_memory((_TILE, _TILE))
     dq = dp[:, :head_dim]
     sums = nv.accumulator_pipeline(1, (_TILE, 2 * head_dim))
@@ -84,7 +114,10 @@ def flash_attention_backward(
     s_full, dp_full, dq_full = nv.mbarriers(3)
     p_full, ds_full = nv.mbarriers(2, _HALVES * WARPGROUP)
     dq_empty = nv.mbarrier(WARPGROUP)
-    ticket = nv.shared(1, nv.u32)
+    if form.deterministic:
+        # Spare warps wait for dQ's turns and pass them on, since each takes a trip to L2.
+        ticket, turns = nv.shared(1, nv.u32), nv.pipeline(2, producer_threads=1)
+        additions = nv.pipeline(2, producer_threads=WARPGROUP, consumer_warps=1)
     follow_previous_kernel()
 
     if form.deterministic:
@@ -93,8 +126,11 @@ def flash_attention_backward(
         nv.sync_threads()
 
     def for_each_tile(action: Callable[[KeyTile], None]) -> None:
-        """Forwards and backwards in turn, which evens out long and short causal tiles."""
-        block = ticket[0] if form.deterministic else nv.u32(nv.block_idx.x)
+        block = nv.u32(nv.block_idx.x)
+        if not form.allows_persistence:
+            action(schedule.key_tile(ticket[0] if form.deterministic else block, form, config))
+            return
+        # Forwards and backwards in turn, which evens out long and short causal tiles.
         turn, blocks = nv.u32(0), nv.u32(nv.grid_dim.x)
         while turn * blocks < schedule.tiles:
             index = turn * blocks + (blocks - 1 - block if turn % 2 else block)
@@ -106,9 +142,12 @@ def flash_attention_backward(
         """A half's P or dS lies over its own columns, so the halves never wait for each other."""
         return wide[:, half * _HALF : half * _HALF + _HALF].view(dtype)[:, :_HALF]
 
+    def if_packed(end: nv.Scalar) -> nv.Scalar | None:
+        return end if form.packed else None
+
     def load(ring: nv.Pipeline, source: nv.TensorMap, end: nv.Scalar, *corner: Index) -> None:
         with ring.produce() as (tile, full):
-            source.load(tile, (*corner, 0), full, end=end if form.packed else None)
+            source.load(tile, (*corner, 0), full, end=if_packed(end))
 
     def load_tile(tile: KeyTile) -> None:
         at, own_keys = tile.first_step(), (tile.kv_batch, tile.kv_head, tile.kv_row)
@@ -118,6 +157,7 @@ def flash_attention_backward(
                 terms.load(slot, (at.slot, 0, 0), full)
             load(grads, grad, tile.q_end, at.batch, at.head, at.q_row)
             if index == 0:
+                # K's slot is the last to come free, so it waits in L2 meanwhile.
                 k.prefetch((*own_keys, 0))
                 load(values, v, tile.kv_end, *own_keys)
                 load(keys, k, tile.kv_end, *own_keys)
@@ -197,59 +237,46 @@ def flash_attention_backward(
             ds_full.arrive()
             at, phase = tile.after(at), phase ^ 1
 
-    stage = 0
-
-    def write(
-        out: nv.TensorMap, total: nv.Fragment, corner: tuple[Index, ...], **options: object
-    ) -> None:
-        """Each warp stages and stores its own rows, through two buffers in turn."""
-        nonlocal stage
-        *outer, row = corner
-        rows, columns = out.box[-2:]
-        warp_row = nv.warp_idx % 4 * rows
-        for n in nv.unroll(range(0, head_dim, columns)):
-            buffer = nv.reinterpret(staging[stage], (_TILE, columns), out.dtype, swizzle=128)
-            nv.wait_stores(1, reads_only=True)
-            nv.sync_warp()
-            total[:, n : n + columns].store(buffer)
-            nv.fence_async_proxy()
-            nv.sync_warp()
-            if nv.elect_one():
-                place = *outer, row + warp_row, n
-                out.store(buffer[warp_row : warp_row + rows], place, **options)
-            stage ^= 1
-
     def write_gradients(tile: KeyTile) -> None:
         nonlocal phase
-        at, is_leader = tile.first_step(), nv.thread_idx.x == WARPGROUP
+        at = tile.first_step()
         for _ in nv.unroll(range(tile.steps), 1):
             dq_full.wait(phase)
             total = dq.load()
             dq_empty.arrive()
             if form.deterministic:
-                if is_leader:
-                    tile.wait_turn(at)
-                nv.barrier_sync(1, WARPGROUP)
+                turns.acquire().release()
                 nv.fence_async_proxy("global")
-            write(dq_sums, total, (at.slot, 0), reduce="add")
+            writer.write(dq_sums, total, (at.slot, 0), reduce="add")
             if form.deterministic:
-                nv.wait_stores()
-                nv.fence_async_proxy("global")
-                nv.barrier_sync(1, WARPGROUP)
-                if is_leader:
-                    tile.pass_turn(at)
+                with additions.produce():
+                    nv.wait_stores()
+                    nv.fence_async_proxy("global")
             at, phase = tile.after(at), phase ^ 1
 
-        corner, end = (tile.out_batch, tile.kv_head, tile.kv_row), tile.kv_end
+        corner, end = (tile.out_batch, tile.kv_head, tile.kv_row), if_packed(tile.kv_end)
         if tile.steps > 0:
             with sums.consume() as both:
-                for out, n, scale in (dv, 0, 1), (dk, head_dim, scales.gradient):
-                    total = both[:, n : n + head_dim].load() * scale
-                    write(out, total, corner, end=end if form.packed else None)
+                writer.write(dv, both[:, :head_dim].load(), corner, end=end)
+                writer.write(dk, both[:, head_dim:].load() * scales.gradient, corner, end=end)
         else:
             for out in dv, dk:
-                zeros = nv.fragment((_TILE, head_dim), out.dtype)
-                write(out, zeros, corner, end=end if form.packed else None)
+                writer.write(out, nv.fragment((_TILE, head_dim), out.dtype), corner, end=end)
+
+    def wait_for_turns(tile: KeyTile) -> None:
+        at = tile.first_step()
+        for _ in nv.unroll(range(tile.steps), 1):
+            with turns.produce():
+                tile.wait_turn(at)
+            at = tile.after(at)
+
+    def pass_turns(tile: KeyTile) -> None:
+        at = tile.first_step()
+        for _ in nv.unroll(range(tile.steps), 1):
+            additions.acquire().release()
+            if nv.elect_one():
+                tile.pass_turn(at)
+            at = tile.after(at)
 
     if nv.warpgroup_idx == 0:
         nv.set_registers(56)
@@ -257,6 +284,10 @@ def flash_attention_backward(
             for_each_tile(load_tile)
         elif nv.warp_idx == 1 and nv.elect_one():
             for_each_tile(issue_tile)
+        elif form.deterministic and nv.warp_idx == 2 and nv.elect_one():
+            for_each_tile(wait_for_turns)
+        elif form.deterministic and nv.warp_idx == 3:
+            for_each_tile(pass_turns)
     elif nv.warpgroup_idx == 1:
         nv.set_registers(168)
         nv.reread_indices()
