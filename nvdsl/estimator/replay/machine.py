@@ -96,6 +96,7 @@ class Machine:
         self._steady = SteadyState(accounts, work.visits, self._ops, extrapolates)
         self._started, self._next_start, self._end = 0, 0.0, 0.0
         self._snapshots: list[Snapshot] = []
+        self._repeated_dram = 0.0
         #: When a warp first waits for the previous kernel.
         self.prologue: float | None = None
 
@@ -184,7 +185,11 @@ class Machine:
                 _CALLS if calls else _DEADLOCKS,
                 stuck.ops[-1].step.instruction.place,
             )
-        return max(self._end, *self.accounts.free[DRAM::UNITS_PER_SM]) + self.timeline.skipped
+        end = max(self._end, *self.accounts.free[DRAM::UNITS_PER_SM]) + self.timeline.skipped
+        # The window that is repeated may hold less than its share of the loads, where blocks make
+        # them all at their start. DRAM still has to serve every block.
+        replayed = self.accounts.busy[DRAM] - self._repeated_dram
+        return max(end, replayed * (1 + self._work.repeated[2]))
 
     def _start_cluster(self, slot: int, now: float) -> None:
         work, gpu, number = self._work, self._gpu, self._started
@@ -198,7 +203,9 @@ class Machine:
             start, end = self._snapshots
             every = (path for blocks in work.clusters for each in blocks for path in each.paths)
             ops = more * sum(map(self._steady.count_ops, every))
+            before = self.accounts.busy[DRAM]
             self.accounts.repeat(start, end, ops, now, "more blocks")
+            self._repeated_dram = self.accounts.busy[DRAM] - before
         now = max(now + gpu.block_latency * (number >= work.resident), self._next_start)
         self._next_start = self.accounts.serve(DISPATCH, now, gpu.block_interval)
         cluster, named = Cluster(slot), slot if min(work.resident, len(work.clusters)) > 1 else None
