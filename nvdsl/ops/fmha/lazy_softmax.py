@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import nvdsl as nv
-from nvdsl.ops.fmha.softmax import LOWEST, bias_for, capped, normaliser_for
+from nvdsl.ops.fmha.softmax import LOWEST, bias_for, capped, divisor_for, normaliser_for
 
 #: How far an exponent may rise above that of the row max in use. In f16, 16 would overflow.
 _SLACK = 8.0
@@ -109,9 +109,10 @@ class LazySoftmax(NamedTuple):
         p = nv.from_registers(nv.vector(weights), like=scores)
         return self._replace(row_sum=self.row_sum + _folded(operator.add, p).sum()), p
 
-    def normaliser(self) -> nv.Scalar:
+    def normaliser(self, dtype: nv.DType) -> nv.Scalar:
         """What to multiply the output by."""
-        return normaliser_for(self.row_sum)
+        exponent = nv.fma(self.row_max, self.row_scale, -self.offset)
+        return normaliser_for(divisor_for(self.row_sum, exponent, dtype))
 
 
 def lazy_bias_for(dtype: nv.DType) -> float:

@@ -233,7 +233,7 @@ def flash_attention(
                     scores = mask.applied(scores, first_query, key_tile * _TILE_KV)
                 softmax = store_p(softmax.fitted(scores, scale, v.dtype, rescale_output), scores)
                 p_full[part].arrive()
-            normaliser, end = softmax.normaliser(), sequence.q_end
+            normaliser, end = softmax.normaliser(v.dtype), sequence.q_end
             offset = batch, head, sequence.q_start + first_query
             query = first_query + nv.i32(nv.thread_idx.x % WARPGROUP)
             if statistics is not None and query < mask.rows:

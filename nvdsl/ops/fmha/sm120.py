@@ -136,7 +136,8 @@ def flash_attention(
             step(is_masked=not is_peeled)
         pass_over(first - mask.tiles(q_tile * tile_q, WARPGROUP_M, tile_kv)[0])
 
-        corner, normaliser = (batch, head, sequence.q_start + first_query), softmax.normaliser()
+        corner = batch, head, sequence.q_start + first_query
+        normaliser = softmax.normaliser(scale, v.dtype)
         for n in nv.unroll(range(0, config.head_dim_v, writer.columns)):
             result = out.dtype(o[:, n : n + writer.columns] * normaliser)
             writer.write(result, (*corner, n), sequence.q_end)

@@ -133,7 +133,7 @@ def flash_attention(
             step(may_be_cut=has_one_loop)
 
         # Through the warp's own rows of Q, so that the stores are whole lines.
-        nv.copy(own_q[:, :head_dim_v], out.dtype(o * softmax.normaliser()))
+        nv.copy(own_q[:, :head_dim_v], out.dtype(o * softmax.normaliser(scale, v.dtype)))
         nv.copy(out_rows[own_rows, :head_dim_v], own_q[:, :head_dim_v], scope="warp")
         if statistics is not None:
             first = batch, head, sequence.q_start + first_query

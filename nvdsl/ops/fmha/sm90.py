@@ -138,7 +138,7 @@ def flash_attention(
         return nv.accumulator(total) + p @ slot.tiles[0]
 
     def finish_tile(pv: nv.Accumulator, v_slot: nv.Slot, pending: int) -> None:
-        normaliser = softmax.normaliser()
+        normaliser = softmax.normaliser(scale, v.dtype)
         total = pv.wait(pending)
         v_slot.release()
         if offset[2] >= 0:

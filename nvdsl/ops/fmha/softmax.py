@@ -55,9 +55,25 @@ class OnlineSoftmax(NamedTuple):
         folded = p.fold("sum")
         return OnlineSoftmax(self.row_max, self.row_sum + (folded[:, ::2] + folded[:, 1::2]))
 
-    def normaliser(self) -> nv.Fragment:
+    def divisor(self, scale: nv.Scalar, dtype: nv.DType) -> nv.Fragment:
+        """What the output so far is to be divided by."""
+        row_scale = capped(scale, self.row_max)
+        offset = nv.fma(self.row_max, row_scale, bias_for(dtype))
+        return divisor_for(self.row_sum.sum(), nv.fma(self.row_max, row_scale, -offset), dtype)
+
+    def normaliser(self, scale: nv.Scalar, dtype: nv.DType) -> nv.Fragment:
         """What to multiply the output by."""
-        return normaliser_for(self.row_sum.sum())
+        return normaliser_for(self.divisor(scale, dtype))
+
+
+def divisor_for(row_sum: Rows, exponent: Rows, dtype: nv.DType) -> Rows:
+    """The row sum, with the row max's weight, `exp2(exponent)`, rounded as it was in P.
+
+    At huge scores that weight is no power of two. A row that one key takes whole must still give
+    that key's value exactly, or the backward pass would multiply the error by the huge inputs.
+    """
+    weight = nv.fast_exp2(exponent)
+    return nv.where(row_sum == 0, 0.0, row_sum + (nv.f32(dtype(weight)) - weight))
 
 
 def normaliser_for(row_sum: Rows) -> Rows:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import nvdsl as nv
 from nvdsl.ops.common.dependent_launch import follow_previous_kernel
 from nvdsl.ops.common.types import Array, Index
-from nvdsl.ops.fmha.softmax import LOWEST, OnlineSoftmax, bias_for, capped, normaliser_for
+from nvdsl.ops.fmha.softmax import LOWEST, bias_for, capped, normaliser_for
 from nvdsl.ops.paged.schedule import WARP, Part, Schedule
 
 #: Where the output starts in a row of the workspace: after one sector.
@@ -31,12 +31,17 @@ def workspace(like: Array, blocks: int, heads: int, width: int) -> nv.ArrayView:
 
 
 def store_part(
-    partials: nv.Tensor, part: Part, head: Index, o: nv.Fragment, softmax: OnlineSoftmax
+    partials: nv.Tensor,
+    part: Part,
+    head: Index,
+    o: nv.Fragment,
+    row_max: nv.Fragment,
+    row_sum: nv.Fragment,
 ) -> None:
     slot = partials[nv.block_idx.x, nv.u32(part.starts_unit)]
     nv.assume(slot.shape[1] == _OUTPUT + o.shape[1])
-    softmax.row_max.store(slot, (head, 0))
-    softmax.row_sum.sum().store(slot, (head, 1))
+    row_max.store(slot, (head, 0))
+    row_sum.store(slot, (head, 1))
     o.store(slot, (head, _OUTPUT))
 
 

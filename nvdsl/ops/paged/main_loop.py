@@ -122,13 +122,13 @@ def decode(
             nv.reread_indices()
             if part.is_whole:
                 # Through the warp's own rows of Q, so that the stores are whole lines.
-                nv.copy(own_q, out.dtype(o * softmax.normaliser()))
+                nv.copy(own_q, out.dtype(o * softmax.normaliser(scale, q.dtype)))
                 kv_head, head = heads_of(q, part.group, config.heads)
                 results = out[part.sequence, kv_head, head + row :][:_WARP_HEADS]
                 for i in nv.unroll(range(len(results)), 1):
                     nv.copy(results[i, :width], own_q[i], scope="warp")
             else:
-                store_part(partials, part, row, o, softmax)
+                store_part(partials, part, row, o, softmax.row_max, softmax.divisor(scale, q.dtype))
 
     shares = schedule.shares()
     if nv.warp_idx < config.warps:
