@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import nvdsl as nv
 from nvdsl import ops
 from nvdsl.ops.common import arrays
-from nvdsl.ops.paged import interface
+from nvdsl.ops.paged import interface, main_loop
 from tests.ops.accuracy import as_tensor, assert_as_accurate
 from tests.ops.support import poisoned, wide
 from tests.sweeps import sweep
@@ -137,12 +137,13 @@ def test_any_strides_in_bf16_with_int64_indices_and_two_warps_of_heads(rng):
     assert np.isnan(wide(out[..., 1::2])).all()
 
 
-def test_rows_that_end_within_a_vector(rng):
+@pytest.mark.parametrize("width", [13, sweep(1)])
+def test_rows_that_end_within_a_vector(rng, width):
     q, k, v, *rest = problem(rng, [70, 9])
-    q[..., 21:] = k[..., 21:] = v[..., 13:] = np.nan
+    q[..., 21:] = k[..., 21:] = v[..., width:] = np.nan
     out = poisoned(q.shape, nv.f16)
-    check([q[..., :21], k[..., :21], v[..., :13], *rest], out[..., :13])
-    assert np.isnan(out[..., 13:]).all()
+    check([q[..., :21], k[..., :21], v[..., :width], *rest], out[..., :width])
+    assert np.isnan(out[..., width:]).all()
 
 
 def test_out_may_be_q(rng):
@@ -275,6 +276,11 @@ def test_what_the_host_knows(change, message):
     arguments |= {"block_table": np.zeros((2, 1), np.int32), "lengths": np.ones(2, np.int32)}
     with pytest.raises(nv.ArgumentError, match=message):
         ops.paged_attention(**arguments | change)
+
+
+def test_turing_is_refused():
+    with pytest.raises(nv.CompileError, match="Use sm_80 or later"):
+        main_loop.config_for(nv.Architecture.of("sm_75"), 128, 128)
 
 
 def test_a_planned_call_follows_the_lengths_on_the_device(rng):

@@ -48,6 +48,10 @@ class Config(NamedTuple):
 
 def config_for(arch: nv.Architecture, width: int, group: int) -> Config:
     """As many blocks as leave each its registers, and two stages."""
+    if not arch.has("mma.sync"):
+        raise nv.CompileError(
+            f"paged_attention needs mma.sync, which {arch} lacks", "Use sm_80 or later."
+        )
     width = next(each for each in WIDTHS if width <= each)
     warps = min(nv.ceil_div(group, _WARP_HEADS), _MOST_CONSUMERS, WIDTHS[width] - 1)
     q_stages = 2 if warps <= 2 else 1
