@@ -365,7 +365,7 @@ def empty_like(like: Any, shape: Dims | None = None, dtype: DTypeLike | None = N
     """
     view = require_view(like, "the array")
     sizes = view.shape if shape is None else _sizes(shape)
-    element = view.dtype if dtype is None else element_type(dtype, "the result")
+    element = view.dtype if dtype is None else element_type(dtype, "dtype")
     if frameworks.is_torch(like):
         return frameworks.torch_empty(like, sizes, element)
     if frameworks.is_cupy(like):

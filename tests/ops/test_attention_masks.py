@@ -217,6 +217,15 @@ def test_packed_tiles_are_dealt_once_and_evenly(lengths):
     assert work.max() <= 1.04 * work.mean()
 
 
+@pytest.mark.sweep
+@pytest.mark.nvdsl_on()
+def test_the_table_of_two_ends_of_int64_spills_nothing(launched):
+    ends = [Ends.checked(x.astype(np.int64), "ends", 420) for x in (ENDS, KV_ENDS)]
+    masking, config = masking_of(False, None, 0, 0), Config(128, 128, 128, 128, 2, 384)
+    PackedScheduler.of(ENDS, *ends, 1, masking, config._replace(is_persistent=False))
+    assert " 0 bytes spill stores" in launched[0].log
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

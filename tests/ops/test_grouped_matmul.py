@@ -212,7 +212,9 @@ def test_the_table_that_bad_ends_leave_starts_no_tile(as_large_experts, monkeypa
         ({"ends": np.ones(3, np.int32)}, "ends has 3 elements, and b has 2 groups"),
         ({"ends": np.ones(2)}, "ends has elements of float64"),
         ({"out": np.ones((5, 16), np.float16)}, "out is"),
-        ({"dtype": nv.i32}, "the result has elements of int32"),
+        ({"dtype": nv.i32}, "dtype has elements of int32"),
+        ({"dtype": "x"}, "dtype: 'x' is not a type"),
+        ({"out": np.ones((6, 16))}, "out has elements of float64"),
     ],
 )
 def test_mistakes_are_named(change, words):

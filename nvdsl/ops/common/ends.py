@@ -127,7 +127,8 @@ class TileTable(NamedTuple):
         return Tile(*fields)
 
 
-@nv.kernel
+# Left to itself, ptxas may spill to make room for more blocks than there are.
+@nv.kernel(blocks_per_sm=1)
 def write_tile_table(
     entries: nv.Tensor,
     ends: Ends,

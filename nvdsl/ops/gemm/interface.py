@@ -66,7 +66,7 @@ def matmul(
     if element is None and out is None:
         element = np.dtype(nv.bf16) if is_narrow else left.dtype
     result, view = arrays.result_array(a, out, shape, element)
-    arrays.checked(view, "the result", RESULT_TYPES)
+    arrays.checked(view, "dtype" if out is None else "out", RESULT_TYPES)
 
     scales = {"scale_a": scale_a, "scale_b": scale_b}
     scales = {name: scale for name, scale in scales.items() if scale is not None}

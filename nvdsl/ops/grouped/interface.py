@@ -42,7 +42,7 @@ def grouped_matmul(
     element = left.dtype if dtype is None and out is None else dtype
     element = None if element is None else arrays.element_type(element)
     result, view = arrays.result_array(a, out, (rows, n), element)
-    arrays.checked(view, "the result", RESULT_TYPES)
+    arrays.checked(view, "dtype" if out is None else "out", RESULT_TYPES)
 
     if 0 in view.shape:
         TileTable.of(a, bounds, None)
