@@ -290,7 +290,7 @@ def test_a_role_of_whole_warps_rereads_its_warp_index_by_a_shuffle(threads, shuf
         out[nv.thread_rank] = nv.warp_idx
         if nv.thread_idx.x < threads:
             nv.reread_indices()
-            out[nv.thread_rank] += 10 + 10 * nv.warp_idx
+            out[nv.thread_rank] += 10 * (nv.grid_dim.x + nv.block_idx.x + nv.warp_idx)
 
     out, rank = np.zeros(96, np.int64), np.arange(96)
     roles[1, 96](out)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nvdsl.arch import Feature
 from nvdsl.device import Dim3
 from nvdsl.errors import CompileError
-from nvdsl.ir.builder import gpu, named_type, nvvm
+from nvdsl.ir.builder import assembly, gpu, named_type, nvvm
 from nvdsl.ir.target import Target
 from nvdsl.ir.trace import WARP, WARPGROUP, Scope, current, tracing
 from nvdsl.language.core import affine, types
@@ -165,10 +165,15 @@ def reread_indices() -> None:
     threads = 1 << (math.prod(block_dim) - 1).bit_length()
     # The remainders restore what LLVM knew of the high bits.
     rank = unhoisted(convert(thread_rank, types.u32)) % threads
-    warp = unhoisted(convert(_uniform_group(WARP) if _is_in_role() else warp_idx, types.u32))
+    is_in_role = _is_in_role()
+    warp = unhoisted(convert(_uniform_group(WARP) if is_in_role else warp_idx, types.u32))
     warp %= max(threads // WARP, 1)
     for index, value in (thread_rank, rank), (lane_idx, rank % WARP), (warp_idx, warp):
         current().scope.indices[_symbol(index)] = raw(convert(value, types.i64))
+    for name, index in (("ctaid", launched_block_idx.x), ("nctaid", grid_dim.x)) * is_in_role:
+        # Inline, or LLVM would read the register once for all the roles.
+        (word,) = assembly(f"mov.u32 $0, %{name}.x;", "=r", [], [named_type("i32")])
+        current().scope.indices[_symbol(index)] = raw(convert(wrap(word, types.u32), types.i64))
 
 
 def _is_in_role() -> bool:

@@ -79,7 +79,7 @@ def flash_attention(
     s_full, s_empty = nv.mbarriers(parts), nv.mbarrier(WARPGROUP)
     # From `p_full` until `p_empty`, a part's P and O are the tensor cores'.
     p_full, p_empty = nv.mbarriers(parts, WARPGROUP), nv.mbarriers(parts)
-    writer = TileWriter(out, parts)
+    writer, has_window = TileWriter(out, parts), masking.window is not None
     follow_previous_kernel()
 
     def key_tiles_of(q_tile: nv.Scalar, sequence: Sequence) -> list[tuple[Index, nv.Scalar]]:
@@ -160,7 +160,6 @@ def flash_attention(
                 v_slot.release()
                 key_tile -= 1
 
-        has_window = masking.window is not None
         tiles.for_each_tile(issue_tile)
         v_slot = values.acquire()
         for part in nv.unroll(range(parts)):
@@ -249,6 +248,9 @@ def flash_attention(
     if nv.warpgroup_idx == 0:
         if parts > 1:
             nv.set_registers(56)
+        if has_window or masking.causal == "lower_right" or q.ragged_axis is not None:
+            # Run-time bounds fill the uniform registers, and what the roles share would spill.
+            nv.reread_indices()
         if nv.warp_idx == 0 and nv.elect_one():
             stream(keys, k)
         elif nv.warp_idx == 1 and nv.elect_one():

@@ -280,6 +280,7 @@ def flash_attention_backward(
 
     if nv.warpgroup_idx == 0:
         nv.set_registers(56)
+        nv.reread_indices()
         if nv.warp_idx == 0 and nv.elect_one():
             for_each_tile(load_tile)
         elif nv.warp_idx == 1 and nv.elect_one():
