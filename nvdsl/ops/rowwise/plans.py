@@ -46,8 +46,8 @@ class Plan(NamedTuple):
         )
 
 
-#: By their inputs, and the row length that they hold. A block takes at most 64 KiB, so that three
-#: fit on an SM, until the cluster can grow no more.
+#: A row takes the first that holds it and runs on the GPU. A block takes at most 64 KiB, so that
+#: three fit on an SM, until the cluster can grow no more.
 PLANS = (
     *(Plan(lanes, 1) for lanes in (1, 2, 4, 8)),
     *(Plan(8, 2), Plan(8, 4), Plan(16, 4), Plan(32, 4), Plan(32, 8)),
@@ -58,7 +58,7 @@ PLANS = (
     *(Plan(lanes, 2, inputs=2) for lanes in (8, 16, 32)),
     *(Plan(32, 4, inputs=2), Plan(128, 2, inputs=2), Plan(128, 4, inputs=2)),
     *(Plan(256, 4, blocks, inputs=2) for blocks in (1, 2, 4, 8)),
-    *(Plan(256, 8, 8, inputs=2), Plan(512, 8, 8, inputs=2)),
+    *(Plan(256, 8, inputs=2), Plan(256, 8, 8, inputs=2), Plan(512, 8, 8, inputs=2)),
 )
 
 

@@ -218,7 +218,7 @@ def staged_rows(
             row = row_of(start, step)
             if ragged:
                 row.pad(padding)
-            row.exchange = barrier and (barrier, phase)
+            row.exchange = None if barrier is None else (barrier, phase)
             row.column_sums = sums
             operation(row, *arguments)
 

@@ -14,7 +14,7 @@ THREADS = 256
 
 class _StreamedRow(Row):
     #: These lanes' own sums over rows, and whether they have been written yet.
-    column_sums: tuple[nv.Tensor, nv.Scalar] | None = None
+    column_sums: tuple[nv.Tensor, nv.Scalar | bool] | None = None
 
     def __init__(
         self, inputs: Sequence[nv.Tensor], out: nv.Tensor, row: nv.Scalar, lanes: int
