@@ -137,12 +137,13 @@ def flash_attention(
         pass_over(first - mask.tiles(q_tile * tile_q, WARPGROUP_M, tile_kv)[0])
 
         corner = batch, head, sequence.q_start + first_query
+        # First, since what they share with the normaliser would spill across the output's stores.
+        if statistics is not None:
+            statistics.write_rows(corner, sequence.q_start + mask.rows, softmax, scale, v.dtype)
         normaliser = softmax.normaliser(scale, v.dtype)
         for n in nv.unroll(range(0, config.head_dim_v, writer.columns)):
             result = out.dtype(o[:, n : n + writer.columns] * normaliser)
             writer.write(result, (*corner, n), sequence.q_end)
-        if statistics is not None:
-            statistics.write_rows(corner, sequence.q_start + mask.rows, softmax, scale, v.dtype)
 
     def set_registers(count: int) -> None:
         """A GPU that is newer than nvdsl gets a plain target, which cannot."""
