@@ -125,8 +125,9 @@ def masking_of(causal: Causal, window: int | None, q_length: int, kv_length: int
             "Attention takes no other mask. See also window= and ends=.",
         )
     window = checked_window(window)
-    hides_nothing = window is None or window >= max(q_length, kv_length)
-    return Masking._make((causal, None if hides_nothing else np.int32(window)))
+    if window is None or window >= max(q_length, kv_length):
+        return Masking(causal, None)
+    return Masking._make((causal, np.int32(window)))
 
 
 def _ends(

@@ -96,7 +96,7 @@ class Mask(NamedTuple):
         start, end = self.seen_by_all(first_row, rows)
         own_rows = scores.row_indices + (first_row - first_column)
         if (is_last and self.upper is not None) or first_column + columns > end:
-            own_end = self.columns - first_column
+            own_end: nv.Scalar | nv.Fragment = self.columns - first_column
             own_end = own_end if self.upper is None else min(own_end, own_rows + self.upper)
             scores = scores.mask_columns(own_end, -math.inf)
         if self.lower is not None and first_column < start:

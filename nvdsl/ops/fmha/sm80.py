@@ -108,6 +108,7 @@ def flash_attention(
 
         o = nv.fragment((warp_q, head_dim_v), nv.f32, scope="warp")
         softmax = OnlineSoftmax.start(warp_q, "warp")
+        has_one_loop = is_tight or mask.lower is not None
 
         def step(may_be_cut: bool) -> None:
             nonlocal o, softmax, key_tile
@@ -116,7 +117,9 @@ def flash_attention(
             qk = own_q[:, :head_dim] @ keys[:, :head_dim].T
             scores = (nv.accumulator((warp_q, tile_kv), scope="warp") + qk).wait()
             scores = scores if prescale == 1 else scores * prescale
-            scores = mask.applied(scores, first_query, key_tile * tile_kv) if may_be_cut else scores
+            if may_be_cut and (not is_tight or mask.lower is not None or key_tile >= whole_tiles):
+                first_key = key_tile * tile_kv
+                scores = mask.applied(scores, first_query, first_key, is_last=mask.lower is None)
             softmax, rescale, p = softmax.step(scores, scale, v.dtype)
             finish_copy()
             key_tile -= 1
@@ -124,7 +127,6 @@ def flash_attention(
                 start_copy(keys, k_rows, key_tile, is_whole=True)
             o = (nv.accumulator(o * rescale) + p @ values[:, :head_dim_v]).wait()
 
-        has_one_loop = is_tight or mask.lower is not None
         _, whole_end = mask.seen_by_all(q_tile * tile_q, tile_q)
         whole_tiles = nv.i32(nv.u32(max(whole_end, 0)) // tile_kv)
         while not has_one_loop and key_tile >= whole_tiles:

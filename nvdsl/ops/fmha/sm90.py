@@ -200,7 +200,9 @@ def flash_attention(
 
         start_next_step()
         # A consumer that has no queries only takes its turns, and leaves the SM to the others.
-        while key_tile > first_tile and not 0 <= first_query < mask.rows:
+        # A partial tile that starts before row 0 has too few steps for that to pay.
+        may_idle = consumers == 2 or masking.causal is not True
+        while may_idle and key_tile > first_tile and not 0 <= first_query < mask.rows:
             k_slot.release()
             pass_turn()
             key_tile -= 1
