@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import Any, Protocol, TypeAlias
 
 from nvdsl.errors import CompileError
@@ -214,7 +215,7 @@ def _by_retrying(element: Tensor, update: Callable[[Any], Any], order: str, scop
 
 
 #: An index for each axis. With fragments among them, the operation is done for each element.
-Position: TypeAlias = V | Integer | tuple[V | Integer, ...]
+Position: TypeAlias = V | Integer | tuple[V | Integer, ...] | EllipsisType
 
 
 class _Update(Protocol):

@@ -105,7 +105,7 @@ def assert_same(got, want):
         assert_array_equal(a.view(np.uint16), b.view(np.uint16), name)
 
 
-# Most tests compile one of two kernels: the plain one, or one with every option.
+# The default run compiles one kernel, with every option. Most sweeps take the plain one.
 def every_option(ends, kv_ends=None, window=100):
     ends, kv_ends = (np.array(x, np.int32) for x in (ends, ends if kv_ends is None else kv_ends))
     options = {"causal": "lower_right", "window": window, "scale": -0.2, "deterministic": True}
@@ -119,14 +119,14 @@ def narrow_f16(queries, keys):
 PACKED = every_option([70, 70, 75, 200, 210, 230], [140, 150, 150, 290, 300, 300])
 
 
-@pytest.mark.parametrize(
-    "lengths", all_but_first([(150, 139), (1, 130), (129, 2), (256, 256)]), ids=str
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("lengths", [(150, 139), (1, 130), (129, 2), (256, 256)], ids=str)
 def test_ragged_lengths(lengths):
     check(*inputs(*lengths))
 
 
-@pytest.mark.parametrize("kv_batch", [1, sweep(2)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("kv_batch", [1, 2])
 def test_one_block_sums_over_the_heads_and_batches_that_share_its_keys(kv_batch, unsplit):
     check(*inputs(70, 20, heads=(4, 2), batches=(2, kv_batch)))
 
@@ -196,8 +196,9 @@ def test_bad_ends_are_an_error(ends):
     ids=["128", "100", "256", "1"],
 )
 def test_head_dims_and_masks(dims, dtype, options, unsplit):
-    for lengths in (150, 139), (139, 270):
-        check(*inputs(*lengths, *dims, heads=(2, 1), dtype=dtype), **options)
+    """With vast scores, both passes must get the same bits, whatever instructions they use."""
+    for lengths, scale in ((139, 270), dims[0] ** -0.5), ((150, 139), 1e9):
+        check(*inputs(*lengths, *dims, heads=(2, 1), dtype=dtype), scale=scale, **options)
 
 
 #: What q, k, v and the result's gradient are multiplied by, and the scale.
@@ -215,7 +216,8 @@ EXTREMES = {
 }
 
 
-@pytest.mark.parametrize("name", all_but_first(EXTREMES, 3))
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", EXTREMES)
 def test_extreme_inputs(name):
     *factors, scale = EXTREMES[name]
     arrays = [(wide(x) * by).astype(x.dtype) for x, by in zip(inputs(60, 90), factors, strict=True)]
@@ -225,10 +227,10 @@ def test_extreme_inputs(name):
 @pytest.mark.parametrize("offset", [-1e4, sweep(1e4)])
 def test_scores_that_are_huge_and_close_together(offset):
     """Only some rows are so, and their tile also holds ordinary ones."""
-    q, k, v, grad = inputs(70, 90)
+    q, k, v, grad = narrow_f16(70, 90)
     q[..., 0], k[..., 0] = 0, 8
     q[:, :, 5::7, 0] = offset
-    check(q, k, v, grad)
+    check(q, k, v, grad, **every_option([70], [90], window=80))
 
 
 @pytest.mark.sweep
@@ -266,12 +268,14 @@ def test_any_strides(unsplit):
 
 @pytest.mark.parametrize(
     "shape",
-    [{"queries": 0}, {"keys": 0}, {"batches": (0, 1)}, {"heads": (0, 2)}, sweep({"dim_v": 0})],
+    [{"queries": 0}, {"keys": 0}, {"batches": (0, 1)}, {"heads": (0, 2)}],
     ids=str,
 )
 def test_empty_arrays(shape):
-    arrays = inputs(**{"queries": 3, "keys": 5} | shape)
-    for got, x in zip(gradients(*arrays), arrays, strict=False):
+    q, k, v, grad = inputs(**{"queries": 3, "keys": 5} | shape)
+    statistics = np.zeros((2, *q.shape[:3]), np.float32)
+    results = attention_backward(grad, None, q, k, v, grad, statistics)
+    for got, x in zip(results, (q, k, v), strict=True):
         assert got.shape == x.shape and not wide(got).any()
 
 

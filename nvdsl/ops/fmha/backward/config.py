@@ -57,7 +57,7 @@ class MainLoop(Protocol):
         there is no step. Each step adds its unscaled dQ to a whole tile of `dq_sums`.
         """
 
-    def config_for(self, arch: nv.Architecture, head_dim: int) -> Config | None:
+    def config_for(self, arch: nv.Architecture, head_dim: int, form: Form) -> Config | None:
         """None leaves the head dim to the next main loop."""
 
     @property

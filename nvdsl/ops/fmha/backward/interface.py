@@ -24,6 +24,7 @@ from nvdsl.ops.fmha.mask import Causal
 
 #: A GPU takes the first whose feature it has, and that has a configuration for the head dim.
 MAIN_LOOPS: dict[Any, MainLoop] = {"tcgen05": sm100, "wgmma": sm90, "mma.sync": sm80}
+_SHORT_KEYS = 1024
 _F32, _MOST_F32 = np.dtype(nv.f32), float(np.finfo(np.float32).max)
 
 
@@ -48,20 +49,20 @@ def attention_backward(
     """
     arguments = Arguments.checked(q, k, v, causal, scale, window, ends, kv_ends)
     shape, dtype = arguments.result_shape, arguments.q.dtype
-    saved = [
+    saved = (
         _checked(grad, "grad", shape, dtype),
         None if grad_lse is None else _checked(grad_lse, "grad_lse", shape[:3], _F32),
         _checked(out, "out", shape, dtype),
         _checked(statistics, "statistics", (2, *shape[:3]), _F32),
-    ]
+    )
     deterministic = flag(deterministic, "deterministic")
     results = [nv.empty_like(grad, x.shape, dtype) for x in arguments[:3]]
-    views = list(map(nv.view, results))
+    dq, dk, dv = map(nv.view, results)
     if 0 in arguments.q.shape or 0 in arguments.k.shape:
-        for view in views:
+        for view in dq, dk, dv:
             _clear(view)
     else:
-        _launch(grad, arguments, *saved, *views, deterministic=deterministic)
+        _launch(grad, arguments, *saved, dq, dk, dv, deterministic)
     return tuple(nv.same_kind(each, grad) for each in results)
 
 
@@ -73,9 +74,9 @@ def _checked(array: Array, name: str, shape: Shape, dtype: np.dtype[Any]) -> Any
 
 
 @functools.lru_cache(maxsize=64)
-def main_loop_for(arch: nv.Architecture, head_dim: int) -> tuple[MainLoop, Config]:
+def main_loop_for(arch: nv.Architecture, head_dim: int, form: Form) -> tuple[MainLoop, Config]:
     for feature, main_loop in MAIN_LOOPS.items():
-        if arch.has(feature) and (config := main_loop.config_for(arch, head_dim)):
+        if arch.has(feature) and (config := main_loop.config_for(arch, head_dim, form)):
             return main_loop, config
     raise nv.CompileError(f"attention needs mma.sync, which {arch} lacks", "Use sm_80 or later.")
 
@@ -102,7 +103,9 @@ def _launch(
         x if arrays.tma_can_load(x) else arrays.packed(like, x) for x in (q, k, v, grad, out)
     )
     head_dim = next(dim for dim in HEAD_DIMS if max(q.shape[3], v.shape[3]) <= dim)
-    main_loop, config = main_loop_for(arrays.architecture_of(q), head_dim)
+    exponent, prescale = arguments.kernel_scales
+    form = Form(prescale, deterministic, ends is not None)
+    main_loop, config = main_loop_for(arrays.architecture_of(q), head_dim, form)
     tile_q, head_dim, sms = config.tile_q, config.head_dim, q.device_info.sm_count
 
     def workspace(dtype: nv.DType, *shape: int) -> nv.ArrayView:
@@ -125,15 +128,15 @@ def _launch(
         shapes = ((schedule.parts * k.shape[0], *x.shape[1:]) for x in (k, v))
         targets = [arrays.padded(like, shape, _F32) for shape in shapes]
 
-    exponent, prescale = arguments.kernel_scales
     scales = Scales._make((exponent, min(max(scale, -_MOST_F32), _MOST_F32)))
-    form = Form(prescale, deterministic, ends is not None)
     for_slots = slots, tile_q // WARP_M * 32
     preprocess[for_slots](
         grad, grad_lse, out, statistics, terms, dq_sums, turns, queries, exponent, tile_q, head_dim
     )
     operands = main_loop.operands(config, q, k, v, grad, *targets, dq_sums, terms, form.packed)
-    is_persistent = config.is_persistent and form.allows_persistence
+    # The GPU deals long causal tiles out more evenly, and a block's start is little beside them.
+    is_uneven = masking.causal and k.shape[2] > _SHORT_KEYS
+    is_persistent = config.is_persistent and form.allows_persistence and not is_uneven
     resident = sms * config.blocks_per_sm if is_persistent else schedule.tiles
     kernel = main_loop.flash_attention_backward[min(schedule.tiles, resident), config.threads]
     kernel(*operands, schedule, scales, form, config)

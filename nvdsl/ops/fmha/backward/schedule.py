@@ -56,7 +56,7 @@ class QueryTiles(NamedTuple):
 class Sharers(NamedTuple):
     """The heads, or the batches, of queries that share one of keys, and their split into parts."""
 
-    count: nv.u32
+    size: nv.u32
     per_part: nv.u32
     parts: FastDivmod
 
@@ -67,8 +67,8 @@ class Sharers(NamedTuple):
 
     def span(self, shared: nv.Scalar, part: nv.Scalar) -> tuple[nv.Scalar, nv.Scalar]:
         first = part * self.per_part
-        end = nv.minimum(first + self.per_part, self.count)
-        return shared * self.count + first, shared * self.count + end
+        end = nv.minimum(first + self.per_part, self.size)
+        return shared * self.size + first, shared * self.size + end
 
 
 class Schedule(NamedTuple):

@@ -35,7 +35,7 @@ _DS_COLUMNS = 32
 _STORE_BYTES = 128
 
 
-def config_for(arch: nv.Architecture, head_dim: int) -> Config | None:
+def config_for(arch: nv.Architecture, head_dim: int, form: Form) -> Config | None:
     """Q has one stage more than the other inputs, since it lasts from S until dK."""
     if head_dim > 128:
         # dK and dV alone would fill tensor memory.

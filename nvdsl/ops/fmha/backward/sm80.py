@@ -30,8 +30,10 @@ _WARPS_PER_SM = 8
 _VECTOR = 8
 
 
-def config_for(arch: nv.Architecture, head_dim: int) -> Config | None:
-    for tile_q, tile_kv, stages, warps in _TILINGS[head_dim]:
+def config_for(arch: nv.Architecture, head_dim: int, form: Form) -> Config | None:
+    # A tile that is found through memory cannot be kept in uniform registers, and would spill.
+    is_tight = head_dim == 64 and (form.packed or form.deterministic)
+    for tile_q, tile_kv, stages, warps in _TILINGS[head_dim][is_tight:]:
         blocks = _WARPS_PER_SM // warps
         config = Config(head_dim, tile_q, tile_kv, stages, 32 * warps, blocks, dq_position=_by_lane)
         score_tiles = 1 if _warps_own_keys(config) else 2
@@ -161,9 +163,30 @@ def flash_attention_backward(
 
     # A slice of dQ has 16 rows, or enough to give each warp 16 by 16.
     slice_q = max(16, 8 * config.threads // head_dim)
+    slices = tile_q // slice_q
     of_scores, of_keys = (WarpPart(tile_kv, n, owns_keys) for n in (tile_q, head_dim))
     of_queries = WarpPart(slice_q, head_dim)
     dk_sum, dv_sum = of_keys.zeros(), of_keys.zeros()
+
+    def add_slices(at: Step, queries: nv.Tensor, grads: nv.Tensor) -> None:
+        """The products that read P or dS from shared memory."""
+        nonlocal dk_sum, dv_sum
+        nv.reread_indices()
+        own_k = nv.load_operands(*of_queries.operands(ds_tile.T, keys))[1]
+        # L2 takes half a step over the atomics, so a loop spreads them among the products.
+        # If it were unrolled, ptxas would gather them again.
+        for i in nv.unroll(range(slices), 1):
+            # Neighbouring blocks start at different slices, lest their atomics all meet.
+            first = (i + nv.u32(tile.key) // tile_kv) % slices * slice_q
+            rows = slice(first, first + slice_q)
+            own_ds, _ = of_queries.operands(ds_tile.T[rows], keys)
+            dq = (of_queries.zeros() + own_ds @ own_k).wait()
+            origin = first + of_queries.origin[0], of_queries.origin[1]
+            _add_by_lane(dq_sums[at.slot, : tile_q * head_dim], dq, origin, head_dim)
+            if not owns_keys:
+                dv_sum += of_keys.product(p_tile[:, rows], grads[rows])
+                dk_sum += of_keys.product(ds_tile[:, rows], queries[rows])
+
     at, stage = tile.first_step(), nv.u32(0)
     if tile.steps > 0:
         nv.copy(keys, key_rows(k, tile.kv_batch), wait=False)
@@ -186,33 +209,20 @@ def flash_attention_backward(
         scores = step.adjusted(scores, own_terms, tile, at, of_scores.origin, form)
         offsets = step.term(own_terms, step.OFFSET, scores, of_scores.origin[1])
         p = step.probabilities(scores, offsets, scales)
-        if owns_keys:
-            dv_sum += q.dtype(p) @ grads
-        else:
+        if not owns_keys:
             q.dtype(p).store(p_tile, of_scores.origin)
         dp = (of_scores.zeros() + of_scores.product(values, grads.T)).wait()
         deltas = step.term(own_terms, step.DELTA, scores, of_scores.origin[1])
         ds = q.dtype(step.score_gradients(p, dp, deltas))
         ds.store(ds_tile, of_scores.origin)
         if owns_keys:
+            dv_sum += q.dtype(p) @ grads
             dk_sum += ds @ queries
         if form.deterministic and nv.thread_idx.x == 0:
             tile.wait_turn(at)
         nv.sync_threads()
 
-        nv.reread_indices()
-        _, own_k = nv.load_operands(*of_queries.operands(ds_tile.T, keys))
-        # L2 takes half a step over the atomics, so a loop spreads them among the products.
-        # If it were unrolled, ptxas would gather them again.
-        for first in nv.unroll(range(0, tile_q, slice_q), 1):
-            rows = slice(first, first + slice_q)
-            own_ds, _ = of_queries.operands(ds_tile.T[rows], keys)
-            dq = (of_queries.zeros() + own_ds @ own_k).wait()
-            origin = first + of_queries.origin[0], of_queries.origin[1]
-            _add_by_lane(dq_sums[at.slot, : tile_q * head_dim], dq, origin, head_dim)
-            if not owns_keys:
-                dv_sum += of_keys.product(p_tile[:, rows], grads[rows])
-                dk_sum += of_keys.product(ds_tile[:, rows], queries[rows])
+        add_slices(at, queries, grads)
         if stages == 1:
             nv.sync_threads()
             load_queries(following, end, stage)

@@ -44,7 +44,7 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 _EPILOGUE_BARRIER = 1 + CONSUMERS
 
 
-def config_for(arch: nv.Architecture, head_dim: int) -> Config:
+def config_for(arch: nv.Architecture, head_dim: int, form: Form) -> Config:
     threads = (1 + CONSUMERS) * WARPGROUP
     return Config(head_dim, *_TILES[head_dim], _STAGES, threads, dq_position=dq_position)
 
