@@ -44,7 +44,7 @@ def config_for(arch: nv.Architecture, head_dim: int, form: Form) -> Config | Non
     return Config(head_dim, _TILE, _TILE, 128 // head_dim, threads, is_persistent=True)
 
 
-def operands(config: Config, *arguments: nv.ArrayView) -> tuple[nv.TensorMap, ...]:
+def operands(config: Config, *arguments: Any) -> tuple[nv.TensorMap, ...]:
     q, k, v, grad, dk, dv, dq_sums, terms, packed = arguments
     box, ragged_axis = (1, 1, _TILE, config.head_dim), 2 if packed else None
     return (
@@ -164,7 +164,7 @@ def flash_attention_backward(
             at = tile.after(at)
 
     def add_halves(
-        total: nv.TensorMemory, left: nv.TensorMemory, right: nv.Slot, is_first: nv.Scalar
+        total: nv.TensorMemory, left: nv.TensorMemory, right: nv.Slot, is_first: bool
     ) -> None:
         for half in nv.unroll(range(_HALVES)):
             rows = right.tiles[0][half * _HALF : half * _HALF + _HALF]
