@@ -145,6 +145,12 @@ def test_the_widest_head(rng):
     check(*normal(rng, 3, 1, 1, 90, 256, dtype=nv.bf16), causal=True)
 
 
+@pytest.mark.sweep
+@pytest.mark.nvdsl_on()
+def test_the_widest_head_with_its_log_sum_exp(rng):
+    check(*normal(rng, 3, 1, 1, 90, 256, dtype=nv.bf16), causal=True, return_lse=True)
+
+
 def _extreme(rng, kind, dtype):
     q, k, v = rng.standard_normal((3, 1, 1, 1500 if kind == "long sums" else 200, 64))
     largest, least = (2.0**13, 2.0**-14) if dtype is nv.f16 else (2.0**120, 2.0**-100)
