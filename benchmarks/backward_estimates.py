@@ -4,7 +4,7 @@
 
 A figure is five products' operations, halved under a causal mask, over the time of all the pass's
 kernels. The shapes are the FlashAttention papers': 16,384 tokens, and heads 2,048 wide in all.
-The deterministic form is left out, since the estimator does not model blocks that wait for others.
+The deterministic form's figure is an upper bound: the estimator lets no block wait for its turn.
 """
 
 import argparse
@@ -20,22 +20,23 @@ from nvdsl.ops.fmha.backward.interface import attention_backward
 
 GPUS = "a100", "rtx4090", "h100", "b200", "rtx5090"
 _TOKENS, _WIDTH = 16384, 2048
-#: The head dim, and whether it is causal.
+#: The head dim, whether it is causal, and whether it is deterministic.
 CASES = {
     "Dim 64": (64, False),
     "Causal 64": (64, True),
     "Dim 128": (128, False),
     "Causal 128": (128, True),
     "Dim 256": (256, False),
+    "Deterministic 128": (128, False, True),
 }
 #: TFLOP/s that others measured at a length of 8,192, in the order of the cases.
 PUBLISHED = {
     # arXiv 2307.08691
-    "a100": ("FlashAttention-2", "", "", "190 to 200", "", ""),
+    "a100": ("FlashAttention-2", "", "", "190 to 200", "", "", ""),
     # arXiv 2407.08608, in f16
-    "h100": ("FlashAttention-3", "472", "", "559", "", ""),
+    "h100": ("FlashAttention-3", "472", "", "559", "", "", ""),
     # Dao-AILab/flash-attention, pull request 2280, with twice the batch
-    "b200": ("FlashAttention-4", "", "", "1,360", "1,209", ""),
+    "b200": ("FlashAttention-4", "", "", "1,360", "1,209", "", ""),
 }
 _guess = Branches._guess
 
@@ -46,11 +47,12 @@ def _ordinary_scores(branches: Branches, group: Any, block: Any, *arguments: Any
     return 1 - way if place and place.file == step.__file__ else way
 
 
-def tflops(gpu: str, length: int, head_dim: int, causal: bool) -> float:
+def tflops(gpu: str, length: int, head_dim: int, causal: bool, ordered: bool = False) -> float:
     shape = _TOKENS // length, _WIDTH // head_dim, length, head_dim
     grad, q, k, v, out = (nv.empty(shape, nv.bf16) for _ in range(5))
     statistics = nv.empty((2, *shape[:3]), nv.f32)
     call = partial(attention_backward, grad, None, q, k, v, out, statistics, causal)
+    call = partial(call, deterministic=ordered)
     with mock.patch.object(Branches, "_guess", _ordinary_scores):
         us = kernel_us(call, gpu=gpu)
     return 10 * shape[0] * _WIDTH * length**2 / (1 + causal) / us / 1e6

@@ -142,6 +142,8 @@ class Sampler:
             lone = work._replace(clusters=alone, repeated=(0, 0, 0), sharers=size)
             straggler = share.straggler / self._clusters, lone
         totals = grid_bytes(requests, work.misses) if requests else {}
+        for step in self._tickets.guessed:
+            self._assumptions["this counter starts at 0", step.instruction.place] = None
         return Sample(work, straggler, arrays, self._whole.reads_arrays, self._assumptions, totals)
 
     def _for_whole_grid(

@@ -85,8 +85,12 @@ def scheduled(counter, lengths, out):
 def test_a_dynamic_tile_scheduler(rng):
     lengths, out = rng.integers(40, 99, 21, np.int32), np.zeros((21, 99, 64), np.int32)
     agree(lambda: scheduled[3, 64](np.zeros(1, np.int32), lengths, out))
-    with pytest.raises(nv.EstimateError, match="depends on data"):
-        nv.estimate(lambda: scheduled[3, 64](nv.empty(1, np.int32), lengths, out))
+    known, unknown = (
+        nv.estimate(lambda each=counter: scheduled[3, 64](each, lengths, out)).launches[0]
+        for counter in (nv.zeros(1, np.int32), nv.empty(1, np.int32))
+    )
+    assert unknown.cycles == known.cycles
+    assert any("counter starts at 0" in each for each in unknown.assumptions)
 
 
 @nv.kernel

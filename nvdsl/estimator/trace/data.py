@@ -102,7 +102,7 @@ class Data:
             self.meter.lanes += TASK_WORK * draws
             if draws <= len(g.blocks) * len(g.warps) and step in self._last_read:
                 self.meter.note_scheduler(g.inputs, step, draws)
-            if (old := self._global.draw(g, address, amounts)) is not None:
+            if (old := self._global.draw(g, step, address, amounts)) is not None:
                 bound = effect.data[0].read(g) if step.instruction.has("INC") else WORD
                 return [narrow(old % (bound + 1))], False
         if effect.writes:

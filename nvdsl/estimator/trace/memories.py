@@ -33,6 +33,8 @@ class Tickets:
     def __init__(self) -> None:
         self.added: dict[int, int] = defaultdict(int)
         self.drawn: dict[tuple[int, int, int, int], int] = {}
+        #: The steps that drew from a counter whose start is not known.
+        self.guessed: dict[Step, None] = {}
 
     @property
     def cancellations(self) -> int:
@@ -76,12 +78,17 @@ class GlobalMemory:
     def overwrite_all(self, stores: Iterable[Step]) -> None:
         self._lost.update(extent for step in stores for extent in self._targets.get(step, ()))
 
-    def _read(self, addresses: Array, nbytes: int, spoilt_by: int) -> Array | None:
+    def _is_spoilt(self, addresses: Array, spoilt_by: int) -> bool:
         for extent, sectors in self._by_array(addresses) if self._sectors or self._lost else ():
             if extent in self._lost:
-                return None
+                return True
             if extent in self._sectors and self._sectors[extent][sectors].max() >= spoilt_by:
-                return None
+                return True
+        return False
+
+    def _read(self, addresses: Array, nbytes: int, spoilt_by: int) -> Array | None:
+        if self._is_spoilt(addresses, spoilt_by):
+            return None
         found = self._memory.read(addresses, nbytes)
         return None if found is None else np.ascontiguousarray(found).view(f"u{min(nbytes, 4)}")
 
@@ -97,11 +104,13 @@ class GlobalMemory:
             return None
         return _scattered(rows, lanes)
 
-    def draw(self, g: Group, address: Value, amounts: Value) -> Array | None:
-        """Adds to counters."""
+    def draw(self, g: Group, step: Step, address: Value, amounts: Value) -> Array | None:
+        """Adds to counters. One that the whole grid shares starts at 0, unless that is known."""
         addresses, active = selected(address, g.spread(g.active))
         if (first := self._read(addresses, 4, _OVERWRITTEN)) is None:
-            return None
+            if len(np.unique(addresses)) != 1 or self._is_spoilt(addresses, _OVERWRITTEN):
+                return None
+            self._tickets.guessed[step], first = None, np.zeros((len(addresses), 1), np.uint32)
         for extent, sectors in self._by_array(addresses):
             self._mark(extent, sectors, _DRAWN_FROM)
         old = np.zeros(active.shape, np.int64)

@@ -12,7 +12,8 @@ from nvdsl.ops.fmha.backward.schedule import QueryTiles
 SUM_ELEMENTS, SUM_THREADS = 2048, 256
 
 
-@nv.kernel
+# Unbounded, ptxas spills for occupancy.
+@nv.kernel(blocks_per_sm=1)
 def convert_dq(
     dq: nv.Tensor, dq_sums: nv.Tensor, queries: QueryTiles, scale: nv.f32, config: nv.Const[Config]
 ) -> None:
