@@ -303,3 +303,10 @@ def test_a_wrong_array_is_refused_by_name(name):
     for wrong in good[name][..., :3], good[name].astype(np.float64):
         with pytest.raises(nv.ArgumentError, match=f"{name} has"):
             attention_backward(q=q, k=k, v=v, **good | {name: wrong})
+
+
+@pytest.mark.sweep
+@pytest.mark.nvdsl_on("b200")
+def test_packed_rows_that_are_not_whole_vectors():
+    q, k, v, grad = np.random.default_rng(0).standard_normal((4, 1, 1, 40, 100)).astype(nv.f16)
+    check(q, k, v, grad, ends=np.array([15, 40]))
