@@ -1,6 +1,8 @@
 """Attention's gradients, by whichever main loop the GPU takes, against PyTorch in float64."""
 
 import math
+import os
+import random
 
 import numpy as np
 import pytest
@@ -310,3 +312,18 @@ def test_a_wrong_array_is_refused_by_name(name):
 def test_packed_rows_that_are_not_whole_vectors():
     q, k, v, grad = np.random.default_rng(0).standard_normal((4, 1, 1, 40, 100)).astype(nv.f16)
     check(q, k, v, grad, ends=np.array([15, 40]))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NVDSL_TEST_ATTENTION_SEEDS", 4))))
+def test_random_mixtures_of_options(seed):
+    """Each is a compile of its own, of both passes, and any of them could spill."""
+    pick = random.Random(f"{seed} {nv.device_info().name}").choice
+    dim = pick([33, 64, 72, 100, 128, 128, 192, 250, 256])
+    queries, keys = pick([(70, 70), (37, 150), (140, 45)])
+    options = {"causal": pick([False, True, "lower_right"]), "window": pick([None, 20])}
+    options |= {"deterministic": pick([False, True]), "scale": pick([0.1, 0.1, -0.1])}
+    if pick([False, True]):
+        options |= {"ends": np.array([9, queries - 2]), "kv_ends": np.array([30, keys])}
+    dim_v, heads, dtype = pick([dim, dim, 7, 128]), pick([(1, 1), (2, 1)]), pick([nv.f16, nv.bf16])
+    check(*inputs(queries, keys, dim, dim_v, heads, dtype=dtype), **options)

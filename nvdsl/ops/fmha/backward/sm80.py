@@ -20,7 +20,7 @@ from nvdsl.ops.fmha.backward.schedule import Schedule, Step
 
 #: For each head dim, the best first: the tiles of queries and of keys, the stages and the warps.
 _TILINGS = {
-    64: ((32, 128, 2, 4), (16, 128, 2, 4)),
+    64: ((32, 128, 2, 4), (64, 128, 2, 8)),
     128: ((64, 128, 2, 8), (16, 128, 2, 8)),
     256: ((64, 64, 1, 8), (16, 64, 1, 8)),
 }
