@@ -124,6 +124,7 @@ def test_in_place_empty_and_unweighted(rng):
         (lambda: ops.softmax(np.arange(4)), "elements of int64"),
         (lambda: ops.softmax(np.array(1.0)), "no axes"),
         (lambda: ops.rms_norm(np.ones((2, 3)), np.ones(2)), "one weight for each column"),
+        (lambda: ops.rms_norm(np.ones(3), eps=10**400), "eps is too large"),
     ],
 )
 def test_mistakes_are_named(call, words):

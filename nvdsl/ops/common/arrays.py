@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,8 @@ def number(value: object, name: str) -> float:
     value = value[()] if isinstance(value, np.ndarray) and not value.ndim else value
     if not isinstance(value, int | float | np.integer | np.floating):
         raise nv.ArgumentError(f"{name} is a {type(value).__name__}", "Pass a number.")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise nv.ArgumentError(f"{name} is too large for a float", "Pass a smaller number.")
     return float(value)
 
 
