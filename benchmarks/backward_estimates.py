@@ -31,8 +31,8 @@ CASES = {
 }
 #: TFLOP/s that others measured at a length of 8,192, in the order of the cases.
 PUBLISHED = {
-    # arXiv 2307.08691
-    "a100": ("FlashAttention-2", "", "", "190 to 200", "", "", ""),
+    # arXiv 2307.08691: at best 63% of the peak
+    "a100": ("FlashAttention-2", "", "", "197", "", "", ""),
     # arXiv 2407.08608, in f16
     "h100": ("FlashAttention-3", "472", "", "559", "", "", ""),
     # Dao-AILab/flash-attention, pull request 2280, with twice the batch

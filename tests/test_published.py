@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
-from benchmarks.published import aten_kernels, report, scores
+from benchmarks.published import aten_kernels, jobs, report, scores
 from benchmarks.published.catalogue import FITTED, POINTS
 from benchmarks.published.points import Family, Peak, fitted_kernels
 from benchmarks.published.scores import PAIRINGS, Prediction, Row
@@ -163,3 +163,10 @@ def test_the_command_checks_a_kernel():
 def test_the_command_refuses_filters_that_leave_nothing():
     done = run("--part", "held-out", "--name", "fast.cu sum")
     assert done.returncode == 2 and "no point passes" in done.stderr
+
+
+@pytest.mark.sweep
+def test_a_kernel_that_spills_uniform_registers_has_an_estimate(monkeypatch):
+    monkeypatch.setenv("NVDSL_SIM_GPU", "b200")
+    (spilling,) = (each for each in POINTS if each.kernel == "learn-cuda v1a")
+    assert jobs.predict(spilling).ms == pytest.approx(spilling.published_ms, rel=0.25)

@@ -9,7 +9,7 @@ A100 = replace(
     H100,
     name="A100 SXM 80GB",
     target="sm_80",
-    evidence=Evidence(25, 0.114, 0.456),
+    evidence=Evidence(25, 0.113, 0.456),
     gpcs=(14, 14, 16, 16, 16, 16, 16),  # NVIDIA's 108 SMs. With no clusters only the sum matters
     clocks=((0.05, 1410), (0.5, 1410), (1.0, 1260)),  # NVIDIA's boost clock, then fitted
     block_latency=330,  # fitted

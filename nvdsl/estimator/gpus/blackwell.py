@@ -9,7 +9,7 @@ B200 = replace(
     H100,
     name="B200",
     target="sm_100a",
-    evidence=Evidence(29, 0.064, 0.278),
+    evidence=Evidence(29, 0.066, 0.278),
     gpcs=(*[18] * 6, 20, 20),  # NVIDIA's 148 SMs in 8 GPCs; how they lie is assumed
     clocks=((0.05, 1965), (0.3, 1850), (0.7, 1450), (1.0, 1150)),  # NVIDIA's boost, then fitted
     launch_us=3.2,  # FlashGPU-Sim, for an empty kernel

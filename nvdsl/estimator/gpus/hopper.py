@@ -5,7 +5,7 @@ from nvdsl.estimator.gpus.parameters import Evidence, Gpu
 H100 = Gpu(
     name="H100 SXM",
     target="sm_90a",
-    evidence=Evidence(54, 0.074, 0.229),
+    evidence=Evidence(54, 0.074, 0.217),
     # It varies by chip. Accel-Sim's probe, like cuBLAS, finds 120 SMs for clusters of eight.
     gpcs=(10, 16, 16, 18, 18, 18, 18, 18),
     # NVIDIA's boost clock, then fitted. FlashMLA reports 1,600 under load, and DeepGEMM 1,300.

@@ -55,7 +55,7 @@ def _integer(i: Instruction, text: str) -> Source:
     return apply(convert, word(text))
 
 
-@decodes("MOV S2R S2UR CS2R CS2UR LDC LDCU", "32 64 128 U8 S8 U16 S16")
+@decodes("MOV S2R S2UR CS2R CS2UR LDC LDCU", "32 64 128 U8 S8 U16 S16 SPILL")
 def _move(i: Instruction) -> Meaning:
     result, source = i.operands[:2]
     if narrower := next((each for each in i.modifiers if each[1:] in ("8", "16")), None):

@@ -54,7 +54,7 @@ def _moved(value: Source, lane: Source) -> tuple[Source, Callable[[Group], Value
     return apply(from_lanes, value, lane), hidden
 
 
-@decodes("R2UR", "OR BROADCAST")
+@decodes("R2UR", "OR BROADCAST FILL")
 def _to_uniform(i: Instruction) -> Meaning:
     *flag, result, source = i.operands
     value, hidden = _moved(word(source), apply(first_lane, ACTIVE))
