@@ -315,7 +315,7 @@ def test_packed_rows_that_are_not_whole_vectors():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("seed", range(int(os.environ.get("NVDSL_TEST_ATTENTION_SEEDS", 4))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NVDSL_TEST_ATTENTION_SEEDS", 5))))
 def test_random_mixtures_of_options(seed):
     """Each is a compile of its own, of both passes, and any of them could spill."""
     pick = random.Random(f"{seed} {nv.device_info().name}").choice

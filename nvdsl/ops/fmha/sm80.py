@@ -112,6 +112,8 @@ def flash_attention(
 
         def step(may_be_cut: bool) -> None:
             nonlocal o, softmax, key_tile
+            if dim_multiple == 1:
+                nv.reread_indices()
             finish_copy()
             start_copy(values, v_rows, key_tile, is_whole=not may_be_cut)
             qk = own_q[:, :head_dim] @ keys[:, :head_dim].T
