@@ -155,8 +155,8 @@ def _has_aligned_rows(shape: Shape, strides: Shape, itemsize: int) -> bool:
 
 def with_aligned_strides(view: nv.ArrayView) -> nv.ArrayView:
     """An axis of one element may have any stride, and an odd one would rule out cp.async."""
-    axes = zip(view.shape[:-1], view.strides, strict=False)
-    return view.as_strided(view.shape, (*(0 if size == 1 else stride for size, stride in axes), 1))
+    axes = zip(view.shape, view.strides, (*[0] * (len(view.shape) - 1), 1), strict=True)
+    return view.as_strided(view.shape, tuple(own if n > 1 else plain for n, own, plain in axes))
 
 
 def padded(like: Array, shape: Shape, dtype: np.dtype[Any]) -> nv.ArrayView:

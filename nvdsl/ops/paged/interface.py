@@ -109,7 +109,9 @@ def _launch(
     partials = combine.workspace(like, blocks, heads, config.width)
 
     scale, prescale = factors_of(scale)
-    q, k, v, out = map(_simplified, (_grouped(q, group), k, v, _grouped(out, group)))
+    q, k, v, out = map(
+        arrays.with_aligned_strides, (_grouped(q, group), k, v, _grouped(out, group))
+    )
     is_aligned = _has_aligned_rows(k) and _has_aligned_rows(v)
     main_loop.kernel_for(config.blocks_per_sm)[blocks, config.threads](
         q, k, v, table, out, partials, schedule, scale, prescale, is_aligned, config
@@ -123,12 +125,6 @@ def _grouped(x: nv.ArrayView, group: int) -> nv.ArrayView:
     (batch, heads, width), strides = x.shape, x.strides
     shape = batch, heads // group, group, width
     return x.as_strided(shape, (strides[0], group * strides[1], *strides[1:]))
-
-
-def _simplified(x: nv.ArrayView) -> nv.ArrayView:
-    """An axis of one element may have any stride, and an odd one would rule out cp.async."""
-    axes = zip(x.shape, x.strides, (0, 0, 0, 1), strict=True)
-    return x.as_strided(x.shape, tuple(stride if n > 1 else plain for n, stride, plain in axes))
 
 
 def _has_aligned_rows(x: nv.ArrayView) -> bool:
