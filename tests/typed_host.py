@@ -1,9 +1,10 @@
 """Host code that both mypy and the simulator run over: see test_types.py."""
 
-from typing import Any, assert_type
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import assert_type
 
 import nvdsl as nv
 

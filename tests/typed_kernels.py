@@ -1,7 +1,8 @@
 """Kernels that both mypy and the simulator run over: see test_types.py."""
 
 import math
-from typing import assert_type
+
+from typing_extensions import assert_type
 
 import nvdsl as nv
 

@@ -6,7 +6,9 @@ import functools
 import sys
 from collections.abc import Callable
 from types import FunctionType, MethodType
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
+
+from typing_extensions import Self
 
 from nvdsl.errors import ArgumentError, CompileError, Place, with_article
 from nvdsl.frontend.captured_state.holders import CellHolder

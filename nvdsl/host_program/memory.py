@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self, cast, overload
+from typing import TYPE_CHECKING, Any, cast, overload
+
+from typing_extensions import Self
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir

@@ -65,7 +65,7 @@ class _Dialect:
 
     def __getattr__(self, name: str) -> Any:
         builder = getattr(self._module, name)
-        if isinstance(builder, enum.EnumType):
+        if isinstance(builder, enum.EnumMeta):
             return builder
 
         def build(*operands: Any, **attributes: Any) -> Any:

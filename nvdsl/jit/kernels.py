@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, NoReturn, Self, overload
+from typing import Any, NoReturn, overload
+
+from typing_extensions import Self
 
 from nvdsl import config
 from nvdsl.arch import architecture

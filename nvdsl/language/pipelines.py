@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import nvvm, only_if

@@ -10,7 +10,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from nvdsl.layout.digits import Digit, Digits, apply, size_of
 

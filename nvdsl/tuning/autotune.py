@@ -10,9 +10,9 @@ import itertools
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, cast
 
-from typing_extensions import TypeVar
+from typing_extensions import Self, TypeVar
 
 from nvdsl.device import Device
 from nvdsl.errors import ArgumentError, Error, with_article

@@ -90,7 +90,7 @@ def _attribute(walk: Worklist, value: Any, path: Path, label: str, blame: Blame)
         return not is_array and _watch_path(walk, value, path, label)
     if name == ANY or tables.defines("__getattribute__"):
         return False
-    if isinstance(value, enum.EnumType) and name in value.__members__:
+    if isinstance(value, enum.EnumMeta) and name in value.__members__:
         walk.use(value[name], rest, f"{label}.{name}", blame)
         return True
     own = [member for table in tables.own if (member := table.watch(name)) is not UNSET]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, get_args
+
+from typing_extensions import Self
 
 from nvdsl.errors import ArgumentError, CompileError
 from nvdsl.ir.builder import assembly, emit, named_type, nvgpu, nvvm, pointer_type

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import operator as op
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import Self
 
 if TYPE_CHECKING:
     from nvdsl.language.core.signatures import Number

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import Self
 
 from nvdsl.errors import with_article
 from nvdsl.language.core import kinds, values

@@ -7,9 +7,10 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeGuard, overload
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeGuard, overload
 
 import numpy as np
+from typing_extensions import Self
 
 from nvdsl.errors import CompileError, with_article
 from nvdsl.ir.bindings import ir

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, overload
 
-from typing_extensions import TypeVar
+from typing_extensions import TypeVar, Unpack
 
 from nvdsl.errors import CompileError
 from nvdsl.language.core import types, values
@@ -28,9 +28,9 @@ Loaded = TypeVar("Loaded", covariant=True, default=Any)
 Mask: TypeAlias = bool | Scalar | Vector
 Slicing: TypeAlias = (
     slice
-    | tuple[slice, *tuple[Index, ...]]
-    | tuple[Integer, slice, *tuple[Index, ...]]
-    | tuple[Integer, Integer, slice, *tuple[Index, ...]]
+    | tuple[slice, Unpack[tuple[Index, ...]]]
+    | tuple[Integer, slice, Unpack[tuple[Index, ...]]]
+    | tuple[Integer, Integer, slice, Unpack[tuple[Index, ...]]]
 )
 _CLIP = "Guard it with `if`, or clip it: .load(fill=0) and .store(v, clip=True)."
 
@@ -80,7 +80,8 @@ class Tensor(View, Generic[Loaded]):
     def __getitem__(self, subscript: Slicing) -> Tensor[Vector]: ...
     @overload
     def __getitem__(
-        self, subscript: Fragment | tuple[Fragment, *tuple[Any, ...]] | tuple[Integer, Fragment]
+        self,
+        subscript: Fragment | tuple[Fragment, Unpack[tuple[Any, ...]]] | tuple[Integer, Fragment],
     ) -> Fragment: ...
     @overload
     def __getitem__(self, subscript: Any) -> Any: ...

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from types import EllipsisType
-from typing import Any, Self, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 from numpy.typing import DTypeLike
+from typing_extensions import Self
 
 from nvdsl.errors import CompileError
 from nvdsl.language.core import types

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from numpy.typing import DTypeLike
+from typing_extensions import Self
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.trace import WARP, current, user_place

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from typing_extensions import Self
 
 from nvdsl.errors import CompileError
 from nvdsl.language.core import types

@@ -8,7 +8,9 @@ the PTX manual's "Parallel Synchronization and Communication Instructions".
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal
+
+from typing_extensions import Self
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir

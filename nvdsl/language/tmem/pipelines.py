@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 from numpy.typing import DTypeLike
+from typing_extensions import Self
 
 from nvdsl.ir.trace import WARP, WARPGROUP, assigned_name
 from nvdsl.language.core import types

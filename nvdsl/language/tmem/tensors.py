@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 from numpy.typing import DTypeLike
+from typing_extensions import Self
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.trace import assigned_name

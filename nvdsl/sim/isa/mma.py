@@ -204,10 +204,10 @@ def _multiply_in_quads(
         rows = matrices(by_element(a, 2), layouts[0] == "row").max(axis=3)
         columns = matrices(by_element(b, 2), layouts[1] == "col").max(axis=3)
         marks, at = np.maximum(rows[..., None], columns[..., None, :]), positions[c_type.name]
-        marks[:, *at] = np.maximum(
-            marks[:, *at], by_element(c, c_type.bits // 8).reshape(-1, 32, 8)
+        marks[(..., *at)] = np.maximum(
+            marks[(..., *at)], by_element(c, c_type.bits // 8).reshape(-1, 32, 8)
         )
-        elements = marks[:, *positions[d_type.name]].reshape(-1, 8)
+        elements = marks[(..., *positions[d_type.name])].reshape(-1, 8)
         g.batch.undefined.write(g, d_registers, elements.repeat(d_type.bits // 8, axis=1))
 
     def run(g: Group) -> None:
@@ -215,8 +215,8 @@ def _multiply_in_quads(
         total = product(
             matrices(values(a(g)), layouts[0] == "row"), matrices(values(b(g)), layouts[1] == "col")
         )
-        total[:, *positions[c_type.name]] += c_type.values(c(g)).reshape(-1, 32, 8)
-        elements = total[:, *positions[d_type.name]].reshape(-1, 8)
+        total[(..., *positions[c_type.name])] += c_type.values(c(g)).reshape(-1, 32, 8)
+        elements = total[(..., *positions[d_type.name])].reshape(-1, 8)
         write(g, fragments.pack_accumulators(elements.T, d_type).T)
         if g.frame.marked:
             follow(g)

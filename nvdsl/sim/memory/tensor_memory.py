@@ -79,15 +79,15 @@ class TensorMemory:
             marks = None if marks is None else marks[lanes]
             window = Window(strips[lanes.any(axis=1)], columns, ids[lanes.any(axis=1)])
         self._begin(window)
-        self.races.write(window, work, lambda: (self.cells[*at, columns] == values).all(axis=1))
-        self.cells[*at, columns] = values
+        self.races.write(window, work, lambda: (self.cells[(*at, columns)] == values).all(axis=1))
+        self.cells[(*at, columns)] = values
         if marks is None:
-            self.flags[*at, columns] = _DEFINED
+            self.flags[(*at, columns)] = _DEFINED
             return
         if self.marks is None:
             self.marks = np.zeros((len(self.cells), STRIP, COLUMNS * 4), int)
-        self.marks[*at, _bytes(columns)] = marks
-        self.flags[*at, columns] = np.ascontiguousarray(marks == 0).view(np.uint32)
+        self.marks[(*at, _bytes(columns))] = marks
+        self.flags[(*at, columns)] = np.ascontiguousarray(marks == 0).view(np.uint32)
 
     def allocate(self, block: int, columns: slice) -> None:
         self.allocated[block, columns] = True
