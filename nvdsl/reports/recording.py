@@ -119,7 +119,7 @@ class Recording:
 def record_regions(
     function: Callable[[], object], *, block: int | Sequence[int] = 0, capacity: int = 4096
 ) -> Recording:
-    """Calls a function once, and records the `nv.region`s of one block of each of its launches.
+    """Calls a function once, and records each `nv.region` of one block of each of its launches.
 
     Each warp keeps the first `capacity` regions that it ends.
     """

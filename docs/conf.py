@@ -1,0 +1,27 @@
+"""Builds the site, from the repository's root: `sphinx-build -W -c docs . build/site`.
+
+The whole repository is the source folder, so that a page's relative links work in both.
+"""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+project = html_title = "nvdsl"
+extensions = ["myst_parser", "docs.extensions.repository", "docs.extensions.reference"]
+root_doc = "README"
+source_suffix = {".md": "markdown", ".py": "markdown"}
+include_patterns = ["*.md", "docs/**.md", "examples/*", "tutorials/*"]
+exclude_patterns = [".*", "build"]
+myst_heading_anchors = 4
+default_role = "literal"
+smartquotes = False
+maximum_signature_line_length = 100
+toc_object_entries_show_parents = "all"
+add_function_parentheses = False
+
+html_theme = "furo"
+html_static_path = ["site.css"]
+html_css_files = ["site.css"]
+html_copy_source = html_show_copyright = html_use_index = False

@@ -1,0 +1,85 @@
+"""Fills the reference's pages from the docstrings, and links each `nv.name` to its entry."""
+
+from __future__ import annotations
+
+import functools
+import re
+import textwrap
+
+from docutils import nodes
+from sphinx import addnodes
+from sphinx.application import Sphinx
+from sphinx.ext import napoleon
+from sphinx.util import logging
+
+from docs.extensions.public_names import LISTING, NAMES, Entry, entry
+
+_NAPOLEON = napoleon.Config(
+    napoleon_use_rtype=False,
+)
+_NAME = re.compile(r"@?(?:nv|nvdsl(?=\.ops\.))(\.[\w.]+)")
+
+
+def _search_words(each: Entry) -> list[str]:
+    """The code in a docstring's first paragraph: the counterparts in CUDA and PTX."""
+    summary = each.doc.partition("\n\n")[0]
+    words = re.findall(r"`([A-Za-z_][\w.:]{3,})(?:\([^`]*\))?`", summary)
+    parameters = each.signature.parameters if each.signature else {}
+    return [word for word in words if word not in parameters and not word.startswith("nv.")]
+
+
+def _rest(each: Entry, is_member: bool = False) -> str:
+    doc = each.doc
+    if not is_member and each.kind != "exception" and each.section("GPUs") is None:
+        doc += "\n\nGPUs:\n    All."
+    # Napoleon would take the words before a colon in these for a type.
+    doc = re.sub(
+        r"^(Returns|Yields|Limits|GPUs):\n((?: .*\n|\n)*)", r":\1:\n\2\n", doc + "\n", flags=re.M
+    )
+    body = [str(napoleon.GoogleDocstring(doc, _NAPOLEON))]
+    body += [_rest(member, is_member=True) for member in each.members]
+    options = "\n   :no-contents-entry:" * is_member
+    options += "\n   :staticmethod:" * isinstance(each.value, staticmethod)
+    index = "".join(f".. index:: ! single: {word}\n\n" for word in _search_words(each))
+    head = f".. py:{each.kind}:: {each.name}{each.signature or ''}{options}"
+    return f"{index}{head}\n\n" + textwrap.indent("\n\n".join(body), "   ")
+
+
+def _fill(app: Sphinx, docname: str, source: list[str]) -> None:
+    def entries(listing: re.Match[str]) -> str:
+        rest = "\n\n".join(_rest(entry(name)) for name in listing[1].split())
+        return f"````{{eval-rst}}\n{rest}\n````"
+
+    source[0], count = LISTING.subn(entries, source[0])
+    if count:
+        # Any module may hold one of the page's docstrings.
+        app.env.note_reread()
+
+
+@functools.cache
+def _targets() -> set[str]:
+    return {*NAMES, *(f"{name}.{each.name}" for name in NAMES for each in entry(name).members)}
+
+
+def _link_names(app: Sphinx, doctree: nodes.document) -> None:
+    for code in list(doctree.findall(nodes.literal)):
+        linked = nodes.reference | nodes.title | addnodes.pending_xref
+        if isinstance(code.parent, linked) or not (found := _NAME.match(code.astext())):
+            continue
+        name = "nv" + found[1]
+        while name and name not in _targets():
+            name = name.rpartition(".")[0]
+        if name:
+            link = addnodes.pending_xref(
+                refdomain="py", reftype="obj", reftarget=name, refwarn=True
+            )
+            code.replace_self(link)
+            link += code
+        elif found[1] not in (".ops", ".ops.__all__", ".__all__"):
+            logging.getLogger(__name__).warning(f"nv{found[1]} is not public", location=code)
+
+
+def setup(app: Sphinx) -> dict[str, bool]:
+    app.connect("source-read", _fill)
+    app.connect("doctree-read", _link_names)
+    return {"parallel_read_safe": True}
