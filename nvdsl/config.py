@@ -110,6 +110,14 @@ def sim_checks() -> bool:
     return _flag("NVDSL_SIM_CHECKS", True)
 
 
+def sim_traps() -> frozenset[str]:
+    text = _text("NVDSL_SIM_TRAP")
+    kinds = frozenset(each.strip().lower() for each in text.split(",")) if text else frozenset()
+    if not kinds <= {"nan", "inf"}:
+        raise ArgumentError(f"NVDSL_SIM_TRAP is {text!r}", "Set it to nan, inf or nan,inf.")
+    return kinds
+
+
 def sim_seed() -> int | None:
     return _integer("NVDSL_SIM_SEED", 0)
 

@@ -101,6 +101,8 @@ class Image:
     line_regions: Mapping[Place, tuple[NamedRegion, ...]] = field(default_factory=dict)
     #: If it was compiled to record them, its regions by the numbers in its records.
     recorded_regions: tuple[NamedRegion, ...] = ()
+    #: Compiles the PTX that the simulator takes under NVDSL_SIM_TRAP.
+    marked_ptx: Callable[[], str] | None = None
 
     def launch_attributes(self, name: str) -> LaunchAttributes:
         """They are read from the code, so that no path to a launch can lose them."""

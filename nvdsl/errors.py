@@ -14,6 +14,7 @@ FaultKind = Literal[
     "race",
     "deadlock",
     "assert",
+    "non-finite",
     "illegal",
     "unsupported",
 ]

@@ -20,6 +20,7 @@ from nvdsl.compiler.passes import (
 )
 from nvdsl.compiler.passes.addressing import allow_signed_strides, mark_signed_strides
 from nvdsl.compiler.passes.atomics import SWAP_FLOATS_AS_BITS
+from nvdsl.compiler.passes.float_results import MARK_FLOAT_RESULTS
 from nvdsl.compiler.pipeline import Step, needed, run_steps, verify
 from nvdsl.compiler.ptxas import assemble
 from nvdsl.compiler.serialize import serialize
@@ -103,11 +104,11 @@ def compile_gpu_module(op: Any, options: Options) -> Binary:
     return cache.cached(cache.key(code, options), build)
 
 
-def compile_to_ptx(op: Any, options: Options) -> str:
+def compile_to_ptx(op: Any, options: Options, marks_floats: bool = False) -> str:
     """The same without ptxas, for code that only the simulator runs."""
-    code = _verified_bytecode(op)
-    key = cache.key(b"PTX alone" + code, options)
-    return cache.cached(key, lambda: Binary(_ptx_of(code, options), b"", "")).ptx
+    code, steps = _verified_bytecode(op), (*KERNEL_STEPS, *[MARK_FLOAT_RESULTS] * marks_floats)
+    key = cache.key(f"PTX alone, {marks_floats}".encode() + code, options)
+    return cache.cached(key, lambda: Binary(_ptx_of(code, options, steps), b"", "")).ptx
 
 
 def _verified_bytecode(op: Any) -> bytes:
@@ -115,11 +116,11 @@ def _verified_bytecode(op: Any) -> bytes:
     return bytecode(module)
 
 
-def _ptx_of(code: bytes, options: Options) -> str:
+def _ptx_of(code: bytes, options: Options, steps: Sequence[Step] = KERNEL_STEPS) -> str:
     # MLIR holds a context's lock while Python handles a diagnostic. Another thread that took the
     # GIL then, and made an op in the same context, would deadlock with this one.
     if not hasattr(_this_thread, "context"):
         _this_thread.context = new_context()
     module = ir.Module.parse(code, context=_this_thread.context)
-    run_steps(module, needed(KERNEL_STEPS, op_names(module)))
+    run_steps(module, needed(steps, op_names(module)))
     return serialize(module, options).decode()

@@ -17,7 +17,7 @@ from nvdsl import config
 from nvdsl.arch import ptx_runs_on
 from nvdsl.compiler.dump import dump
 from nvdsl.compiler.infer_arch import infer_arch
-from nvdsl.compiler.kernels import compile_gpu_module
+from nvdsl.compiler.kernels import compile_gpu_module, compile_to_ptx
 from nvdsl.compiler.options import Options
 from nvdsl.device import Device, Image
 from nvdsl.errors import ArgumentError, DeviceError, KernelError
@@ -111,8 +111,10 @@ class Program:
         self._images = {}
         for unit in children(module, "gpu.module"):
             binary = compile_gpu_module(unit, Options(arch))
+            # A copy, since lowering the host program erases the unit.
+            marked = partial(compile_to_ptx, unit.clone(ip=False), Options(arch), marks_floats=True)
             self._images[symbol_name(unit)] = Image(
-                binary.ptx, binary.cubin, registers=binary.registers
+                binary.ptx, binary.cubin, registers=binary.registers, marked_ptx=marked
             )
             if config.dump_folder():
                 dump(symbol_name(unit), module.operation.get_asm(enable_debug_info=True), binary)

@@ -189,6 +189,8 @@ class Simulator(Device):
         if not isinstance(function, Kernel) or function.program.heap is not self._heap:
             raise DeviceError("this kernel was not loaded by this simulator")
         with self._lock:
+            if config.sim_traps():
+                function = function.program.marked.kernel(function.name)
             report = self._report_once if self._on_fault else None
             launch = Launch(function, shape, parameters, next(self._launch_numbers), report)
             if function.attributes.cooperative:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 import warnings
+from functools import partial
 from typing import Any
 
 from nvdsl.compiler import Binary, Options, compile_gpu_module, toolchain
+from nvdsl.compiler.kernels import compile_to_ptx
 from nvdsl.device import Device, Image
 from nvdsl.errors import PerformanceWarning
 from nvdsl.runtime.devices import compiled_for
@@ -20,6 +22,7 @@ class Build:
     def __init__(self, traced: TracedKernel, is_checked: bool) -> None:
         self.traced = traced
         self._checked = traced.checked if is_checked else None
+        self._options = Options(traced.target.arch.name)
         self.is_dumped = False
         #: The host programs that launch this kernel alone, by how their arrays lie in memory.
         self.programs: dict[Any, Any] = {}
@@ -35,8 +38,7 @@ class Build:
     def binary(self) -> Binary:
         """Compiled at first use. It gives no warnings, as autotuning calls it for each trial."""
         if self._binary is None:
-            options = Options(self.traced.target.arch.name)
-            self._binary = compile_gpu_module(self.traced.gpu_module, options)
+            self._binary = compile_gpu_module(self.traced.gpu_module, self._options)
         return self._binary
 
     def compile(self) -> Image:
@@ -56,6 +58,9 @@ class Build:
                 *(binary.ptx, binary.cubin, regions, self._checked, binary.registers),
                 line_regions=self.traced.line_regions,
                 recorded_regions=self.traced.recorded_regions,
+                marked_ptx=partial(
+                    compile_to_ptx, self.traced.gpu_module, self._options, marks_floats=True
+                ),
             )
         return self._image
 

@@ -60,7 +60,7 @@ class SharedOperand:
         if tile._memory.space != "shared" or layout is None or layout.contiguous_axis is None:
             raise CompileError(
                 f"{reader} reads a swizzled tile in shared memory, and the {side} operand is "
-                + repr(tile)
+                + repr(tile.T if side == "right" else tile)
                 + (" with no swizzle" if tile._memory.space == "shared" else ""),
                 "Make it with nv.shared(shape, dtype, swizzle=128), or from a tensor map's .tile.",
             )

@@ -6,14 +6,14 @@ ignored by accident.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nvdsl.errors import CompileError
-from nvdsl.sim.checks import propagation
+from nvdsl.sim.checks import non_finite, propagation
 from nvdsl.sim.engine import special_registers
 from nvdsl.sim.engine.flow import (
     Bypass,
@@ -372,6 +372,8 @@ class Instruction:
         self.expect(1 + len(sources))
         readers = [self.read(index, type_) for index, type_ in enumerate(sources, 1)]
         write, dtype = self.write(0, result), result.dtype
+        if result.kind == "float" and self.kernel.traps_instructions:
+            write = self._trapping(write, result, readers, sources)
         if len(readers) == 2:
             a, b = readers
             self.evaluate(lambda g: write(g, function(a(g), b(g)).astype(dtype, copy=False)))
@@ -383,3 +385,23 @@ class Instruction:
             )
         if result.half:
             propagation.by_halves(self, result, *sources)
+
+    def _trapping(
+        self, write: Writer, result: Scalar, readers: list[Reader], sources: Sequence[Scalar]
+    ) -> Writer:
+        registers = self.registers(0)
+
+        def checked(g: Group, values: Array) -> None:
+            if g.batch.launch.traps:
+                operands = list(map(non_finite.elements, (read(g) for read in readers), sources))
+                if result.half and not sources[0].half:
+                    # `cvt` puts its first source in the upper half.
+                    operands = [columns([each[:, 0] for each in operands[::-1]])]
+                made, defined = (
+                    non_finite.elements(values, result),
+                    non_finite.defined_lanes(g, registers),
+                )
+                non_finite.check_elements(g.batch, self.site.opcode, g.ids, made, operands, defined)
+            write(g, values)
+
+        return checked

@@ -59,6 +59,7 @@ class Launch:
         self.before_start: Callable[[Launch], None] | None = None
         self.step_limit = config.sim_step_limit()
         self.checks_races = config.sim_checks()
+        self.traps = config.sim_traps()
         self.schedule = Schedule()
         #: For the races with other kernels and copies.
         self.task: Task | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -65,6 +65,15 @@ class Program:
         for variable in constants:
             self.initialise(variable, self.constants.data[self.addresses[variable] :])
         self.kernels: dict[str, Kernel] = {}
+
+    @cached_property
+    def marked(self) -> Program:
+        """What runs under NVDSL_SIM_TRAP."""
+        if self.image.marked_ptx is None:
+            return self
+        return Program(
+            dataclasses.replace(self.image, ptx=self.image.marked_ptx()), self.heap, self.gpu
+        )
 
     def check_size(self, variables: list[Variable], limit: int, what: str) -> None:
         total = 0
@@ -144,6 +153,8 @@ class Kernel:
         self.param_layout = layout_of(self.parameters)
         #: The kinds of asynchronous work and synchronisation in the code; the rest cost nothing.
         self.features: set[str] = set()
+        #: While decoding, whether NVDSL_SIM_TRAP tests arithmetic: see `isa/float_results.py`.
+        self.traps_instructions = "// nvdsl.trap." not in self.image.ptx
         self.shared: dict[Variable, int] = {}
         self.routines: dict[Function, Routine] = {}
         self._undecoded: list[Routine] = []

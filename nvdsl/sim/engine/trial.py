@@ -56,6 +56,7 @@ def try_checked_build(launch: Launch) -> None:
     printed: list[str] = []
     trial.heap, trial.print = _ScratchHeap(launch.heap), printed.append
     trial.checks_races, trial.step_limit = False, launch.step_limit * _STEP_ALLOWANCE
+    trial.traps = frozenset()
     try:
         # A trial that only waits, as it may for another stream, is given up.
         changes = None

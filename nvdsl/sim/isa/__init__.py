@@ -11,6 +11,7 @@ from nvdsl.sim.isa import (  # noqa: F401
     control,
     convert,
     fence,
+    float_results,
     floating,
     integer,
     launch_control,

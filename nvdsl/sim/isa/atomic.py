@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nvdsl.sim.checks.non_finite import check_atomic_sums
 from nvdsl.sim.engine.decoder import Instruction, Unsupported, instruction
 from nvdsl.sim.engine.lanes import Group, run_starts
 from nvdsl.sim.isa import rounding
@@ -147,6 +148,8 @@ def atomic(ins: Instruction) -> None:
         if write:
             poll(g)
         seen = memory.update(space, addresses, type_.nbytes, ids.repeat(count), change, access)
+        if name == "add":
+            check_atomic_sums(g.batch, ids.repeat(count), type_, seen, values)
         if write:
             results = np.empty((g.size, count), seen.dtype)
             results[turns] = seen.reshape(-1, count)

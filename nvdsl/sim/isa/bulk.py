@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nvdsl.sim.checks.non_finite import check_atomic_sums
 from nvdsl.sim.checks.ordering import GPU, Access
 from nvdsl.sim.engine.batch import Batch
 from nvdsl.sim.engine.decoder import Instruction, Unsupported, instruction
@@ -74,10 +75,13 @@ def write(
         batch.undefined.report(marks)
     size = reduce.type.nbytes
     count = values.itemsize // size
-    change = reduction(reduce.name, reduce.type, split(values, reduce.type.storage).ravel())
+    operands, ids = split(values, reduce.type.storage).ravel(), ids.repeat(count)
+    change = reduction(reduce.name, reduce.type, operands)
     addresses = (addresses[:, None] + np.arange(count) * size).ravel()
     access = access._replace(strength=GPU, agents=agents.repeat(count))
-    batch.memory.update(space, addresses, size, ids.repeat(count), change, access)
+    seen = batch.memory.update(space, addresses, size, ids, change, access)
+    if reduce.name == "add":
+        check_atomic_sums(batch, ids, reduce.type, seen, operands)
 
 
 def read_for_store(

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nvdsl.sim.checks import propagation
+from nvdsl.sim.checks.non_finite import check_elements, defined_lanes
 from nvdsl.sim.engine.decoder import Instruction, Unsupported
 from nvdsl.sim.engine.lanes import Group
 from nvdsl.sim.isa import minifloats, rounding
 from nvdsl.sim.isa.floating import canonical_nan
-from nvdsl.sim.ptx.scalars import B16, B32, F32, SCALARS, Array, Scalar, columns
+from nvdsl.sim.ptx.scalars import B16, B32, F32, SCALARS, Array, Scalar, columns, split
 
 _PACKED = re.compile(r"(b?f16|e4m3|e5m2|e2m1|e2m3|e3m2|ue8m0|s2f6)x([24])")
 _NEW = re.compile(r"(e2m1|e2m3|e3m2|ue8m0|s2f6)x2|rs")
@@ -114,7 +115,7 @@ def convert(ins: Instruction) -> None:
     last = (
         ins.read(len(sources) + 1, B16 if is_scaled else B32) if mode == "rs" or is_scaled else None
     )
-    write = ins.write(0, target.register)
+    write, written = ins.write(0, target.register), ins.registers(0)
 
     def run(g: Group) -> None:
         # The first source goes in the top bits.
@@ -133,7 +134,14 @@ def convert(ins: Instruction) -> None:
         else:
             offsets = _random_offsets(last(g), target) if last and mode == "rs" else None
             codes = _float_codes(values, target.element, saturates, offsets)
-        write(g, target.joined(codes))
+        result = target.joined(codes)
+        if g.batch.launch.traps and target.bits == 16:
+            # The narrower types saturate.
+            made = split(result, SCALARS[target.element].dtype)
+            check_elements(
+                g.batch, ins.site.opcode, g.ids, made, [values], defined_lanes(g, written)
+            )
+        write(g, result)
 
     def undefined(g: Group, *masks: Array) -> Any:
         fields = source.fields(masks[0]) if source else np.stack(masks[::-1], axis=1)

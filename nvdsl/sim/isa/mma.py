@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nvdsl import config
+from nvdsl.sim.checks.non_finite import check_products, defined_lanes
 from nvdsl.sim.checks.undefined import by_element, whole
 from nvdsl.sim.engine.decoder import Instruction, Unsupported, instruction
 from nvdsl.sim.engine.lanes import Group
@@ -104,6 +105,18 @@ def follow_undefined(
     return follow
 
 
+def trap_sums(
+    ins: Instruction, g: Group, d: Array, a: Array, b: Array, c: Array, d_type: Element
+) -> None:
+    """Call it once D's registers have their marks. The matrices are those of each warp."""
+    if not (g.batch.launch.traps and d_type.is_float):
+        return
+    warps, rows, columns = np.ogrid[: len(d), : d.shape[1], : d.shape[2]]
+    lanes = 32 * warps + 4 * (rows % 8) + columns % 8 // 2
+    result, defined = fragments.to_result(d, d_type, False), defined_lanes(g, ins.registers(0))
+    check_products(g.batch, result, a, b, c, g.ids[lanes], defined[lanes])
+
+
 def warp_sums(ins: Instruction, a: Element, b: Element, d: Element, sparse: bool = False) -> Sums:
     """Claims the modifiers that say how `mma` or `wmma` adds."""
     gpu, mode = ins.kernel.program.gpu, ins.option(*rounding.MODES, default="rn")
@@ -166,14 +179,16 @@ def _multiply(ins: Instruction) -> None:
         if metadata:
             left = fragments.expand_sparse(left, g.spread(metadata(g)), selector, a_type)
         right = fragments.operand_matrix(b(g), b_type, n)
-        total = fragments.accumulator_matrix(c(g), c_type, m)
+        before = fragments.accumulator_matrix(c(g), c_type, m)
         if scales:
             left = block_scaled(left, scales[0].values(g))
-            total = total + product(left, block_scaled(right, scales[1].values(g)))
+            right = block_scaled(right, scales[1].values(g))
+            total = before + product(left, right)
         else:
-            total = sums(left, right, total)
+            total = sums(left, right, before)
         write(g, fragments.pack_accumulators(fragments.to_accumulators(total), d_type, saturates).T)
         follow(g)
+        trap_sums(ins, g, total, left, right, before, d_type)
 
     whole_warps(ins, run)
 
@@ -212,13 +227,19 @@ def _multiply_in_quads(
 
     def run(g: Group) -> None:
         values = fragments.ELEMENTS["f16"].values
-        total = product(
-            matrices(values(a(g)), layouts[0] == "row"), matrices(values(b(g)), layouts[1] == "col")
-        )
-        total[(..., *positions[c_type.name])] += c_type.values(c(g)).reshape(-1, 32, 8)
+        left = matrices(values(a(g)), layouts[0] == "row")
+        right = matrices(values(b(g)), layouts[1] == "col")
+        before = np.empty((len(left), 4, 8, 8), np.float32)
+        before[(..., *positions[c_type.name])] = c_type.values(c(g)).reshape(-1, 32, 8)
+        total = product(left, right) + before
         elements = total[(..., *positions[d_type.name])].reshape(-1, 8)
         write(g, fragments.pack_accumulators(elements.T, d_type).T)
         if g.frame.marked:
             follow(g)
+        if g.batch.launch.traps:
+            lanes, result = np.empty(total.shape, int), fragments.to_result(total, d_type, False)
+            lanes[(slice(None), *positions[d_type.name])] = np.arange(g.size).reshape(-1, 32, 1)
+            defined = defined_lanes(g, d_registers)
+            check_products(g.batch, result, left, right, before, g.ids[lanes], defined[lanes])
 
     whole_warps(ins, run)

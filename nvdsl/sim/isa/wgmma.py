@@ -6,6 +6,7 @@ from operator import is_
 
 import numpy as np
 
+from nvdsl.sim.checks.non_finite import check_products, defined_lanes
 from nvdsl.sim.checks.ordering import WARPGROUP_LANE, Access
 from nvdsl.sim.checks.undefined import whole
 from nvdsl.sim.engine.batch import Batch
@@ -59,12 +60,12 @@ def _shared_operand(
     return values.reshape(addresses.shape), marks
 
 
-def _product_by_lane(
-    a: Array, b: Array, b_is_transposed: bool, c: Array | None, sums: DotProducts
-) -> Array:
-    """The sums, laid out so that each accumulator is a column and nothing need be transposed.
+def _by_lane(
+    a: Array, b: Array, b_is_transposed: bool, c: Array | None
+) -> tuple[Array, Array, Array | None]:
+    """Orders the operands so that each accumulator is a column, and nothing need be transposed.
 
-    Element `[h, lane, 2j + e]` is the lane's accumulator `4j + 2h + e`.
+    As (2, lanes, -1), element `[h, lane, 2j + e]` of the sums is accumulator `4j + 2h + e`.
     """
     groups, _, k = a.shape
     a = a.reshape(groups, 4, 2, 8, k).transpose(2, 0, 1, 3, 4).reshape(2, groups, 32, k)
@@ -73,14 +74,13 @@ def _product_by_lane(
         b = np.ascontiguousarray(pairs).view(b.dtype).reshape(groups, k, -1).swapaxes(1, 2)
     else:
         b = b.reshape(groups, -1, 4, 2 * k).swapaxes(1, 2).reshape(groups, -1, k)
-    c = None if c is None else c.reshape(2, groups, 32, -1)
-    return sums(a, b, c).reshape(2, groups * WARPGROUP, -1)
+    return a, b, None if c is None else c.reshape(2, groups, 32, -1)
 
 
 class _Accumulators:
     """The last result of each chain of wgmmas, so that the next need not gather its registers.
 
-    Registers come here in the order of the columns of `_product_by_lane`.
+    Registers come here in the order of the columns of `_by_lane`.
     """
 
     def __init__(self, batch: Batch) -> None:
@@ -179,14 +179,18 @@ def _multiply(ins: Instruction) -> None:
             before = accumulators.gather(g, by_column)
             before = (before if pair == 2 else np.ascontiguousarray(before)).view(d_dtype)
             before = before if kept.all() else np.where(kept[:, None], before, 0)
-        total = _product_by_lane(a, b_type.values(b), transposes_b, before, sums)
-        accumulators.scatter(
-            g, by_column, fragments.to_result(total, d_type, saturates).view(np.uint32)
-        )
+        operands = _by_lane(a, b_type.values(b), transposes_b, before)
+        total = fragments.to_result(sums(*operands), d_type, saturates)
+        accumulators.scatter(g, by_column, total.reshape(2, g.size, -1).view(np.uint32))
         c_marks = batch.undefined.read(g, registers, 4)
         c_marks = None if c_marks is None else c_marks * kept[:, None]
         marks = fragments.undefined_sums(a_marks, b_marks, c_marks, (16, n), (d_type, d_type))
         batch.undefined.write(g, registers, marks)
+        if batch.launch.traps and d_type.is_float:
+            lanes = np.arange(g.size).repeat(n // 4).reshape(-1, 32, n)
+            check_products(
+                batch, total, *operands, g.ids[lanes], defined_lanes(g, registers)[lanes]
+            )
 
     ins.do(run)
 

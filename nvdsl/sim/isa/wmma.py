@@ -16,7 +16,7 @@ from nvdsl.sim.isa import fragments
 from nvdsl.sim.isa.access import state_space
 from nvdsl.sim.isa.convergence import whole_warps
 from nvdsl.sim.isa.fragments import ELEMENTS, Element
-from nvdsl.sim.isa.mma import follow_undefined, register_type, warp_sums
+from nvdsl.sim.isa.mma import follow_undefined, register_type, trap_sums, warp_sums
 from nvdsl.sim.ptx.scalars import U32, UNITS, Array
 
 
@@ -131,9 +131,10 @@ def _multiply(ins: Instruction) -> None:
     def run(g: Group) -> None:
         left = fragments.operand_matrix(read_a(g)[:, : a.distinct], a.type, m)
         right = fragments.operand_matrix(read_b(g)[:, : b.distinct], b.type, n)
-        total = sums(left, right, fragments.accumulator_matrix(read_c(g), c.type, m))
-        total = fragments.to_accumulators(total)
-        write(g, fragments.pack_accumulators(total, d.type, saturates).T)
+        before = fragments.accumulator_matrix(read_c(g), c.type, m)
+        total = sums(left, right, before)
+        write(g, fragments.pack_accumulators(fragments.to_accumulators(total), d.type, saturates).T)
         follow(g)
+        trap_sums(ins, g, total, left, right, before, d.type)
 
     whole_warps(ins, run)

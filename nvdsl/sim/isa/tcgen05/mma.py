@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nvdsl.sim.checks.non_finite import check_products
 from nvdsl.sim.checks.ordering import TCGEN05
 from nvdsl.sim.checks.undefined import ALL_BITS
 from nvdsl.sim.engine.decoder import Instruction, Unsupported, instruction
@@ -148,8 +149,14 @@ class _Mma:
         c, c_marks = (
             self._accumulator(window, tiles, halvings) if given.accumulates else (None,) * 2
         )
-        cells = self._sums(a.values, b.values, c)
-        marks = _undefined_sums(a.marks, b.marks, c_marks, cells.shape)
+        left = -a.values if shape.negates else a.values
+        sums = self._sums(left, b.values, c)
+        marks = _undefined_sums(a.marks, b.marks, c_marks, sums.shape)
+        if issue.batch.launch.traps and shape.d_type != "s32":
+            ids, defined = issue.ids.reshape(-1, 1, 1, 1, 1), marks is None or marks[..., ::4] == 0
+            check_products(issue.batch, sums, left, b.values, c, ids, defined)
+        # An f16 has a whole cell.
+        cells = sums.view(f"u{sums.itemsize}").astype(np.uint32, copy=False)
         by_strip = len(window.strips), STRIP, -1
         marks = None if marks is None else marks.reshape(by_strip)
         lanes = self._enabled_lanes(disabled)
@@ -158,13 +165,11 @@ class _Mma:
             profile.count_flops(issue.batch.site, 2 * shape.m * shape.n * shape.k * len(issue.ids))
 
     def _sums(self, a: Array, b: Array, c: Array | None) -> Array:
-        """D's cells. An f16 has a whole one."""
         shape, d_type = self.shape, fragments.ELEMENTS[self.shape.d_type]
         gpu, operands = self.issue.batch.launch.kernel.program.gpu, self.operands
         add = DotProducts(gpu, operands.a_type, operands.b_type, d_type, self.form.sparse)
-        sums = add(-a if shape.negates else a, b, c, scaled=bool(shape.scales))
-        result = fragments.to_result(sums, d_type, shape.saturates)
-        return result.view(f"u{result.itemsize}").astype(np.uint32, copy=False)
+        sums = add(a, b, c, scaled=bool(shape.scales))
+        return fragments.to_result(sums, d_type, shape.saturates)
 
     def _b(self, descriptors: Array) -> Marked:
         """Each block of a pair holds half of B, and both use all of it."""

@@ -1,0 +1,85 @@
+"""Marks each float operation's result and operands, for NVDSL_SIM_TRAP.
+
+PTX alone would mislead: LLVM moves a division out of the `if` that guards it, and libdevice's code
+makes infinities that it then drops. A mark is a comment that stays where the operation was written.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from nvdsl.compiler.pipeline import Step
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import REGISTER_LETTERS, assembly, at, emit, integer_attribute
+from nvdsl.ir.rewriting import all_ops, attribute
+
+_ARITHMETIC = {
+    **{f"llvm.f{name}": name for name in ("add", "sub", "mul", "div", "rem")},
+    **dict.fromkeys(("llvm.fptrunc", "llvm.sitofp", "llvm.uitofp"), "cvt"),
+}
+_FUNCTION = re.compile(r"(?:__nv_|llvm\.intr\.(?:vector\.)?|nvvm\.(?=rcp|convert))(.+)")
+
+
+def _name(op: Any) -> str | None:
+    """None for an op that does not compute a number from its own thread's."""
+    callee = attribute(op, "callee") if op.name == "llvm.call" else None
+    found = _FUNCTION.fullmatch(callee.value if callee else op.name)
+    return found[1].replace(".", "_") if found else _ARITHMETIC.get(op.name)
+
+
+def _ptx_type(value: Any, is_signed: bool) -> str | None:
+    kind = value.type.element_type if isinstance(value.type, ir.VectorType) else value.type
+    if str(kind) in ("i16", "i32", "i64"):
+        return f"{'s' if is_signed else 'u'}{kind.width}"
+    return str(kind) if str(kind) in ("f16", "bf16", "f32", "f64") else None
+
+
+def _registers(value: Any) -> list[Any]:
+    """The bits of each element."""
+    elements = [value]
+    if isinstance(value.type, ir.VectorType):
+        i32 = ir.IntegerType.get_signless(32)
+        positions = (
+            emit("llvm.mlir.constant", [], i32, value=integer_attribute(position, 32))
+            for position in range(value.type.shape[0])
+        )
+        kind = value.type.element_type
+        elements = [emit("llvm.extractelement", [value, each], kind) for each in positions]
+    bits = ir.IntegerType.get_signless(elements[0].type.width)
+    return [emit("llvm.bitcast", [each], bits) for each in elements]
+
+
+def _mark(op: Any, name: str) -> None:
+    values = [*op.results, *op.operands]
+    types = [_ptx_type(value, op.name != "llvm.uitofp") for value in values]
+    if None in types or len(op.results) != 1 or not op.operands or "f" not in str(types[0]):
+        return
+    with at(ir.InsertionPoint.after(op), op.location):
+        results, *operands = (
+            [(kind, register) for register in _registers(value)]
+            for kind, value in zip(types, values, strict=True)
+        )
+        for index, result in enumerate(results):
+            # A reduction's result comes from every element.
+            own = [
+                each[index : index + 1] if len(each) == len(results) else each for each in operands
+            ]
+            kinds, registers = zip(result, *(each for part in own for each in part), strict=True)
+            places = ", ".join(f"${position}" for position in range(len(registers)))
+            letters = ",".join(REGISTER_LETTERS[each.type.width] for each in registers)
+            assembly(f"// nvdsl.trap.{name}.{'.'.join(kinds)} {places};", letters, registers, [])
+
+
+def _mark_float_results(module: Any) -> None:
+    for op in all_ops(module):
+        if op.name == "llvm.inline_asm":
+            # These instructions are the program's own, so the simulator tests each one.
+            text = op.attributes["asm_string"].value
+            text = f"// nvdsl.trap.on;\n{text}\n// nvdsl.trap.off;"
+            op.attributes["asm_string"] = ir.StringAttr.get(text)
+        elif name := _name(op):
+            _mark(op, name)
+
+
+MARK_FLOAT_RESULTS = Step("nvdsl-mark-float-results", _mark_float_results)
