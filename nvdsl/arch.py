@@ -62,26 +62,40 @@ MAX_PARAMETER_BYTES = 4096
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Architecture:
-    """What a kernel is compiled for, such as sm_90a: its features, and the limits of one SM."""
+    """What a kernel is compiled for, such as sm_90a: its features, and the limits of one SM.
 
+    `nv.target` gives the current one. It compares equal to its name.
+    """
+
+    #: The major and the minor version, such as (9, 0).
     compute_capability: Capability
     #: "a" is architecture-specific, "f" family-specific, and "" the baseline.
     suffix: Literal["", "f", "a"] = ""
+    #: The names for which `nv.Architecture.has` is true.
     features: frozenset[Feature]
     #: The first PTX ISA version that has this target.
     ptx_version: tuple[int, int]
+    #: How many threads can be resident on an SM.
     max_threads_per_sm: int
+    #: How many blocks can be resident on an SM.
     max_blocks_per_sm: int
+    #: The shared memory that an SM's blocks divide.
     shared_bytes_per_sm: int
     #: What the system takes of an SM's shared memory for each block.
     reserved_shared_bytes: int
     #: A block's shared memory is allocated in multiples of this.
     shared_granularity: int
+    #: The 32-bit registers that an SM's threads divide.
     registers_per_sm: int = 65536
 
     @staticmethod
     def of(target: str | Capability) -> Architecture:
-        """By name, or what a launch compiles for on a GPU of this compute capability."""
+        """Looks an architecture up.
+
+        Args:
+            target: A name from "sm_75" to "sm_121a". Or a compute capability such as (9, 0), for
+                what a launch compiles for on such a GPU.
+        """
         match target:
             case (int(major), int(minor)):
                 return architecture(native_target((major, minor)))
@@ -89,14 +103,21 @@ class Architecture:
 
     @property
     def name(self) -> str:
+        """As ptxas takes it, such as "sm_90a"."""
         return "sm_{}{}".format(*self.compute_capability) + self.suffix
 
     @property
     def max_shared_bytes_per_block(self) -> int:
+        """The most shared memory that one block can have."""
         return self.shared_bytes_per_sm - self.reserved_shared_bytes
 
     def has(self, feature: Feature) -> bool:
-        """Whether code for this architecture may use a feature, such as "wgmma"."""
+        """Whether code for this architecture may use a feature. It replaces `__CUDA_ARCH__`.
+
+        Args:
+            feature: A name such as "cp.async", "tma", "wgmma" or "tcgen05". An unknown one is an
+                `nv.ArgumentError`.
+        """
         if feature not in FEATURES:
             close = difflib.get_close_matches(str(feature).lower(), FEATURES, 1)
             raise ArgumentError(

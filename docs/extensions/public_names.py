@@ -77,6 +77,9 @@ def _member(name: str, owners: list[type]) -> Entry:
 
 def _members(cls: type) -> Iterator[Entry]:
     owners = [owner for owner in cls.__mro__ if owner.__module__.startswith("nvdsl.")]
+    if issubclass(cls, nv.Error):
+        # What they all share stands once, under `nv.Error`.
+        owners = [cls]
     names: dict[str, None] = {}
     for owner in owners:
         # The analyser also sees what `__init__` assigns, and keeps the source's order.

@@ -33,10 +33,21 @@ def export(
     entry: str | Sequence[str] = (),
     ptxas_options: Sequence[str] = (),
 ) -> None:
-    """Writes a shared library (`.so`) or an object file (`.o`) and its header, or an executable.
+    """Compiles ahead of time, to a library or an executable that needs only NVIDIA's driver.
 
-    `program` is the path of an MLIR file, or what `compile` returned, once for each architecture.
-    `arch` and `entry` are for files. `name` starts the names of the C functions.
+    Args:
+        program: What `compile` returned, a list of those with one for each architecture, or the
+            path of an MLIR file.
+        output: The path to write. `libNAME.so` is a shared library and `NAME.o` an object file,
+            each with `NAME.h`. With no suffix it is an executable, which runs an MLIR file's
+            `@main`.
+        name: What starts the names of the C functions.
+        arch: For an MLIR file, a target such as "sm_90a", or a list of them.
+        entry: For an MLIR file, which of its public functions to export: a name, or a list.
+        ptxas_options: Further arguments for ptxas.
+
+    Limits:
+        It needs a C compiler, and no GPU. The result needs a driver of CUDA 13.0 or later.
     """
     from nvdsl.aot.writing import write_export
 

@@ -16,11 +16,17 @@ from nvdsl.compiler import toolchain
 class Resources:
     """What one kernel uses. Registers, stack and spills are those of each thread."""
 
+    #: The 32-bit registers of each thread.
     registers: int
+    #: The shared memory that the cubin itself declares.
     static_shared_bytes: int
+    #: Each thread's stack frame, in local memory.
     stack_bytes: int
+    #: The bytes that the code's spill instructions store, for each thread.
     spill_store_bytes: int
+    #: The bytes that they load.
     spill_load_bytes: int
+    #: How many of a block's 16 named barriers it uses.
     barriers: int
 
 

@@ -108,5 +108,15 @@ class Func(Traceable):
 
 
 def func(function: F) -> F:
-    """Lets a helper branch, loop and return on run-time values."""
+    """Makes a helper for kernels, like a `__device__` function, which is always inlined.
+
+    It may branch, loop and return on run-time values, which an undecorated function may not.
+    Outside a kernel or a host program it is the plain function.
+
+    Args:
+        function: A `def` or a `lambda`.
+
+    Limits:
+        Its source must be in a file or a notebook cell. It gets arrays only as arguments.
+    """
     return Func(function, "func")  # type: ignore[return-value]

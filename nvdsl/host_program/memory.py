@@ -167,12 +167,32 @@ if TYPE_CHECKING:
 
 
 def empty(shape: Dims, dtype: DTypeLike) -> NewArray:
-    """An array on the device, whose contents start undefined."""
+    """Allocates an array on the device, as `cudaMallocAsync` does. Its contents start undefined.
+
+    Args:
+        shape: An int, or a tuple of them.
+        dtype: An `nv.DTypeLike`.
+
+    Returns:
+        A row-major `nv.DeviceArray`. In a host program it is a temporary `nv.Tensor`, whose shape
+        may be a run-time value.
+
+    Limits:
+        A kernel cannot call it: use `nv.shared` or `nv.local` there.
+    """
     return cast("NewArray", (_temporary if tracing() else arrays.allocate)(shape, dtype))
 
 
 def zeros(shape: Dims, dtype: DTypeLike) -> NewArray:
-    """An array of zeros on the device."""
+    """The same as `nv.empty`, and then filled with zeros, as by `cudaMemset`.
+
+    Args:
+        shape: An int, or a tuple of them.
+        dtype: An `nv.DTypeLike`.
+
+    Limits:
+        A kernel cannot call it.
+    """
     if not tracing():
         return cast("NewArray", arrays.allocate_zeros(shape, dtype))
     tensor = _temporary(shape, dtype)

@@ -27,7 +27,7 @@ R = TypeVar("R", default=Any)
 
 
 class Host(EntryPoint, Generic[R]):
-    """A traced host program. Call it as the function that it was."""
+    """A host program, from `nv.host`. Call it as the function that it was."""
 
     def __repr__(self) -> str:
         return f"<host program {self.__name__}>"
@@ -38,11 +38,23 @@ class Host(EntryPoint, Generic[R]):
         return result
 
     def configure(self, *, stream: StreamLike = None) -> Callable[..., R]:
-        """The program, to be run on a stream."""
+        """Gives a function that runs the program on a stream.
+
+        Args:
+            stream: An `nv.StreamLike`.
+        """
         return functools.partial(self._call, stream)
 
     def compile(self, /, *args: Any, arch: str | None = None, **kwargs: Any) -> CompiledProgram:
-        """Compiles for arguments like these, with no device."""
+        """Compiles the program and its kernels, with no device.
+
+        Args:
+            *args, **kwargs: Arguments like those of a call.
+            arch: The target, such as "sm_90a". By default it is that of the simulated GPU.
+
+        Returns:
+            An `nv.CompiledProgram`.
+        """
         try:
             return CompiledProgram(self._program(self._bind(args, kwargs), compile_target(arch)))
         except Error as error:
@@ -83,5 +95,19 @@ class Host(EntryPoint, Generic[R]):
 
 
 def host(function: Callable[..., R]) -> Host[R]:
-    """Makes a function a host program. `nv.empty` and `nv.zeros` in it stay on the device."""
+    """Makes a function a host program, whose launches and copies are traced into one MLIR program.
+
+    Its host arrays are copied in once at the start, and those that it writes are copied back once
+    at the end. `nv.empty` and `nv.zeros` in it make temporaries that stay on the device.
+
+    Args:
+        function: A `def` that launches kernels. It may return numbers, or tuples of them.
+
+    Returns:
+        An `nv.Host`.
+
+    Limits:
+        Grids, shapes, loops and branches may depend on run-time values. Blocks and clusters may
+        not. Reading or writing an element waits for the device. A kernel cannot call it.
+    """
     return Host(function, "host")

@@ -40,7 +40,7 @@ from nvdsl.specialisation.kernel_trace import trace_kernel
 
 
 class Kernel(EntryPoint):
-    """A function that runs on the device. Launch it as `kernel[grid, block](*args)`."""
+    """A function that runs on the device, from `nv.kernel`."""
 
     def __init__(
         self,
@@ -75,6 +75,14 @@ class Kernel(EntryPoint):
         raise for_the_caller(ArgumentError("a kernel is launched, not called", remedy))
 
     def __getitem__(self, subscript: tuple[Dims, Dims]) -> Callable[..., None]:
+        """`kernel[grid, block](*args)` launches it, as `kernel<<<grid, block>>>(...)` does.
+
+        With host arrays the call copies them in and back, and blocks. With only device arrays it is
+        queued, unless the kernel prints.
+
+        Args:
+            subscript: The grid and the block, as for `nv.Kernel.configure`.
+        """
         try:
             known, same = self._configured[subscript]
             if subscript is same or _are_plain(*subscript):
@@ -100,7 +108,27 @@ class Kernel(EntryPoint):
         stream: StreamLike = None,
         shared_bytes: int = 0,
     ) -> Callable[..., None]:
-        """The long form of a launch. The kernel gets at least `shared_bytes` of dynamic memory."""
+        """The long form of a launch, as `cudaLaunchKernelEx`.
+
+        Args:
+            grid: How many blocks: an int, or a tuple of up to three. A grid of 0 does nothing.
+            block: How many threads each has, in the same form. It is compiled in.
+            cluster: How many blocks each cluster has, in the same form. It is compiled in.
+            stream: An `nv.StreamLike`. By default it is the current stream of the arrays' library.
+            shared_bytes: The least dynamic shared memory. A kernel sizes its own, so this only
+                raises that.
+
+        Returns:
+            A function that takes the kernel's arguments, and launches it.
+
+        Limits:
+            A grid has up to 2³¹ - 1 blocks along x, and 65,535 along y and z. A block has up to
+            1,024 threads, and 64 along z. A cluster has up to 16 blocks, and divides the grid along
+            each axis.
+
+        GPUs:
+            All. A cluster needs sm_90 or later.
+        """
         if tracing():
             return functools.partial(
                 self._emit, _traced_shape(grid, block, cluster, stream, shared_bytes)
@@ -121,7 +149,16 @@ class Kernel(EntryPoint):
         arch: str | None = None,
         **kwargs: Any,
     ) -> CompiledKernel:
-        """Compiles for arguments like these, with no device."""
+        """Compiles the kernel to PTX and a cubin, with no device.
+
+        Args:
+            *args, **kwargs: Arguments like those of a launch.
+            block, cluster: As for `nv.Kernel.configure`.
+            arch: The target, such as "sm_90a". By default it is that of the simulated GPU.
+
+        Returns:
+            An `nv.CompiledKernel`.
+        """
         try:
             arguments = self._bind(args, kwargs)
             shape = launch.block_shape(block), launch.cluster_shape(cluster)
@@ -139,9 +176,17 @@ class Kernel(EntryPoint):
         shared_bytes: int = 0,
         **kwargs: Any,
     ) -> int:
-        """How many blocks the device holds at once, for arguments like these.
+        """The occupancy of the whole device, after `cudaOccupancyMaxActiveBlocksPerMultiprocessor`.
 
-        It is the largest grid that may call `nv.sync_grid()`.
+        Args:
+            *args, **kwargs: Arguments like those of a launch.
+            block, cluster, shared_bytes: As for `nv.Kernel.configure`.
+
+        Returns:
+            How many blocks all the SMs hold at once: the largest grid that may call `nv.sync_grid`.
+
+        Limits:
+            It cannot be called in a kernel or a host program.
         """
         try:
             if tracing():
@@ -331,11 +376,22 @@ def kernel(
     blocks_per_sm: int | None = None,
     max_registers: int | None = None,
 ) -> Any:
-    """Makes a function a kernel.
+    """Makes a function a kernel, as `__global__` does. Launch it as `kernel[grid, block](*args)`.
 
-    The simulator checks every index against its own axis. `check_bounds=True` compiles those checks
-    in for a GPU too, and False leaves them out everywhere; by default `NVDSL_CHECK_BOUNDS` decides
-    for a GPU. `blocks_per_sm` and `max_registers` bound the registers that ptxas gives each thread.
+    Args:
+        function: A `def` that returns nothing. With only keywords, the result is a decorator.
+        check_bounds: True checks every index against its own axis on a GPU too, and False nowhere.
+            By default the simulator checks, and `NVDSL_CHECK_BOUNDS` decides for a GPU.
+        blocks_per_sm: How many blocks must fit on an SM, from 1 to 32. It bounds each thread's
+            registers to keep that occupancy, as `__launch_bounds__` does.
+        max_registers: The most registers for each thread, from 24 to 255, as `__maxnreg__`.
+
+    Returns:
+        An `nv.Kernel`, which is compiled at the first launch with each kind of arguments.
+
+    Limits:
+        The function's source must be in a file or a notebook cell. It gets arrays only as
+        arguments, and those take at most 4,096 bytes of parameters.
     """
 
     def decorate(function: Callable[..., Any]) -> Kernel:

@@ -43,7 +43,18 @@ if _sys.modules.get("torch"):
 
 
 def register_with_transformers() -> None:
-    """Makes `attn_implementation="nvdsl"` work in Hugging Face's Transformers."""
+    """Makes `attn_implementation="nvdsl"` work in Hugging Face's Transformers.
+
+    Such a model then runs `nv.ops.attention`, in training and in `generate`. Calling this again
+    does no harm.
+
+    Limits:
+        The model is f16 or bf16, or under autocast. It may have no 3D or 4D mask, attention
+        dropout, soft cap, sink or position bias.
+
+    GPUs:
+        sm_80 and later.
+    """
     from nvdsl.ops.huggingface.interface import register
 
     register(attention)

@@ -24,7 +24,11 @@ class Picture:
     def __init__(
         self, title: str, cells: Sequence[Sequence[str]], hues: Sequence[Sequence[int]]
     ) -> None:
-        self.title, self.cells, self._hues = title, cells, hues
+        #: What it shows, as text.
+        self.title = title
+        #: The labels, row by row.
+        self.cells = cells
+        self._hues = hues
         self._width = max(len(cell) for row in cells for cell in row)
 
     def __repr__(self) -> str:
@@ -46,12 +50,23 @@ class Picture:
         return html(svg(whole, _MARGIN + _CELL_HEIGHT * len(self.cells) + 4, *shapes))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes it as SVG."""
+        """Writes it as SVG.
+
+        Args:
+            path: The file.
+        """
         Path(path).write_text(self._repr_svg_() + "\n", "utf-8")
 
 
 def draw_swizzle(swizzle: int | None = 128) -> Picture:
-    """Where the 16-byte chunks of a tile's rows lie. A line of the picture spans the 32 banks."""
+    """Draws where a swizzle puts the 16-byte chunks of a tile's rows, to avoid bank conflicts.
+
+    Args:
+        swizzle: Its width in bytes: 128, 64, 32, 16 or None.
+
+    Returns:
+        An `nv.Picture`, of which a line spans the 32 banks of shared memory.
+    """
     if swizzle not in (128, 64, 32, 16, None):
         raise ArgumentError(f"the swizzle is {swizzle!r}", "Choose 128, 64, 32, 16 or None.")
     span = swizzle or _BANK_ROW_BYTES
@@ -74,7 +89,18 @@ def draw_swizzle(swizzle: int | None = 128) -> Picture:
 
 
 def draw_fragment(shape: tuple[int, int] = (64, 16), scope: str = "warpgroup") -> Picture:
-    """Which thread holds each element of an accumulator or a fragment, and as which of its own."""
+    """Draws which thread and register hold each element of the result of `wgmma` or `mma.sync`.
+
+    Args:
+        shape: The accumulator's rows and columns.
+        scope: "warpgroup" or "warp": the threads that hold it.
+
+    Returns:
+        An `nv.Picture`.
+
+    Limits:
+        Rows are a multiple of 64, or of 16 for a warp, and columns of 8. Each side is at most 256.
+    """
     if scope not in SCOPE_THREADS:
         raise ArgumentError(f"the scope is {scope!r}", 'Choose "warpgroup" or "warp".')
     m_tile = SCOPE_THREADS[scope] // 2

@@ -29,9 +29,11 @@ MAX_CAPACITY = 2**16
 class RegionTotal(NamedTuple):
     """All that one name recorded, in all warps. The simulator gives only the number of runs."""
 
+    #: How many times a warp passed through it.
     runs: int
+    #: The SM cycles of all those runs.
     cycles: int | None = None
-    #: Of the whole time of the warps that ran it, from 0 to 1.
+    #: Its part of the whole time of the warps that ran it, from 0 to 1.
     share: float | None = None
 
     def __str__(self) -> str:
@@ -46,14 +48,16 @@ class RegionTotal(NamedTuple):
 class LaunchRecording:
     """One block of one launch. On the simulator it has no cycles and no spans."""
 
+    #: The kernel's name.
     kernel: str
     #: From the start of its first thread to the end of its last.
     cycles: int | None
-    #: By name, in the order in which they first start.
+    #: An `nv.RegionTotal` by name, in the order in which they first start.
     regions: Mapping[str, RegionTotal]
     #: How many records did not fit, in the thread that made most.
     dropped: int
-    #: In SM cycles since the block's start, with a track for each warp.
+    #: Each run of a region, with a `.track` for its warp, a `.label`, a `.place`, and a `.start`
+    #: and an `.end` in SM cycles since the block's start.
     spans: tuple[Span, ...] = field(repr=False)
 
     def __str__(self) -> str:
@@ -82,9 +86,11 @@ class LaunchRecording:
 
 @dataclass(frozen=True)
 class Recording:
-    """The launches that have regions, in order."""
+    """What `nv.record_regions` found. Printing it gives each region's share."""
 
+    #: The block that recorded, as (x, y, z).
     block: Dim3
+    #: A tuple with an `nv.LaunchRecording` for each launch that has regions, in order.
     launches: tuple[LaunchRecording, ...]
     #: The kernel and grid of each launch that has no such block, and so is left out.
     missed: tuple[tuple[str, Dim3], ...]
@@ -98,7 +104,14 @@ class Recording:
         return "\n".join(lines) or "No kernel with an nv.region was launched."
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the timelines as a page (.html), or as a trace that Perfetto opens (.json)."""
+        """Writes the timelines to a file.
+
+        Args:
+            path: `x.html` for a page, or `x.json` for a trace that Perfetto opens.
+
+        Limits:
+            A recording from the simulator has no timelines, and raises an `nv.DeviceError`.
+        """
         from nvdsl.reports.page import save
 
         try:
@@ -119,9 +132,21 @@ class Recording:
 def record_regions(
     function: Callable[[], object], *, block: int | Sequence[int] = 0, capacity: int = 4096
 ) -> Recording:
-    """Calls a function once, and records each `nv.region` of one block of each of its launches.
+    """Measures each `nv.region` of one block by the SM's clock, as with `clock64` by hand.
 
-    Each warp keeps the first `capacity` regions that it ends.
+    Args:
+        function: A function of no arguments that launches kernels. It is called once, with its
+            kernels compiled anew to record.
+        block: The `nv.block_idx` of the block that records in each launch: an int or a tuple.
+        capacity: How many runs of regions each warp keeps, from 1 to 65,536. Later ones are
+            dropped.
+
+    Returns:
+        An `nv.Recording`.
+
+    Limits:
+        The simulator has no clock, and only counts the runs. The host waits for each launch that
+        records, so it cannot be captured in a graph, or estimated.
     """
     try:
         if not callable(function):

@@ -49,8 +49,10 @@ def _comparison(
 class DeviceArray:
     """An array in device memory, from `nv.to_device`, `nv.empty` or `nv.zeros`.
 
-    Slices, `.T` and `.reshape` are views, as in NumPy. Truth, comparisons and `in` are NumPy's
-    too, of a copy on the host.
+    Truth, comparisons and `in` are NumPy's, of a copy on the host. It is freed with its last view.
+
+    Limits:
+        It has no arithmetic and no assignment: launch a kernel, or copy into it.
     """
 
     def __init__(self, view: ArrayView) -> None:
@@ -60,27 +62,32 @@ class DeviceArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         return self._view.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy type of its elements."""
         return self._view.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """In elements."""
+        """The step along each axis, in elements and not in bytes."""
         return self._view.strides
 
     @property
     def T(self) -> DeviceArray:
+        """A view with the axes reversed."""
         return self.transpose()
 
     def __len__(self) -> int:
@@ -139,6 +146,11 @@ class DeviceArray:
     # NumPy works out each view's layout, on an array over device addresses that is never read.
 
     def __getitem__(self, index: _Index | tuple[_Index, ...]) -> DeviceArray:
+        """`array[index]` is a view, even of one element: `float(array[0])` reads that.
+
+        Args:
+            index: Integers, slices, None and `...`, as in NumPy. An array is no index.
+        """
         parts = index if isinstance(index, tuple) else (index,)
         if not all(part is None or part is ... or _is_basic(part) for part in parts):
             raise ArgumentError(
@@ -148,9 +160,22 @@ class DeviceArray:
         return self._viewed(self._view.as_numpy()[parts if ... in parts else (*parts, ...)])
 
     def transpose(self, *axes: Dims) -> DeviceArray:
+        """A view with the axes in another order.
+
+        Args:
+            *axes: The new order, as in NumPy. By default it is the reverse.
+        """
         return self._viewed(self._view.as_numpy().transpose(*cast(Any, axes)))
 
     def reshape(self, *shape: Dims) -> DeviceArray:
+        """A view with another shape.
+
+        Args:
+            *shape: The new sizes, of which one may be -1.
+
+        Limits:
+            The array must be contiguous and row-major.
+        """
         self._require_contiguous("reshaped")
         return self._viewed(self._view.as_numpy().reshape(*cast(Any, shape)))
 
@@ -167,7 +192,11 @@ class DeviceArray:
             )
 
     def numpy(self, stream: StreamLike = None) -> NDArray[Any]:
-        """Copies the elements to the host: after `stream`'s work, or else after all work."""
+        """Copies the elements to a new NumPy array, and waits for that. Any view will do.
+
+        Args:
+            stream: The `nv.StreamLike` whose work comes first. By default all the device's does.
+        """
         view = self._view
         on_access.get()(view.owner)
         if stream is None:
@@ -187,14 +216,31 @@ class DeviceArray:
         return np.asarray(self.numpy(), dtype)
 
     def copy_from(self, source: ArrayLike, stream: StreamLike = None) -> None:
-        """Queues a copy from a host or device array of the same shape and type."""
+        """Queues a copy into this array, as `cudaMemcpyAsync` does.
+
+        Args:
+            source: A host or device array of the same shape and type.
+            stream: An `nv.StreamLike`.
+
+        Limits:
+            Arrays on the device must be contiguous, row-major and on one device.
+        """
         view = self._copy_partner(source, "the source")
         if view.device is None and not view.as_numpy().flags.c_contiguous:
             view = numpy_view(np.ascontiguousarray(view.as_numpy()), "the source")
         self._copy(self._view, view, stream)
 
     def copy_to(self, destination: ArrayLike, stream: StreamLike = None) -> None:
-        """Queues a copy into another array. Into pinned memory, it overlaps with the host."""
+        """Queues a copy out of this array, as `cudaMemcpyAsync` does.
+
+        Args:
+            destination: A host or device array of the same shape and type. A copy into `nv.pinned`
+                memory overlaps with the host, so wait for it before reading.
+            stream: An `nv.StreamLike`.
+
+        Limits:
+            Both must be contiguous and row-major, and not on two devices.
+        """
         view = self._copy_partner(destination, "the destination")
         if not view.writable:
             raise ArgumentError("the destination is read-only", "Pass a writable array.")
@@ -267,7 +313,12 @@ def view_of(value: Any, name: str) -> ArrayView | None:
 
 
 def require_view(value: ArrayLike, name: str = "the array") -> ArrayView:
-    """Any array's shape, element strides, NumPy dtype and address. It passes for the array."""
+    """Gives any library's array as an `nv.ArrayView`, with no copy.
+
+    Args:
+        value: An `nv.ArrayLike`.
+        name: What an error calls it.
+    """
     view = view_of(value, name)
     if view is None:
         raise ArgumentError(
@@ -326,7 +377,15 @@ def allocate_zeros(shape: Any, dtype: Any, device: Device | None = None) -> Devi
 
 
 def to_device(array: ArrayLike, stream: StreamLike = None) -> DeviceArray:
-    """Copies an array to the device. With a `stream`, the copy is only queued there."""
+    """Copies an array to a new `nv.DeviceArray`, as `cudaMalloc` and `cudaMemcpy` do.
+
+    Args:
+        array: An `nv.ArrayLike`. A host array may have any strides.
+        stream: With an `nv.StreamLike`, the copy is only queued there. By default the call waits.
+
+    Limits:
+        An array that is already on a device must be contiguous and row-major.
+    """
     view = require_view(array, "the array")
     device = view.device or default_device()
     handle = stream_for(stream, device, [view])
@@ -359,9 +418,14 @@ def empty_like(
     like: ArrayLike, shape: Dims | None = None, dtype: DTypeLike | None = None
 ) -> Any: ...
 def empty_like(like: Any, shape: Dims | None = None, dtype: DTypeLike | None = None) -> Any:
-    """A new contiguous array of the same kind as `like`, on its device, for a kernel to fill.
+    """Allocates a contiguous array of another's library, on its device, for a kernel to fill.
 
-    JAX's arrays cannot be written, so for them it is an array that `same_kind` turns into one.
+    Args:
+        like: An `nv.ArrayLike`.
+        shape, dtype: By default they are those of `like`.
+
+    Returns:
+        The array. JAX's cannot be written, so for them it is one that `nv.same_kind` converts.
     """
     view = require_view(like, "the array")
     sizes = view.shape if shape is None else _sizes(shape)
@@ -378,14 +442,26 @@ def empty_like(like: Any, shape: Dims | None = None, dtype: DTypeLike | None = N
 
 
 def same_kind(result: ArrayLike, like: T) -> T:
-    """What a function returns, once kernels have filled the `result` of `empty_like(like)`."""
+    """Gives a result to the caller as an array of their library. Only for JAX does it convert.
+
+    Args:
+        result: What `nv.empty_like(like)` gave, once kernels are queued to fill it.
+        like: The caller's array.
+    """
     if frameworks.is_jax(like):
         result = frameworks.jax_array(require_view(result, "the result"), like)
     return cast(T, result)
 
 
 def pinned(shape: Dims, dtype: DTypeLike) -> NDArray[Any]:
-    """A NumPy array of zeros in page-locked memory, so that its copies overlap with kernels."""
+    """A NumPy array of zeros in page-locked memory, as from `cudaMallocHost`.
+
+    Copies to and from it overlap with kernels and with the host.
+
+    Args:
+        shape: An int, or a tuple of them.
+        dtype: An `nv.DTypeLike`.
+    """
     array = np.zeros(_sizes(shape), element_type(dtype, "the array"))
     if array.size:
         device = default_device()

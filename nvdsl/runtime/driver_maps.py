@@ -48,10 +48,32 @@ def _integers(what: str, values: Any) -> tuple[int, ...]:
 
 
 class CUtensorMap:
-    """A tensor map for `load_ptx`, from the arguments of `cuTensorMapEncodeTiled`.
+    """A map for `nv.load_ptx`, as from `cuTensorMapEncodeTiled` or `cuTensorMapEncodeIm2col`.
 
-    Axes go innermost first, and `strides` are in bytes and leave that one out. With `corners`, the
-    lower and the upper, it is an im2col map, whose `box` is its channels and its pixels.
+    Axes go innermost first. An enumeration is its number, or its name in cuda.h less the prefix.
+    nvdsl's own kernels take an `nv.TensorMap`.
+
+    Args:
+        array: The array whose memory it describes.
+        data_type: An enumeration, such as "FLOAT16" or "16U4_ALIGN16B".
+        sizes: The elements along each axis.
+        strides: In bytes, for all the axes but the innermost.
+        box: The elements that a copy moves along each axis. For im2col, its channels and pixels.
+        element_strides: The step along each axis, in elements. By default they are ones.
+        swizzle: An enumeration, such as "128B".
+        l2_promotion: "NONE", "L2_64B", "L2_128B" or "L2_256B".
+        oob_fill: "NONE" for zeros, or "NAN_REQUEST_ZERO_FMA".
+        corners: An im2col map's lower and upper corners, each along W, H and D.
+        wide_mode: "W" or "W128", for `.im2col::w`. The corners then have only W.
+
+    Limits:
+        The driver's. There are 1 to 5 axes, each of up to 2³² elements, and a tiled box has 1 to
+        256 along each. The address and the strides are multiples of 16 bytes, or 32 for the padded
+        types. The map must lie within the array.
+
+    GPUs:
+        sm_90 and later. The 4-bit and 6-bit types, the "ATOM" swizzles and `wide_mode` need sm_100
+        or later.
     """
 
     def __init__(

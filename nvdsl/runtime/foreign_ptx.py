@@ -147,10 +147,20 @@ class _NoSuchKernel(ArgumentError, KeyError):
 
 
 def load_ptx(text: str, *, dependent_launch: bool = False) -> PtxModule:
-    """Loads another compiler's PTX. `load_ptx(text)[name][grid, block](*args)` launches it.
+    """Loads another compiler's PTX, as `cuModuleLoadData` does, for a GPU or for the simulator.
 
-    A struct is given as a dict from byte offsets to fields; a later field overwrites an earlier.
-    With `dependent_launch`, a kernel that has `griddepcontrol.wait` may start early.
+    Args:
+        text: The PTX itself.
+        dependent_launch: Lets a kernel that has `griddepcontrol.wait` start before the previous
+            kernel ends.
+
+    Returns:
+        A module. `module[name][grid, block](*args)` launches a kernel, with an argument for each
+        `.param`. An array is its address, and None a null pointer. A struct is a dict from byte
+        offsets to fields, where a later field overwrites an earlier one.
+
+    GPUs:
+        Those that can run the PTX's `.target`.
     """
     if not isinstance(text, str):
         raise ArgumentError(

@@ -34,10 +34,13 @@ class TorchDType(Protocol):
     def __hash__(self) -> int: ...
 
 
-#: An array of NumPy, PyTorch, CuPy, JAX or nvdsl.
+#: An array of NumPy, PyTorch, CuPy, JAX or nvdsl, or another with DLPack or
+#: `__cuda_array_interface__`.
 ArrayLike: TypeAlias = SupportsDLPack | SupportsCudaArrayInterface | ArrayView
+#: A type of element: one such as `nv.f32`, NumPy's or PyTorch's, or its name.
 DTypeLike: TypeAlias = np.dtype[Any] | type | str | TorchDType
-#: None is the current stream of the arrays' library, and an integer is the driver's handle.
+#: An `nv.Stream`, a stream of PyTorch or CuPy, or the driver's handle as an int. None is the
+#: current stream of the arrays' library.
 StreamLike: TypeAlias = SupportsCudaStream | TorchStream | int | None
 #: The shape of an array, a grid, a block or a cluster.
 Dims: TypeAlias = SupportsIndex | Sequence[SupportsIndex]

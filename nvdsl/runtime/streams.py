@@ -103,7 +103,11 @@ def new_tracked_stream(device: Device) -> TrackedStream:
 
 
 class Stream:
-    """A queue of work. Pass it as `stream=` to a launch or a copy."""
+    """A queue of work: a `cudaStream_t`. `nv.Stream()` makes one on the default device.
+
+    Pass it as `stream=` to a launch or a copy. Unlike in CUDA, work on one device array happens in
+    the program's order, on whichever streams.
+    """
 
     def __init__(self) -> None:
         self._device = default_device()
@@ -114,21 +118,29 @@ class Stream:
         return 0, self._handle
 
     def record(self) -> Event:
-        """Returns an event that happens once the work queued so far is done."""
+        """Gives an `nv.Event` that happens once the work queued so far is done."""
         event = Event()
         event.record(self)
         return event
 
     def wait(self, event: Event) -> None:
-        """Holds back the work that is queued from now on until the event happens."""
+        """Holds back the work that is queued from now on, as `cudaStreamWaitEvent` does.
+
+        Args:
+            event: The `nv.Event` to wait for.
+        """
         self._device.wait_event(event._handle, self._handle)
 
     def synchronize(self) -> None:
+        """Waits on the host for the work queued so far, as `cudaStreamSynchronize` does."""
         self._device.synchronize(self._handle)
 
 
 class Event:
-    """A point in a stream, which the host or another stream can wait for."""
+    """A point in a stream, which the host or another stream can wait for: a `cudaEvent_t`.
+
+    `nv.Event()` makes one on the default device, and `nv.Stream.record` one that is recorded.
+    """
 
     def __init__(self) -> None:
         self._device = default_device()
@@ -140,13 +152,26 @@ class Event:
         return self
 
     def record(self, stream: StreamLike = None) -> None:
+        """Makes it happen once the work queued so far is done, as `cudaEventRecord` does.
+
+        Args:
+            stream: An `nv.StreamLike`.
+        """
         self._device.record_event(self._handle, stream_handle(stream, self._device))
 
     def synchronize(self) -> None:
+        """Waits on the host until it has happened, as `cudaEventSynchronize` does."""
         self._device.synchronize_event(self._handle)
 
     def ms_since(self, start: Event) -> float:
-        """Milliseconds from `start` to this event, on a GPU."""
+        """Waits for this event, and gives the milliseconds to it, as `cudaEventElapsedTime` does.
+
+        Args:
+            start: An earlier event.
+
+        Limits:
+            The simulator has no clock, and raises an `nv.DeviceError`.
+        """
         self.synchronize()
         return self._device.elapsed_ms(start._handle, self._handle)
 

@@ -21,7 +21,11 @@ def default_stream() -> int:
 
 
 class ArrayView:
-    """An array as a launch sees it. `device` is None for the host's memory."""
+    """The address and layout of any library's array, from `nv.view`. It passes for the array.
+
+    Limits:
+        It cannot be pickled or deep-copied.
+    """
 
     __slots__ = (
         "address",
@@ -35,6 +39,13 @@ class ArrayView:
         "writable",
     )
 
+    #: The size of each axis.
+    shape: tuple[int, ...]
+    #: The step along each axis, in elements.
+    strides: tuple[int, ...]
+    #: The offsets of `low` and `high` from the first element, in bytes.
+    byte_bounds: tuple[int, int]
+
     def __init__(
         self,
         address: int,
@@ -45,18 +56,22 @@ class ArrayView:
         writable: bool,
         owner: Any,
     ) -> None:
+        #: :meta private:
         self.owner = owner
+        #: The address of its first element, as an int.
         self.address = address
+        #: The NumPy type of its elements.
         self.dtype = dtype
+        #: None for the host's memory.
         self.device = device
+        #: Whether a kernel may write it.
         self.writable = writable
-        #: Asks the array's own library which stream it is working on at this moment.
+        #: Asks the array's own library which stream it is working on at this moment. :meta private:
         self.current_stream: Callable[[], int | None] | None = None
         self._lay_out(shape, strides)
 
     def _lay_out(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
         self.shape = shape
-        #: In elements.
         self.strides = strides
         low, high = 0, 1
         for size, stride in zip(shape, strides, strict=True):
@@ -67,7 +82,6 @@ class ArrayView:
                 low += (size - 1) * stride
             else:
                 high += (size - 1) * stride
-        #: The offsets of `low` and `high` from the first element, in bytes.
         self.byte_bounds = low * self.dtype.itemsize, high * self.dtype.itemsize
 
     def _copy(self) -> ArrayView:
@@ -102,11 +116,17 @@ class ArrayView:
 
     @property
     def is_differentiated(self) -> bool:
-        """Whether the array's own library may now want a gradient of what is made from it."""
+        """Whether the array's own library may now want a gradient of what is made from it.
+
+        :meta private:
+        """
         return False
 
     def note_write(self) -> None:
-        """Tells the array's own library that the elements have changed."""
+        """Tells the array's own library that the elements have changed.
+
+        :meta private:
+        """
 
     @property
     def is_dense(self) -> bool:
@@ -120,15 +140,27 @@ class ArrayView:
 
     @property
     def device_info(self) -> DeviceInfo:
-        """The device that holds the array, or else the one that a call would take it to."""
+        """The `nv.DeviceInfo` of the device that holds it, or that a call would take it to."""
         return compiled_for(self.device or default_device()).info
 
     def overlaps(self, other: ArrayView) -> bool:
-        """Whether the two ranges of bytes, each from its first element to its last, meet."""
+        """Whether two views' ranges of bytes, each from `low` to `high`, meet.
+
+        Args:
+            other: An `nv.ArrayView`.
+        """
         return self.device is other.device and max(self.low, other.low) < min(self.high, other.high)
 
     def as_strided(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> ArrayView:
-        """The same memory from the same first element, with other sizes and element strides."""
+        """A view of the same memory from the same first element, with another layout.
+
+        Args:
+            shape: A tuple of sizes.
+            strides: A tuple with each axis's step, in elements.
+
+        Limits:
+            It may not reach outside the bytes from `low` to `high`.
+        """
         if shape == self.shape and strides == self.strides:
             return self
         if len(shape) != len(strides) or min(shape, default=0) < 0:
@@ -147,7 +179,10 @@ class ArrayView:
         return view
 
     def as_numpy(self, address: int | None = None) -> NDArray[Any]:
-        """A NumPy array of this layout over memory that the caller keeps alive."""
+        """A NumPy array of this layout over memory that the caller keeps alive.
+
+        :meta private:
+        """
         interface = {
             "version": 3,
             "data": (self.address if address is None else address, False),

@@ -31,9 +31,14 @@ _is_estimating = ContextVar("nvdsl_is_estimating", default=False)
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """An estimate, and no measurement, of the time that `nv.benchmark` would give."""
+    """An estimate, and no measurement, of the time that `nv.benchmark` would give.
 
-    #: In the order in which the function made them.
+    Printing it gives the whole report.
+    """
+
+    #: A tuple of the launches, in order. Each has its own `.ms`, `.limit` and `.stalls`, and
+    #: `.kernel`, `.clock_mhz`, `.blocks_per_sm`, `.waves`, `.flops`, `.l2_bytes`, `.dram_bytes` and
+    #: `.timeline`.
     launches: tuple[LaunchEstimate, ...]
     #: Those that concern the function as a whole.
     _assumptions: tuple[str, ...] = ()
@@ -41,11 +46,12 @@ class Estimate:
 
     @property
     def gpu(self) -> Gpu:
+        """The model of the GPU, with its `.name`."""
         return self.launches[0].gpu
 
     @property
     def evidence(self) -> Evidence | None:
-        """The model's error on this GPU's published times, or None if it has been held to none."""
+        """The model's `.mean_error` and `.worst_error` on this GPU's published times, or None."""
         return self.gpu.evidence
 
     @property
@@ -54,17 +60,21 @@ class Estimate:
 
     @property
     def ms(self) -> float:
-        """The launches' sum, and what a pair of events adds to it."""
+        """The milliseconds of all the launches, and what a pair of events adds to them."""
         return sum(launch.ms for launch in self.launches) + self.gpu.timer_us / 1e3
 
     @property
     def cycles(self) -> float:
+        """The same in cycles of the SM's clock."""
         timer = self.gpu.timer_us * self._longest.clock_mhz
         return sum(launch.cycles for launch in self.launches) + timer
 
     @property
     def limit(self) -> str:
-        """The resource that limits the longest launch."""
+        """What limits the longest launch.
+
+        It is a unit such as "tensor cores", or else "latency", "idle SMs" or "launch".
+        """
         return self._longest.limit
 
     @property
@@ -74,7 +84,10 @@ class Estimate:
 
     @property
     def stalls(self) -> tuple[Stall, ...]:
-        """Where the warps of the longest launch wait, the largest share first."""
+        """Where the warps of the longest launch wait, the largest share first.
+
+        Each has a `.role`, the `.share` of that role's time, a `.place`, and what is `.awaited`.
+        """
         return self._longest.stalls
 
     @property
@@ -118,7 +131,11 @@ class Estimate:
         return [*lines, "The longest launch:"]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a page with the timelines to `x.html`, or a trace for Perfetto to `x.json`."""
+        """Writes the timelines to a file.
+
+        Args:
+            path: `x.html` for a page, or `x.json` for a trace that Perfetto opens.
+        """
         from nvdsl.reports.page import save
         from nvdsl.reports.sections import sections_of
 
@@ -192,11 +209,26 @@ def estimate(
     function: Mapping[K, Work], gpu: str | None = None, clock_mhz: float | None = None
 ) -> dict[K, Estimate]: ...
 def estimate(function: Any, gpu: str | None = None, clock_mhz: float | None = None) -> Any:
-    """Estimates the launches that a function makes, or those of each function of a dict.
+    """Estimates how long a function's launches would take on a GPU, and why. It needs no GPU.
 
-    It is called once. No kernel runs, and no launch, copy or fill changes an array that existed
-    before. By default `gpu` is the device that the launches would go to, and the clock is one that
-    the GPU sustains under each launch's kind of load.
+    Args:
+        function: A function of no arguments, or a dict of such. It is called once. No kernel runs,
+            and no launch, copy or fill changes an array that existed before.
+        gpu: "a100", "rtx4090", "h100", "b200" or "rtx5090". By default it is the device that the
+            launches would go to.
+        clock_mhz: The SM's clock, from 100 to 10,000. By default it is one that the GPU sustains
+            under each launch's kind of load.
+
+    Returns:
+        An `nv.Estimate`, or a dict of them.
+
+    Limits:
+        Launches are added up, also across streams, and copies are not counted. The function may not
+        read a device array that a launch was to write. It cannot be called in a kernel, a host
+        program or another estimate.
+
+    GPUs:
+        It models sm_80, sm_89, sm_90, sm_100 and sm_120, as those five. On any other, give `gpu`.
     """
     from nvdsl.estimator.gpus import name_of
     from nvdsl.estimator.model import checked_clock

@@ -29,12 +29,14 @@ _MAX_SPIN_SECONDS = 0.005
 
 @dataclass(frozen=True)
 class Timing:
-    """The time of each round, in milliseconds."""
+    """What `nv.benchmark` measured for one function."""
 
+    #: A tuple with the time of each round, in milliseconds.
     samples_ms: tuple[float, ...]
 
     @property
     def median_ms(self) -> float:
+        """Their median."""
         return statistics.median(self.samples_ms)
 
     def __repr__(self) -> str:
@@ -99,9 +101,22 @@ def benchmark(
 def benchmark(
     work: Any, *, rounds: int = 30, flush_l2: bool = True, stream: StreamLike = None
 ) -> Any:
-    """Times a function that queues work on a GPU, or a dict of such functions, interleaved.
+    """Times work on a GPU, less the cost of launching it, like Triton's `do_bench`.
 
-    The work must go to `stream`. By default that is PyTorch's current one, or the default stream.
+    Args:
+        work: A function of no arguments that queues work, or a dict of such, which take turns. Each
+            first runs twice untimed.
+        rounds: How many times each is timed, from 1.
+        flush_l2: Whether L2 is overwritten before each run.
+        stream: The `nv.StreamLike` that the work goes to. By default it is PyTorch's current one,
+            or the default stream.
+
+    Returns:
+        An `nv.Timing`, or a dict of them.
+
+    Limits:
+        The simulator has no clock, and raises an `nv.DeviceError`: use `nv.estimate`. The copies of
+        host arrays are timed too.
     """
     works = list(work.values()) if isinstance(work, Mapping) else [work]
     try:

@@ -65,16 +65,33 @@ def attention(
     return_lse: bool = False,
     out: ArrayT | None = None,
 ) -> ArrayT | tuple[ArrayT, ArrayT]:
-    """`softmax(q @ k.mT * scale) @ v`, for arrays of (batch, heads, length, head dim).
+    """`softmax(q @ k.mT * scale) @ v`, as FlashAttention or `scaled_dot_product_attention`.
 
-    As in PyTorch, `scale` is 1 / sqrt(head dim) unless given, and with `causal` query i sees keys 0
-    to i; "lower_right" aligns the last query with the last key instead. A query sees only the keys
-    that are less than `window` away. If `k` and `v` have fewer heads than `q`, each serves a group
-    of consecutive ones.
+    Args:
+        q: (batch, heads, length, head dim), in f16 or bf16.
+        k, v: Of the same type. They may have another length, a batch of 1, and fewer heads, each of
+            which serves a group of consecutive ones. `v` may have another head dim.
+        causal: With True, query i sees keys 0 to i, as in PyTorch. "lower_right" aligns the last
+            query with the last key instead.
+        scale: A finite number. By default it is 1 / sqrt(head dim).
+        window: An int from 1. A query sees only the keys that are less than this far away.
+        ends: For sequences that lie end to end in a batch of 1, each one's last row plus one, as
+            int32 or int64. Only the device reads it.
+        kv_ends: The same for the keys, if they differ.
+        deterministic: Makes the backward pass give the same bits every time. The forward pass
+            always does.
+        return_lse: Adds each row's log-sum-exp as a second result: f32, of (batch, heads, length).
+        out: An array for the result.
 
-    With `ends`, the batch is 1 and holds sequences end to end: `ends` has each one's last row plus
-    one, and `kv_ends` the same for the keys, if they differ. `return_lse` adds each row's
-    log-sum-exp as a second result. `deterministic` concerns only the backward pass.
+    Returns:
+        `out`, or a new array of the library of `q`. A row that sees no key gives zeros.
+
+    Limits:
+        Head dims go up to 256, and lengths to 10⁹. Ends that decrease, are negative or pass the
+        last row are an `nv.KernelError`.
+
+    GPUs:
+        sm_80 and later.
     """
     arguments = Arguments.checked(q, k, v, causal, scale, window, ends, kv_ends)
     flag(deterministic, "deterministic")

@@ -40,16 +40,37 @@ def matmul(
     fast_accumulation: bool = False,
     tune: bool = False,
 ) -> ArrayT:
-    """`a @ b` for f16, bf16 or fp8, with NumPy's rules for batches and vectors, summed in f32.
+    """`a @ b` on the tensor cores, summed in f32: a GEMM like `cublasLtMatmul`.
 
-    Each sum is multiplied by `scale_a` and `scale_b`, passed through `epilogue(x, *operands)`, and
-    stored as `dtype`. Scales and operands are numbers, or arrays that broadcast to the result.
-    `block_scales` has an array for `a` and one for `b`, which are shaped as those are, with one
-    scale for each block of K. Their type says how long a block is. With them the operands may
-    also be fp6 or fp4; packed fp4 has its pairs along K.
-    `fast_accumulation` leaves the sums of fp8 to the tensor cores, which keep fewer bits.
-    `tune` times the most promising tiles at the first call of each shape, and keeps the fastest.
-    With no GPU it ranks them by `nv.estimate`.
+    NumPy's rules for batches and vectors hold. Each sum is multiplied by `scale_a` and `scale_b`,
+    passed through `epilogue`, and stored as `dtype`.
+
+    Args:
+        a, b: Arrays of any library and strides, both f16, both bf16, or each an fp8. With
+            `block_scales` they may also be fp6 or fp4; packed fp4 has its pairs along K.
+        out: An array for the result.
+        dtype: f16, bf16 or f32. By default it is that of `out`, or else of the inputs, and bf16 for
+            narrower ones.
+        scale_a, scale_b: Each a number, or an array that broadcasts to the result.
+        block_scales: An array for `a` and one for `b`, shaped as those are, with one scale for each
+            block of K. Their type says how long a block is: 128 for f32, 32 for f8e8m0, and 16 for
+            f8e4m3.
+        epilogue: A function that is fused in. It gets a scaled sum and an element of each operand.
+        operands: Numbers, or arrays that broadcast to the result.
+        fast_accumulation: Leaves the sums of fp8 to the tensor cores, which keep fewer bits.
+        tune: Times the most promising tiles at the first call of each shape, and keeps the fastest.
+            With no GPU it ranks them by `nv.estimate`.
+
+    Returns:
+        `out`, or a new array of the library of `a`.
+
+    Limits:
+        No side may pass 2³¹ - 2²⁰. An operand is copied first if its rows do not start on 16 bytes,
+        or if it is fp8 and not K-major.
+
+    GPUs:
+        sm_80 and later. fp8 needs sm_89 or later, and scales of f8e8m0 or f8e4m3 need sm_100 or
+        later.
     """
     left, right = (arrays.checked(x, name, FLOAT16S + _NARROW) for x, name in ((a, "a"), (b, "b")))
     is_narrow = left.dtype in _NARROW and right.dtype in _NARROW

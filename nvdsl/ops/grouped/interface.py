@@ -21,10 +21,25 @@ def grouped_matmul(
     out: ArrayT | None = None,
     dtype: nv.DTypeLike | None = None,
 ) -> ArrayT:
-    """Multiplies each group of the rows of `a` by its own matrix of `b`, in f16 or bf16.
+    """A grouped GEMM, for a mixture of experts: each group of rows times its own matrix.
 
-    `a` is (rows, K) and `b` is (groups, K, N). `ends` has each group's last row plus one, and is
-    read only on the device. Rows past the last end give zeros. Sums are f32, stored as `dtype`.
+    Args:
+        a: (rows, K), in f16 or bf16.
+        b: (groups, K, N), of the same type.
+        ends: Each group's last row plus one, as int32 or int64. Only the device reads it. A group
+            may be empty, and rows past the last end give zeros.
+        out: An array for the result.
+        dtype: f16, bf16 or f32. By default it is that of `out`, or else of `a`. Sums are f32.
+
+    Returns:
+        (rows, N), in `out` or in a new array of the library of `a`.
+
+    Limits:
+        Up to 2²⁰ groups. Ends that decrease, are negative or pass the last row are an
+        `nv.KernelError`.
+
+    GPUs:
+        sm_80 and later.
     """
     left, right = _factors(a, b, "b")
     if len(left.shape) != 2 or len(right.shape) != 3 or left.shape[1] != right.shape[1]:

@@ -28,10 +28,28 @@ def paged_attention(
     window: int | None = None,
     out: ArrayT | None = None,
 ) -> ArrayT:
-    """Attention of one query for each sequence, whose keys and values lie in pages of a cache.
+    """A step of decoding: each sequence's one query attends to its keys in a paged KV cache.
 
-    `q` is (batch, heads, width), and a cache is (pages, page size, KV heads, width). Sequence b has
-    `lengths[b]` keys, in the pages that `block_table[b]` lists. Its query sees the last `window`.
+    Args:
+        q: (batch, heads, width), in f16 or bf16.
+        k_cache, v_cache: (pages, page size, KV heads, width), of the same type. They already hold
+            the new token's key and value.
+        block_table: (batch, pages of a sequence), as int32 or int64: each sequence's pages.
+        lengths: (batch,), as int32 or int64: how many keys each has. A length of 0 gives zeros.
+        scale: A finite number. By default it is 1 / sqrt(width).
+        window: An int from 1. The query sees only the last so many keys.
+        out: An array for the result.
+
+    Returns:
+        (batch, heads, width of `v_cache`), in `out` or in a new array of the library of `q`.
+
+    Limits:
+        Widths go from 1 to 256. A page in use that is out of range, or a length that is negative or
+        past its row of the table, is an `nv.KernelError`. A cache is read slowly unless its rows
+        are contiguous and start on 16 bytes.
+
+    GPUs:
+        sm_80 and later.
     """
     names = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
     query, keys, values = (arrays.checked(x, name, FLOAT16S) for name, x in names.items())

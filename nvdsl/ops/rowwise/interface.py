@@ -82,7 +82,15 @@ def _gradient(grad: Array, x: nv.ArrayView) -> nv.ArrayView:
 
 
 def softmax(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
-    """`exp(x) / exp(x).sum()` along the last axis, computed in at least f32."""
+    """`exp(x) / exp(x).sum()` along the last axis, computed in at least f32.
+
+    Args:
+        x: An array of f16, bf16, f32 or f64, with one axis or more.
+        out: An array for the result, of the same shape and type.
+
+    Returns:
+        `out`, or a new array of the library of `x`.
+    """
     source = _rows(x)
     result, target = result_array(x, out, source.shape, source.dtype)
     for_each_row(x, [source], target, -math.inf, softmax_row)
@@ -92,7 +100,17 @@ def softmax(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
 def rms_norm(
     x: ArrayT, w: Array | None = None, eps: float = 1e-6, *, out: ArrayT | None = None
 ) -> ArrayT:
-    """`x / sqrt((x * x).mean() + eps) * w` along the last axis, computed in at least f32."""
+    """`x / sqrt((x * x).mean() + eps) * w` along the last axis, computed in at least f32.
+
+    Args:
+        x: An array of f16, bf16, f32 or f64, with one axis or more.
+        w: A weight for each column, of any of those types, or None for ones.
+        eps: A number.
+        out: An array for the result, of the shape and type of `x`.
+
+    Returns:
+        `out`, or a new array of the library of `x`.
+    """
     weight = _weight(w, source := _rows(x))
     result, target = result_array(x, out, source.shape, source.dtype)
     for_each_row(x, [source], target, 0.0, rms_norm_row, number(eps, "eps"), weight)
