@@ -1,4 +1,4 @@
-"""Chapter 2: the copy engine, and the barrier that says when it is done.
+"""Chapter 2: TMA, and the mbarrier that says when a copy is done.
 
 Hopper's tensor memory accelerator (TMA) moves a whole box of an array between global and shared
 memory. One thread asks for the copy, and no thread computes an address. The copy runs on its own,

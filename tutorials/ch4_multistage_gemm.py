@@ -1,4 +1,4 @@
-"""Chapter 4: several stages, so that copies and products overlap.
+"""Chapter 4: a multistage pipeline, so that copies and MMAs overlap.
 
 A GEMM's main loop steps through K, one pair of tiles at a time. With one buffer the tensor cores
 would stand idle during every copy. With a ring buffer of `stages`, TMA fills the later ones while
