@@ -8,10 +8,12 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from nvdsl.errors import CompileError, Place
 from nvdsl.frontend import unchecked_code
 from nvdsl.frontend.captured_state.guards import Guards
-from nvdsl.frontend.captured_state.holders import ArrayHolder
+from nvdsl.frontend.captured_state.holders import ArrayHolder, PrintOptionsHolder
 from nvdsl.frontend.captured_state.walk import CapturedState
 from nvdsl.frontend.control_flow.snapshots import PythonState
 from nvdsl.frontend.diagnosis import explained
@@ -67,6 +69,7 @@ class Tracer:
         self._place = place
         function, *arguments = list(roots) or [None]
         self._captured = CapturedState(function, arguments)
+        self._prints_matrices = False
 
     @contextlib.contextmanager
     def tracing(self, target: Target | None, symbols: Any, entry: Any) -> Iterator[Trace]:
@@ -91,7 +94,9 @@ class Tracer:
                 self._captured = captured.again()
             for each in captured, self._captured:
                 each.arrays.read.clear()
+            self._prints_matrices = trace.printed_matrices > 0
 
     def guards(self) -> Guards:
         """Made after the trace, so that what the trace itself changed causes no retrace."""
-        return Guards(self._captured)
+        options = [PrintOptionsHolder(np, "np.printoptions")] * self._prints_matrices
+        return Guards([*self._captured.guarded(), *options])

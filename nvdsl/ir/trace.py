@@ -11,11 +11,13 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
 
 from nvdsl.device import NamedRegion
 from nvdsl.errors import CompileError, Place
@@ -127,6 +129,10 @@ class Trace:
     bounds: dict[Region | None, Bounds] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     in_place_updates: dict[Place, list[Update]] = field(default_factory=dict)
+
+    #: NumPy's, as they were when the trace began.
+    print_options: Mapping[str, Any] = field(default_factory=np.get_printoptions)
+    printed_matrices: int = 0
 
     # Kernels. Each is made at its first use.
     shared_plan: SharedPlan | None = None

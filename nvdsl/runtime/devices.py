@@ -42,9 +42,7 @@ def _open(index: int | str) -> Device:
             if isinstance(index, str):
                 from nvdsl.sim import GPUS, Simulator
 
-                _opened[index] = Simulator(
-                    GPUS[index], on_print=lambda text: printing.write(text.encode())
-                )
+                _opened[index] = Simulator(GPUS[index], open_output=printing.open_output)
             else:
                 from nvdsl.runtime.cuda import CudaDevice
 

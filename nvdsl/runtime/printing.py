@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from nvdsl.runtime.matrix_records import Assembler
+
 _libc = ctypes.CDLL(None)
 _redirecting = threading.RLock()
 _held: ContextVar[list[bytes] | None] = ContextVar("nvdsl_held_text", default=None)
@@ -19,6 +21,11 @@ def write(text: bytes) -> None:
         print(text.decode(errors="replace"), end="")
     else:
         held.append(text)
+
+
+def open_output() -> Assembler:
+    """For one launch, or one run of a host program."""
+    return Assembler(lambda text: write(text.encode()))
 
 
 @contextlib.contextmanager
@@ -68,4 +75,5 @@ def forwarding_c_output() -> Iterator[None]:
             stdout.value = original.value
             # In case the driver has kept the original.
             _libc.fflush(original)
-            write(_memory_stream().take())
+            with contextlib.closing(open_output()) as output:
+                output.write(_memory_stream().take().decode(errors="replace"))

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -35,6 +35,13 @@ _GRID_WORKSPACE_BYTES = 8
 Watcher = Callable[[Kernel, LaunchShape, tuple[bytes, ...]], None]
 
 
+class Output(Protocol):
+    """Takes what one launch prints, in place of `sys.stdout`."""
+
+    def write(self, text: str, /) -> object: ...
+    def close(self) -> None: ...
+
+
 class Simulator(Device):
     """A GPU that runs PTX on the CPU, and checks it. By default it is that of NVDSL_SIM_GPU.
 
@@ -48,12 +55,12 @@ class Simulator(Device):
         gpu: Gpu | None = None,
         *,
         on_fault: Callable[[KernelError], None] | None = None,
-        on_print: Callable[[str], object] | None = None,
+        open_output: Callable[[], Output] | None = None,
         step_limit: int | None = None,
     ) -> None:
         self.gpu = gpu or GPUS[config.sim_gpu()]
         self.info = self.gpu.info
-        self._on_fault, self._on_print, self._step_limit = on_fault, on_print, step_limit
+        self._on_fault, self._open_output, self._step_limit = on_fault, open_output, step_limit
         self._reported: set[tuple[str, Place | None]] = set()
         self._lock = threading.RLock()
         self._heap = Heap(self.info.memory_bytes)
@@ -195,7 +202,9 @@ class Simulator(Device):
             launch = Launch(function, shape, parameters, next(self._launch_numbers), report)
             if function.attributes.cooperative:
                 self.require_resident(function, shape)
-            launch.print = self._on_print or launch.print
+            if self._open_output:
+                output = self._open_output()
+                launch.print, launch.on_end = output.write, output.close
             launch.step_limit = self._step_limit or launch.step_limit
             launch.before_start = self._before_start
             if self._profiles is not None:

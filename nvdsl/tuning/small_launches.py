@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import io
 import math
 
 import numpy as np
@@ -68,7 +69,7 @@ class SmallLaunch:
 
     @functools.cached_property
     def _after_run(self) -> Device | None:
-        simulator = Simulator(GPUS[self._gpu], on_print=lambda text: None, step_limit=_MAX_STEPS)
+        simulator = Simulator(GPUS[self._gpu], open_output=io.StringIO, step_limit=_MAX_STEPS)
         for span in self._spans:
             # The code may count on an array's alignment.
             misalignment = span.start % 256

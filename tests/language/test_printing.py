@@ -91,8 +91,6 @@ def test_containers_and_text_that_is_kept(capsys):
         (lambda x: print(format(f"{x[0]}", ">8")), "formatted again"),
         (lambda x: print({"first": x[0]}), "repr of a run-time value"),
         (lambda x: print(repr(x[0])), "repr of a run-time value"),
-        (lambda x: print(nv.shared((2, 2), nv.f32)), "print each element"),
-        (lambda x: print([nv.accumulator((64, 8))]), r"acc.wait\(\).map"),
         (lambda x: print(" ".join(f"{x[0]}" for _ in "ab")), r"print\(\*texts"),
         (lambda x: print(str(x[0]).rjust(5)), "in its own format"),
         (lambda x: print("%d" % nv.lane_idx), "Use an f-string"),  # noqa: UP031

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from nvdsl.frontend.captured_state.holders import (
@@ -11,9 +11,9 @@ from nvdsl.frontend.captured_state.holders import (
     AttributesHolder,
     CellHolder,
     FieldsHolder,
+    Holder,
     NamesHolder,
 )
-from nvdsl.frontend.captured_state.walk import CapturedState
 
 _CHECK = """
 def hold():
@@ -27,8 +27,8 @@ def hold():
 
 
 class Guards:
-    def __init__(self, captured: CapturedState) -> None:
-        self._contents = [(holder, holder.read()) for holder in captured.guarded()]
+    def __init__(self, holders: Iterable[Holder]) -> None:
+        self._contents = [(holder, holder.read()) for holder in holders]
 
     def _compare(self) -> bool:
         """The slow path, by equality: a name may be bound to a new but equal object."""

@@ -43,6 +43,14 @@ class Holder:
         )
 
 
+class PrintOptionsHolder(Holder):
+    """Those of NumPy's that decide which elements of a matrix a print sends."""
+
+    def read(self) -> Contents:
+        options = np.get_printoptions()
+        return {"threshold": options["threshold"], "edgeitems": options["edgeitems"]}
+
+
 class CellHolder(Holder):
     can_be_written = True
 

@@ -29,6 +29,7 @@ class Runtime:
         self._device, self._worker = device, worker_for(device)
         self._kernels = kernels
         self._names = names
+        self._output = printing.open_output()
         self._stream = stream
         self._side_streams: list[int] = []
         self._busy: set[int] = set()
@@ -149,7 +150,7 @@ class Runtime:
         raise KernelError("assert", message.decode() or "assertion failed")
 
     def write(self, text: bytes) -> None:
-        printing.write(text)
+        self._output.write(text.decode(errors="replace"))
 
     def pause(self) -> None:
         """Does nothing: calling into Python is what handles signals and lets other threads run."""

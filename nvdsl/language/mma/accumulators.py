@@ -147,7 +147,6 @@ class Accumulator(PytreeNode):
     """A sum of matrix products that may still be in flight. `wait()` gives its value."""
 
     _not_a_number = "Its products may be in flight. Read it with acc.wait()."
-    _not_printable = "Print its elements with acc.wait().map(lambda value: print(value))."
     _is_mutable = True
 
     def __init__(self, sum_so_far: Fragment, is_zero: bool = False) -> None:
@@ -227,6 +226,10 @@ class Accumulator(PytreeNode):
         """
         row = table.available(self._sum._layout.scope)[0]
         return row.completion.wait(self._sum, pending)
+
+    def _so_far(self) -> Fragment:
+        """The sum, for a print. Unlike `wait`, it hands no pipeline's slot back."""
+        return table.available(self._sum._layout.scope)[0].completion.peek(self._sum)
 
     def _refuse_reading(self, *operands: Any) -> NoReturn:
         if any(isinstance(operand, Product) for operand in operands):

@@ -59,6 +59,10 @@ class Completion:
         """The sum, once all but the newest `pending` products are done."""
         return total.copy()
 
+    def peek(self, total: Fragment) -> Fragment:
+        """The whole sum, with no change to when slots are released."""
+        return total
+
     def release(self, slot: Release, events: list[Event]) -> None:
         """Hands back a slot, whose tiles were in use during `events`."""
         slot.now()
@@ -73,6 +77,10 @@ class CommitGroups(Completion):
 
     def wait(self, total: Fragment, pending: int) -> Fragment:
         wait_products(pending)
+        return from_words(pin(words(raw(total))), total.dtype, total._layout)
+
+    def peek(self, total: Fragment) -> Fragment:
+        nvvm.wgmma_wait_group_sync_aligned(0)
         return from_words(pin(words(raw(total))), total.dtype, total._layout)
 
     def release(self, slot: Release, events: list[Event]) -> None:

@@ -18,6 +18,7 @@ from nvdsl.language.core.conversion import convert, from_index, raw_index, typed
 from nvdsl.language.core.types import DType, f64, i64, u8, u64
 from nvdsl.language.core.values import constant, raw, wrap
 from nvdsl.language.printing.decimals import MAX_DIGITS, decimal, iterate
+from nvdsl.runtime.matrix_records import MARK
 
 MAX_WIDTH = 999
 
@@ -148,6 +149,7 @@ def _character(value: Any, spec: Spec) -> Conversion:
     for place in range(3):
         at = buffer.put(at, code >> 6 * place & 0x3F | 0x80, more > place)
     at = buffer.put(at, where(more > 0, 0xFF80 >> more, 0) | code >> 6 * more)
+    at = buffer.put_text(at, MARK, code == ord(MARK))
     spaces = " " * (spec.width - 1)
     return "%s" + spaces if spec.is_left else spaces + "%s", [buffer.address(at)]
 

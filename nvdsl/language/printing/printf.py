@@ -8,19 +8,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from nvdsl.errors import CompileError
-from nvdsl.ir import bindings
-from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import create, llvm, named_type
-from nvdsl.ir.memrefs import base_pointer
-from nvdsl.ir.trace import current
 from nvdsl.language.core import values
-from nvdsl.language.core.constant_data import c_string
 from nvdsl.language.core.indices import Index3
-from nvdsl.language.core.values import Value, raw
+from nvdsl.language.core.values import Value
 from nvdsl.language.memory.tensors import Tensor
-from nvdsl.language.printing.number_text import conversions_of, parse_spec
-
-MAX_PRINTF_ARGUMENTS = 32
+from nvdsl.language.printing import matrices
+from nvdsl.language.printing.calls import printf
+from nvdsl.language.printing.matrices import Matrix, Sent
+from nvdsl.language.printing.number_text import Conversion, conversions_of, parse_spec
+from nvdsl.runtime import matrix_records as records
 
 #: What the `repr` of a run-time value leaves in text that Python has made.
 _STAND_IN = re.compile(r"<run-time (b?f\d\w*|[iu]\d+|bool|float|text|a (vector|warp)[^>]*)>")
@@ -36,7 +32,7 @@ class _Field(NamedTuple):
 class Text:
     """A string with run-time values in it."""
 
-    parts: tuple[str | _Field, ...] = ()
+    parts: tuple[str | _Field | Sent, ...] = ()
 
     _remedy = (
         "Such text can only be joined with + and printed. Pad a value in its own format, as in "
@@ -81,8 +77,8 @@ def has_run_time_part(value: Any) -> bool:
 
 def formatted(value: Any, spec: str | None = None, conversion: Any = None) -> Text | str:
     """`format(conversion(value), spec)`, or with no spec `str(value)`. A vector shows as a list."""
-    if isinstance(value, Tensor):
-        value = _loaded(value)
+    if isinstance(value, Tensor) and not value.ndim:
+        value = value.load()
     elif isinstance(value, Index3):
         value = tuple(value)
     elif remedy := getattr(type(value), "_not_printable", None):
@@ -103,16 +99,13 @@ def formatted(value: Any, spec: str | None = None, conversion: Any = None) -> Te
     spec = None if conversion else spec
     if is_text:
         return value
+    if isinstance(value, Matrix):
+        return Text((matrices.send(value, spec or "", is_repr=conversion in (repr, ascii)),))
     if isinstance(value, values.Scalar):
         parse_spec(spec or "", value.dtype)
         return Text((_Field(value, spec),))
     if isinstance(value, values.Vector):
         value = list(value)
-    elif isinstance(value, Value):
-        raise CompileError(
-            f"{values.describe(value)} cannot be printed whole",
-            "Print each element with f.map(lambda value: print(value)).",
-        )
     items = [formatted(v, spec, None if spec and values.is_number(v) else repr) for v in value]
     if names := getattr(value, "_fields", None):
         pairs = (f"{name}=" + item for name, item in zip(names, items, strict=True))
@@ -125,16 +118,7 @@ def _is_shown_at_run_time(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return any(map(_is_shown_at_run_time, value))
     is_refused = hasattr(type(value), "_not_printable")
-    return is_refused or isinstance(value, Value | Text | Tensor | Index3)
-
-
-def _loaded(tensor: Tensor) -> Any:
-    try:
-        return tensor.load()
-    except CompileError:
-        raise CompileError(
-            f"{tensor!r} cannot be printed whole", "Loop over it, and print each element."
-        ) from None
+    return is_refused or isinstance(value, Value | Text | Matrix | Index3)
 
 
 def _literal(text: str) -> str:
@@ -145,13 +129,13 @@ def _literal(text: str) -> str:
         )
     if "\0" in text:
         raise CompileError("printf cannot print a NUL character", "Leave it out.")
-    return text.replace("%", "%%")
+    return text.replace("%", "%%").replace(records.MARK, 2 * records.MARK)
 
 
 def device_print(
     *items: Any, sep: str | None = " ", end: str | None = "\n", flush: bool = False
 ) -> None:
-    """`print`, in every thread that gets here."""
+    """`print`, in every thread that gets here, or once for those that hold the same matrix."""
     text = joined(" " if sep is None else sep, map(formatted, items)) + (
         "\n" if end is None else end
     )
@@ -159,29 +143,19 @@ def device_print(
     for value, spec in (part for part in text.parts if isinstance(part, _Field)):
         alike.setdefault((value.dtype, spec), []).append(value)
     converted = {key: iter(conversions_of(numbers, key[1])) for key, numbers in alike.items()}
-    parts = [
-        (_literal(p), []) if isinstance(p, str) else next(converted[p.value.dtype, p.spec])
-        for p in text.parts
-    ]
-    template = "".join(piece for piece, _ in parts).encode()
-    arguments = [raw(argument) for _, some in parts for argument in some]
-    if current().target is None:
-        _host_printf(template, arguments)
-    elif len(arguments) > MAX_PRINTF_ARGUMENTS:
-        raise CompileError(
-            f"this gives printf {len(arguments)} values, and the device takes "
-            f"{MAX_PRINTF_ARGUMENTS} at a time",
-            "Split it into several prints.",
-        )
+
+    def conversion(part: str | _Field | Sent) -> Conversion:
+        if isinstance(part, Sent):
+            return records.REFERENCE, [part.number, part.thread]
+        if isinstance(part, str):
+            return _literal(part), []
+        return next(converted[part.value.dtype, part.spec])
+
+    parts = list(map(conversion, text.parts))
+    template = "".join(piece for piece, _ in parts)
+    arguments = [argument for _, some in parts for argument in some]
+    if sent := [part for part in text.parts if isinstance(part, Sent)]:
+        with matrices.line_of(sent) as printer:
+            printf(records.LINE + template + records.END, printer + arguments)
     else:
-        create("gpu.printf", arguments, format=ir.StringAttr.get(template))
-
-
-def _host_printf(template: bytes, arguments: list[Any]) -> None:
-    trace, signature = current(), ir.TypeAttr.get(named_type("!llvm.func<i32 (ptr, ...)>"))
-    if "printf" not in ir.SymbolTable(trace.symbols.owner):
-        bindings.llvm.LLVMFuncOp(
-            "printf", signature, ip=ir.InsertionPoint.at_block_begin(trace.symbols)
-        )
-    operands = [base_pointer(c_string(template)), *arguments]
-    llvm.call(named_type("i32"), operands, [], [], var_callee_type=signature, callee="printf")
+        printf(template, arguments)

@@ -34,7 +34,7 @@ _ALIGNMENT = 4
 class TensorMemory(PytreeNode):
     """A matrix in tensor memory, or a row of them. Made by `nv.tensor_memory`."""
 
-    _not_a_number = _not_printable = "Read it into a fragment with .load()."
+    _not_a_number = "Read it into a fragment with .load()."
 
     def __init__(
         self, shape: tuple[int, ...], dtype: DType, stage_columns: int, column: int | Scalar

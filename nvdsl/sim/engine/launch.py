@@ -55,6 +55,8 @@ class Launch:
         self.on_fault = on_fault
         self.profile: Counter | None = None
         self.print: Callable[[str], object] = lambda text: sys.stdout.write(text)
+        #: Called once, when it has finished or failed.
+        self.on_end: Callable[[], None] = lambda: None
         #: Called once, when the launch's turn has come.
         self.before_start: Callable[[Launch], None] | None = None
         self.step_limit = config.sim_step_limit()

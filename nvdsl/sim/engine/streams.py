@@ -154,3 +154,5 @@ class Streams:
             del self._queues[stream]
         while self._when_idle and not self._queues:
             self._when_idle.pop()()
+        if isinstance(work, Launch):
+            work.on_end()

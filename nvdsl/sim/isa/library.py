@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import struct
@@ -13,6 +14,7 @@ import numpy as np
 from nvdsl.device import Dim3
 from nvdsl.errors import KernelError, Place
 from nvdsl.sim.engine.lanes import Group
+from nvdsl.sim.ptx.scalars import Array
 
 _CONVERSION = re.compile(
     r"%(?P<flags>[-+ #0]*)(?P<width>\*|\d*)(?:\.(?P<precision>\*|\d*))?"
@@ -20,6 +22,12 @@ _CONVERSION = re.compile(
 )
 _INTEGER_BITS = {None: 32, "h": 16, "hh": 8}
 _DIGITS = {"d": "d", "i": "d", "u": "d", "o": "o", "x": "x", "X": "X", "p": "x"}
+#: In a format that starts so, an undefined argument shows as `--`, and is not a fault.
+_SHOWS_UNDEFINED = "\ufdd0matrix ".encode().decode("latin-1")
+
+
+class _Undefined(Exception):
+    """The argument that was asked for has no defined value."""
 
 
 class FailedAssert(NamedTuple):
@@ -91,7 +99,13 @@ def format_c(template: str, fetch: Callable[[int], int], string: Callable[[int],
             prefix + body.rjust(width - len(prefix), "0") if zeros else (prefix + body).rjust(width)
         )
 
-    return _CONVERSION.sub(convert, template)
+    def shown(found: re.Match[str]) -> str:
+        try:
+            return convert(found)
+        except _Undefined:
+            return "--"
+
+    return _CONVERSION.sub(shown, template)
 
 
 def _hexadecimal(value: float, precision: int) -> str:
@@ -106,29 +120,47 @@ def _hexadecimal(value: float, precision: int) -> str:
 
 
 def _vprintf(g: Group, templates: list[int], arguments: list[int]) -> list[int]:
-    memory = g.batch.memory
-    strings = {0: "(null)"}
-    texts: list[str] = []
-    counts: list[int] = []
+    memory, formats, starts = g.batch.memory, np.array(templates), np.array(arguments)
+    texts, counts = [""] * g.size, [0] * g.size
 
-    def print_one(lane: int, template: int, cursor: int) -> None:
+    def string(address: int, lane: int) -> str:
         # Latin-1 keeps one character for each byte, which is what C's widths count.
-        def string(address: int) -> str:
-            found = strings.get(address) or memory.read_string(address, lane).decode("latin-1")
-            return strings.setdefault(address, found) if address == template else found
+        return memory.read_string(address, lane).decode("latin-1") if address else "(null)"
 
-        def fetch(nbytes: int) -> int:
-            nonlocal cursor
-            cursor += -cursor % nbytes + nbytes
-            counts[-1] += 1
-            return int(memory.load("generic", np.array([cursor - nbytes]), nbytes, ids)[0])
+    def print_alike(members: Array) -> None:
+        """Lanes with one format have their arguments at the same offsets, and load them at once."""
+        ids = g.ids[members]
+        template = string(templates[members[0]], ids[0])
 
-        ids = np.array([lane])
-        counts.append(0)
-        texts.append(format_c(string(template), fetch, string))
+        @functools.cache
+        def column(offset: int, nbytes: int) -> list[int | None]:
+            values, marks = memory.fetch("generic", starts[members] + offset, nbytes, ids)
+            values = np.broadcast_to(values, ids.shape)
+            if marks is None:
+                return list(values.tolist())
+            if not template.startswith(_SHOWS_UNDEFINED):
+                g.batch.undefined.report(marks)
+                return list(values.tolist())
+            return list(np.ma.array(values, mask=marks.any(axis=1)).tolist())
 
-    for call in zip(g.ids.tolist(), templates, arguments, strict=True):
-        print_one(*call)
+        def print_one(row: int, member: int) -> None:
+            cursor = 0
+
+            def fetch(nbytes: int) -> int:
+                nonlocal cursor
+                cursor += -cursor % nbytes + nbytes
+                counts[member] += 1
+                if (value := column(cursor - nbytes, nbytes)[row]) is None:
+                    raise _Undefined
+                return value
+
+            texts[member] = format_c(template, fetch, lambda address: string(address, ids[row]))
+
+        for row, member in enumerate(members.tolist()):
+            print_one(row, member)
+
+    for address in set(templates):
+        print_alike(np.flatnonzero(formats == address))
     g.batch.launch.print("".join(texts).encode("latin-1").decode(errors="replace"))
     return counts
 
