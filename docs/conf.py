@@ -1,4 +1,4 @@
-"""Builds the site, from the repository's root: `sphinx-build -W -c docs . build/site`.
+"""Builds the site, from the repository's root: `sphinx-build -EW -c docs . build/site`.
 
 The whole repository is the source folder, so that a page's relative links work in both.
 """
@@ -16,12 +16,13 @@ include_patterns = ["*.md", "docs/**.md", "examples/*", "tutorials/*"]
 exclude_patterns = [".*", "build"]
 myst_heading_anchors = 4
 default_role = "literal"
-smartquotes = False
-maximum_signature_line_length = 100
+# Only the dash after a parameter's name. Quotes stay as they are typed.
+smartquotes_action = "D"
 toc_object_entries_show_parents = "all"
 add_function_parentheses = False
 
 html_theme = "furo"
+pygments_dark_style = "github-dark"
 html_static_path = ["site.css"]
 html_css_files = ["site.css"]
 html_copy_source = html_show_copyright = html_use_index = False

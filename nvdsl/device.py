@@ -29,22 +29,35 @@ _FUNCTION = re.compile(r"\.(?:entry|func)\s*(?:\([^)]*\)\s*)?([\w$%]+)")
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """What a device is, and its limits."""
+    """What a device is, and its limits, as in `cudaDeviceProp`. `nv.device_info` gives it."""
 
+    #: "cuda" for a GPU, and "sim" for the simulator.
     kind: Literal["cuda", "sim"]
+    #: Its number among the devices of that kind.
     index: int
+    #: The model's name.
     name: str
+    #: The major and the minor version, such as (9, 0).
     compute_capability: tuple[int, int]
+    #: How many streaming multiprocessors it has.
     sm_count: int
+    #: The size of its global memory.
     memory_bytes: int
+    #: The size of its L2 cache.
     l2_bytes: int
+    #: The most threads in one block.
     max_threads_per_block: int
+    #: How many threads can be resident on an SM.
     max_threads_per_sm: int
+    #: The largest block along x, y and z.
     max_block: Dim3
+    #: The largest grid along x, y and z.
     max_grid: Dim3
-    #: With the opt-in for large shared memory.
+    #: The most shared memory for one block, with the opt-in past 48 KiB, which nvdsl makes.
     max_shared_bytes_per_block: int
+    #: The shared memory that an SM's blocks divide.
     shared_bytes_per_sm: int
+    #: The 32-bit registers that an SM's threads divide.
     registers_per_sm: int
 
 

@@ -45,8 +45,11 @@ class Error(Exception):
 
     def __init__(self, cause: str, remedy: str = "", place: Place | None = None) -> None:
         super().__init__(cause)
+        #: What is wrong, as text.
         self.cause = cause
+        #: What to do about it, or "".
         self.remedy = remedy
+        #: The `.file` and `.line` at fault, or None.
         self.place = place
         #: Other lines that take part, each after the words that introduce it.
         self.related: list[tuple[str, Place]] = []
@@ -60,7 +63,7 @@ class Error(Exception):
 
 
 class CompileError(Error):
-    """The program says something that cannot be compiled."""
+    """An `nv.Error` for a program that cannot be compiled, or not for this GPU."""
 
 
 class MissingFeature(CompileError):
@@ -68,19 +71,23 @@ class MissingFeature(CompileError):
 
 
 class ArgumentError(Error):
-    """A call's arguments, launch shape or settings are not acceptable."""
+    """An `nv.Error` for a call's arguments, its launch shape or a setting."""
 
 
 class DeviceError(Error):
-    """The driver or the device failed."""
+    """An `nv.Error` for a driver or a device that failed, or that cannot do what was asked."""
 
 
 class EstimateError(Error):
-    """A launch's time cannot be estimated."""
+    """An `nv.Error` for a launch whose time cannot be estimated."""
 
 
 class KernelError(Error):
-    """A kernel did something wrong while it ran."""
+    """An `nv.Error` for what a kernel did while it ran, such as a race or a failed `assert`.
+
+    The simulator finds the faults that `compute-sanitizer` would. On a GPU a fault surfaces at the
+    next synchronisation, and all later work in that context fails.
+    """
 
     def __init__(
         self,
@@ -94,9 +101,14 @@ class KernelError(Error):
         buffer: str | None = None,
     ) -> None:
         super().__init__(cause, remedy, place)
+        #: "out-of-bounds", "misaligned", "uninitialized", "race", "deadlock", "assert",
+        #: "non-finite", "illegal" or "unsupported".
         self.kind = kind
+        #: The `nv.block_idx` at fault as a tuple, or None if it is not known.
         self.block = block
+        #: The same for `nv.thread_idx`.
         self.thread = thread
+        #: The name of the array or the shared memory concerned, or None.
         self.buffer = buffer
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -104,7 +116,7 @@ class KernelError(Error):
 
 
 class PerformanceWarning(UserWarning):
-    """The kernel is right, but ptxas could not compile it the way it was written."""
+    """The kernel is right, but slower than it was written to be, as when its registers spill."""
 
 
 def with_article(noun: str) -> str:

@@ -5,27 +5,40 @@ from __future__ import annotations
 import functools
 import re
 import textwrap
+from collections.abc import Iterator
 
 from docutils import nodes
 from sphinx import addnodes
 from sphinx.application import Sphinx
+from sphinx.domains import Domain
 from sphinx.ext import napoleon
 from sphinx.util import logging
 
 from docs.extensions.public_names import LISTING, NAMES, Entry, entry
 
-_NAPOLEON = napoleon.Config(
-    napoleon_use_rtype=False,
-)
+_NAPOLEON = napoleon.Config(napoleon_use_param=False)
 _NAME = re.compile(r"@?(?:nv|nvdsl(?=\.ops\.))(\.[\w.]+)")
 
 
-def _search_words(each: Entry) -> list[str]:
-    """The code in a docstring's first paragraph: the counterparts in CUDA and PTX."""
-    summary = each.doc.partition("\n\n")[0]
-    words = re.findall(r"`([A-Za-z_][\w.:]{3,})(?:\([^`]*\))?`", summary)
-    parameters = each.signature.parameters if each.signature else {}
-    return [word for word in words if word not in parameters and not word.startswith("nv.")]
+@functools.cache
+def _entries() -> dict[str, Entry]:
+    members = {f"{name}.{each.name}": each for name in NAMES for each in entry(name).members}
+    return {name: entry(name) for name in NAMES} | members
+
+
+class Counterparts(Domain):
+    """Leads the search to an entry from the CUDA and PTX names in its first paragraph."""
+
+    name = label = "counterpart"
+
+    def get_objects(self) -> Iterator[tuple[str, str, str, str, str, int]]:
+        for name, place in self.env.domains.python_domain.objects.items():
+            each = _entries()[name]
+            summary = each.doc.partition("\n\n")[0]
+            words = re.findall(r"`(?!nv\.)([A-Za-z_][\w.:]{3,})(?:\([^`]*\))?`", summary)
+            for word in {*words} - {*(each.signature.parameters if each.signature else ())}:
+                # The search shows an object's type beside its name.
+                yield word, word, name, place.docname, place.node_id, 1
 
 
 def _rest(each: Entry, is_member: bool = False) -> str:
@@ -40,9 +53,8 @@ def _rest(each: Entry, is_member: bool = False) -> str:
     body += [_rest(member, is_member=True) for member in each.members]
     options = "\n   :no-contents-entry:" * is_member
     options += "\n   :staticmethod:" * isinstance(each.value, staticmethod)
-    index = "".join(f".. index:: ! single: {word}\n\n" for word in _search_words(each))
     head = f".. py:{each.kind}:: {each.name}{each.signature or ''}{options}"
-    return f"{index}{head}\n\n" + textwrap.indent("\n\n".join(body), "   ")
+    return f"{head}\n\n" + textwrap.indent("\n\n".join(body), "   ")
 
 
 def _fill(app: Sphinx, docname: str, source: list[str]) -> None:
@@ -56,18 +68,13 @@ def _fill(app: Sphinx, docname: str, source: list[str]) -> None:
         app.env.note_reread()
 
 
-@functools.cache
-def _targets() -> set[str]:
-    return {*NAMES, *(f"{name}.{each.name}" for name in NAMES for each in entry(name).members)}
-
-
 def _link_names(app: Sphinx, doctree: nodes.document) -> None:
     for code in list(doctree.findall(nodes.literal)):
         linked = nodes.reference | nodes.title | addnodes.pending_xref
         if isinstance(code.parent, linked) or not (found := _NAME.match(code.astext())):
             continue
         name = "nv" + found[1]
-        while name and name not in _targets():
+        while name and name not in _entries():
             name = name.rpartition(".")[0]
         if name:
             link = addnodes.pending_xref(
@@ -79,7 +86,7 @@ def _link_names(app: Sphinx, doctree: nodes.document) -> None:
             logging.getLogger(__name__).warning(f"nv{found[1]} is not public", location=code)
 
 
-def setup(app: Sphinx) -> dict[str, bool]:
+def setup(app: Sphinx) -> None:
+    app.add_domain(Counterparts)
     app.connect("source-read", _fill)
     app.connect("doctree-read", _link_names)
-    return {"parallel_read_safe": True}

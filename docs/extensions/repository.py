@@ -86,10 +86,9 @@ def _write_home_page(app: Sphinx, failure: Exception | None) -> None:
         shutil.copy(app.outdir / "README.html", app.outdir / "index.html")
 
 
-def setup(app: Sphinx) -> dict[str, bool]:
+def setup(app: Sphinx) -> None:
     # Pygments does not know MLIR.
     app.add_lexer("mlir", TextLexer)
     app.connect("config-inited", _include_linked_sources)
     app.connect("source-read", _read)
     app.connect("build-finished", _write_home_page)
-    return {"parallel_read_safe": True}

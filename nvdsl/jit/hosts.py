@@ -49,7 +49,8 @@ class Host(EntryPoint, Generic[R]):
         """Compiles the program and its kernels, with no device.
 
         Args:
-            *args, **kwargs: Arguments like those of a call.
+            *args: Arguments like those of a call.
+            **kwargs: The same, by keyword.
             arch: The target, such as "sm_90a". By default it is that of the simulated GPU.
 
         Returns:

@@ -152,7 +152,8 @@ class Kernel(EntryPoint):
         """Compiles the kernel to PTX and a cubin, with no device.
 
         Args:
-            *args, **kwargs: Arguments like those of a launch.
+            *args: Arguments like those of a launch.
+            **kwargs: The same, by keyword.
             block, cluster: As for `nv.Kernel.configure`.
             arch: The target, such as "sm_90a". By default it is that of the simulated GPU.
 
@@ -179,7 +180,8 @@ class Kernel(EntryPoint):
         """The occupancy of the whole device, after `cudaOccupancyMaxActiveBlocksPerMultiprocessor`.
 
         Args:
-            *args, **kwargs: Arguments like those of a launch.
+            *args: Arguments like those of a launch.
+            **kwargs: The same, by keyword.
             block, cluster, shared_bytes: As for `nv.Kernel.configure`.
 
         Returns:

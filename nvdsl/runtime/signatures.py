@@ -37,7 +37,7 @@ class TorchDType(Protocol):
 #: An array of NumPy, PyTorch, CuPy, JAX or nvdsl, or another with DLPack or
 #: `__cuda_array_interface__`.
 ArrayLike: TypeAlias = SupportsDLPack | SupportsCudaArrayInterface | ArrayView
-#: A type of element: one such as `nv.f32`, NumPy's or PyTorch's, or its name.
+#: A type of element: one such as `nv.f32`, NumPy's or PyTorch's, or a name such as "float32".
 DTypeLike: TypeAlias = np.dtype[Any] | type | str | TorchDType
 #: An `nv.Stream`, a stream of PyTorch or CuPy, or the driver's handle as an int. None is the
 #: current stream of the arrays' library.

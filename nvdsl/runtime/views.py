@@ -66,7 +66,8 @@ class ArrayView:
         self.device = device
         #: Whether a kernel may write it.
         self.writable = writable
-        #: Asks the array's own library which stream it is working on at this moment. :meta private:
+        #: Asks the array's own library which stream it is working on at this moment.
+        #: :meta private:
         self.current_stream: Callable[[], int | None] | None = None
         self._lay_out(shape, strides)
 
