@@ -1,9 +1,4 @@
-"""Atomic operations: `nv.atomic_add(x, i, 1)` returns what `x[i]` held before.
-
-With fragments, each acts on every element. Where `mask` is false it does nothing, and gives 0.
-`order` is "relaxed", "acquire", "release", "acq_rel" or "seq_cst". `scope` names the threads that
-it is atomic among: "block", "cluster", "device" or "system".
-"""
+"""Atomic operations: `nv.atomic_add(x, i, 1)` returns what `x[i]` held before."""
 
 from __future__ import annotations
 
@@ -19,7 +14,7 @@ from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import make_vector, maximum, minimum
 from nvdsl.language.core.conditions import when
 from nvdsl.language.core.conversion import bitcast, choice, for_store, truth, typed
-from nvdsl.language.core.signatures import Integer, Number, V
+from nvdsl.language.core.signatures import Integer, Number, V, from_template
 from nvdsl.language.core.types import DType, bf16, f16, f32, f64, i32, i64, u32, u64
 from nvdsl.language.core.values import (
     Vector,
@@ -228,11 +223,43 @@ class _Update(Protocol):
         mask: V | Number | None = None,
         order: str = "relaxed",
         scope: str = "device",
-    ) -> V: ...
+    ) -> V:
+        """Updates an element atomically.
+
+        Args:
+            array: A tensor in global or shared memory.
+            index: An index for every axis, as a tuple if there are several. With index fragments,
+                or with `...` and a fragment as the value, it is done once for each element.
+            value: A scalar or a fragment, which is converted as for a store.
+            mask: Where it is false, nothing is accessed, and the result is 0.
+            order: `"relaxed"`, `"acquire"`, `"release"`, `"acq_rel"` or `"seq_cst"`.
+            scope: The threads that it is atomic among: `"block"`, `"cluster"`, `"device"` or
+                `"system"`.
+
+        Returns:
+            What the element held before, or a fragment of those.
+        """
+
+
+_LIMITS = """
+Limits:
+    {}
+
+    Threads get their turns in any order. The simulator reports another thread's plain access to
+    the element, or an atomic one from outside `scope`, as a `race`.
+
+GPUs:
+    All. `scope="cluster"` needs sm_90 or later.
+"""
+_RETRIED = "The array's type has 16, 32 or 64 bits. For {} it is a compare-and-swap loop."
 
 
 def _update(
-    public_name: str, name: str, doc: str, in_software: Callable[[Any, Any], Any] | None = None
+    public_name: str,
+    name: str,
+    summary: str,
+    limits: str = "The array holds integers of 32 or 64 bits.",
+    in_software: Callable[[Any, Any], Any] | None = None,
 ) -> _Update:
     def one(order: str, scope: str, element: Tensor, value: Any) -> Any:
         dtype = element.dtype
@@ -259,18 +286,41 @@ def _update(
         return _for_each(functools.partial(one, order, scope), array, index, [value], mask, several)
 
     update.__name__ = update.__qualname__ = public_name
-    update.__doc__ = doc
+    update.__doc__ = from_template(summary, _Update.__call__.__doc__, _LIMITS.format(limits))
     return update
 
 
-atomic_add = _update("atomic_add", "add", "Adds, and returns the old value.", lambda a, b: a + b)
-atomic_min = _update("atomic_min", "min", "Keeps the smaller, and returns the old value.", minimum)
-atomic_max = _update("atomic_max", "max", "Keeps the larger, and returns the old value.", maximum)
-atomic_and = _update("atomic_and", "and", "Clears bits, and returns the old value.")
-atomic_or = _update("atomic_or", "or", "Sets bits, and returns the old value.")
-atomic_xor = _update("atomic_xor", "xor", "Flips bits, and returns the old value.")
+atomic_add = _update(
+    "atomic_add",
+    "add",
+    "Adds to an element atomically: CUDA's `atomicAdd()`.",
+    _RETRIED.format("16-bit integers, and for bf16 before sm_90,")
+    + " In global memory, an f32 sum flushes subnormal numbers to 0.",
+    lambda a, b: a + b,
+)
+atomic_min = _update(
+    "atomic_min",
+    "min",
+    "Keeps the smaller of an element and a value, or a NaN: CUDA's `atomicMin()`.",
+    _RETRIED.format("floats and 16-bit integers"),
+    minimum,
+)
+atomic_max = _update(
+    "atomic_max",
+    "max",
+    "Keeps the larger of an element and a value, or a NaN: CUDA's `atomicMax()`.",
+    _RETRIED.format("floats and 16-bit integers"),
+    maximum,
+)
+atomic_and = _update("atomic_and", "and", "Does `&=` on an element: CUDA's `atomicAnd()`.")
+atomic_or = _update("atomic_or", "or", "Does `|=` on an element: CUDA's `atomicOr()`.")
+atomic_xor = _update("atomic_xor", "xor", "Does `^=` on an element: CUDA's `atomicXor()`.")
 atomic_exchange = _update(
-    "atomic_exchange", "exch", "Stores, and returns the old value.", lambda _, b: b
+    "atomic_exchange",
+    "exch",
+    "Replaces an element atomically: CUDA's `atomicExch()`.",
+    _RETRIED.format("16 bits"),
+    lambda _, b: b,
 )
 
 
@@ -284,7 +334,26 @@ def atomic_compare_exchange(
     order: str = "relaxed",
     scope: str = "device",
 ) -> V:
-    """Stores `value` if the element has the bits of `expected`, and returns the old value."""
+    """Stores a value if an element has the expected bits: CUDA's `atomicCAS()`.
+
+    Args:
+        array: A tensor in global or shared memory, of a type with 16, 32 or 64 bits.
+        index: As in `nv.atomic_add`.
+        expected: What the element must hold. Bits are compared, so 0.0 and -0.0 differ.
+        value: What replaces it.
+        mask: Where it is false, nothing is accessed, and the result is 0.
+        order: `"relaxed"`, `"acquire"`, `"release"`, `"acq_rel"` or `"seq_cst"`.
+        scope: `"block"`, `"cluster"`, `"device"` or `"system"`.
+
+    Returns:
+        What the element held before, or a fragment of those.
+
+    Limits:
+        Those of `nv.atomic_add`.
+
+    GPUs:
+        All. `scope="cluster"` needs sm_90 or later.
+    """
 
     def swap(element: Tensor, *operands: Any) -> Any:
         return _instruction("cas", element, list(operands), order, scope)
@@ -295,7 +364,21 @@ def atomic_compare_exchange(
 def atomic_load(
     array: Tensor, index: Position[V], *, order: str = "relaxed", scope: str = "device"
 ) -> V:
-    """Reads an element that other threads may be writing atomically."""
+    """Reads an element that other threads may be writing atomically: `cuda::atomic_ref::load`.
+
+    Args:
+        array: A tensor in global or shared memory, of a type with 16, 32 or 64 bits.
+        index: An index for every axis, as a tuple if there are several. With fragments among them,
+            the result is a fragment.
+        order: `"relaxed"`, `"acquire"` or `"seq_cst"`.
+        scope: `"block"`, `"cluster"`, `"device"` or `"system"`.
+
+    Limits:
+        A plain store to the element, or an atomic one from outside `scope`, is a `race`.
+
+    GPUs:
+        All. `scope="cluster"` needs sm_90 or later.
+    """
     return _for_each(lambda at: _instruction("ld", at, [], order, scope), array, index, [], None)
 
 
@@ -307,7 +390,21 @@ def atomic_store(
     order: str = "relaxed",
     scope: str = "device",
 ) -> None:
-    """Writes an element that other threads may be reading atomically."""
+    """Writes an element that other threads may be reading atomically: `cuda::atomic_ref::store`.
+
+    Args:
+        array: A tensor in global or shared memory, of a type with 16, 32 or 64 bits.
+        index: As in `nv.atomic_add`.
+        value: A scalar or a fragment, which is converted as for a store.
+        order: `"relaxed"`, `"release"` or `"seq_cst"`.
+        scope: `"block"`, `"cluster"`, `"device"` or `"system"`.
+
+    Limits:
+        A plain access to the element, or an atomic one from outside `scope`, is a `race`.
+
+    GPUs:
+        All. `scope="cluster"` needs sm_90 or later.
+    """
 
     def store(element: Tensor, number: Any) -> Any:
         _instruction("st", element, [number], order, scope)

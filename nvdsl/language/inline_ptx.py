@@ -56,10 +56,30 @@ def ptx(
 @overload
 def ptx(text: str, *operands: Any, returns: DTypeLike, pure: bool = False) -> Scalar: ...
 def ptx(text: str, *operands: Any, returns: Any = (), pure: bool = False) -> Any:
-    """Emits PTX. `$0`, `$1`, ... are the results, of the types in `returns`, then the operands.
+    """Inline PTX, as in CUDA's `asm volatile(...)`.
 
-    A Python integer is an immediate, and a tensor is its address in its own state space. Unless
-    it is `pure`, the code stays in order with memory accesses and is never removed.
+    Args:
+        text: ASCII that is known at compile time. `$0`, `$1`, ... are the results, and then the
+            operands.
+        *operands: A scalar is a register of its type, and a Python float one of f32. A Python int
+            is an immediate. A tensor is its address: 32 bits in shared memory, and otherwise 64.
+        returns: The type of the result, or a tuple of types.
+        pure: If true, the compiler may move, merge and remove the code. Otherwise it stays in order
+            with memory accesses.
+
+    Returns:
+        A scalar, a tuple of them, or None, as `returns` says.
+
+    Limits:
+        No operand or result has 8 bits, or is a vector or a fragment. The simulator stops at an
+        instruction that it does not model, as `unsupported`.
+
+    GPUs:
+        Those that have the instructions.
+
+    Example::
+
+        x[0] = nv.ptx("bfe.u32 $0, $1, 8, 8;", x[0], returns=nv.u32, pure=True)
     """
     device_target("nv.ptx")
     several = isinstance(returns, tuple | list)

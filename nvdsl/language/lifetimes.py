@@ -22,9 +22,22 @@ from nvdsl.language.threads.synchronization import sync_threads
 
 
 def free_shared(*owners: Tensor | Pipeline) -> None:
-    """Ends the lifetimes of shared tensors, or of pipelines' tiles. Later ones may reuse them.
+    """Ends the lifetimes of shared tensors, so that those made later can take their memory.
 
-    The threads that make the call wait for one another. Their copies and products must be done.
+    The threads that make the call wait for one another.
+
+    Args:
+        *owners: Whole tensors from `nv.shared`, or pipelines, whose tiles are freed.
+
+    Limits:
+        - Their copies, TMA stores and products must be done. The simulator reports any that are
+          not.
+        - Only thread, warp and warpgroup indices choose the threads that call it.
+        - A later use is refused, except in the other arm of an `if` that holds the call.
+        - A loop frees only what it makes.
+
+    GPUs:
+        All. A call by only part of the block needs sm_80 or later.
     """
     target, scope = device_target("nv.free_shared"), current().scope
     buffers = dict.fromkeys(buffer for owner in owners for buffer in _buffers_of(owner))

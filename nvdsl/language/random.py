@@ -17,7 +17,7 @@ from nvdsl.ir.builder import create
 from nvdsl.language.core import maths
 from nvdsl.language.core.arithmetic import make_vector, where
 from nvdsl.language.core.conversion import convert, static_integer, unify
-from nvdsl.language.core.signatures import Integer, V
+from nvdsl.language.core.signatures import Integer, V, from_template
 from nvdsl.language.core.types import f32, i32, u32, u64
 from nvdsl.language.core.values import Value, Vector, describe, multiple_of, raw, wrap
 from nvdsl.language.target import device_target
@@ -55,7 +55,18 @@ def _wide_product(word: Value, multiplier: int) -> list[Any]:
 def philox(
     seed: V | Integer, counter: V | Integer, subsequence: V | Integer = 0
 ) -> tuple[V, V, V, V]:
-    """Four random u32. `seed` is the key, and the other two are the halves of a 128-bit counter."""
+    """Four random u32 from Philox4x32-10: cuRAND's `curand4`, without its state.
+
+    Each argument is an integer of up to 64 bits, or a vector or a fragment of them.
+
+    Args:
+        seed: The key.
+        counter: The low half of the 128-bit counter.
+        subsequence: Its high half.
+
+    Returns:
+        Numbers `4 * counter` to `4 * counter + 3` of `nv.randint`'s sequence.
+    """
     device_target("a random number")
     key = _halves(_as_u64(seed, "the seed"))
     a, b = _halves(_as_u64(counter, "the counter"))
@@ -84,6 +95,24 @@ def _normal(words: Sequence[Value]) -> list[Value]:
 
 
 class _Sampler(Protocol):
+    """Random numbers from Philox4x32-10.
+
+    There is no state, so a result does not depend on the launch's shape. `seed`, `offset` and
+    `subsequence` are those of `curand_init`: integers of up to 64 bits, or vectors or fragments of
+    them.
+
+    Args:
+        seed: Names the sequence. Pass one of 2**63 or more to a kernel as an `np.uint64`.
+        offset: The number's place in it.
+        count: How many numbers to give from there on: 1 to 256, known at compile time. It is
+            cheapest from a multiple of 4.
+        subsequence: Chooses among 2**64 independent sequences of one seed.
+
+    Returns:
+        A number for each element of the arguments. With `count`, a vector, or a tuple if an
+        argument is itself a vector or a fragment.
+    """
+
     @overload
     def __call__(
         self, seed: V | Integer, offset: V | Integer, *, subsequence: V | Integer = 0
@@ -98,8 +127,16 @@ class _Sampler(Protocol):
     ) -> tuple[V, ...]: ...
 
 
-def _sampler(name: str, what: str, transform: Callable[[Sequence[Value]], list[Value]]) -> _Sampler:
-    def sample(seed: Any, offset: Any, count: int | None = None, *, subsequence: Any = 0) -> Any:
+def _sampler(
+    name: str, summary: str, transform: Callable[[Sequence[Value]], list[Value]]
+) -> _Sampler:
+    def sample(
+        seed: V | Integer,
+        offset: V | Integer,
+        count: int | None = None,
+        *,
+        subsequence: V | Integer = 0,
+    ) -> Any:
         device_target(f"nv.{name}")
         length = 1 if count is None else static_integer(count, "count", 1, _MAX_COUNT)
         start = _as_u64(offset, "the offset")
@@ -118,14 +155,16 @@ def _sampler(name: str, what: str, transform: Callable[[Sequence[Value]], list[V
         return tuple(numbers[:length]) if numbers[0]._layout else make_vector(numbers[:length])
 
     sample.__name__ = sample.__qualname__ = name
-    sample.__doc__ = f"""{what}: number `offset` of the sequence that `seed` names.
-
-    With `count`, it gives so many numbers from there on, and uses all four words of each counter.
-    They come as a vector, or as a tuple if an argument is itself a vector or a fragment.
-    """
+    sample.__doc__ = from_template(summary, _Sampler.__doc__)
     return sample
 
 
-randint = _sampler("randint", "A random u32", list)
-rand = _sampler("rand", "A uniform f32 in [0, 1)", _uniform)
-randn = _sampler("randn", "A standard normal f32", _normal)
+randint = _sampler(
+    "randint", "A random u32, as cuRAND's `curand()` gives with Philox4x32-10.", list
+)
+rand = _sampler(
+    "rand", "A uniform f32 in [0, 1), from the top 24 bits of `nv.randint`'s word.", _uniform
+)
+randn = _sampler(
+    "randn", "A standard normal f32, by Box-Muller on two of `nv.randint`'s words.", _normal
+)

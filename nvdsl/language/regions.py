@@ -63,7 +63,14 @@ class RegionState:
 
 @contextlib.contextmanager
 def region(name: str) -> Iterator[None]:
-    """Names the code in the `with` block, for estimates and for `nv.record_regions`."""
+    """Names the code in a `with` block, for an estimate's timeline and for `nv.record_regions`.
+
+    It emits no instruction unless the kernel is being recorded, and waits for nothing. Regions
+    nest, and may hold or lie in any branch or loop.
+
+    Args:
+        name: Text that is known at compile time, and is not blank.
+    """
     trace, target = current(), device_target("nv.region")
     if not isinstance(name, str) or not name.strip():
         raise CompileError(

@@ -35,6 +35,12 @@ def _simulated_with(feature: Feature) -> str:
 
 
 def target() -> Architecture:
-    """The architecture that this kernel, or this host program's kernels, are compiled for."""
+    """The `nv.Architecture` that is being compiled for, in place of CUDA's `__CUDA_ARCH__`.
+
+    It is a compile-time value, so `if nv.target().has("wgmma"):` traces only one branch.
+
+    Limits:
+        Only in a kernel, a host program or what they call. Elsewhere, use `Architecture.of`.
+    """
     trace = current()
     return trace.target.arch if trace.target else architecture(trace.launch_arch)

@@ -90,7 +90,18 @@ def logical_not(value: Any) -> Any:
 
 
 def where(condition: V | Number, if_true: V | Number, if_false: V | Number) -> V:
-    """Chooses element by element. Unlike `a if c else b`, it computes both sides."""
+    """Chooses element by element, as `np.where` does: PTX's `selp`.
+
+    The arguments are numbers, vectors or fragments, which broadcast.
+
+    Args:
+        condition: True where it is not 0.
+        if_true: The result where it is true.
+        if_false: The result elsewhere. The two meet in one type.
+
+    Limits:
+        Unlike `a if c else b`, it computes both sides, so it does not guard an index.
+    """
     if not any(isinstance(operand, Value) for operand in (condition, if_true, if_false)):
         return cast(V, if_true if condition else if_false)
     dtype, weak = common_dtype((if_true, if_false))
@@ -137,12 +148,22 @@ def _extreme(side: str, float_suffix: str, left: Any, right: Any) -> Any:
 
 
 def minimum(a: V | Number, b: V | Number) -> V:
-    """The smaller number; NaN if either is NaN."""
+    """The smaller of two numbers, and NaN if either is NaN, as `np.minimum` gives.
+
+    Args:
+        a: A number, a vector or a fragment.
+        b: Another. The two meet in one type, and broadcast.
+    """
     return _extreme("min", "imumf", a, b)
 
 
 def maximum(a: V | Number, b: V | Number) -> V:
-    """The larger number; NaN if either is NaN."""
+    """The larger of two numbers, and NaN if either is NaN, as `np.maximum` gives.
+
+    Args:
+        a: A number, a vector or a fragment.
+        b: Another. The two meet in one type, and broadcast.
+    """
     return _extreme("max", "imumf", a, b)
 
 
@@ -183,12 +204,22 @@ AS_IN_PYTHON: dict[Any, Operation] = {
 
 
 def fmin(a: V | Number, b: V | Number) -> V:
-    """The smaller number, passing over a NaN."""
+    """The smaller of two numbers, passing over a NaN: CUDA's `fminf()`.
+
+    Args:
+        a: A number, a vector or a fragment.
+        b: Another. The two meet in one type, and broadcast.
+    """
     return _extreme("min", "numf", a, b)
 
 
 def fmax(a: V | Number, b: V | Number) -> V:
-    """The larger number, passing over a NaN."""
+    """The larger of two numbers, passing over a NaN: CUDA's `fmaxf()`.
+
+    Args:
+        a: A number, a vector or a fragment.
+        b: Another. The two meet in one type, and broadcast.
+    """
     return _extreme("max", "numf", a, b)
 
 
@@ -206,7 +237,21 @@ def for_variable(value: Any, dtype: DType, weak: bool) -> Any:
 
 
 def saturate(value: V | Number, dtype: DTypeLike) -> V:
-    """Converts, giving the type's nearest finite value to one that lies outside its range."""
+    """Converts, clamping to the type's finite range, as PTX's `cvt.satfinite` does.
+
+    This is the usual way into fp8. CUDA's `__saturatef()`, which clamps to [0, 1], is `np.clip`.
+
+    Args:
+        value: A number, a vector or a fragment.
+        dtype: Any type of float or of integer.
+
+    Returns:
+        The nearest finite value, though a float's fraction is dropped for an integer. NaN stays NaN
+        if the type has one, and gives 0 for an integer.
+
+    GPUs:
+        All. `nv.f8e4m3` and `nv.f8e5m2` need sm_89 or later.
+    """
     target = types.as_dtype(dtype)
     value = sized(value, f32 if target.is_float and target is not f64 else f64)
     if target in types.BYTE_FLOATS:
@@ -228,12 +273,29 @@ def ceil_div(a: Integer, b: V) -> V: ...  # type: ignore[overload-overlap]
 @overload
 def ceil_div(a: Integer, b: Integer) -> int: ...
 def ceil_div(a: Any, b: Any) -> Any:
-    """`a / b` rounded up, for a positive `b`. It works on the host too."""
+    """`a / b` rounded up, for counting blocks and tiles. It works on the host too.
+
+    Args:
+        a: An integer, or a vector or a fragment of them.
+        b: The divisor.
+
+    Limits:
+        A divisor of 0 is undefined on a GPU, and `illegal` on the simulator.
+    """
     return a // b + (a % b != 0)
 
 
 def assume(condition: Scalar | bool) -> None:
-    """Promises that a condition holds, so that later indices and slices need no test for it."""
+    """Promises that a condition holds: CUDA's `__builtin_assume()`.
+
+    From here to the end of this block of code, indices and slices drop the tests that it settles.
+
+    Args:
+        condition: A scalar, such as `i + 64 <= len(x)`.
+
+    Limits:
+        A broken promise is undefined on a GPU, and `illegal` on the simulator.
+    """
     holds = truth(condition)
     if holds is False:
         raise CompileError("the condition that is assumed is false", "Correct the promise.")
@@ -242,7 +304,21 @@ def assume(condition: Scalar | bool) -> None:
 
 
 def assume_multiple(value: T, multiple: int) -> T:
-    """Promises that an integer is a multiple of a power of two, which allows wider accesses."""
+    """Promises that an integer is a multiple of another, which allows wider accesses.
+
+    It does for an offset what CUDA's `__builtin_assume_aligned()` does for a pointer.
+
+    Args:
+        value: An integer, such as an offset that is an argument or comes from memory.
+        multiple: 1 or more, known at compile time. The power of two in it is what helps.
+
+    Returns:
+        `value`, with the promise. Use the result, since the argument does not have it.
+
+    Limits:
+        A broken promise is undefined on a GPU, and `illegal` on the simulator.
+    """
+    multiple = static_integer(multiple, "the multiple", 1)
     if not isinstance(value, Value):
         if value % multiple:
             raise CompileError(f"{value} is not a multiple of {multiple}", "Correct the promise.")
@@ -254,7 +330,18 @@ def assume_multiple(value: T, multiple: int) -> T:
 
 
 def arange(start: Integer, stop: Integer | None = None, step: int = 1) -> Vector:
-    """The numbers of `range(...)` as a vector of i64. The text must show how many they are."""
+    """The numbers of a `range`, as one thread's vector of i64.
+
+    It is not shared among threads, as Triton's is: for that, see `Fragment.indices`.
+
+    Args:
+        start: The first number, which may be a run-time value. Alone, it is the stop.
+        stop: The end, which is left out. `stop - start` is a constant, as in `nv.arange(i, i + 8)`.
+        step: Any but 0, known at compile time.
+
+    Limits:
+        It has 1 to 256 numbers.
+    """
     first, last = (0, start) if stop is None else (start, stop)
     distance = affine.subtract(expr_of(_bound(last)), expr_of(_bound(first)))
     if distance.terms:
@@ -279,7 +366,12 @@ def _bound(end: Any) -> Any:
 
 
 def make_vector(items: Iterable[Number], dtype: DTypeLike | None = None) -> Vector:
-    """A vector of the given numbers."""
+    """Makes an `nv.Vector` of some scalars, as CUDA's `make_float4()` does.
+
+    Args:
+        items: One or more numbers, in a list or any iterable whose length is known at compile time.
+        dtype: The type that they are converted to; by default, the one that they meet in.
+    """
     scalars = list(items)
     if not scalars or values.common_layout(scalars):
         raise CompileError("a vector is made of one or more scalars", "Pass a list of numbers.")

@@ -130,7 +130,18 @@ def _from_bf16_pairs(value: Value) -> Any:
 
 
 def bitcast(value: Any, dtype: DTypeLike) -> Any:
-    """The same bits as another type. A vector may change its length: 2 of f16 make one u32."""
+    """The same bits as another type, as CUDA's `__float_as_uint()` gives.
+
+    Args:
+        value: A scalar, a vector or a fragment. A Python float counts as f32, unless `dtype` has 64
+            bits.
+        dtype: The new type. If its size differs, so does the length, with the first element in the
+            low bits: a vector of two f16 makes one u32, and back.
+
+    Limits:
+        The bits make a whole number of `dtype`. A fragment keeps its type's size, and a bool stays
+        a bool. To change a fragment's, use `Fragment.registers`.
+    """
     target = types.as_dtype(dtype)
     value = sized(value, f64 if target.bits == 64 else f32)
     layout = value._layout

@@ -73,7 +73,7 @@ class _Builtin(Deferred):
 
 
 class Index3(Generic[T]):
-    """A position or a size, with `.x`, `.y` and `.z`."""
+    """A position or a size, with `.x`, `.y` and `.z`, as CUDA's `dim3` has. It unpacks too."""
 
     def __init__(self, along: Callable[[int], T]) -> None:
         self._along = along
@@ -117,14 +117,48 @@ def _outside_work_loops(name: str, index: Index3[Scalar]) -> Index3[Scalar]:
 
 
 thread_idx = _special_registers("thread_idx", "thread_id")
+"""CUDA's `threadIdx`, the thread's place in its block. `.x`, `.y` and `.z` are i64."""
 launched_block_idx = _special_registers("block_idx", "block_id")
 block_idx = _outside_work_loops("block_idx", launched_block_idx)
+"""CUDA's `blockIdx`, the block's place in the grid. `.x`, `.y` and `.z` are i64.
+
+Limits:
+    It is refused in a loop over an `nv.WorkQueue`, whose variable takes its place.
+"""
 grid_dim = _special_registers("grid_dim", "grid_dim")
+"""CUDA's `gridDim`, the grid's size in blocks. `.x`, `.y` and `.z` are i64.
+
+Limits:
+    x is at most 2**31 - 1, and y and z 65,535.
+"""
 _launched_cluster_idx = _special_registers("cluster_idx", "cluster_id", "clusters")
 cluster_idx = _outside_work_loops("cluster_idx", _launched_cluster_idx)
+"""PTX's `%clusterid`, the cluster's place in the grid. `.x`, `.y` and `.z` are i64.
+
+Limits:
+    It is refused in a loop over an `nv.WorkQueue`.
+
+GPUs:
+    sm_90 and later.
+"""
 block_idx_in_cluster = _special_registers("block_idx_in_cluster", "cluster_block_id", "clusters")
+"""PTX's `%cluster_ctaid`, the block's place in its cluster. `.x`, `.y` and `.z` are i64.
+
+GPUs:
+    sm_90 and later.
+"""
 block_dim: Index3[int] = Index3(lambda axis: device_target("nv.block_dim").block[axis])
+"""CUDA's `blockDim`, the block's size. `.x`, `.y` and `.z` are ints, known at compile time.
+
+Limits:
+    A block has at most 1,024 threads, and z is at most 64.
+"""
 cluster_dim: Index3[int] = Index3(lambda axis: device_target("nv.cluster_dim").cluster[axis])
+"""The cluster's size in blocks. `.x`, `.y` and `.z` are ints, known at compile time.
+
+GPUs:
+    All. Without a cluster, as before sm_90, each is 1.
+"""
 
 
 def _thread_rank() -> Any:
@@ -150,17 +184,30 @@ def _cluster_rank() -> Any:
 
 
 thread_rank: Scalar = _Builtin("thread_rank", _thread_rank)
+"""The thread's number in its block, over all three axes, as an i64. x varies fastest."""
 lane_idx: Scalar = _Builtin("lane_idx", lambda: thread_rank % WARP)
+"""The thread's number in its warp, 0 to 31, as an i64. It is PTX's `%laneid`."""
 warp_idx: Scalar = _Builtin("warp_idx", functools.partial(_uniform_group, WARP))
+"""The warp's number in its block, `nv.thread_rank // 32`. ptxas can see that it is uniform."""
 warpgroup_idx: Scalar = _Builtin("warpgroup_idx", functools.partial(_uniform_group, WARPGROUP))
+"""The warpgroup's number in its block, `nv.thread_rank // 128`, which ptxas sees as uniform."""
 cluster_rank: Scalar = _Builtin("cluster_rank", _cluster_rank, "clusters")
+"""The block's number in its cluster, as an i64. It is CUDA's `cluster.block_rank()`.
+
+GPUs:
+    sm_90 and later.
+"""
 
 
 def reread_indices() -> None:
-    """To the end of this block of code, what follows from the thread's rank is computed afresh.
+    """Saves registers, by keeping the compiler from computing addresses ahead of their use.
 
     The compiler hoists a loop's addresses out of it, and each then holds a register throughout.
-    Outside a loop, it gives a role indices of its own: ptxas spills what unequal roles share.
+    From this call to the end of its block of code, whatever follows from `nv.thread_rank`,
+    `nv.lane_idx` or `nv.warp_idx` is computed in place. No value changes.
+
+    Just after `nv.set_registers`, it gives that role indices of its own, where ptxas would spill
+    those that roles share.
     """
     threads = 1 << (math.prod(block_dim) - 1).bit_length()
     # The remainders restore what LLVM knew of the high bits.

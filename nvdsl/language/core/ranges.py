@@ -133,10 +133,19 @@ def unroll(iterable: Iterable[T], factor: int | None = None) -> Iterable[T]: ...
 @overload
 def unroll(iterable: T) -> T: ...
 def unroll(iterable: Any, factor: int | None = None) -> Any:
-    """Marks a loop to be unrolled: `for i in nv.unroll(range(4))` makes `i` a Python int.
+    """Unrolls a loop, as CUDA's `#pragma unroll` does.
 
-    With a `factor`, the loop stays a run-time one, and its body is repeated so many times.
-    `while nv.unroll(condition)` unrolls a loop whose condition is known at compile time.
+    In `for i in nv.unroll(range(4))`, `i` is a Python int, so it can index a tuple or a vector.
+    Outside a kernel the call gives its argument back.
+
+    Args:
+        iterable: What a `for` goes through, or the condition of a `while`. Without `factor`, the
+            number of iterations is known at compile time.
+        factor: Keeps a loop over a `range` or a tensor a run-time one, and repeats its body so many
+            times: 1 to 1,024, known at compile time.
+
+    Limits:
+        A loop is unrolled at most 10,000 times, and a trace has at most 100,000 operations.
     """
     if tracing() is None:
         return iterable

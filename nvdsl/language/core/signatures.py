@@ -6,7 +6,8 @@ variable that starts as `0.0`.
 
 from __future__ import annotations
 
-from typing import Any, Protocol, TypeAlias
+import inspect
+from typing import Any, TypeAlias
 
 import numpy as np
 from typing_extensions import TypeVar
@@ -23,13 +24,7 @@ V = TypeVar("V", bound=Value, default=Scalar)
 Tree = TypeVar("Tree", bound=Value | tuple[Any, ...], default=Scalar)
 
 
-class Unary(Protocol):
-    def __call__(self, x: V | Number, /) -> V: ...
-
-
-class Binary(Protocol):
-    def __call__(self, a: V | Number, b: V | Number, /) -> V: ...
-
-
-class Ternary(Protocol):
-    def __call__(self, a: V | Number, b: V | Number, c: V | Number, /) -> V: ...
+def from_template(summary: str | None, shared: str | None, *sections: str) -> str:
+    """A docstring for one of a family. `shared` is a docstring too, whose summary is replaced."""
+    body = inspect.cleandoc(shared or "").partition("\n\n")[2]
+    return "\n\n".join(map(inspect.cleandoc, (summary or "", "\n" + body, *sections)))

@@ -18,18 +18,22 @@ from nvdsl.runtime.element_types import PACKED_FP4
 _BY_NUMPY: dict[np.dtype[Any], DType] = {}
 
 
+# The types are classes so that a type checker accepts them as annotations.
 class DType(type):
-    """A type of number. Calling one converts: `nv.f32(x)`.
+    """The type of a number in a kernel, such as `nv.f32`.
 
-    The types are classes so that a type checker accepts them as annotations.
+    Calling one converts, as `Scalar.astype` does: `nv.f32(x)`. Outside a kernel that gives a NumPy
+    scalar. As a parameter's annotation, it sets the argument's type. NumPy accepts one as a dtype,
+    and `==` compares it with NumPy's types and their names.
     """
 
     _numpy: np.dtype[Any]
     #: NumPy's letter: b, i, u or f.
     _kind: str
-    #: What one takes in memory and in registers: 8 for fp4 and fp6, as in ml_dtypes.
     bits: int
+    """The bits that one takes in a register. It is 8 for fp4 and fp6, and 1 for a bool."""
     itemsize: int
+    """The bytes that one takes in memory."""
 
     def __new__(cls, name: str, bases: Any, members: Any, numpy: Any) -> DType:
         self = super().__new__(cls, name, bases, members)
@@ -63,19 +67,22 @@ class DType(type):
 
     @property
     def dtype(cls) -> np.dtype[Any]:
-        """The same type in NumPy, which therefore accepts this one wherever it takes a type."""
+        """The same type in NumPy."""
         return cls._numpy
 
     @property
     def is_float(cls) -> bool:
+        """Whether it is a floating-point type."""
         return cls._kind == "f"
 
     @property
     def is_integer(cls) -> bool:
+        """Whether it is a signed or an unsigned integer. `nv.bool_` is neither."""
         return cls._kind in "iu"
 
     @property
     def is_signed(cls) -> bool:
+        """Whether it is a signed integer or a float."""
         return cls._kind in "if"
 
 
@@ -105,28 +112,114 @@ if TYPE_CHECKING:
     f32: TypeAlias = Scalar
     f64: TypeAlias = Scalar
 else:
-    # fmt: off
-    class bool_(metaclass=DType, numpy=np.bool_): ...
-    class i8(metaclass=DType, numpy=np.int8): ...
-    class i16(metaclass=DType, numpy=np.int16): ...
-    class i32(metaclass=DType, numpy=np.int32): ...
-    class i64(metaclass=DType, numpy=np.int64): ...
-    class u8(metaclass=DType, numpy=np.uint8): ...
-    class u16(metaclass=DType, numpy=np.uint16): ...
-    class u32(metaclass=DType, numpy=np.uint32): ...
-    class u64(metaclass=DType, numpy=np.uint64): ...
-    class f4e2m1(metaclass=DType, numpy=ml_dtypes.float4_e2m1fn): ...
-    class f4e2m1x2(metaclass=DType, numpy=PACKED_FP4): ...
-    class f6e2m3(metaclass=DType, numpy=ml_dtypes.float6_e2m3fn): ...
-    class f6e3m2(metaclass=DType, numpy=ml_dtypes.float6_e3m2fn): ...
-    class f8e8m0(metaclass=DType, numpy=ml_dtypes.float8_e8m0fnu): ...
-    class f8e4m3(metaclass=DType, numpy=ml_dtypes.float8_e4m3fn): ...
-    class f8e5m2(metaclass=DType, numpy=ml_dtypes.float8_e5m2): ...
-    class f16(metaclass=DType, numpy=np.float16): ...
-    class bf16(metaclass=DType, numpy=ml_dtypes.bfloat16): ...
-    class f32(metaclass=DType, numpy=np.float32): ...
-    class f64(metaclass=DType, numpy=np.float64): ...
-    # fmt: on
+
+    class bool_(metaclass=DType, numpy=np.bool_):
+        """True or false. It is a predicate in registers, and one byte in memory."""
+
+    class i8(metaclass=DType, numpy=np.int8):
+        """A signed integer of 8 bits, `int8_t`. It wraps."""
+
+    class i16(metaclass=DType, numpy=np.int16):
+        """A signed integer of 16 bits, `int16_t`. It wraps."""
+
+    class i32(metaclass=DType, numpy=np.int32):
+        """A signed integer of 32 bits, CUDA's `int`. It wraps."""
+
+    class i64(metaclass=DType, numpy=np.int64):
+        """A signed integer of 64 bits, which indices, shapes and Python's ints are. It wraps."""
+
+    class u8(metaclass=DType, numpy=np.uint8):
+        """An unsigned integer of 8 bits, `uint8_t`. It wraps."""
+
+    class u16(metaclass=DType, numpy=np.uint16):
+        """An unsigned integer of 16 bits, `uint16_t`. It wraps."""
+
+    class u32(metaclass=DType, numpy=np.uint32):
+        """An unsigned integer of 32 bits, CUDA's `unsigned`. It wraps."""
+
+    class u64(metaclass=DType, numpy=np.uint64):
+        """An unsigned integer of 64 bits, `uint64_t`. It wraps.
+
+        Limits:
+            An operation on it and a signed run-time integer is refused: convert one side.
+        """
+
+    class f4e2m1(metaclass=DType, numpy=ml_dtypes.float4_e2m1fn):
+        """fp4, one to a byte, whose values are 0 and ±0.5 to ±6. It is ml_dtypes' `float4_e2m1fn`.
+
+        Limits:
+            Conversion rounds to nearest even and saturates, and NaN gives 6. Beside a number of
+            another type it counts as f32.
+        """
+
+    class f4e2m1x2(metaclass=DType, numpy=PACKED_FP4):
+        """Two fp4 in a byte, the first in the low four bits. It is PyTorch's `float4_e2m1fn_x2`.
+
+        Limits:
+            Shapes and indices count bytes. It has no arithmetic: see `nv.pack_fp4` and
+            `nv.unpack_fp4`.
+        """
+
+    class f6e2m3(metaclass=DType, numpy=ml_dtypes.float6_e2m3fn):
+        """fp6, one to a byte, whose values are 0 and ±0.125 to ±7.5. It is `float6_e2m3fn`.
+
+        Limits:
+            Conversion rounds to nearest even and saturates, and NaN gives 7.5. Beside a number of
+            another type it counts as f32.
+        """
+
+    class f6e3m2(metaclass=DType, numpy=ml_dtypes.float6_e3m2fn):
+        """fp6, one to a byte, whose values are 0 and ±0.0625 to ±28. It is `float6_e3m2fn`.
+
+        Limits:
+            Conversion rounds to nearest even and saturates, and NaN gives 28. Beside a number of
+            another type it counts as f32.
+        """
+
+    class f8e8m0(metaclass=DType, numpy=ml_dtypes.float8_e8m0fnu):
+        """A block scale, which is a power of two from 2**-127 to 2**127, or NaN. It is `ue8m0`.
+
+        Limits:
+            Conversion rounds halves up. Zero, a negative number and overflow give NaN, unless by
+            `nv.saturate`. The integer 0, as a fill, gives the least value. Beside a number of
+            another type it counts as f32.
+        """
+
+    class f8e4m3(metaclass=DType, numpy=ml_dtypes.float8_e4m3fn):
+        """fp8 up to ±448, with no infinity. It is CUDA's `__nv_fp8_e4m3`, and `float8_e4m3fn`.
+
+        Limits:
+            Overflow gives NaN, so convert with `nv.saturate`.
+
+        GPUs:
+            sm_89 and later. Any GPU loads, stores and copies it.
+        """
+
+    class f8e5m2(metaclass=DType, numpy=ml_dtypes.float8_e5m2):
+        """fp8 up to ±57,344. It is CUDA's `__nv_fp8_e5m2`, and `float8_e5m2`.
+
+        Limits:
+            Overflow gives an infinity, so convert with `nv.saturate`.
+
+        GPUs:
+            sm_89 and later. Any GPU loads, stores and copies it.
+        """
+
+    class f16(metaclass=DType, numpy=np.float16):
+        """Half precision, up to ±65,504. It is CUDA's `__half`."""
+
+    class bf16(metaclass=DType, numpy=ml_dtypes.bfloat16):
+        """bfloat16, with f32's range and 8 significant bits. It is CUDA's `__nv_bfloat16`.
+
+        GPUs:
+            All. Before sm_80 it is computed in f32.
+        """
+
+    class f32(metaclass=DType, numpy=np.float32):
+        """Single precision, CUDA's `float`. Tensor cores read it as tf32."""
+
+    class f64(metaclass=DType, numpy=np.float64):
+        """Double precision, CUDA's `double`. It is up to 64 times slower than f32."""
 
 
 FP8: tuple[DType, ...] = (f8e4m3, f8e5m2)

@@ -77,6 +77,7 @@ class Value(Operators):
     """A number, or several, that exists only when the kernel runs."""
 
     dtype: DType
+    """The `nv.DType` of each number."""
     _layout: Any = None
     #: A Python float: an f64 that takes the type of the sized float it meets, as in NumPy 2.
     _weak = False
@@ -111,7 +112,18 @@ class Value(Operators):
         return result
 
     def astype(self, dtype: DTypeLike) -> Self:
-        """The value converted to another type; the same as `dtype(value)`."""
+        """Converts to another type, as NumPy's `astype` does. It is the same as `dtype(value)`.
+
+        Args:
+            dtype: One of nvdsl's types, or of NumPy's.
+
+        Limits:
+            A float loses its fraction in an integer type, and saturates there; NaN gives 0. An
+            integer wraps, and a float that overflows is infinite or NaN: see `nv.saturate`.
+
+        GPUs:
+            All. To or from `nv.f8e4m3` and `nv.f8e5m2`, sm_89 or later.
+        """
         return types.as_dtype(dtype)(self)
 
     def __bool__(self) -> bool:
@@ -182,7 +194,17 @@ class Value(Operators):
 
 
 class Scalar(Value, _AsNumber):  # type: ignore[misc]
-    """One number in each thread."""
+    """One number in each thread, which is known only at run time.
+
+    Thread indices, shapes, numeric arguments, elements such as `x[i]`, and whatever is computed
+    from them are scalars. One has all of Python's arithmetic, bitwise and comparison operators, and
+    `int`, `float`, `bool`, `round`, `abs` and `math`'s functions take it.
+
+    Limits:
+        Integers wrap, and `//` and `%` floor as Python's do, where C's truncate. An integer
+        division by 0 is undefined on a GPU, and `illegal` on the simulator. A scalar cannot be a
+        key of a dict or a side of a tile. A helper that branches on one needs `@nv.func`.
+    """
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -218,10 +240,20 @@ class VectorLayout:
 
 
 class Vector(Value):
-    """A few numbers in each thread, with elementwise arithmetic, as from `x[i : i + 4].load()`."""
+    """A few numbers in each thread's own registers, like CUDA's `float4` but of any length.
+
+    It comes from `Tensor.load`, `nv.vector` or `nv.arange`. A scalar's operators and the maths
+    functions act on each element, beside a scalar or a vector of the same length. It has `len`,
+    `v[2]`, `v[:4]` and iteration.
+
+    Limits:
+        An index is known at compile time, and an element cannot be assigned. `nv.local` allows
+        both. A load or a store moves at most 256 elements.
+    """
 
     @property
     def shape(self) -> tuple[int]:
+        """Its length, in a tuple."""
         return (len(self),)
 
     def __len__(self) -> int:
@@ -235,6 +267,14 @@ class Vector(Value):
     @overload
     def __getitem__(self, index: slice) -> Vector: ...
     def __getitem__(self, index: int | slice) -> Scalar | Vector:
+        bounds = (index.start, index.stop, index.step) if isinstance(index, slice) else (index,)
+        if any(isinstance(bound, Value) for bound in bounds):
+            raise CompileError(
+                "a vector's index must be known at compile time, since it names a register",
+                "Loop with nv.unroll(range(n)), or keep the numbers in an array from nv.local.",
+            )
+        if isinstance(index, int | np.integer) and not -len(self) <= index < len(self):
+            raise IndexError(f"index {index} is out of range for {self._layout}")
         positions = range(len(self))[index]
         if isinstance(positions, int):
             element = wrap(vector.extract(raw(self), [], [positions]), self.dtype, weak=self._weak)
@@ -253,16 +293,19 @@ class Vector(Value):
         )
 
     def sum(self) -> Scalar:
+        """The sum of its elements, which has 64 bits for integers, and at least 32 for floats."""
         from nvdsl.language.core.conversion import for_sum
 
         return reduce_pairwise(operator.add, elements(for_sum(self)))
 
     def min(self) -> Scalar:
+        """Its least element, or NaN if it has one."""
         from nvdsl.language.core.arithmetic import minimum
 
         return reduce_pairwise(minimum, elements(self))
 
     def max(self) -> Scalar:
+        """Its greatest element, or NaN if it has one."""
         from nvdsl.language.core.arithmetic import maximum
 
         return reduce_pairwise(maximum, elements(self))

@@ -34,21 +34,46 @@ def leader_rank() -> int | Scalar:
 
 
 def cluster_arrive(*, relaxed: bool = False) -> None:
-    """The first half of `sync_cluster()`, which does not wait."""
+    """The first half of `nv.sync_cluster`, which does not wait: PTX's `barrier.cluster.arrive`.
+
+    Args:
+        relaxed: If true, it publishes no writes, and costs less. Known at compile time.
+
+    Limits:
+        Every thread of the cluster calls it, and then `nv.cluster_wait` before it arrives again.
+
+    GPUs:
+        sm_90 and later.
+    """
     device_target("nv.cluster_arrive", "clusters")
     nvvm.cluster_arrive_relaxed() if relaxed else nvvm.cluster_arrive()
 
 
 def cluster_wait() -> None:
-    """The second half of `sync_cluster()`."""
+    """Waits until the whole cluster has arrived: PTX's `barrier.cluster.wait`.
+
+    Limits:
+        Each thread calls it once after its own `nv.cluster_arrive`.
+
+    GPUs:
+        sm_90 and later.
+    """
     device_target("nv.cluster_wait", "clusters")
     nvvm.cluster_wait()
 
 
 def sync_cluster(*, relaxed: bool = False) -> None:
-    """Waits for every thread of the cluster, and makes their writes visible to one another.
+    """Waits for the cluster, and makes its threads' writes visible: CUDA's `cluster.sync()`.
 
-    If `relaxed` it only waits, which saves a fence that lasts until all earlier stores are done.
+    Args:
+        relaxed: If true, it only waits, which saves a fence that lasts until all earlier stores are
+            done. Known at compile time.
+
+    Limits:
+        Every thread of every block of the cluster calls it.
+
+    GPUs:
+        sm_90 and later.
     """
     device_target("nv.sync_cluster", "clusters")
     cluster_arrive(relaxed=relaxed)
@@ -65,7 +90,22 @@ def remote_memory(memory: Memory, block: int | Scalar) -> Memory:
 
 
 def remote(tensor: Tensor, block: int | Scalar) -> Tensor:
-    """The same shared tensor in another block of the cluster, which must be known to be running."""
+    """Another block's copy of a shared tensor: CUDA's `cluster.map_shared_rank()`.
+
+    This is distributed shared memory. The result takes loads, stores and atomics.
+
+    Args:
+        tensor: Any view of this block's shared memory.
+        block: The other block's `nv.cluster_rank`, which may be a run-time value.
+
+    Limits:
+        A barrier of the cluster must show that the other block has started, and another must keep
+        it from exiting until the accesses are done. The simulator reports either mistake as a
+        `race`.
+
+    GPUs:
+        sm_90 and later.
+    """
     if require_tensor(tensor, "the first argument")._memory.space != "shared":
         raise CompileError(f"{tensor!r} has no copy in another block", "Pass a shared tensor.")
     return tensor._with(memory=remote_memory(tensor._memory, block))

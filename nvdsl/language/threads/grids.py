@@ -24,9 +24,13 @@ _PHASE = 1 << 31
 
 
 def sync_grid() -> None:
-    """Waits for every thread of the grid, and makes their writes visible to one another.
+    """Waits for the grid, and makes its threads' writes visible: CUDA's `grid.sync()`.
 
-    The kernel is launched cooperatively, with at most `kernel.max_resident_blocks(...)` blocks.
+    A kernel that has this call gets a cooperative launch.
+
+    Limits:
+        Every thread of the grid calls it, so a branch or a return that parts a block's threads is
+        refused. A launch of more than `Kernel.max_resident_blocks` blocks is an `nv.ArgumentError`.
     """
     device_target("nv.sync_grid")
     if not reaching_threads().all():
@@ -62,9 +66,17 @@ def _arrive_and_wait() -> None:
 
 
 def grid_dependency_wait() -> None:
-    """Waits until the previous kernel on the stream is complete, and its writes are visible.
+    """Waits for the stream's previous kernel and its writes: `cudaGridDependencySynchronize()`.
 
-    A kernel that has this call may start before then. Before sm_90 it does not, and this is free.
+    This is programmatic dependent launch (`griddepcontrol.wait`): a kernel that has this call may
+    start before the previous one has ended.
+
+    Limits:
+        Before it, write no global memory, and read nothing that earlier kernels write. The
+        simulator reports either as a `race`.
+
+    GPUs:
+        All. Before sm_90 kernels run in turn, and it is no instruction.
     """
     if device_target("nv.grid_dependency_wait").arch.has("griddepcontrol"):
         current().dependency_waits.append(current().scope)
@@ -72,7 +84,14 @@ def grid_dependency_wait() -> None:
 
 
 def launch_dependents() -> None:
-    """Lets the next kernel start once every block has called this, if that kernel has a wait."""
+    """Lets the next kernel start early: `cudaTriggerProgrammaticLaunchCompletion()`.
+
+    That kernel may start once every block has called this or exited, if it has an
+    `nv.grid_dependency_wait`. The call (`griddepcontrol.launch_dependents`) publishes no writes.
+
+    GPUs:
+        All. Before sm_90 it is no instruction.
+    """
     if device_target("nv.launch_dependents").arch.has("griddepcontrol"):
         nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
 

@@ -1,8 +1,6 @@
 """mbarriers: counters in shared memory that threads and TMA arrive at.
 
-A barrier starts in phase 0. When its arrivals and its expected bytes have all come, that phase is
-complete and the next begins. `wait(phase)` looks only at the phase's parity. See "mbarrier" in
-the PTX manual's "Parallel Synchronization and Communication Instructions".
+See "mbarrier" in the PTX manual's "Parallel Synchronization and Communication Instructions".
 """
 
 from __future__ import annotations
@@ -55,7 +53,14 @@ _LOADS_ANNOUNCE, _KERNEL_ANNOUNCES = "loads announce bytes", "the kernel announc
 
 
 class MBarrier(PytreeNode):
-    """One barrier, from `nv.mbarrier()` or out of `nv.mbarriers(n)`."""
+    """A barrier in shared memory that counts arrivals and bytes: `cuda::barrier`, PTX's `mbarrier`.
+
+    It comes from `nv.mbarrier`, or by index from `nv.MBarriers`. It starts in phase 0. When its
+    arrivals and its expected bytes have all come, that phase is complete and the next begins.
+
+    GPUs:
+        sm_80 and later. Byte counts and other blocks' barriers need sm_90 or later.
+    """
 
     def __init__(
         self, memory: Memory, index: int | Scalar, group: Any = None, is_leaders: bool = False
@@ -75,7 +80,14 @@ class MBarrier(PytreeNode):
 
     @property
     def leader(self) -> MBarrier:
-        """The same barrier in the even block of this one's pair, for `arrive` and TMA's loads."""
+        """The same barrier in the even block of this one's pair.
+
+        Limits:
+            It takes only `MBarrier.arrive` and `TensorMap.load`. The cluster's x is even.
+
+        GPUs:
+            sm_100, sm_103 and sm_110, on an `a` or `f` target.
+        """
         require_pair("a barrier's .leader")
         return MBarrier(self._memory, self._index, self._group, is_leaders=True)
 
@@ -115,10 +127,19 @@ class MBarrier(PytreeNode):
     def arrive(
         self, *, expect_bytes: int | Scalar | None = None, block: int | Scalar | None = None
     ) -> None:
-        """Counts this thread's arrival, which publishes its earlier writes.
+        """Counts this thread's arrival, and publishes its earlier writes: `mbarrier.arrive`.
 
-        `expect_bytes` first adds to the bytes that must be delivered in this phase. `block` names
-        the same barrier in another block of the cluster.
+        Args:
+            expect_bytes: Bytes that this phase must also wait for, which are added before the
+                arrival (`.expect_tx`).
+            block: The `nv.cluster_rank` of the block whose copy of the barrier it arrives at.
+
+        Limits:
+            Each thread that calls it counts as one arrival. A phase expects at most 1,048,575 bytes
+            at a time.
+
+        GPUs:
+            sm_80 and later. Either argument needs sm_90 or later.
         """
         count = None if expect_bytes is None else self._announce(expect_bytes)
         if block is None and self._is_leaders:
@@ -147,7 +168,15 @@ class MBarrier(PytreeNode):
         assembly(text, "r,b", [self._address(block), raw(chosen)], [])
 
     def expect_bytes(self, count: int | Scalar) -> None:
-        """Adds to the bytes that must be delivered in this phase, without arriving."""
+        """Adds to the bytes that this phase waits for, without arriving: `mbarrier.expect_tx`.
+
+        Args:
+            count: From 0 to 1,048,575, which may be a run-time value. Each thread that calls adds
+                it.
+
+        GPUs:
+            sm_90 and later.
+        """
         nvvm.mbarrier_expect_tx(self._pointer(), raw_integer(self._announce(count), ""))
 
     def _announce(self, count: int | Scalar) -> int | Scalar:
@@ -170,21 +199,46 @@ class MBarrier(PytreeNode):
         nvvm.mbarrier_expect_tx(self._pointer(), raw_integer(nbytes, ""))
 
     def arrive_after_copies(self) -> None:
-        """Arrives once this thread's earlier `nv.copy_async` calls are done, without waiting."""
+        """Arrives once this thread's earlier `nv.copy_async` calls are done, without waiting.
+
+        It is `cp.async.mbarrier.arrive.noinc`, so each call is one of the barrier's `arrivals`.
+
+        GPUs:
+            sm_80 and later.
+        """
         nvvm.cp_async_mbarrier_arrive(self._pointer(), noinc=True)
 
     def arrive_after_products(self, *, multicast: int | Scalar | None = None) -> None:
-        """Arrives once this thread's earlier products into tensor memory are done, without waiting.
+        """Arrives once this thread's products into tensor memory are done: `tcgen05.commit`.
 
-        A whole warp that calls it arrives once. `multicast` is a mask of the ranks at whose
-        barriers it arrives; in a pair, that is both blocks unless given.
+        It does not wait.
+
+        Args:
+            multicast: A mask of the cluster ranks at whose barriers it arrives. By default that is
+                this block, or both blocks of a pair.
+
+        Limits:
+            The thread that issued the products calls it, or its whole warp, which arrives once.
+
+        GPUs:
+            sm_100, sm_103 and sm_110, on an `a` or `f` target.
         """
         commit(self._pointer(), multicast)
 
     def wait(self, phase: int | Scalar, *, scope: Literal["block", "cluster"] = "block") -> None:
-        """Waits until `phase` is complete. Phase -1 is complete from the start.
+        """Waits until a phase is complete, and makes its writes visible: `mbarrier.try_wait`.
 
-        With `scope="cluster"`, writes that other blocks published by arriving become visible.
+        Args:
+            phase: The phase's number, of which only the parity counts. Phase -1 is complete from
+                the start.
+            scope: `"cluster"` also makes visible what other blocks published by arriving.
+
+        Limits:
+            `phase` is the current phase or the one before it. The simulator reports a wait that
+            cannot end as a `deadlock`, with the arrivals or bytes that are missing.
+
+        GPUs:
+            sm_80 and later; before sm_90 the thread spins. `scope="cluster"` needs sm_90 or later.
         """
         if choice(scope, "scope", ("block", "cluster")) == "cluster":
             device_target("scope='cluster'", "clusters")
@@ -198,7 +252,14 @@ class MBarrier(PytreeNode):
             _spin(lambda: raw(self.test(phase)))
 
     def test(self, phase: int | Scalar) -> Scalar:
-        """Whether `phase` is complete, without waiting."""
+        """Whether a phase is complete, without waiting: `mbarrier.test_wait`.
+
+        Args:
+            phase: As in `MBarrier.wait`.
+
+        GPUs:
+            sm_80 and later.
+        """
         is_done = nvvm.mbarrier_test_wait(named_type("i1"), self._pointer(), _parity(phase))
         return wrap(is_done, types.bool_)
 
@@ -231,7 +292,14 @@ def _as_group(barriers: Any) -> Any:
 
 
 class MBarriers:
-    """Barriers side by side, which a run-time index can choose among."""
+    """An array of mbarriers, from `nv.mbarriers`.
+
+    `barriers[i]` is an `nv.MBarrier`, and `i` may be a run-time value. It has `len`, and a `for`
+    over it unrolls. It cannot be sliced.
+
+    GPUs:
+        sm_80 and later.
+    """
 
     def __init__(self, name: str, count: int, arrivals: int, loads_announce: bool = False) -> None:
         device_target("an mbarrier", "mbarrier")
@@ -332,12 +400,33 @@ def internal_barriers(name: str, count: int, arrivals: int) -> MBarriers:
 
 
 def mbarriers(count: int, arrivals: int = 1) -> MBarriers:
-    """`count` barriers, whose phases each take `arrivals` arrivals. It synchronises the block."""
+    """Makes an array of mbarriers in shared memory, and initialises them: `mbarrier.init`.
+
+    Args:
+        count: How many: 1 to 1,024, known at compile time. Each takes 8 bytes.
+        arrivals: How many arrivals each phase takes: 1 to 1,048,575, known at compile time.
+
+    Limits:
+        Every thread of the block calls it. It synchronises the block, or the cluster.
+
+    GPUs:
+        sm_80 and later.
+    """
     barriers = MBarriers(assigned_name("barriers"), count, arrivals)
     initialize(barriers)
     return barriers
 
 
 def mbarrier(arrivals: int = 1) -> MBarrier:
-    """A barrier whose phases each take `arrivals` arrivals. It synchronises the block."""
+    """Makes an mbarrier in shared memory, and initialises it: `mbarrier.init`.
+
+    Args:
+        arrivals: How many arrivals each phase takes: 1 to 1,048,575, known at compile time.
+
+    Limits:
+        Every thread of the block calls it. It synchronises the block, or the cluster.
+
+    GPUs:
+        sm_80 and later.
+    """
     return mbarriers(1, arrivals)[0]

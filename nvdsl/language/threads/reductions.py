@@ -1,8 +1,4 @@
-"""Reductions and scans over a warp or a block.
-
-`op` is "sum", "product", "min", "max", "and", "or", "xor", or an associative function of two
-values. It need not commute: lower threads are always on its left. A value may be a tuple.
-"""
+"""Reductions and scans over a warp or a block."""
 
 from __future__ import annotations
 
@@ -18,6 +14,7 @@ from nvdsl.language.core import types
 from nvdsl.language.core.arithmetic import AS_IN_PYTHON, maximum, minimum, where
 from nvdsl.language.core.conversion import choice, convert, for_sum, raw_integer, typed
 from nvdsl.language.core.indices import FULL_MASK, lane_idx, thread_rank
+from nvdsl.language.core.pytrees import sketch
 from nvdsl.language.core.signatures import Number, Tree
 from nvdsl.language.core.values import Scalar, VectorLayout, raw, wrap
 from nvdsl.language.memory.shared_plan import reserve_shared
@@ -80,6 +77,14 @@ def _select(condition: Any, if_true: Any, if_false: Any) -> Any:
     return map_numbers(lambda a, b: where(condition, a, b), if_true, if_false)
 
 
+def _require_alike(initial: Any, value: Any) -> None:
+    if map_numbers(lambda _: 0, initial) != map_numbers(lambda _: 0, value):
+        raise CompileError(
+            f"the scan starts from {sketch(initial)}, and its values are {sketch(value)}",
+            "Give `initial` a number for each of the value's.",
+        )
+
+
 def _live_lanes() -> Any:
     """How many lanes this warp has: under 32 only in a block's last, partial warp."""
     threads = device_target("a reduction or scan").threads
@@ -112,7 +117,25 @@ def _redux(value: Any, op: str) -> Any:
 
 
 def warp_reduce(value: Tree | Number, op: str | Combine = "sum", *, width: int = WARP) -> Tree:
-    """Combines the values of each group of `width` lanes. Every lane gets its group's result."""
+    """Combines one value from each lane of the warp, as CUB's `WarpReduce` does.
+
+    Args:
+        value: This lane's number, vector or tuple of them.
+        op: `"sum"`, `"product"`, `"min"`, `"max"`, `"and"`, `"or"`, `"xor"`, or an associative
+            function of two values. It need not commute: lower lanes are on its left.
+        width: The size of each group of lanes: a power of two up to 32, known at compile time.
+
+    Returns:
+        The group's result, in every lane. A `"sum"` or a `"product"` has 64 bits for integers, and
+        at least 32 for floats.
+
+    Limits:
+        The whole warp calls it, which may be a block's last, partial one. A function that branches
+        needs `@nv.func`.
+
+    GPUs:
+        All. From sm_80 on, a whole warp's small integers use `redux.sync`.
+    """
     combine, live = combiner(op), _live_lanes()
     if not isinstance(live, int):
         # A butterfly would read lanes that a partial warp lacks, and a scan does not.
@@ -138,9 +161,20 @@ def warp_scan(
     initial: Tree | Number | None = None,
     width: int = WARP,
 ) -> Tree:
-    """Combines the values of the lanes up to this one.
+    """A prefix sum, or another scan, over the lanes of the warp, as CUB's `WarpScan` is.
 
-    With `initial` the scan is exclusive: it starts from that, and leaves out this lane's own.
+    Args:
+        value: This lane's number, vector or tuple of them.
+        op: As in `nv.warp_reduce`.
+        initial: Makes the scan exclusive: it starts from this, and leaves out the lane's own value.
+            It is a tuple if `value` is.
+        width: The size of each group of lanes: a power of two up to 32, known at compile time.
+
+    Returns:
+        The combination of the group's values up to this lane, with `nv.warp_reduce`'s types.
+
+    Limits:
+        The whole warp calls it.
     """
     combine, value = combiner(op), _promoted(value, op)
     position = lane_idx % segment_width(width)
@@ -149,6 +183,7 @@ def warp_scan(
         value = _select(position >= 1 << step, combine(below, value), value)
     if initial is None:
         return value
+    _require_alike(initial, value)
     return _select(position == 0, initial, combine(initial, shuffle_up(value, 1, width=width)))
 
 
@@ -195,7 +230,20 @@ def _warp_prefixes(total: Any, op: str | Combine, is_leader: Any, warp: Any) -> 
 
 
 def block_reduce(value: Tree | Number, op: str | Combine = "sum") -> Tree:
-    """Combines the values of all the block's threads. Every thread must call it, and gets it."""
+    """Combines one value from each thread of the block, as CUB's `BlockReduce` does.
+
+    Args:
+        value: This thread's number, vector or tuple of them. A fragment has its own
+            `Fragment.reduce`.
+        op: As in `nv.warp_reduce`. Threads are in the order of `nv.thread_rank`.
+
+    Returns:
+        The result, in every thread, with `nv.warp_reduce`'s types.
+
+    Limits:
+        Every thread of the block calls it. With several warps it has two barriers, and each call in
+        the source takes shared memory for one value a warp.
+    """
     total, threads = warp_reduce(value, op), device_target("nv.block_reduce").threads
     if threads <= WARP:
         return total
@@ -205,7 +253,21 @@ def block_reduce(value: Tree | Number, op: str | Combine = "sum") -> Tree:
 def block_scan(
     value: Tree | Number, op: str | Combine = "sum", *, initial: Tree | Number | None = None
 ) -> Tree:
-    """Combines the values of the block's threads up to this one; exclusive if given `initial`."""
+    """A prefix sum, or another scan, over the threads of the block, as CUB's `BlockScan` is.
+
+    Args:
+        value: This thread's number, vector or tuple of them.
+        op: As in `nv.warp_reduce`. Threads are in the order of `nv.thread_rank`.
+        initial: Makes the scan exclusive: it starts from this, and leaves out the thread's own
+            value. It is a tuple if `value` is.
+
+    Returns:
+        The combination of the values up to this thread, with `nv.warp_reduce`'s types.
+
+    Limits:
+        Every thread of the block calls it. It has the barriers and the shared memory of
+        `nv.block_reduce`.
+    """
     if device_target("nv.block_scan").threads <= WARP:
         return warp_scan(value, op, initial=initial)
     combine, within, warp = combiner(op), warp_scan(value, op), thread_rank // WARP
@@ -213,5 +275,6 @@ def block_scan(
     inclusive = _select(warp == 0, within, combine(before, within))
     if initial is None:
         return inclusive
+    _require_alike(initial, inclusive)
     previous = _select(lane_idx == 0, before, shuffle_up(inclusive, 1))
     return _select(thread_rank == 0, initial, combine(initial, previous))

@@ -56,7 +56,21 @@ def _budget() -> RegisterBudget:
 
 
 def set_registers(count: int) -> None:
-    """Sets how many registers each thread of this warpgroup has, from 24 to 256 in steps of 8."""
+    """Changes how many registers each thread of this warpgroup has: PTX's `setmaxnreg`.
+
+    A producer gives registers up, so that the consumers can take more.
+
+    Args:
+        count: From 24 to 256, a multiple of 8, known at compile time.
+
+    Limits:
+        The block is a multiple of 128 threads, and whole warpgroups call it. Together they may hold
+        no more than they started with: an even share of the SM's 65,536, after the kernel's
+        `blocks_per_sm` and `max_registers`. More would hang a GPU, and is refused.
+
+    GPUs:
+        sm_90 and later, on an `a` or `f` target.
+    """
     device_target("nv.set_registers", "setmaxnreg")
     if static_integer(count, "the register count", 24, 256) % GRANULE:
         raise CompileError(f"the register count is {count}", f"Use a multiple of {GRANULE}.")

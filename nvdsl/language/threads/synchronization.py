@@ -32,13 +32,28 @@ def ptx_scope(scope: str) -> str:
 
 
 def sync_threads() -> None:
-    """Waits for every thread of the block, and makes their writes visible to one another."""
+    """Waits for the block, and makes its threads' writes visible: CUDA's `__syncthreads()`.
+
+    Limits:
+        Every thread of the block calls it. The simulator reports one that skips it as a `deadlock`,
+        and a missing barrier as a `race`.
+    """
     device_target("nv.sync_threads")
     gpu.barrier()
 
 
 def sync_threads_count(predicate: Number) -> Scalar:
-    """`sync_threads()` that also returns in how many threads the predicate is true."""
+    """`nv.sync_threads` that also counts threads: CUDA's `__syncthreads_count()`.
+
+    Args:
+        predicate: This thread's scalar, which is true unless it is 0.
+
+    Returns:
+        The number of threads whose predicate is true, as an i64, in every thread.
+
+    Limits:
+        Every thread of the block calls it.
+    """
     device_target("nv.sync_threads_count")
     count = nvvm.barrier(
         named_type("i32"),
@@ -49,7 +64,14 @@ def sync_threads_count(predicate: Number) -> Scalar:
 
 
 def sync_warp(mask: Integer = FULL_MASK) -> None:
-    """Waits for the lanes in `mask`, and makes their writes visible to one another."""
+    """Waits for lanes of the warp, and makes their writes visible: CUDA's `__syncwarp()`.
+
+    Args:
+        mask: A u32 with a bit for each lane that takes part; by default, all 32.
+
+    Limits:
+        Just the lanes in `mask` call it, with the same mask.
+    """
     device_target("nv.sync_warp")
     nvvm.bar_warp_sync(raw_integer(mask, "the mask", types.u32))
 
@@ -71,17 +93,47 @@ def _named_barrier(barrier: Integer, threads: int) -> dict[str, Any]:
 
 
 def barrier_sync(barrier: Integer, threads: int) -> None:
-    """Waits at a named barrier, 1 to 15, until `threads` threads have arrived."""
+    """Waits at a named barrier, and makes its threads' writes visible: PTX's `bar.sync`.
+
+    Args:
+        barrier: Its number, 1 to 15, which may be a run-time value. 0 is `nv.sync_threads`'s.
+        threads: How many threads end the wait, by this call or by `nv.barrier_arrive`. It is a
+            multiple of 32, up to the block's size, and known at compile time.
+
+    Limits:
+        Whole warps call it, all with the same `threads`. The simulator reports too few arrivals as
+        a `deadlock`.
+    """
     nvvm.barrier(None, **_named_barrier(barrier, threads))
 
 
 def barrier_arrive(barrier: Integer, threads: int) -> None:
-    """Counts this warp at a named barrier, without waiting."""
+    """Counts this warp at a named barrier, without waiting: PTX's `bar.arrive`.
+
+    Args:
+        barrier: Its number, 1 to 15, which may be a run-time value.
+        threads: The count that `nv.barrier_sync` is given, which includes this warp. It is a
+            multiple of 32, up to the block's size, and known at compile time.
+
+    Limits:
+        Whole warps call it.
+    """
     nvvm.barrier_arrive(**_named_barrier(barrier, threads))
 
 
 def fence(scope: str = "device", order: str = "acq_rel") -> None:
-    """Orders this thread's memory accesses, as seen by the threads within `scope`."""
+    """Orders this thread's memory accesses, without waiting: CUDA's `__threadfence()`.
+
+    CUDA's own is `order="seq_cst"`. The default is the cheaper `fence.acq_rel`, which is enough to
+    publish data ahead of a relaxed atomic, or to read it after one.
+
+    Args:
+        scope: The threads that see the order: `"block"`, `"cluster"`, `"device"` or `"system"`.
+        order: `"acq_rel"` or `"seq_cst"`.
+
+    GPUs:
+        All. `scope="cluster"` needs sm_90 or later.
+    """
     orderings = {each: llvm.AtomicOrdering[each] for each in ("acq_rel", "seq_cst")}
     # LLVM's scopes have our names, but for the system's, which has none.
     syncscope = None if ptx_scope(scope) == "sys" else scope
@@ -89,6 +141,14 @@ def fence(scope: str = "device", order: str = "acq_rel") -> None:
 
 
 def sleep(nanoseconds: Integer) -> None:
-    """Lets other warps run for about so long, as a polling loop should."""
+    """Suspends this thread, as a polling loop should: CUDA's `__nanosleep()`.
+
+    Args:
+        nanoseconds: A u32, which may be a run-time value.
+
+    Limits:
+        The thread sleeps for anything up to twice as long, and for a millisecond at most. It orders
+        nothing.
+    """
     device_target("nv.sleep")
     nvvm.nanosleep(raw_integer(nanoseconds, "the duration", types.u32))

@@ -10,9 +10,11 @@ from nvdsl.errors import CompileError
 from nvdsl.ir.builder import named_type, nvvm, only_if
 from nvdsl.ir.trace import WARP
 from nvdsl.language.core import affine, types, values
+from nvdsl.language.core.arithmetic import where
 from nvdsl.language.core.conversion import (
     bitcast,
     convert,
+    integer,
     python_float,
     raw_integer,
     static_integer,
@@ -59,10 +61,20 @@ def segment_width(width: int) -> int:
     return width
 
 
+def _lane_offset(offset: Any) -> Any:
+    """`shfl` reads five bits of it. One that leaves the warp becomes 0, to keep the lane's own."""
+    if not isinstance(offset, Scalar):
+        offset = static_integer(offset, "a shuffle's offset")
+        return offset if offset < WARP else 0
+    offset = integer(offset, "a shuffle's offset", types.u64 if offset.dtype.bits == 64 else u32)
+    return where(offset < WARP, offset, 0)
+
+
 def _shuffle(kind: str, value: Any, operand: Any, width: int, mask: Any) -> Any:
     device_target("a shuffle")
     # The segment mask above the clamp value: operand `c` in the PTX manual's "shfl.sync".
     clamp = (WARP - segment_width(width)) << 8 | (0 if kind == "up" else WARP - 1)
+    operand = operand if kind == "idx" else _lane_offset(operand)
     lanes, source = raw_integer(mask, "the mask", u32), raw_integer(operand, "the lane")
     operands = source, raw_integer(clamp, "the clamp"), nvvm.ShflKind[kind]
 
@@ -75,28 +87,81 @@ def _shuffle(kind: str, value: Any, operand: Any, width: int, mask: Any) -> Any:
 def shuffle(
     value: Tree | Number, lane: Integer, *, width: int = WARP, mask: Integer = FULL_MASK
 ) -> Tree:
-    """The value that `lane` holds, counting within each group of `width` lanes."""
+    """Reads a value from any lane of the warp: CUDA's `__shfl_sync()`.
+
+    Args:
+        value: What this lane offers: a number of any type, a vector or a tuple of them.
+        lane: The lane to read, within this one's group and modulo `width`.
+        width: The size of each group of lanes: a power of two up to 32, known at compile time.
+        mask: A u32 with a bit for each lane that takes part; by default, all 32.
+
+    Returns:
+        That lane's `value`.
+
+    Limits:
+        Just the lanes in `mask` call it, and `lane` is one of them. The simulator reports anything
+        else as `illegal` or as a `deadlock`. A shuffle orders no memory access.
+    """
     return _shuffle("idx", value, lane, width, mask)
 
 
 def shuffle_up(
     value: Tree | Number, delta: Integer, *, width: int = WARP, mask: Integer = FULL_MASK
 ) -> Tree:
-    """The value of the lane `delta` below; a lane with none keeps its own."""
+    """Reads a value from a lower lane: CUDA's `__shfl_up_sync()`.
+
+    Args:
+        value: What this lane offers: a number of any type, a vector or a tuple of them.
+        delta: How many lanes below to read; 0 or more.
+        width: The size of each group of lanes: a power of two up to 32, known at compile time.
+        mask: A u32 with a bit for each lane that takes part; by default, all 32.
+
+    Returns:
+        That lane's `value`, or this lane's own if its group has no such lane.
+
+    Limits:
+        Just the lanes in `mask` call it, and the lane that is read is one of them.
+    """
     return _shuffle("up", value, delta, width, mask)
 
 
 def shuffle_down(
     value: Tree | Number, delta: Integer, *, width: int = WARP, mask: Integer = FULL_MASK
 ) -> Tree:
-    """The value of the lane `delta` above; a lane with none keeps its own."""
+    """Reads a value from a higher lane: CUDA's `__shfl_down_sync()`.
+
+    Args:
+        value: What this lane offers: a number of any type, a vector or a tuple of them.
+        delta: How many lanes above to read; 0 or more.
+        width: The size of each group of lanes: a power of two up to 32, known at compile time.
+        mask: A u32 with a bit for each lane that takes part; by default, all 32.
+
+    Returns:
+        That lane's `value`, or this lane's own if its group has no such lane.
+
+    Limits:
+        Just the lanes in `mask` call it, and the lane that is read is one of them.
+    """
     return _shuffle("down", value, delta, width, mask)
 
 
 def shuffle_xor(
     value: Tree | Number, bits: Integer, *, width: int = WARP, mask: Integer = FULL_MASK
 ) -> Tree:
-    """The value of lane `lane_idx ^ bits`."""
+    """Exchanges values between lanes in a butterfly: CUDA's `__shfl_xor_sync()`.
+
+    Args:
+        value: What this lane offers: a number of any type, a vector or a tuple of them.
+        bits: The lane to read is `nv.lane_idx ^ bits`; 0 or more.
+        width: The size of each group of lanes: a power of two up to 32, known at compile time.
+        mask: A u32 with a bit for each lane that takes part; by default, all 32.
+
+    Returns:
+        That lane's `value`, or this lane's own if that lane lies past the end of this one's group.
+
+    Limits:
+        Just the lanes in `mask` call it, and the lane that is read is one of them.
+    """
     return _shuffle("bfly", value, bits, width, mask)
 
 
@@ -109,24 +174,67 @@ def _vote(kind: str, predicate: Any, mask: Any) -> Any:
 
 
 def ballot(predicate: Number, *, mask: Integer = FULL_MASK) -> Scalar:
-    """A u32 with a bit set for each lane whose predicate is true."""
+    """Collects one bit from each lane of the warp: CUDA's `__ballot_sync()`.
+
+    Args:
+        predicate: This lane's scalar, which is true unless it is 0.
+        mask: A u32 with a bit for each lane that takes part; by default, all 32.
+
+    Returns:
+        A u32 with a bit set for each of those lanes whose predicate is true.
+
+    Limits:
+        Just the lanes in `mask` call it.
+    """
     return _vote("ballot", predicate, mask)
 
 
 def warp_any(predicate: Number, *, mask: Integer = FULL_MASK) -> Scalar:
-    """Whether the predicate is true in any lane."""
+    """Whether a predicate is true in any lane of the warp: CUDA's `__any_sync()`.
+
+    Args:
+        predicate: This lane's scalar, which is true unless it is 0.
+        mask: A u32 with a bit for each lane that takes part; by default, all 32.
+
+    Limits:
+        Just the lanes in `mask` call it.
+    """
     return _vote("any", predicate, mask)
 
 
 def warp_all(predicate: Number, *, mask: Integer = FULL_MASK) -> Scalar:
-    """Whether the predicate is true in every lane."""
+    """Whether a predicate is true in every lane of the warp: CUDA's `__all_sync()`.
+
+    Args:
+        predicate: This lane's scalar, which is true unless it is 0.
+        mask: A u32 with a bit for each lane that takes part; by default, all 32.
+
+    Limits:
+        Just the lanes in `mask` call it.
+    """
     return _vote("all", predicate, mask)
 
 
 def match_any(value: Number, *, mask: Integer = FULL_MASK) -> Scalar:
-    """A u32 with a bit set for each lane that holds the same bits as this one."""
+    """Finds the lanes that hold this lane's value: CUDA's `__match_any_sync()`.
+
+    Args:
+        value: A scalar of any type. Bits are compared, so 0.0 and -0.0 differ.
+        mask: A u32 with a bit for each lane that takes part; by default, all 32.
+
+    Returns:
+        A u32 with a bit set for each of those lanes that has the same value.
+
+    Limits:
+        Just the lanes in `mask` call it.
+    """
     device_target("nv.match_any")
     value = typed(value)
+    if value._layout:
+        raise CompileError(
+            f"nv.match_any takes a scalar, and got {values.describe(value)}",
+            "Match each element, and combine the masks with &.",
+        )
     bits = value if value.dtype is bool_ else bitcast(value, types.UNSIGNED[value.dtype.bits])
     word = raw(convert(bits, types.u64 if value.dtype.bits == 64 else u32))
     kind = nvvm.MatchSyncKind.any
@@ -136,7 +244,17 @@ def match_any(value: Number, *, mask: Integer = FULL_MASK) -> Scalar:
 
 
 def elect_one() -> Scalar:
-    """True in one lane of the warp, and always the same one. The whole warp must call it."""
+    """True in one lane of the warp, and always the same one: PTX's `elect.sync`.
+
+    Each warp elects a lane. For one thread of the block, write
+    `nv.warp_idx == 0 and nv.elect_one()`.
+
+    Limits:
+        The whole warp calls it.
+
+    GPUs:
+        All. Before sm_90 it is `nv.lane_idx == 0`.
+    """
     if not device_target("nv.elect_one").arch.has("elect"):
         return lane_idx == 0
     return wrap(nvvm.elect_sync(named_type("i1")), bool_, expr=affine.elected(expr_of(lane_idx)))

@@ -53,7 +53,23 @@ class BlockIndex(NamedTuple):
 
 
 class WorkQueue(RunTimeIterable):
-    """Made by `nv.work_queue`. Each role of a kernel loops over it once."""
+    """The blocks whose work this block does, from `nv.work_queue`.
+
+    `for block in queue:` gives this block's own index, and then that of each waiting block whose
+    launch it cancels. Each has `.x`, `.y` and `.z`, as `nv.block_idx` does. Whole clusters are
+    stolen, and each block keeps its rank.
+
+    Limits:
+        - Each role of a kernel has one such loop, and goes at its own pace. The first in the source
+          asks for work, so put the producer's first.
+        - Every block of a cluster has a loop. Only thread, warp and warpgroup indices and
+          `nv.cluster_rank` choose the threads that get to one.
+        - A loop may `continue`. `break`, `return` and `nv.block_idx` would lose work, and are
+          refused in it.
+
+    GPUs:
+        sm_100 and later.
+    """
 
     def __init__(self, name: str) -> None:
         self._blocks = cluster_size()
@@ -192,10 +208,21 @@ class _Loop(NamedTuple):
 
 
 def work_queue() -> WorkQueue:
-    """The blocks whose work this one does: its own, and then any that it cancels before they start.
+    """Makes a persistent kernel that steals work: PTX's `clusterlaunchcontrol.try_cancel`.
 
-    `for block in queue:` gives each one's index. Every role has such a loop, and the first in the
-    source asks for more work. It synchronises the block.
+    Launch one block for each tile, and loop over the result in place of `nv.block_idx`.
+
+    Limits:
+        Every thread calls it, once in a kernel and outside any branch or loop. It synchronises the
+        block, or the cluster.
+
+    GPUs:
+        sm_100 and later; in a cluster, on an `a` or `f` target.
+
+    Example::
+
+        for block in nv.work_queue():
+            x[block.x, nv.thread_idx.x] *= 2
     """
     is_cluster = cluster_size() > 1
     device_target("nv.work_queue", "clusterlaunchcontrol")
