@@ -18,7 +18,7 @@ LISTING = re.compile(r"^```api\n(.*?)^```", re.MULTILINE | re.DOTALL)
 NAMES = [f"nv.{name}" for name in nv.__all__ if name != "ops"]
 NAMES += [f"nv.ops.{name}" for name in nv.ops.__all__]
 
-#: These are in the reference if they have a docstring.
+#: These are in the reference if they have a docstring of their own.
 _OPERATORS = ("__call__", "__getitem__", "__setitem__", "__iter__", "__iadd__", "__matmul__")
 
 Kind = Literal["function", "class", "exception", "data", "method", "property", "attribute"]
@@ -66,7 +66,7 @@ def _constant_doc(name: str) -> str:
 def _member(name: str, owners: list[type]) -> Entry:
     value = next((vars(owner)[name] for owner in owners if name in vars(owner)), None)
     is_property = isinstance(value, property | functools.cached_property)
-    if is_property or (inspect.isroutine(value) and not inspect.isdatadescriptor(value)):
+    if is_property or inspect.isroutine(value):
         docs = [vars(owner)[name].__doc__ for owner in owners if name in vars(owner)]
         kind: Kind = "property" if is_property else "method"
     else:
@@ -91,7 +91,8 @@ def _members(cls: type) -> Iterator[Entry]:
     for name in names:
         if not name.startswith("_") or name in _OPERATORS:
             member = _member(name, owners)
-            if ":meta private:" not in member.doc and (member.doc or name not in _OPERATORS):
+            is_shown = name not in _OPERATORS or (member.doc and member.value.__name__ == name)
+            if is_shown and ":meta private:" not in member.doc:
                 yield member
 
 
