@@ -32,11 +32,18 @@ _NO_SLOT = -1
 
 
 class Slot(PytreeNode):
-    """One stage of a pipeline: its tiles, and the barrier at which they become full."""
+    """One stage of an `nv.Pipeline`, from `Pipeline.reserve` or `Pipeline.acquire`.
+
+    A variable may carry one through a run-time branch or loop.
+
+    GPUs:
+        sm_80 and later.
+    """
 
     def __init__(self, ring: Pipeline, stage: Scalar) -> None:
         self._ring = ring
         self.stage = within(stage, 0, ring.stages - 1)
+        """Its number in the ring, from 0, as a run-time value."""
 
     def __repr__(self) -> str:
         return "a pipeline's slot"
@@ -50,17 +57,23 @@ class Slot(PytreeNode):
 
     @property
     def tiles(self) -> tuple[Tensor, ...]:
+        """Its shared tensors, one for each tile that `nv.pipeline` was given."""
         return tuple(stages.at(self.stage) for stages in self._ring.tiles)
 
     @property
     def full(self) -> MBarrier:
+        """The mbarrier that TMA's loads into it take. In a pair, that is the leader's."""
         full = self._ring.full[self.stage]
         return full.leader if self._ring._is_pair else full
 
     def commit(self) -> None:
-        """Hands the slot on. Each of `producer_threads` calls it once it has started its copies.
+        """Hands the slot to the consumers, without waiting: CUTLASS's `producer_commit`.
 
-        In a ring that TMA alone fills, the bytes do that, and this does nothing.
+        The slot is full once the producers' stores and copies are done. In a ring that TMA alone
+        fills, the bytes see to that, and this does nothing.
+
+        Limits:
+            Each of the `producer_threads` calls it, once it has started its copies.
         """
         if self._ring._tma_bytes is not None:
             return
@@ -74,9 +87,12 @@ class Slot(PytreeNode):
         full.arrive()
 
     def release(self) -> None:
-        """Hands the slot back. Every consumer warp calls it once it has done reading.
+        """Hands the slot back to the producer: CUTLASS's `consumer_release`.
 
-        A thread whose products into tensor memory read the slot calls it once it has issued them.
+        Limits:
+            Every consumer warp calls it, with all its lanes, once it has done reading. It does not
+            wait for wgmma: call `nv.wait_products` first. A thread whose products into tensor
+            memory read the slot calls it once it has issued them.
         """
         ring = self._ring
         empty, blocks = ring.empty[self.stage], ring._blocks
@@ -92,7 +108,19 @@ class Slot(PytreeNode):
 
 
 class Pipeline:
-    """Made by `nv.pipeline`. Each thread keeps its own place in it, as producer and as consumer."""
+    """A ring of slots in shared memory between producers and consumers, from `nv.pipeline`.
+
+    Each slot has a "full" and an "empty" mbarrier. Every thread keeps its own stage and phase, as a
+    producer and as a consumer, so a ring carries on from one loop to the next.
+
+    Limits:
+        Each consumer takes or skips every slot, in order. A thread that has both roles runs at most
+        `stages` slots ahead of itself. The simulator reports a miscount as a `deadlock` or a
+        `race`.
+
+    GPUs:
+        sm_80 and later.
+    """
 
     def __init__(
         self,
@@ -106,14 +134,17 @@ class Pipeline:
     ) -> None:
         name = assigned_name("pipeline")
         self.stages = stages
-        #: For each tile, the tensor of all its stages.
+        """The number of slots."""
         self.tiles = tuple(
             shared_tiles(f"{name}.tiles[{i}]", t, stages) for i, t in enumerate(tiles)
         )
+        """For each tile, the shared tensor of all its stages, which are its first axis."""
         self.full = MBarriers(f"{name}.full", stages, producer_threads or 1, bool(producer_threads))
+        """The `nv.MBarriers` that consumers wait at, one for each stage."""
         # Of a pair, the leader alone consumes.
         consumers = warps * max(blocks // (1 + is_pair), 1)
         self.empty = MBarriers(f"{name}.empty", stages, consumers)
+        """The `nv.MBarriers` that producers wait at, one for each stage."""
         self._tma_bytes = None if producer_threads else sum(tile.nbytes for tile in tiles)
         self._blocks, self._is_pair, self._has_consumer_warps = blocks, is_pair, has_consumer_warps
         # Every slot starts empty, so the producer's first round waits for the phase before 0.
@@ -124,7 +155,15 @@ class Pipeline:
         initialize(self.full, self.empty)
 
     def reserve(self) -> Slot:
-        """Waits for the next slot to be empty. For TMA, its barrier then expects all its bytes."""
+        """Waits for the next slot to be empty: CUTLASS's `producer_acquire`.
+
+        Returns:
+            The `nv.Slot` to fill, and then to `Slot.commit`. In a ring that TMA alone fills, its
+            barrier now expects all its tiles' bytes.
+
+        Limits:
+            One thread calls it, or all the `producer_threads`.
+        """
         stage, phase = self._producer.advance()
         self.empty[stage].wait(phase)
         if self._tma_bytes is not None:
@@ -165,7 +204,17 @@ class Pipeline:
         )
 
     def acquire(self) -> Slot:
-        """Waits for the next slot to be full. It stays the consumer's until `slot.release()`."""
+        """Waits for the next slot to be full: CUTLASS's `consumer_wait`.
+
+        This is the consumer's call. What CUTLASS calls acquiring is `Pipeline.reserve`.
+
+        Returns:
+            The `nv.Slot`, which stays the consumer's until `Slot.release`.
+
+        Limits:
+            Every consumer thread calls it. In a pair, that is the leader's thread that issues
+            products.
+        """
         if self._is_pair:
             require_issuer("the wait for a pair's slot")
         stage, phase = self._consumer.advance()
@@ -173,28 +222,55 @@ class Pipeline:
         return Slot(self, stage)
 
     def skip(self, count: int | Scalar, *, producer: bool = False) -> None:
-        """Passes over slots that other consumers take, or with `producer`, that others fill."""
+        """Passes over slots that other consumers take, without waiting.
+
+        Args:
+            count: How many, which may be a run-time value.
+            producer: If true, it passes over slots that other producers fill. Groups of
+                `producer_threads` then take turns, and their number divides `stages`.
+        """
         self._producers_take_turns |= choice(producer, "producer", (False, True))
         (self._producer if producer else self._consumer).skip(count)
 
     def drain(self) -> None:
-        """Waits until every slot has been released. A producer calls it after its last one."""
+        """Waits until every slot has been released: CUTLASS's `producer_tail`.
+
+        No other block then still has to reach this one's barriers, so with `multicast` it may exit.
+
+        Limits:
+            It is the producer's last call on the ring.
+        """
         for _ in range(self.stages):
             stage, phase = self._producer.advance()
             self.empty[stage].wait(phase)
 
     @contextlib.contextmanager
     def produce(self) -> Iterator[tuple[Any, ...]]:
-        """Gives an empty slot's tiles, and then the barrier to load them with."""
+        """A `with` block that reserves the next slot, and commits it at its end.
+
+        Yields:
+            The slot's tiles, and then the mbarrier that TMA's loads take.
+
+        Limits:
+            One thread enters it, and loads every tile by TMA. Or all the `producer_threads` do, and
+            use any mix of stores, `nv.copy(..., wait=False)`, `nv.copy_async` and TMA.
+        """
         slot = self.reserve()
         yield (*slot.tiles, slot.full)
         slot.commit()
 
     @contextlib.contextmanager
     def consume(self) -> Iterator[tuple[Tensor, ...]]:
-        """Gives a full slot's tiles, and releases the slot once nothing reads it any more.
+        """A `with` block that acquires the next slot, and releases it once nothing reads it.
 
-        If wgmmas are reading it, that is at the end of the next `consume` or at `acc.wait()`.
+        That is at the block's end. If wgmmas read the slot, it is at the end of the next `consume`
+        or at `Accumulator.wait`. If products into tensor memory do, the tensor cores release it.
+
+        Yields:
+            A tuple of the slot's tiles.
+
+        Limits:
+            Every consumer thread enters it.
         """
         slot = self.acquire()
 
@@ -222,15 +298,38 @@ def pipeline(
     multicast: bool = False,
     pair: bool = False,
 ) -> Pipeline:
-    """A ring of `stages` slots that each hold the given tiles. It synchronises the block.
+    """Makes a ring of shared tiles with its mbarriers, as CUTLASS's `PipelineTmaAsync` is.
 
-    `consumers` warpgroups read each slot, or else `consumer_warps` warps. One thread fills it by
-    TMA, or else `producer_threads` threads with any mix of `cp.async`, TMA and ordinary stores.
-    With `multicast`, a slot is empty only when it is so in every block of the cluster; end such a
-    kernel with the producer's `drain()`, or with `nv.sync_cluster()`.
+    Every argument is known at compile time.
 
-    A thread that issues products into tensor memory counts as one of `consumer_warps`. With `pair`,
-    each block loads its own tiles, and that thread of the leader is the one consumer of both.
+    Args:
+        stages: The number of slots: 1 to 1,024, as far as shared memory holds them.
+        *tiles: What each slot holds: `nv.Tile` or `TensorMap.tile`.
+        consumers: How many warpgroups read each slot.
+        consumer_warps: How many warps do, in place of `consumers`. A thread that issues products
+            into tensor memory counts as one.
+        producer_threads: How many threads fill each slot. Without it, one thread fills it by TMA.
+        multicast: If true, a slot is empty only when it is so in every block of the cluster. End
+            such a kernel with `Pipeline.drain` or `nv.sync_cluster`.
+        pair: If true, each block of a pair loads its own tiles by TMA, and one thread of the leader
+            consumes both. It takes no count of consumers or producers.
+
+    Limits:
+        Every thread of the block calls it. It synchronises the block, or the cluster.
+
+    GPUs:
+        sm_80 and later. Without `producer_threads` it needs sm_90 or later. `pair` needs sm_100,
+        sm_103 or sm_110.
+
+    Example::
+
+        ring = nv.pipeline(3, m.tile, consumer_warps=1)
+        if nv.thread_rank == 32:
+            with ring.produce() as (tile, full):
+                m.load(tile, (8, 0), full)
+        elif nv.warp_idx == 0:
+            with ring.consume() as (tile,):
+                out[nv.lane_idx] = tile[0, nv.lane_idx]
     """
     threads = device_target("nv.pipeline", "mbarrier").threads
     for tile in tiles:

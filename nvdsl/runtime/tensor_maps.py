@@ -293,12 +293,15 @@ class MappedArray:
 
     @property
     def box(self) -> tuple[int, ...]:
+        """The sides of the box that one copy moves."""
         return self._layout.box
 
     @property
     def swizzle(self) -> int | None:
+        """The swizzle width in bytes, or None."""
         return self._layout.swizzle
 
     @property
     def ragged_axis(self) -> int | None:
+        """The axis along which a copy may name an `end`, or None."""
         return self._layout.ragged_axis

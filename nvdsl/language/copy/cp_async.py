@@ -17,9 +17,23 @@ from nvdsl.runtime.spans import VECTOR_BYTES
 
 
 def copy_async(destination: Tensor, source: Tensor, *, count: int | Scalar | None = None) -> None:
-    """Starts copying a short row. With `count`, only so many elements are read; the rest are zero.
+    """Starts this thread's copy of a short row from global to shared memory: PTX's `cp.async`.
 
-    Rows that are not known to start on 4 bytes are refused.
+    Finish it with `nv.commit_copies` and `nv.wait_copies`, or with `MBarrier.arrive_after_copies`.
+    `nv.copy` moves a whole tile.
+
+    Args:
+        destination: A row or an element of shared memory, whose length is known at compile time.
+        source: One of global memory, with the same type and length.
+        count: How many elements to read, which may be a run-time value. The rest are zeros, and may
+            be out of range.
+
+    Limits:
+        Both are contiguous, and are known to start on and to be a multiple of 4 bytes; 16 is
+        fastest. The simulator reports an access before the wait as a `race`.
+
+    GPUs:
+        sm_80 and later.
     """
     device_target("nv.copy_async", "cp.async")
     destination, source = (
@@ -83,13 +97,26 @@ def _counted(source: Tensor, count: int | Scalar) -> Tensor:
 
 
 def commit_copies() -> None:
-    """Closes a group of this thread's `copy_async` calls."""
+    """Closes a group of this thread's `nv.copy_async` calls: `cp.async.commit_group`.
+
+    GPUs:
+        sm_80 and later.
+    """
     device_target("nv.commit_copies", "cp.async")
     nvgpu.device_async_create_group([])
 
 
 def wait_copies(pending: int = 0) -> None:
-    """Waits for all but the newest `pending` of this thread's groups. Others need a barrier too."""
+    """Waits for this thread's committed groups of copies: `cp.async.wait_group`.
+
+    Other threads need a barrier after it, before they read what was copied.
+
+    Args:
+        pending: How many of the newest groups may stay in flight: 0 to 63, known at compile time.
+
+    GPUs:
+        sm_80 and later.
+    """
     device_target("nv.wait_copies", "cp.async")
     # nvgpu's wait takes a group's token, which a loop would have to carry.
     nvvm.cp_async_wait_group(static_integer(pending, "pending", 0, 63))

@@ -19,9 +19,21 @@ _WORD_BYTES = 4
 def store_async(
     destination: Tensor, value: float | Scalar | Vector, barrier: MBarrier, *, block: int | Scalar
 ) -> None:
-    """Starts a store to an element or a short row of a shared tensor, in a block of the cluster.
+    """Starts a store to another block's shared memory, which signals an mbarrier: `st.async`.
 
-    Its bytes count at the same `barrier` in that block, which must expect them.
+    Args:
+        destination: An element or a short row of a shared tensor. That block's copy is written.
+        value: A number, or a vector of the row's length.
+        barrier: The bytes count at that block's copy of it, which must expect them, and is waited
+            for with `scope="cluster"`.
+        block: That block's `nv.cluster_rank`, which may be a run-time value.
+
+    Limits:
+        The launch has a cluster of several blocks. The destination is whole, aligned words of 4
+        bytes.
+
+    GPUs:
+        sm_90 and later.
     """
     device_target("nv.store_async", "st.async")
     require_barrier(barrier)

@@ -42,11 +42,28 @@ def copy(
     fill: Any = 0,
     wait: bool = True,
 ) -> None:
-    """Copies a tile, with the widest accesses that are aligned. All the scope's threads call it.
+    """Copies a tile with all the threads of a scope, as `cooperative_groups::memcpy_async` does.
 
-    Where a slice runs past its array's edge, the source gives `fill` and the destination takes
-    nothing. There is a barrier before and after. With `wait=False` there is neither, and copies
-    may be in flight as after `nv.copy_async`. A fragment is copied in its own scope.
+    Accesses are coalesced, and as wide as is aligned. The type is converted as for a store, and the
+    two sides may overlap. A slice may run past its array's edge, where the source gives `fill` and
+    the destination takes nothing.
+
+    Args:
+        destination: A view of global or shared memory.
+        source: Another with the same shape, or a fragment, which is copied in its own scope.
+        scope: The threads that share the work: `"block"`, `"warpgroup"` or `"warp"`.
+        fill: One number.
+        wait: If true, there is a barrier before and after, and then wgmma and TMA may read the
+            tile. If false there is neither, unless the sides may overlap or global memory is
+            transposed, and copies may be in flight as after `nv.copy_async`. Known at compile time.
+
+    Limits:
+        All the scope's threads call it, and they are whole warps. On one side at least, each length
+        is known at compile time, as in `x[m : m + 64, k : k + 32]`.
+
+    GPUs:
+        All. From sm_80 on, global to shared is `cp.async` if the type stays, the fill is 0 and rows
+        start on 4 bytes. A warpgroup's barriers in a larger block need sm_80 or later.
     """
     if values.is_fragment(destination):
         raise CompileError("the destination is a fragment", "Write f = nv.load_fragment(source).")
@@ -88,7 +105,21 @@ def copy(
 def fill(
     destination: Tensor, value: Any, *, scope: ThreadScope = "block", wait: bool = True
 ) -> None:
-    """Writes one number all over a tile. The scope, the edges and the barriers are `nv.copy`'s."""
+    """Writes one number all over a tile, with all the threads of a scope.
+
+    Args:
+        destination: A view of global or shared memory, whose lengths are known at compile time.
+            What lies past the array's edge is left out.
+        value: One number. It is not a float if the tensor holds integers.
+        scope: The threads that share the work: `"block"`, `"warpgroup"` or `"warp"`.
+        wait: Whether there is a barrier before and after. Known at compile time.
+
+    Limits:
+        All the scope's threads call it, and they are whole warps.
+
+    GPUs:
+        All. A warpgroup's barriers in a larger block need sm_80 or later.
+    """
     destination = require_tensor(destination, "the destination")
     threads, shape = scope_threads(scope, "nv.fill"), _tile_shape(destination, destination)
     writes, number = Window(destination, (0,) * len(shape), shape), _number(value, destination)

@@ -58,14 +58,44 @@ End = int | Scalar | None
 
 
 class TensorMap(MappedArray, PytreeNode):
-    """An array, and the box of it that TMA moves at a time.
+    """An array and the box of it that one TMA copy moves: a `CUtensorMap`.
 
-    Make it on the host, and pass it. In a kernel, a whole warp may make one in a `workspace` of 128
-    bytes of global memory. Boxes and coordinates are in NumPy's axis order. Loads fill with zeros
-    what lies outside the array, and stores leave it out. Along a `ragged_axis`, each copy may name
-    an earlier `end`, as that of one sequence among many.
+    Make it on the host, in place of `cuTensorMapEncodeTiled`, and pass it as an argument. Boxes and
+    coordinates are in NumPy's axis order, which is the reverse of CUDA's. Maps of one type, box and
+    swizzle can be chosen among at run time.
+
+    Args:
+        array: Any array that a kernel takes, of 1 to 5 axes. In a kernel or a host program, a view
+            of a global tensor.
+        box: A side for each axis. A kernel is compiled for it.
+        swizzle: The tile's swizzle width in bytes: 128, 64, 32, 16 or None.
+        ragged_axis: An axis along which each copy may name an earlier `end`, as that of one
+            sequence among many. It is not the last, and the array has up to 4.
+        workspace: For a map that a kernel makes (`tensormap.replace`): a row of 128 bytes of global
+            memory, aligned to 128, that no other warp uses. A whole warp makes the call, and the
+            map is not ragged.
+
+    Limits:
+        - The array's last axis is contiguous. Its start and its other strides are multiples of 16
+          bytes, no stride is negative, and no side passes 2**31 - 1.
+        - A row of the box is a multiple of the swizzle, or with none of 16 bytes.
+        - A side of the box is at most 256. A swizzled row may be longer, and takes several
+          instructions.
+
+    GPUs:
+        sm_90 and later. A kernel makes one only on an `a` or `f` target.
+
+    Example::
+
+        tile, loaded = nv.shared(m.tile), nv.mbarrier()  # m = nv.TensorMap(x, box=(8, 32))
+        if nv.thread_rank == 0:
+            loaded.arrive(expect_bytes=tile.nbytes)
+            m.load(tile, (8, 0), loaded)
+        loaded.wait(0)
     """
 
+    shape: tuple[Any, ...]
+    """The array's shape. In a kernel, the sides are run-time values."""
     #: None outside a kernel.
     _descriptor: Descriptor | None = None
     #: Whether a kernel made it of an empty array. None for a parameter, which the host checks.
@@ -133,11 +163,12 @@ class TensorMap(MappedArray, PytreeNode):
 
     @property
     def dtype(self) -> DType:
+        """The `nv.DType` of the array's elements."""
         return types.as_dtype(self._layout.dtype)
 
     @property
     def tile(self) -> Tile:
-        """What a box is in shared memory, for `nv.shared` and `nv.pipeline`."""
+        """The `nv.Tile` that a box is in shared memory, for `nv.shared` and `nv.pipeline`."""
         return Tile(self.box, self.dtype, self.swizzle)
 
     def _on_device(self) -> Descriptor:
@@ -233,10 +264,30 @@ class TensorMap(MappedArray, PytreeNode):
         multicast: int | Scalar | None = None,
         cache: Eviction | None = None,
     ) -> None:
-        """Starts copying the box at `coordinates` into `tile`. Its bytes count at `barrier`.
+        """Starts copying a box into shared memory: `cp.async.bulk.tensor`.
 
-        `multicast` is a mask of ranks in the cluster: each of those blocks gets the box, and the
-        bytes at its own barrier. `cache` is the eviction priority of the box's lines in L2.
+        What lies outside the array is zeros.
+
+        Args:
+            tile: A shared tensor that is laid out as `TensorMap.tile`. Sides of 1 may be left out.
+            coordinates: The index of the box's first element along each axis. A negative one lies
+                before the edge. The last falls on 16 bytes.
+            barrier: The mbarrier at which the whole box's bytes count. It must expect them, as a
+                pipeline's does.
+            end: For a ragged map, the row from which the array counts as ended. The box does not
+                lie across row 0.
+            multicast: A mask of cluster ranks. Each of those blocks gets the box, and the bytes at
+                its own copy of `barrier`.
+            cache: The eviction priority in L2: `"evict_first"`, `"evict_normal"`, `"evict_last"` or
+                `"evict_unchanged"`.
+
+        Limits:
+            One thread calls it, since each that does starts a copy. The simulator reports a read of
+            the tile before the barrier's wait as a `race`, and bytes that never come as a
+            `deadlock`.
+
+        GPUs:
+            sm_90 and later.
         """
         descriptor, policy = self._on_device(), _cache_policy(cache)
         require_barrier(barrier)
@@ -288,9 +339,27 @@ class TensorMap(MappedArray, PytreeNode):
         reduce: Reduction | None = None,
         cache: Eviction | None = None,
     ) -> None:
-        """Starts copying `tile` to the box at `coordinates`, as one group for `nv.wait_stores`.
+        """Starts copying a tile to a box of the array: `cp.async.bulk.tensor`.
 
-        With `reduce`, it is combined atomically with what is there.
+        What lies outside the array is left out. Each call is one group for `nv.wait_stores`.
+
+        Args:
+            tile: A shared tensor that is laid out as `TensorMap.tile`.
+            coordinates: The index of the box's first element along each axis. None is negative,
+                and the last falls on 16 bytes.
+            end: For a ragged map, the row from which nothing is written.
+            reduce: Combines atomically with what is there (`cp.reduce.async.bulk.tensor`). `"add"`
+                takes i32, u32, u64, f32, f16 and bf16. `"min"` and `"max"` take f16, bf16 and
+                integers of 32 or 64 bits, and `"and"`, `"or"` and `"xor"` those integers.
+            cache: As in `TensorMap.load`.
+
+        Limits:
+            One thread calls it. Threads that wrote the tile first call `nv.fence_async_proxy` and
+            pass a barrier, or the simulator reports a `race`. The array's rows are a multiple of 16
+            bytes long.
+
+        GPUs:
+            sm_90 and later.
         """
         descriptor, policy = self._on_device(), _cache_policy(cache)
         if reduce is not None and self.dtype not in (
@@ -331,9 +400,21 @@ class TensorMap(MappedArray, PytreeNode):
             )
 
     def gather(self, tile: Tensor, rows: Rows, column: int | Scalar, barrier: MBarrier) -> None:
-        """Starts copying the array's `rows`, from `column` on, into those of `tile`.
+        """Starts copying chosen rows of a matrix into shared memory: TMA's `.tile::gather4`.
 
-        The box is one row, and the tile has a multiple of 4. Its bytes count at `barrier`.
+        Args:
+            tile: A shared tensor with the box's columns and swizzle, and a multiple of 4 rows.
+            rows: An index for each of its rows, as a list, a vector or a slice of a tensor. A row
+                outside the array is zeros.
+            column: The first column, which falls on 16 bytes.
+            barrier: The mbarrier at which the tile's bytes count.
+
+        Limits:
+            One thread calls it. The map's box is one row, of 32 bytes or more, and it is not
+            ragged.
+
+        GPUs:
+            sm_100 and later.
         """
         device_target("TMA's gather", "tma.gather")
         descriptor = self._on_device()
@@ -347,7 +428,21 @@ class TensorMap(MappedArray, PytreeNode):
             )
 
     def scatter(self, tile: Tensor, rows: Rows, column: int | Scalar) -> None:
-        """The reverse of `gather`, as one group for `nv.wait_stores`."""
+        """Starts copying a tile's rows to chosen rows of a matrix: TMA's `.tile::scatter4`.
+
+        Each call is one group for `nv.wait_stores`.
+
+        Args:
+            tile: As in `TensorMap.gather`.
+            rows: An index for each of its rows, as a list, a vector or a slice of a tensor.
+            column: The first column, which falls on 16 bytes.
+
+        Limits:
+            Those of `TensorMap.gather` and `TensorMap.store`.
+
+        GPUs:
+            sm_100, sm_103 and sm_110, on an `a` or `f` target.
+        """
         device_target("TMA's scatter", "tma.scatter")
         self._note_store(descriptor := self._on_device())
         for start, at in four_rows_at_a_time(self, tile, rows, column):
@@ -359,7 +454,16 @@ class TensorMap(MappedArray, PytreeNode):
     def prefetch(
         self, coordinates: Coordinates | None = None, *, cache: Eviction | None = None
     ) -> None:
-        """Starts fetching the box at `coordinates` into L2, or with none, the descriptor itself."""
+        """Starts fetching a box into L2: `cp.async.bulk.prefetch.tensor`.
+
+        Args:
+            coordinates: As in `TensorMap.load`. With none, it fetches the map itself
+                (`prefetch.tensormap`), ahead of its first copy.
+            cache: As in `TensorMap.load`, for a box.
+
+        GPUs:
+            sm_90 and later.
+        """
         descriptor, policy = self._on_device(), _cache_policy(cache)
         if coordinates is not None:
             for _, at in self._boxes(coordinates, None):
@@ -389,12 +493,15 @@ def _words(coordinates: Sequence[int | Scalar]) -> list[Any]:
 
 def _narrowed(coordinate: int | Scalar) -> int | Scalar:
     """TMA takes 32 bits. A wider coordinate must stay outside the array, and not wrap into it."""
-    if isinstance(coordinate, int) or coordinate.dtype.itemsize < 8:
+    outside = 2**31 - TMA_ALIGNMENT
+    if isinstance(coordinate, int):
+        return coordinate if types.fits(coordinate, types.i32) else outside
+    if coordinate.dtype.itemsize < 8:
         return coordinate
     if at_least(coordinate, -(2**31)) and at_least(2**31 - 1, coordinate):
         return coordinate
     word = convert(coordinate, types.i32)
-    return where(convert(word, coordinate.dtype) == coordinate, word, 2**31 - TMA_ALIGNMENT)
+    return where(convert(word, coordinate.dtype) == coordinate, word, outside)
 
 
 def _cache_policy(cache: Eviction | None) -> Any:
@@ -406,9 +513,19 @@ def _cache_policy(cache: Eviction | None) -> Any:
 
 
 def wait_stores(pending: int = 0, *, reads_only: bool = False) -> None:
-    """Waits for all but the newest `pending` of this thread's TMA stores.
+    """Waits for this thread's TMA stores: `cp.async.bulk.wait_group`.
 
-    With `reads_only`, only until they have read their tiles, which may then be refilled or left.
+    Args:
+        pending: How many of the newest may stay in flight: 0 to 63, known at compile time.
+        reads_only: If true, it waits only until they have read their tiles, which may then be
+            refilled. Known at compile time.
+
+    Limits:
+        The thread that started the stores calls it, before a tile is reused and before the block
+        exits.
+
+    GPUs:
+        sm_90 and later.
     """
     device_target("nv.wait_stores", "tma")
     nvvm.cp_async_bulk_wait_group(
@@ -417,9 +534,17 @@ def wait_stores(pending: int = 0, *, reads_only: bool = False) -> None:
 
 
 def fence_async_proxy(space: Literal["shared", "global"] = "shared") -> None:
-    """Lets TMA and wgmma follow this thread's writes to "shared" or "global" memory.
+    """Lets TMA and tensor cores read or overwrite what this thread wrote: `fence.proxy.async`.
 
-    A barrier comes after it. A GPU with no TMA has no async proxy, and needs no instruction.
+    Args:
+        space: Where it wrote: `"shared"` or `"global"`.
+
+    Limits:
+        Each thread that wrote calls it, and a barrier follows. The simulator reports a missing one
+        as a `race`.
+
+    GPUs:
+        All. Before sm_90 it is no instruction.
     """
     choice(space, "space", ("shared", "global"))
     if not device_target("nv.fence_async_proxy").arch.has("tma"):

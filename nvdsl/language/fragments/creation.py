@@ -27,7 +27,19 @@ from nvdsl.runtime.spans import VECTOR_BYTES
 def fragment(
     shape: int | Sequence[int], dtype: Any, fill: Any = 0, *, scope: ThreadScope = "warpgroup"
 ) -> Fragment:
-    """A fragment with one value everywhere. It takes the layout of those that it meets."""
+    """Makes a fragment with one value everywhere, as `wmma::fill_fragment` does.
+
+    It takes the layout of those that it meets.
+
+    Args:
+        shape: 1 to 4 sides, known at compile time.
+        dtype: The type of its elements.
+        fill: A number, which is converted, or a fragment that broadcasts to `shape`.
+        scope: The threads that hold it: `"warp"`, `"warpgroup"` or `"block"`.
+
+    Limits:
+        Those of `nv.Fragment`. The block has at least the scope's threads, in whole warps.
+    """
     element = types.as_dtype(dtype)
     layout = default_layout(shape, scope, VECTOR_BYTES // element.itemsize).weakened()
     value = convert(fill, element)
@@ -48,10 +60,30 @@ def load_fragment(
     mask: Any = None,
     fill: Any = 0,
 ) -> Fragment:
-    """Reads a tile from `origin`. It has `shape`, or else that of a slice such as x[m : m + 64].
+    """Reads a tile into the registers of a scope's threads, as `wmma::load_matrix_sync` does.
 
-    Past the edges of global memory, and where `mask` is false, it is `fill`. With `like`, it has
-    that fragment's scope, and a layout that combines with it at no cost.
+    Accesses are up to 16 bytes wide, and `ldmatrix` in shared memory where the layout allows.
+
+    Args:
+        tensor: The tile, as in `x[m : m + 64, :32]`, or the tensor that holds it.
+        origin: The position of the tile's first element, by default zeros. It may be a run-time
+            one, and a negative one lies before the edge.
+        shape: 1 to 4 sides, known at compile time. By default it is the slice's, or else `like`'s.
+        scope: The threads that hold it: `"warp"`, `"warpgroup"` or `"block"`.
+        like: A fragment. The result has its scope, in place of `scope`, and a layout that combines
+            with it at no cost.
+        mask: A bool or a fragment of them. Where it is false, nothing is read.
+        fill: What is given there, and past the edges of global memory.
+
+    Limits:
+        All the scope's threads call it. In shared memory a tile with no mask must fit, or it is
+        `out-of-bounds`. The limits of `nv.Fragment` apply.
+
+    Example::
+
+        tile = nv.load_fragment(x[:16, :64], scope="warp", fill=-np.inf)
+        weights = nv.exp(tile - tile.max())
+        (weights / weights.sum()).store(out)
     """
     tensor = require_tensor(tensor, "a fragment's place")
     if like is None and isinstance(mask, Fragment) and not mask._layout.is_weak:
@@ -84,9 +116,14 @@ def _layout_like(like: Fragment, shape: tuple[int, ...]) -> FragmentLayout:
 
 
 def from_registers(registers: Vector | Iterable[Any], like: Fragment) -> Fragment:
-    """A fragment laid out as `like`, from the elements that each thread holds, in their order.
+    """Makes a fragment of the elements that each thread holds. It undoes `Fragment.registers`.
 
-    Threads that hold copies of an element must give the same value for it.
+    Args:
+        registers: A vector or a list, with a number for each of `like.registers`, in their order.
+        like: The fragment whose shape and layout the result has. Its type may differ.
+
+    Limits:
+        Threads that hold copies of an element must give the same value for it.
     """
     layout = require_fragment(like, "like")._layout
     vector = registers if isinstance(registers, Vector) else make_vector(registers)
@@ -100,13 +137,29 @@ def from_registers(registers: Vector | Iterable[Any], like: Fragment) -> Fragmen
 
 
 def concatenate(fragments: Iterable[Fragment], axis: int = 0) -> Fragment:
-    """Joins fragments along one of their axes."""
+    """Joins fragments along one of their axes, as `np.concatenate` does.
+
+    Args:
+        fragments: One or more, of one scope, whose other sides are equal. They meet in one type.
+        axis: Known at compile time.
+
+    Limits:
+        All the scope's threads call it.
+    """
     joined: Fragment = slicing.concatenate(_fragments(fragments), axis)
     return joined
 
 
 def stack(fragments: Iterable[Fragment], axis: int = 0) -> Fragment:
-    """Joins fragments of one shape along a new axis. With `reshape`, it interleaves them."""
+    """Joins fragments along a new axis, as `np.stack` does. With a reshape, it interleaves them.
+
+    Args:
+        fragments: One or more, of one shape and scope. They meet in one type.
+        axis: The new axis, known at compile time.
+
+    Limits:
+        All the scope's threads call it.
+    """
     parts = _fragments(fragments)
     at = slicing.axis_of(parts[0]._layout, axis, extra=1)
     return concatenate([part[(*[slice(None)] * at, None)] for part in parts], at)

@@ -184,7 +184,20 @@ def _require_fragment(what: str, index: Any) -> None:
 
 
 def gather(tensor: Tensor, index: Any, *, mask: Any = None, fill: Any = 0) -> Fragment:
-    """`tensor[index]` for index fragments. Where `mask` is false it is `fill`, unread."""
+    """Reads `tensor[index]` at the positions that fragments give, as Triton's `tl.load` does.
+
+    Args:
+        tensor: A view of memory.
+        index: A subscript with a fragment of integers in it, as in `(rows, columns)`. Fragments
+            broadcast, and a negative index counts from the end. A slice has a length that is known
+            at compile time, and does not stand between two indices.
+        mask: A bool or a fragment of them. Where it is false, nothing is read.
+        fill: What is given there: a number or a fragment.
+
+    Limits:
+        All the scope's threads call it. Where the mask is true an index must be in range, or the
+        simulator reports it as `out-of-bounds`.
+    """
     _require_fragment("this gather", index)
     elements = Elements(tensor, index, mask, [fill])
     gaps = fitted(for_fill(fill, tensor.dtype), tensor.dtype, elements.layout)
@@ -193,7 +206,17 @@ def gather(tensor: Tensor, index: Any, *, mask: Any = None, fill: Any = 0) -> Fr
 
 
 def scatter(tensor: Tensor, index: Any, value: Any, *, mask: Any = None) -> None:
-    """`tensor[index] = value` for index fragments, leaving out where `mask` is false."""
+    """Writes `tensor[index] = value` at the positions that fragments give, as `tl.store` does.
+
+    Args:
+        tensor: A view of memory.
+        index: As in `nv.gather`.
+        value: A number, or a fragment that broadcasts to the indices' shape.
+        mask: A bool or a fragment of them. Where it is false, nothing is written.
+
+    Limits:
+        Those of `nv.gather`. Two elements that go to one place are a `race`: use `nv.atomic_add`.
+    """
     _require_fragment("this scatter", index)
     elements = Elements(tensor, index, mask, [value])
     if math.prod(elements.shape) < math.prod(elements.layout.shape):

@@ -21,9 +21,14 @@ Numbers = TypeVar("Numbers", Vector, Fragment, NDArray[Any])
 
 
 def pack_fp4(numbers: Numbers) -> Numbers:
-    """Rounds to f4e2m1, and packs neighbours along the last axis into half as many f4e2m1x2.
+    """Rounds to fp4, and packs two neighbours into each byte, the first in the low four bits.
 
-    It takes a vector or a fragment, and on the host a NumPy array.
+    Args:
+        numbers: A vector, a fragment or, on the host, a NumPy array. Its last axis has an even
+            length. Values past ±6 saturate, and NaN gives 6.
+
+    Returns:
+        The same kind of value, of `nv.f4e2m1x2`, with a last axis of half the length.
     """
     if not isinstance(numbers, Vector | Fragment | np.ndarray) or not numbers.shape:
         raise _error(numbers, "nv.pack_fp4", "Pass a vector, a fragment or a NumPy array.")
@@ -42,9 +47,15 @@ def pack_fp4(numbers: Numbers) -> Numbers:
 
 
 def unpack_fp4(packed: Numbers, dtype: DTypeLike = f4e2m1) -> Numbers:
-    """The numbers in f4e2m1x2, as `dtype`, along a last axis of twice the length.
+    """The two fp4 numbers in each byte. It undoes `nv.pack_fp4`.
 
-    One byte gives a vector of two.
+    Args:
+        packed: A scalar, a vector, a fragment or a NumPy array, of `nv.f4e2m1x2`.
+        dtype: The type to convert them to.
+
+    Returns:
+        The same kind of value, with a last axis of twice the length. A scalar gives a vector of
+        two.
     """
     given: Any = packed
     if not isinstance(given, Value | np.ndarray) or given.dtype != f4e2m1x2.dtype:

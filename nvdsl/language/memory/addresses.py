@@ -58,9 +58,11 @@ class Addressed(PytreeNode):
     ) -> None:
         """`whole` says that the memory's own memref has just this shape."""
         self.dtype = dtype
+        """The `nv.DType` of its elements."""
         self.shape: tuple[Any, ...] = tuple(shape)
-        #: In elements.
+        """The length of each axis. An argument's, and a clamped slice's, are run-time ones."""
         self.strides: tuple[Any, ...] = tuple(strides)
+        """The step along each axis, in elements, where NumPy's is in bytes."""
         self._memory, self._whole = memory, whole
         #: The offset of the first element, in elements.
         self._start = start
@@ -110,14 +112,17 @@ class Addressed(PytreeNode):
 
     @property
     def ndim(self) -> int:
+        """The number of axes, which is known at compile time."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that its elements take."""
         return self.size * self.dtype.itemsize
 
     def __repr__(self) -> str:

@@ -32,15 +32,30 @@ Shape = int | tuple[int, ...] | list[int]
 
 @dataclass(frozen=True)
 class Tile:
-    """The shape, type and swizzle of a tile in shared memory, as `tensor_map.tile` gives them."""
+    """Describes a tile in shared memory, for `nv.shared` and `nv.pipeline`. It holds no memory.
+
+    `TensorMap.tile` gives the one that fits a tensor map.
+
+    Args:
+        shape: Its sides, known at compile time.
+        dtype: The type of its elements.
+        swizzle: The swizzle width in bytes: 128, 64, 32, 16 or None. A row is a multiple of it.
+    """
 
     shape: tuple[int, ...]
+    """Its sides."""
     dtype: DTypeLike
+    """The type of its elements."""
     swizzle: int | None = None
+    """The swizzle width in bytes, or None."""
+
+    def __post_init__(self) -> None:
+        sides = self.shape if isinstance(self.shape, tuple | list) else (self.shape,)
+        object.__setattr__(self, "shape", tuple(sides))
 
     @property
     def nbytes(self) -> int:
-        """How many bytes a copy of the whole tile moves."""
+        """How many bytes a copy of the whole tile moves, which is what its mbarrier expects."""
         return math.prod(self.shape) * types.as_dtype(self.dtype).itemsize
 
 
@@ -64,7 +79,7 @@ class _Tiles(NamedTuple):
 def _tiles(
     shape: Shape | Tile, dtype: DTypeLike | None, swizzle: int | None, stages: int | None
 ) -> _Tiles:
-    outer = () if stages is None else _static_shape(stages)
+    outer = () if stages is None else (static_integer(stages, "stages", 1, 2**31),)
     if isinstance(shape, Tile):
         if dtype is not None or swizzle is not None:
             raise CompileError("a tile has its own type and swizzle", "Pass the tile alone.")
@@ -100,10 +115,22 @@ def shared(
     swizzle: int | None = None,
     stages: int | None = None,
 ) -> Tensor:
-    """A tensor that the threads of a block share. Its contents start undefined.
+    """Declares a tensor that the block's threads share: CUDA's `__shared__`.
 
-    `shape` may be a tensor map's `.tile`, which brings the type and the swizzle. `stages` adds a
-    first axis of that many tiles.
+    Its contents start undefined. nvdsl lays out shared memory, and opts in to more than 48 KiB.
+    Every argument is known at compile time.
+
+    Args:
+        shape: One side or a tuple of them. Or an `nv.Tile`, which brings its type and its swizzle.
+        dtype: The type of its elements.
+        swizzle: The width in bytes of the layout that TMA and tensor cores read: 128, 64, 32 or 16.
+            A row is a multiple of it. Indexing hides it.
+        stages: Adds a first axis of so many tiles, each aligned as TMA needs.
+
+    Limits:
+        A kernel's total is at most the target's `max_shared_bytes_per_block`: 227 KiB on sm_90. The
+        simulator reports the use of what nothing wrote as `uninitialized`, and a missing barrier as
+        a `race`.
     """
     if isinstance(shape, Tile) or swizzle or stages is not None:
         return _allocate(assigned_name("tile"), _tiles(shape, dtype, swizzle, stages))
@@ -125,9 +152,22 @@ def reinterpret(
     swizzle: int | None = None,
     stages: int | None = None,
 ) -> Tensor:
-    """The first bytes of a shared tensor, laid out as `nv.shared` would lay out these arguments.
+    """Gives a shared tensor's first bytes the layout that `nv.shared` would give these arguments.
 
-    `tensor` is any view without gaps, such as a tile of a pipeline's slot.
+    It moves nothing and waits for nothing, so it suits a pipeline's slot that is borrowed for a
+    while.
+
+    Args:
+        tensor: A view of shared memory with no gaps: whole rows or, if it is swizzled, a whole
+            tile.
+        shape: As in `nv.shared`, so it may be an `nv.Tile`.
+        dtype: As in `nv.shared`.
+        swizzle: As in `nv.shared`.
+        stages: As in `nv.shared`.
+
+    Limits:
+        A view with too few bytes, or that is not known to be aligned for the new layout, is
+        refused.
     """
     tensor, tiles = (
         require_tensor(tensor, "the tensor")._tile(),
@@ -176,9 +216,17 @@ def _is_dense(view: Tensor) -> bool:
 
 
 def local(shape: Shape, dtype: DTypeLike) -> Tensor:
-    """An array of zeros that each thread has to itself.
+    """Declares an array that each thread has to itself, as `float a[8] = {}` does in CUDA.
 
-    It lives in registers as long as every index is known at compile time, after unrolling.
+    It starts as zeros. It lives in registers as long as every index is known at compile time, after
+    unrolling, and otherwise in local memory.
+
+    Args:
+        shape: One side or a tuple of them, known at compile time.
+        dtype: The type of its elements.
+
+    Limits:
+        It has at most 512 KiB. Atomics and `nv.copy` do not take it.
     """
     array = _allocate_local(_static_shape(shape), types.as_dtype(dtype))
     array._memory.zero(array.dtype)

@@ -51,7 +51,24 @@ def _refuse_arithmetic(self: Tensor, other: Any = None) -> NoReturn:
 
 
 class Tensor(View, Generic[Loaded]):
-    """A view of memory. An index for every axis reads or writes an element; less gives a view."""
+    """A view of global, shared or local memory: a pointer with a shape and strides.
+
+    An array argument is one, and so is what `nv.shared` and `nv.local` give. Subscripts are
+    NumPy's, so a negative index counts from the end and a slice is clamped.
+
+    - `x[i, j]` reads or writes an element.
+    - `x[i]`, `x[a:b]` and `x[..., None]` are views. A step is known at compile time.
+    - `x[a : a + 4] = v` is `Tensor.store`, and `+=` and its like load first. A fragment can be
+      assigned to a tile, too.
+    - `x[ids]`, with a fragment of indices, is `nv.gather` or `nv.scatter`.
+    - `len(x)` is `x.shape[0]`, and `for row in x` is a run-time loop.
+    - `a @ b` is a product for an `nv.Accumulator`. There is no other arithmetic on a view.
+
+    Limits:
+        An index past its own axis is undefined on a GPU, unless the kernel has `check_bounds=True`.
+        The simulator reports it as `out-of-bounds`. In a helper, `len` of a run-time size needs
+        `@nv.func`.
+    """
 
     _not_a_number = (
         "Give an index for every axis, read a short slice into a vector with .load(), or read a "
@@ -122,10 +139,24 @@ class Tensor(View, Generic[Loaded]):
         fill: Number | Vector | None = None,
         cache: LoadHint | None = None,
     ) -> Loaded:
-        """Reads a short row as a vector, with the widest accesses that are aligned.
+        """Reads a short row into this thread's registers, by loads of up to 16 bytes (`ld.v4`).
 
-        Elements that `mask` has off are not read, may be out of range, and give `fill` or else 0.
-        With a `fill` and no mask, that is so for just the elements that are out of range.
+        Args:
+            mask: One bool, or a vector of them. Elements that it has off are not read, and may be
+                out of range.
+            fill: What those elements give: a number or a vector, by default 0. With no mask, it is
+                given for the elements that are out of range.
+            cache: For global memory, `"all"` (`.ca`), `"global"` (`.cg`), `"streaming"` (`.cs`),
+                `"last_use"` (`.lu`), `"volatile"` (`.cv`) or `"read_only"` (`.nc`, CUDA's `__ldg`).
+
+        Returns:
+            An `nv.Vector`, or an `nv.Scalar` for a view of one element.
+
+        Limits:
+            The view has one axis of 1 to 256 elements, whose number is known at compile time, as in
+            `x[i : i + 8]`. Without `mask` or `fill`, all are in range. Accesses are only as wide as
+            is known to be aligned: see `nv.assume_multiple`. The simulator reports a `"read_only"`
+            load of bytes that the launch writes as `illegal`.
         """
         if mask is None and fill is None:
             return vector_access.load(self._tile(remedy=_CLIP), cache)
@@ -139,10 +170,21 @@ class Tensor(View, Generic[Loaded]):
         clip: bool = False,
         cache: StoreHint | None = None,
     ) -> None:
-        """Writes a vector, or one number repeated, to a short row.
+        """Writes a short row from this thread's registers, by stores of up to 16 bytes (`st.v4`).
 
-        Elements that `mask` has off are not written, and may be out of range. With `clip`, those
-        that are out of range are left out.
+        Args:
+            value: A vector, a list or a row of the same length, or one number for every element. It
+                is converted, but a float to an integer must be written out. A fragment fills a
+                tile.
+            mask: One bool, or a vector of them. Elements that it has off are not written, and may
+                be out of range.
+            clip: If true, the elements that are out of range are left out. Known at compile time.
+            cache: For global memory, `"write_back"` (`.wb`), `"global"` (`.cg`), `"streaming"`
+                (`.cs`) or `"write_through"` (`.wt`).
+
+        Limits:
+            Those of `Tensor.load`. A row of memory as the value takes no mask or clip, and a
+            fragment no cache hint.
         """
         is_masked = choice(clip, "clip", (False, True)) or mask is not None
         if values.is_fragment(value):
@@ -159,7 +201,7 @@ class Tensor(View, Generic[Loaded]):
                     "Read it first: y[i : i + 8].store(x[i : i + 8].load(fill=0), clip=True).",
                 )
             value = value.load()
-        elif isinstance(value, tuple | list):
+        elif isinstance(value, tuple | list) and value:
             scalars = [for_store(item, self.dtype) for item in value]
             value = values.from_elements(scalars, VectorLayout(len(scalars)))
         if is_masked:
@@ -192,7 +234,12 @@ class Tensor(View, Generic[Loaded]):
     def __len__(self) -> int:
         if not self.ndim:
             raise CompileError(f"{self!r} has no length", "Read it with x[()].")
-        return operator.index(self._first_extent())
+        if isinstance(length := self._first_extent(), Value):
+            raise CompileError(
+                f"the length of {self!r} is known only at run time, and Python needs it now",
+                "Write x.shape[0] for len(x), or if this line is in a helper, put @nv.func on it.",
+            )
+        return operator.index(length)
 
     def __iter__(self) -> Iterator[Any]:
         if self.ndim and self._extents[0] is None:

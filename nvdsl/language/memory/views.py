@@ -12,7 +12,7 @@ from typing_extensions import Self
 
 from nvdsl.errors import CompileError
 from nvdsl.language.core import types
-from nvdsl.language.core.arithmetic import require
+from nvdsl.language.core.arithmetic import require, where
 from nvdsl.language.core.checks import OUT_OF_BOUNDS, check
 from nvdsl.language.core.conversion import integer, static_integer
 from nvdsl.language.core.values import multiple_of
@@ -22,6 +22,8 @@ from nvdsl.language.memory.indexing import Axis, Selection, Subscript
 
 #: What selects along one axis: an integer, known at compile time or not, a slice, `...` or None.
 Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
+#: Marks the storage of an argument that is one column of a wider array.
+COLUMN = "column"
 _NEW_AXIS = Selection(0, 1)
 _STAY_INSIDE = "Keep the slice inside its axis, or guard it with `if`."
 
@@ -31,7 +33,13 @@ class View(Addressed):
         return Axis(self.shape[number], self._extents[number], number, self._memory.storage.name)
 
     def at(self, *subscript: Index) -> Self:
-        """Like `x[...]`, but always a view: `x.at(i).load(cache="streaming")`."""
+        """Indexes as `x[...]` does, but gives a view even of one element, as `&x[i]` would.
+
+        So one element can have a mask or a cache hint: `x.at(i).load(cache="streaming")`.
+
+        Args:
+            *subscript: Integers, slices, `...` or None.
+        """
         axes = map(self._axis, range(self.ndim))
         parts = indexing.expand(subscript, self.ndim)
         view = self._view([None if p is None else indexing.select(p, next(axes)) for p in parts])
@@ -132,10 +140,16 @@ class View(Addressed):
 
     @property
     def T(self) -> Self:
+        """A view with the axes reversed."""
         return self.transpose()
 
     def transpose(self, *axes: int | Sequence[int]) -> Self:
-        """Reorders the axes; with no arguments, reverses them."""
+        """A view with the axes in another order, as in NumPy.
+
+        Args:
+            *axes: The old axis for each new one, known at compile time. With none, they are
+                reversed.
+        """
         given = _unpacked(axes) or range(self.ndim)[::-1]
         order = [static_integer(a, "an axis", -self.ndim, self.ndim - 1) % self.ndim for a in given]
         if sorted(order) != list(range(self.ndim)):
@@ -145,12 +159,23 @@ class View(Addressed):
         return self._along([(axis, 1) for axis in order])
 
     def reshape(self, *shape: SupportsIndex | Sequence[SupportsIndex]) -> Self:
-        """The same elements in another shape, of which one side may be -1. It never copies."""
+        """A view of the same elements in another shape, in row-major order. It never copies.
+
+        Args:
+            *shape: The sides, or a tuple of them. They may be run-time values, and one may be the
+                literal -1.
+
+        Limits:
+            The rows follow one another in memory, or the tensor is one column. Where only the run
+            can tell, anything else stops the kernel with an assertion. A swizzled tile is refused.
+        """
         self._require_unswizzled("reshaped")
         if (tile := self._tile()) is not self:
             return tile.reshape(*shape)
         sides = [integer(side, "a side") for side in _unpacked(shape)]
         unknown = [i for i, side in enumerate(sides) if isinstance(side, int) and side == -1]
+        for side in filter(lambda side: not isinstance(side, int), sides):
+            check(side >= 0, "a side is negative: it is {}", "Only a literal may be -1.", side)
         if unknown:
             sides[unknown[0]] = self.size // math.prod(
                 s for i, s in enumerate(sides) if i != unknown[0]
@@ -159,7 +184,7 @@ class View(Addressed):
             raise CompileError("a side is negative", "Only one side may be -1.")
         _require_equal(math.prod(sides), self.size, "a reshape must keep the number of elements")
         axes = [(s, t) for s, t in zip(self.shape, self.strides, strict=True) if not is_same(s, 1)]
-        step = expected = axes[-1][1] if axes else 1
+        step = expected = self._innermost_stride(axes)
         for side, stride in reversed(axes):
             message = "only a view whose rows follow one another can be reshaped"
             remedy = "Index it instead, as in x[:, 0] for a column, or pass a contiguous copy."
@@ -168,8 +193,27 @@ class View(Addressed):
         strides = [step * math.prod(sides[axis + 1 :]) for axis in range(len(sides))]
         return self._with(shape=tuple(sides), strides=tuple(strides))
 
+    def _innermost_stride(self, axes: Sequence[tuple[Any, Any]]) -> Any:
+        """That of the last axis whose side is not 1, which only the run may know."""
+        if not axes:
+            return 1
+        side, stride = axes[-1]
+        # A stride of 1 that is known at compile time is what allows wide accesses.
+        is_row = is_same(stride, 1) and not self._memory.storage.is_marked(COLUMN)
+        if is_row or isinstance(side, int) or len(axes) == 1:
+            return stride
+        return where(side == 1, self._innermost_stride(axes[:-1]), stride)
+
     def view(self, dtype: DTypeLike) -> Self:
-        """The same bytes as another type. If its size differs, so does the last axis."""
+        """A view of the same bytes as another type, as `reinterpret_cast` gives.
+
+        Args:
+            dtype: The new type. If its size differs, so does the length of the last axis.
+
+        Limits:
+            For another size, the last axis is contiguous, each row is known to be aligned to the
+            new type and is a whole number of it, and the tile is not swizzled.
+        """
         target = types.as_dtype(dtype)
         old, new = self.dtype.itemsize, target.itemsize
         if old == new:

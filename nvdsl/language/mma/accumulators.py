@@ -12,7 +12,7 @@ from typing_extensions import Self
 from nvdsl.errors import CompileError
 from nvdsl.ir.trace import WARP, current, user_place
 from nvdsl.language.core import types, values
-from nvdsl.language.core.conversion import convert, sized, static_integer
+from nvdsl.language.core.conversion import convert, for_store, sized, static_integer
 from nvdsl.language.core.effects import impure_ops
 from nvdsl.language.core.pytrees import PytreeNode, sketch
 from nvdsl.language.fragments.conversion import convert_layout
@@ -144,7 +144,27 @@ def _may_change_tiles(op: Any) -> bool:
 
 
 class Accumulator(PytreeNode):
-    """A sum of matrix products that may still be in flight. `wait()` gives its value."""
+    """A sum of tensor-core products in registers, from `nv.accumulator`.
+
+    `acc += a @ b` issues `wgmma` or `mma.sync`, in place, and `acc + a @ b` gives a new
+    accumulator. The products may still be in flight, so the sum is read with `Accumulator.wait`. An
+    operand is a tile in memory or a fragment of the same scope, and `.T` transposes it.
+
+    - f16 sums in f32 or f16, and so does fp8.
+    - bf16 sums in f32, and so does f32, as tf32.
+    - i8 and u8 sum in i32, which wraps.
+    - f64 sums in f64, for a warp.
+
+    Limits:
+        - All the threads of its scope add each product. K is a multiple of 32 bytes.
+        - For wgmma, a tile is a swizzled one in shared memory, and only the left operand may be a
+          fragment. Types that are not 16 bits wide are K-major, as in `a @ b.T`.
+        - Threads that wrote a tile call `nv.fence_async_proxy` and pass a barrier first. The
+          simulator reports a missing fence, or a tile that is refilled too early, as a `race`.
+
+    GPUs:
+        sm_80 and later. fp8 needs sm_89 or later, and fp6, fp4 and block scales sm_120 or sm_121.
+    """
 
     _not_a_number = "Its products may be in flight. Read it with acc.wait()."
     _is_mutable = True
@@ -156,11 +176,13 @@ class Accumulator(PytreeNode):
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The sum's rows and columns."""
         m, n = self._sum.shape
         return m, n
 
     @property
     def dtype(self) -> types.DType:
+        """The `nv.DType` of the sum."""
         return self._sum.dtype
 
     def __repr__(self) -> str:
@@ -177,7 +199,7 @@ class Accumulator(PytreeNode):
         return Accumulator(self._plus(product))
 
     def __iadd__(self, product: Product) -> Self:
-        """In place, as in NumPy: every name for this accumulator sees the product."""
+        # In place, as in NumPy: every name for this accumulator sees the product.
         self._sum = self._plus(product)
         return self
 
@@ -220,9 +242,20 @@ class Accumulator(PytreeNode):
         return row.issue(row, self._sum, a, b, self._sum is self._zeros, *product.scales)
 
     def wait(self, pending: int = 0) -> Fragment:
-        """Waits until all but the newest `pending` of this warpgroup's `+=` are done.
+        """Waits for the products, and gives their sum: `wgmma.wait_group`.
 
-        This accumulator's own must be among those waited for.
+        With `mma.sync` it costs nothing. More products can be added afterwards.
+
+        Args:
+            pending: How many of this warpgroup's newest `+=` may stay in flight: 0 to 7, known at
+                compile time.
+
+        Returns:
+            An `nv.Fragment` of the accumulator's scope.
+
+        Limits:
+            All the scope's threads call it. This accumulator's own products must be among those
+            waited for, or the simulator reports a `race`.
         """
         row = table.available(self._sum._layout.scope)[0]
         return row.completion.wait(self._sum, pending)
@@ -232,6 +265,7 @@ class Accumulator(PytreeNode):
         return table.available(self._sum._layout.scope)[0].completion.peek(self._sum)
 
     def _refuse_reading(self, *operands: Any) -> NoReturn:
+        """:meta private:"""
         if any(isinstance(operand, Product) for operand in operands):
             raise CompileError(
                 "an accumulator takes a product only as acc += a @ b or acc + a @ b",
@@ -247,20 +281,44 @@ class Accumulator(PytreeNode):
 
 def accumulator(
     shape: tuple[int, int] | Fragment,
-    dtype: DTypeLike = types.f32,
+    dtype: DTypeLike | None = None,
     *,
-    scope: Literal["warp", "warpgroup"] = "warpgroup",
+    scope: Literal["warp", "warpgroup"] | None = None,
 ) -> Accumulator:
-    """A matrix of zeros to add products to; or, given a fragment, one that starts from it.
+    """Makes a sum for `acc += a @ b`: the accumulator registers of `wgmma` or `mma.sync`.
 
-    A "warpgroup" uses wgmma where the target has it. Otherwise, and for a "warp", it is mma.sync.
+    Args:
+        shape: Its rows and columns, known at compile time; it starts as zeros. Or the fragment that
+            it starts from.
+        dtype: f32, f16, i32 or f64, as `nv.Accumulator` lists. By default it is f32, or the
+            fragment's.
+        scope: `"warpgroup"` or `"warp"`. By default it is a warpgroup, or the fragment's. A
+            warpgroup uses wgmma on sm_90a, and all else uses `mma.sync`.
+
+    Limits:
+        Rows are a multiple of 64 for a warpgroup, and of 16 for a warp. Columns are a multiple of
+        8. For wgmma they are at most 256, and past 24 a multiple of 16 for integers.
+
+    GPUs:
+        sm_80 and later.
+
+    Example::
+
+        acc = nv.accumulator((64, 128))
+        acc += a[:64] @ b.T  # a and b: nv.shared((128, 64), nv.f16, swizzle=128)
+        acc.wait().store(out)
     """
     if isinstance(shape, Fragment):
-        start = sized(shape)
+        start = sized(shape) if dtype is None else for_store(shape, types.as_dtype(dtype))
+        if scope is not None and scope != start._layout.scope:
+            raise CompileError(
+                f"an accumulator of scope={scope!r} starts from {start._layout}",
+                "Give both the same scope.",
+            )
         layout = _layout(start.shape, start.dtype, start._layout.scope)
         return Accumulator(convert_layout(start, layout).copy())
-    zero = values.constant(0, types.as_dtype(dtype))
-    layout = _layout(static_shape(shape), zero.dtype, scope)
+    zero = values.constant(0, types.as_dtype(types.f32 if dtype is None else dtype))
+    layout = _layout(static_shape(shape), zero.dtype, "warpgroup" if scope is None else scope)
     return Accumulator(values.broadcast(zero, layout), is_zero=True)
 
 

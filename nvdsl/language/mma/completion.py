@@ -124,10 +124,21 @@ def pin(registers: Any) -> Any:
 
 
 def wait_products(pending: int = 0) -> None:
-    """Waits for all but the newest `pending` of this warpgroup's `acc += a @ b`.
+    """Waits for this warpgroup's `acc += a @ b`, without reading a sum: `wgmma.wait_group`.
 
-    Each warp waits for its own part, so the tiles that those read may be refilled once every warp
-    has passed a barrier or released the slot. To read a sum, use `acc.wait()`.
+    Each warp waits for its own part, so the tiles may be refilled once every warp has passed a
+    barrier or released the slot.
+
+    Args:
+        pending: How many of the newest `+=` may stay in flight: 0 to 7, known at compile time.
+
+    Limits:
+        The whole warpgroup calls it. Products into tensor memory are waited for with
+        `MBarrier.arrive_after_products`.
+
+    GPUs:
+        All. Except on sm_90a it is no instruction, since `mma.sync` has read its tiles once it is
+        issued.
     """
     pending = static_integer(pending, "pending", 0, MAX_PENDING)
     if not device_target("nv.wait_products").arch.has("wgmma"):

@@ -15,9 +15,23 @@ from nvdsl.layout.registers import RegisterLayout
 
 
 def load_operands(a: Tensor, b: Tensor) -> tuple[Fragment, Fragment]:
-    """Reads the tiles of a warp's `a @ b` into the fragments that mma.sync takes as they are.
+    """Reads the tiles of a warp's `a @ b` into the fragments that `mma.sync` takes: `ldmatrix`.
 
     A loop can then read the next step's operands while the tensor cores work on this step's.
+
+    Args:
+        a: The left tile, of (M, K). M is a multiple of 16, or of 8 for f64.
+        b: The right tile, of (K, N). N is a multiple of 8, and K of 32 bytes.
+
+    Returns:
+        Two fragments of `scope="warp"`, for `acc += x @ y`.
+
+    Limits:
+        The whole warp calls it. The sides are known at compile time, and the types are those of
+        `nv.Accumulator`.
+
+    GPUs:
+        sm_80 and later.
     """
     product = Product(require_tensor(a, "the left operand"), require_tensor(b, "the right operand"))
     left, right = product.a, product.b

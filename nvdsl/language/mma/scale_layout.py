@@ -31,9 +31,14 @@ Index = TypeVar("Index")
 
 
 def scale_index(row: Index, block: Index) -> tuple[Index, Index, Index, Index]:
-    """Where the scale of a row's block lies in an array of interleaved scales.
+    """Where a block's scale lies in the layout of `nv.interleave_scales`. It works on the host too.
 
-    It takes integers, NumPy arrays or fragments of them.
+    Args:
+        row: The matrix's row: an integer, or a NumPy array or a fragment of them.
+        block: The block's number along K, in the same forms.
+
+    Returns:
+        Four indices, as in `scales[nv.scale_index(i, j)] = s`.
     """
     r: Any = row
     c: Any = block
@@ -42,9 +47,15 @@ def scale_index(row: Index, block: Index) -> tuple[Index, Index, Index, Index]:
 
 
 def interleave_scales(scales: NDArray[Any]) -> NDArray[Any]:
-    """A NumPy array of (..., rows, blocks), as (..., rows / 128, blocks / 4, 2, 256).
+    """Lays out block scales on the host, as cuBLAS, CUTLASS and `torch._scaled_mm` take them.
 
-    Both are rounded up, and the padding is zeros.
+    Every 128 rows by 4 blocks become an atom of 512 bytes.
+
+    Args:
+        scales: A NumPy array of (..., rows, blocks), of f8e8m0 or f8e4m3.
+
+    Returns:
+        A new array of (..., rows / 128, blocks / 4, 2, 256), rounded up and padded with zero bytes.
     """
     if not isinstance(scales, np.ndarray) or scales.ndim < 2 or scales.itemsize != 1:
         is_array = isinstance(scales, np.ndarray)

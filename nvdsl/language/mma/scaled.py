@@ -27,7 +27,17 @@ if TYPE_CHECKING:
 
 
 class Scaled(PytreeNode):
-    """A matrix with its block scales, from `nv.scaled`, to slice, transpose and multiply."""
+    """A matrix with its block scales, from `nv.scaled`, as an operand of a product.
+
+    `acc += a @ b.T` multiplies two, of (M, K) and (N, K), whose scales have one type. A slice such
+    as `a[i : i + 64, k : k + 64]` takes its scales with it.
+
+    Limits:
+        A slice has no step, and cuts through no block.
+
+    GPUs:
+        sm_100 and later, on an `a` or `f` target.
+    """
 
     _not_a_number = _not_printable = "Multiply it: acc += nv.scaled(a, sa) @ nv.scaled(b, sb).T."
 
@@ -38,11 +48,13 @@ class Scaled(PytreeNode):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The matrix's shape. For packed fp4, K counts bytes."""
         shape: tuple[int, ...] = self._matrix.shape
         return shape[::-1] if self._is_transposed else shape
 
     @property
     def T(self) -> Scaled:
+        """The transpose, which a product takes as its right operand."""
         return Scaled(self._matrix, self._scales, not self._is_transposed)
 
     def __repr__(self) -> str:
@@ -56,7 +68,6 @@ class Scaled(PytreeNode):
         return cls(children[0], children[1], is_transposed)
 
     def __getitem__(self, subscript: Any) -> Scaled:
-        """Slices the numbers, and the scales with them."""
         parts = expand(subscript, 2, "scaled matrix")
         if not all(isinstance(part, slice) and part.step is None for part in parts):
             raise CompileError(f"{self!r} takes only slices with no step", "Write x[i : i + 64].")
@@ -127,11 +138,31 @@ def _checked_origin(origin: Any, needed: Sequence[int], shape: Sequence[int]) ->
 def scaled(
     matrix: Matrix, scales: Tensor | Fragment, origin: tuple[Integer, Integer] | None = None
 ) -> Scaled:
-    """A (rows, K) matrix of fp8, fp6 or fp4, times a scale for each block of a row.
+    """Pairs a matrix with its scales, for the mx formats and nvfp4: PTX's `.block_scale` products.
 
-    Scales of f8e8m0 are for blocks of 32 numbers, and of f8e4m3, which must not be negative, for
-    16. They are a (rows, blocks) matrix, or are laid out as by `nv.interleave_scales`. Those
-    cannot be sliced by rows, so `origin` names the row and the block of the matrix's first scale.
+    Args:
+        matrix: A tile, a fragment or tensor memory of (rows, K), with sides known at compile time.
+            It holds fp8, fp6 or fp4; for `nv.f4e2m1x2`, it is (rows, K / 2).
+        scales: Of `nv.f8e8m0`, one for every 32 numbers of a row. Or, for packed fp4, of
+            `nv.f8e4m3`, one for every 16 and not negative. They are a (rows, blocks) tile or
+            fragment, or a tile with no swizzle that is laid out as by `nv.interleave_scales`.
+        origin: For interleaved scales, which cannot be sliced by rows: the row and the block of the
+            matrix's first scale.
+
+    Limits:
+        Sums are f32. For a product into tensor memory, the numbers are fp8 or packed fp4, and the
+        scales are interleaved, in shared memory, and start on a multiple of 128 rows and of 4
+        blocks.
+
+    GPUs:
+        sm_100 and later, on an `a` or `f` target. The sum is an `nv.TensorMemory` on sm_100, sm_103
+        and sm_110, and an `nv.Accumulator` on sm_120 and sm_121.
+
+    Example::
+
+        acc = nv.accumulator((16, 8), scope="warp")
+        acc += nv.scaled(a, scales_a) @ nv.scaled(b, scales_b).T
+        acc.wait().store(out)
     """
     if not isinstance(matrix, Tensor | Fragment | TensorMemory) or matrix.ndim != 2:
         raise CompileError(

@@ -64,7 +64,7 @@ def _lexicographic(function: Any, old: Any, new: Any) -> Any:
     return _select(is_better, new, old)
 
 
-def _promoted(value: Any, op: str | Combine) -> Any:
+def promoted(value: Any, op: str | Combine) -> Any:
     """Gives literals a type, and widens what is summed or multiplied."""
 
     def prepare(number: Any) -> Any:
@@ -143,7 +143,7 @@ def warp_reduce(value: Tree | Number, op: str | Combine = "sum", *, width: int =
         return shuffle(warp_scan(value, op, width=width), last)
     if width == WARP and (result := _try_redux(value, op)) is not None:
         return result
-    value = _promoted(value, op)
+    value = promoted(value, op)
     for step in range(segment_width(width).bit_length() - 1):
         other = shuffle_xor(value, 1 << step)
         if callable(op):
@@ -176,7 +176,7 @@ def warp_scan(
     Limits:
         The whole warp calls it.
     """
-    combine, value = combiner(op), _promoted(value, op)
+    combine, value = combiner(op), promoted(value, op)
     position = lane_idx % segment_width(width)
     for step in range(width.bit_length() - 1):
         below = shuffle_up(value, 1 << step, width=width)

@@ -27,11 +27,16 @@ from nvdsl.language.tmem.tensors import TensorMemory, named
 
 
 class AccumulatorSlot(PytreeNode):
-    """One stage of an accumulator pipeline."""
+    """One stage of an `nv.AccumulatorPipeline`, from its `reserve` or `acquire`.
+
+    GPUs:
+        sm_100, sm_103 and sm_110, on an `a` or `f` target.
+    """
 
     def __init__(self, ring: AccumulatorPipeline, stage: Scalar) -> None:
         self._ring = ring
         self.stage = within(stage, 0, ring.stages - 1)
+        """Its number in the ring, from 0, as a run-time value."""
 
     def __repr__(self) -> str:
         return "an accumulator pipeline's slot"
@@ -45,15 +50,24 @@ class AccumulatorSlot(PytreeNode):
 
     @property
     def acc(self) -> TensorMemory:
+        """Its sum, an `nv.TensorMemory`."""
         return self._ring.accumulators[self.stage]
 
     def commit(self) -> None:
-        """Hands the slot on once this thread's products are done."""
+        """Hands the sum on once its products are done, without waiting: `tcgen05.commit`.
+
+        Limits:
+            The thread that issued the products calls it, or its whole warp.
+        """
         require_issuer("an accumulator's commit")
         self._ring.full[self.stage].arrive_after_products()
 
     def release(self) -> None:
-        """Hands the slot back. Each consumer warpgroup calls it after its last load."""
+        """Hands the slot back to the thread that issues products.
+
+        Limits:
+            Every thread of each consumer warpgroup calls it, after its last load.
+        """
         require_all(WARPGROUP, "releasing an accumulator")
         sync_warp()
         block = leader_rank() if self._ring._is_pair else None
@@ -61,44 +75,89 @@ class AccumulatorSlot(PytreeNode):
 
 
 class AccumulatorPipeline:
-    """Made by `nv.accumulator_pipeline`. Each thread keeps its own place in it."""
+    """A ring of sums in tensor memory, from `nv.accumulator_pipeline`.
+
+    One thread adds products to a sum while warpgroups read an earlier one. Every thread keeps its
+    own stage and phase, so a ring carries on from one loop to the next.
+
+    GPUs:
+        sm_100, sm_103 and sm_110, on an `a` or `f` target.
+    """
 
     def __init__(self, name: str, accumulators: TensorMemory, consumers: int, pair: bool) -> None:
-        self.accumulators, self.stages, self._is_pair = accumulators, len(accumulators), pair
+        self.accumulators = accumulators
+        """The `nv.TensorMemory` of all the stages, which are its first axis."""
+        self.stages = len(accumulators)
+        """The number of sums."""
+        self._is_pair = pair
         warps = consumers * WARPGROUP // WARP * (1 + pair)
         self.full = MBarriers(f"{name}.full", self.stages, 1)
+        """The `nv.MBarriers` that consumers wait at, one for each stage."""
         self.empty = MBarriers(f"{name}.empty", self.stages, warps)
+        """The `nv.MBarriers` that the producer waits at, one for each stage."""
         self._producer = PipelineState(self.stages, 1)
         self._consumer = PipelineState(self.stages, 0)
         initialize(self.full, self.empty)
 
     def reserve(self) -> AccumulatorSlot:
-        """Waits until the next accumulator has been read. It still holds its old sum."""
+        """Waits until the next sum has been read: CUTLASS's `producer_acquire`.
+
+        Returns:
+            Its `nv.AccumulatorSlot`. It holds its old value, so the first product overwrites.
+
+        Limits:
+            One thread calls it, or one whole warp; in a pair, of the leader.
+        """
         require_issuer("the products of an accumulator pipeline")
         stage, phase = self._producer.advance()
         self.empty[stage].wait(phase)
         return AccumulatorSlot(self, stage)
 
     def acquire(self) -> AccumulatorSlot:
-        """Waits until the next accumulator's products are done."""
+        """Waits until the next sum's products are done: CUTLASS's `consumer_wait`.
+
+        Returns:
+            Its `nv.AccumulatorSlot`, which stays the consumer's until it is released.
+
+        Limits:
+            Every thread of each consumer warpgroup calls it.
+        """
         stage, phase = self._consumer.advance()
         self.full[stage].wait(phase)
         return AccumulatorSlot(self, stage)
 
     def skip(self, count: int | Scalar) -> None:
-        """Passes over accumulators that other consumers take."""
+        """Passes over sums that other consumers take, without waiting.
+
+        Args:
+            count: How many, which may be a run-time value.
+        """
         self._consumer.skip(count)
 
     @contextlib.contextmanager
     def produce(self) -> Iterator[TensorMemory]:
-        """Gives a free accumulator, which the first product overwrites, and then commits it."""
+        """A `with` block that reserves the next sum, and commits it at its end.
+
+        Yields:
+            An `nv.TensorMemory`. It holds its old value, so the first product overwrites.
+
+        Limits:
+            One thread enters it, or one whole warp; in a pair, of the leader.
+        """
         slot = self.reserve()
         yield slot.acc
         slot.commit()
 
     @contextlib.contextmanager
     def consume(self) -> Iterator[TensorMemory]:
-        """Gives a finished accumulator, and then releases it."""
+        """A `with` block that acquires the next sum, and releases it at its end.
+
+        Yields:
+            An `nv.TensorMemory` whose products are done.
+
+        Limits:
+            Every thread of each consumer warpgroup enters it.
+        """
         slot = self.acquire()
         yield slot.acc
         slot.release()
@@ -112,10 +171,33 @@ def accumulator_pipeline(
     consumers: int = 1,
     pair: bool = False,
 ) -> AccumulatorPipeline:
-    """A ring of `stages` accumulators in tensor memory. It synchronises the block.
+    """Makes a ring of sums in tensor memory, as CUTLASS's `PipelineUmmaAsync` is.
 
-    One thread fills each with products, and `consumers` warpgroups read it. With `pair`, that
-    thread is in the leader, and each block has so many consumers.
+    Every argument is known at compile time.
+
+    Args:
+        stages: The number of sums.
+        shape: That of each, as in `nv.tensor_memory`.
+        dtype: Their type: f32, or i32 for products of integers.
+        consumers: How many warpgroups read each sum; in a pair, in each block.
+        pair: If true, the leader's products fill the sums of both blocks.
+
+    Limits:
+        Every thread of the block calls it, outside any run-time loop. It synchronises the block, or
+        the cluster. The stages count towards the SM's 512 columns.
+
+    GPUs:
+        sm_100, sm_103 and sm_110, on an `a` or `f` target.
+
+    Example::
+
+        accs = nv.accumulator_pipeline(2, (128, 128))
+        if nv.warp_idx == 4:
+            with accs.produce() as acc:
+                acc[...] = a @ b.T
+        elif nv.warpgroup_idx == 0:
+            with accs.consume() as acc:
+                acc.load().store(out)
     """
     name, threads = assigned_name("accumulators"), device_target("tensor memory", "tcgen05").threads
     scope_threads("warpgroup", "an accumulator pipeline")

@@ -32,19 +32,39 @@ _ALIGNMENT = 4
 
 
 class TensorMemory(PytreeNode):
-    """A matrix in tensor memory, or a row of them. Made by `nv.tensor_memory`."""
+    """A matrix in Blackwell's tensor memory (TMEM), or several stages of one.
+
+    It comes from `nv.tensor_memory` or an `nv.AccumulatorPipeline`.
+
+    - `t[stage]` is one matrix, and `t[:, n : n + 32]` some of its columns. `stage` and `n` may be
+      run-time values.
+    - `t += a @ b` and `t[...] = a @ b` are `TensorMemory.add`.
+    - `t[...] = f` is `TensorMemory.store`.
+    - `t @ b` is a product whose left operand it is.
+
+    Limits:
+        Rows cannot be sliced, and a slice is whole columns of 32 bits. There is no other
+        arithmetic.
+
+    GPUs:
+        sm_100, sm_103 and sm_110, on an `a` or `f` target.
+    """
 
     _not_a_number = "Read it into a fragment with .load()."
 
     def __init__(
         self, shape: tuple[int, ...], dtype: DType, stage_columns: int, column: int | Scalar
     ) -> None:
-        self.shape, self.dtype = shape, dtype
+        self.shape = shape
+        """Its stages if it has any, its rows and its columns, known at compile time."""
+        self.dtype = dtype
+        """The `nv.DType` of its elements."""
         #: In 32-bit columns: from one stage to the next, and from the allocation's start.
         self._stage_columns, self._column = stage_columns, column
 
     @property
     def ndim(self) -> int:
+        """2, or with stages 3."""
         return len(self.shape)
 
     def __repr__(self) -> str:
@@ -79,7 +99,6 @@ class TensorMemory(PytreeNode):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, subscript: Any) -> TensorMemory:
-        """`t[stage]` is one matrix, and `t[:, a:b]` some of its columns."""
         parts = expand(subscript, self.ndim, "tensor in tensor memory")
         if len(parts) != self.ndim or not self._is_sliced_by_columns(parts):
             raise CompileError(
@@ -128,7 +147,11 @@ class TensorMemory(PytreeNode):
         return chosen.start // packed, chosen.extent
 
     def view(self, dtype: DTypeLike) -> TensorMemory:
-        """The same columns as another type. As in NumPy, a narrower one has more to a row."""
+        """The same columns as another type. As in NumPy, a narrower one has more to a row.
+
+        Args:
+            dtype: A type of 8, 16 or 32 bits.
+        """
         element = _element_type(dtype)
         shape = *self.shape[:-1], self.shape[-1] * self.dtype.bits // element.bits
         return TensorMemory(shape, element, self._stage_columns, self._column)
@@ -136,17 +159,33 @@ class TensorMemory(PytreeNode):
     # Registers
 
     def load(self, layout: access.Shape | None = None) -> Fragment:
-        """Reads it into a fragment of the warpgroup that calls this.
+        """Reads the matrix into the calling warpgroup's registers, and waits for it: `tcgen05.ld`.
 
-        With "32x32b", the default for 128 rows, each thread holds a row. With "16x256b" and
-        "16x128b", four threads share a row, as in `nv.accumulator`.
+        Args:
+            layout: With `"32x32b"` a thread holds a row; it needs 128 rows, and is their default.
+                With `"16x256b"` and `"16x128b"` four threads share a row, which is a multiple of so
+                many bits. For 64 rows the default is the first of those if the type has 32 bits,
+                and else the second.
+
+        Returns:
+            An `nv.Fragment`.
+
+        Limits:
+            A whole warpgroup calls it, once it has waited for the products' commit; otherwise the
+            simulator reports a `race`. A thread has 255 registers, so read a wide sum in slices.
         """
         return access.load(access.choose(layout, *self._matrix(), self.dtype), self._address())
 
     def store(self, value: Fragment | Number, *, wait: bool = True) -> None:
-        """Writes a warpgroup's fragment, or a number everywhere.
+        """Writes the matrix from the calling warpgroup's registers: `tcgen05.st`.
 
-        Without `wait` the store may still be in flight, until a later one of this warp waits.
+        Args:
+            value: A warpgroup's fragment, which is converted and broadcast, or one number.
+            wait: If false, the store is done only once a later one of this warp has waited. Known
+                at compile time.
+
+        Limits:
+            A whole warpgroup calls it. A barrier comes between it and another thread's product.
         """
         chosen = access.matching(value, *self._matrix(), self.dtype)
         fragment = tiles.fitted(value, self.dtype, chosen.layout)
@@ -178,9 +217,26 @@ class TensorMemory(PytreeNode):
         return Product(self, other)
 
     def add(self, product: Product, *, overwrite: bool | Scalar = False) -> None:
-        """Starts `self += a @ b`, or where `overwrite` is true, `self[...] = a @ b`.
+        """Starts adding a product to the matrix, or replacing it with one: `tcgen05.mma`.
 
-        One thread calls it, or one whole warp. A commit tells others that it is done.
+        `MBarrier.arrive_after_products`, or a pipeline's commit, tells other threads that it is
+        done.
+
+        Args:
+            product: `a @ b`, where `b` is a swizzled tile in shared memory, and `a` is one too or
+                is in tensor memory. f16, bf16, fp8 and f32 (as tf32, K-major) sum in f32, and i8
+                and u8 in i32.
+            overwrite: Whether it replaces the old value, which may be a run-time value.
+
+        Limits:
+            - One thread calls it, or one whole warp; in a pair, of the leader. Code that several
+              warps may reach is refused.
+            - K is a multiple of 32 bytes.
+            - N is at most 256, in steps of 8. The step doubles for a pair, and again for a `b` of 8
+              bits that is N-major. Integers take steps of 16 above 32, and of 32 in a pair.
+
+        GPUs:
+            sm_100, sm_103 and sm_110, on an `a` or `f` target. Integers need sm_100a or sm_110a.
         """
         if not isinstance(product, Product):
             raise CompileError(
@@ -206,6 +262,7 @@ class TensorMemory(PytreeNode):
     __truediv__ = __rtruediv__ = __neg__ = __bool__ = _refuse_arithmetic
 
     def wait(self) -> NoReturn:
+        """:meta private:"""
         raise CompileError(
             "a sum in tensor memory is waited for at an mbarrier",
             "The thread that issues the products calls barrier.arrive_after_products(). A "
@@ -230,10 +287,33 @@ def tensor_memory(
     stages: int | None = None,
     pair: bool = False,
 ) -> TensorMemory:
-    """A matrix of 128 or 64 rows in tensor memory, whose contents start undefined.
+    """Declares a matrix in tensor memory, whose contents start undefined: `tcgen05.alloc`.
 
-    `stages` adds a first axis of that many. With `pair`, products span a pair of blocks, and
-    `shape` is one block's share. nvdsl allocates at the kernel's start, and frees at its end.
+    nvdsl adds up a kernel's matrices, allocates at its start, and frees at its end. Every argument
+    is known at compile time.
+
+    Args:
+        shape: 128 or 64 rows, each of which is a whole number of 32-bit columns.
+        dtype: A type of 8, 16 or 32 bits. Narrower ones are packed into the columns.
+        stages: Adds a first axis of so many matrices.
+        pair: If true, products span a pair of blocks (`cta_group::2`), and `shape` is one block's
+            share, of 128 rows. The cluster's x is even, and all the kernel's matrices say the same.
+
+    Limits:
+        It is made outside any run-time loop, in a block of whole warps. An SM has 512 columns. A
+        kernel's total is rounded up to a power of two, and a block waits until so many are free.
+
+    GPUs:
+        sm_100, sm_103 and sm_110, on an `a` or `f` target.
+
+    Example::
+
+        total, done = nv.tensor_memory((128, 128)), nv.mbarrier()
+        if nv.thread_rank == 0:
+            total[...] = a @ b.T
+            done.arrive_after_products()
+        done.wait(0)
+        total.load().store(out)
     """
     return named(assigned_name("tensor memory"), shape, dtype, stages, pair)
 
