@@ -2,21 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum, StrEnum, auto
+from enum import Enum, auto
 from typing import NamedTuple
 
 #: Launches kernels on arrays that are already there.
 Work = Callable[[], object]
 
 
-class Family(StrEnum):
+class _Label(str, Enum):
+    __str__ = str.__str__
+
+
+class Family(_Label):
     PIPELINED_GEMM = "pipelined-gemm"
     ATTENTION = "attention"
     MEMORY_BOUND = "memory-bound"
     SIMT_GEMM = "simt-gemm"
 
 
-class Timing(StrEnum):
+class Timing(_Label):
     """What the published time includes."""
 
     #: A pair of CUDA events around each call, with L2 flushed before it, as in Triton's do_bench.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import re
 import traceback
 from collections.abc import Iterator, Mapping
 from types import TracebackType
 
 from nvdsl.errors import CompileError, Error, KernelError, Place, error_log
+from nvdsl.frontend.bytecode import has_handlers, is_remainder
 from nvdsl.frontend.missing_attributes import missing_attribute
 from nvdsl.ir.trace import Trace, is_own_file, user_place
 from nvdsl.language.core.checks import OUT_OF_BOUNDS
@@ -56,7 +56,7 @@ def _was_swallowed(error: Error) -> bool:
     if error.__traceback__ is None:
         return True
     code = error.__traceback__.tb_frame.f_code
-    return not (is_own_file(code.co_filename) and code.co_exceptiontable)
+    return not (is_own_file(code.co_filename) and has_handlers(code))
 
 
 @contextlib.contextmanager
@@ -95,8 +95,7 @@ def _is_from_percent_format(step: TracebackType | None) -> bool:
     while step and (called := step.tb_next):
         code, asked = step.tb_frame.f_code, called.tb_frame.f_code
         if is_own_file(asked.co_filename) and asked.co_name in _CONVERSIONS:
-            instructions = dis.get_instructions(code)
-            return any(i.offset == step.tb_lasti and i.argrepr in ("%", "%=") for i in instructions)
+            return is_remainder(code, step.tb_lasti)
         step = called
     return False
 

@@ -38,8 +38,9 @@ def _on_event(frame: FrameType, event: str, argument: Any) -> Any:
     code, line = frame.f_code, frame.f_lineno
     type_tests = uses_in(code).type_tests.get(line, ()) if event == "line" else ()
     if any(_may_be_run_time(use, frame.f_locals) for use in type_tests):
+        name = getattr(code, "co_qualname", code.co_name)
         raise CompileError(
-            f"`{code.co_qualname}` asks which Python object a run-time value is",
+            f"`{name}` asks which Python object a run-time value is",
             "Put @nv.func on it, or write isinstance() or == in place of type() or `is`.",
             Place(code.co_filename, line),
         )

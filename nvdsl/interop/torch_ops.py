@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from nvdsl.errors import ArgumentError, Error, with_article
 from nvdsl.frontend.diagnosis import for_the_caller
+from nvdsl.frontend.signatures import signature_of
 from nvdsl.jit.hosts import Host
 from nvdsl.jit.kernels import Kernel
 from nvdsl.runtime import torch_tensors
@@ -33,7 +34,7 @@ class _Op:
         shape: dict[str, Any],
     ) -> None:
         self._function, self._outputs, self._grid, self._shape = function, outputs, grid, shape
-        self._signature = inspect.signature(function.__wrapped__)
+        self._signature = signature_of(function.__wrapped__)
         self._inputs = self._input_names(len(example))
         types = list(map(_schema_type, self._inputs, example))
         self.mutated = self._written(example) - set(outputs)

@@ -53,7 +53,7 @@ def _serve(parent: Connection) -> None:
         parent.send(("error", CompileError("the program nests too deeply", FLATTEN)))
     except Exception as unexpected:
         failure = Error(f"nvdsl failed with {unexpected!r}", "This is a fault in nvdsl.")
-        failure.add_note(traceback.format_exc())
+        vars(failure)["__notes__"] = [traceback.format_exc()]
         parent.send(("error", failure))
 
 

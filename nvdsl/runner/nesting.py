@@ -12,9 +12,9 @@ FLATTEN = "Nest less: move inner regions into functions, and flatten types and a
 
 _BYTECODE = b"ML\xefR"
 _TOKENS = re.compile(
-    rb'"(?:\\.|[^"\\\n])*+"?|//[^\r\n]*|->|[<>]='
+    rb'"[^"\n]*"?|//[^\r\n]*|->|[<>]='
     rb"|(?P<opens>[(\[{<])|(?P<closes>[)\]}>])|(?P<ends>[\r\n])"
-    rb"|(?P<alias>[#!][\w$.]+)(?P<defines>\s*=)?|(?P<signs>(?:-\s*){2,}+)"
+    rb"|(?P<alias>[#!][\w$.]+)(?P<defines>\s*=)?|(?P<signs>-\s*-[-\s]*)"
 )
 
 
@@ -25,7 +25,9 @@ def refuse_deep_nesting(name: str, data: bytes) -> None:
     #: The depth of each alias, and how many uses of aliases it expands to.
     aliases: dict[bytes, tuple[int, int]] = {}
     depth, defining = 0, None
-    for token in _TOKENS.finditer(data):
+    # With escapes blanked, a string of any length matches in constant memory.
+    unescaped = data.replace(rb"\\", b"__").replace(rb"\"", b"__")
+    for token in _TOKENS.finditer(unescaped):
         depth = max(depth + bool(token["opens"]) - bool(token["closes"]), 0)
         if not depth and (token["defines"] or token["ends"]):
             defining = token["alias"]

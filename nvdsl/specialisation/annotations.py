@@ -6,6 +6,8 @@ import contextlib
 import sys
 from typing import Annotated, Any, TypeVar
 
+from typing_extensions import Format, get_annotations
+
 from nvdsl.language.copy.tma import TensorMap
 from nvdsl.language.core import types
 from nvdsl.language.memory.tensors import Tensor
@@ -30,9 +32,14 @@ _BY_NAME: dict[str, Any] = {
 
 def parse_annotation(annotation: Any, namespace: dict[str, Any]) -> Any:
     """COMPILE_TIME, a type of number, `float`, `Tensor`, `TensorMap`, or None for any other."""
+    annotation = getattr(annotation, "__forward_arg__", annotation)
     if isinstance(annotation, str):
         with contextlib.suppress(Exception):
             annotation = eval(annotation, namespace)
+    if type(getattr(annotation, "__origin__", annotation)).__name__ == "TypeAliasType":
+        # A `type` statement's value is evaluated only now, and may name what is not defined.
+        with contextlib.suppress(NameError):
+            return parse_annotation(annotation.__value__, namespace)
     if isinstance(annotation, str):
         # A postponed annotation may name what only an enclosing function could see.
         return _BY_NAME.get(annotation.partition("[")[0].rpartition(".")[2])
@@ -47,9 +54,8 @@ def parse_field_annotations(kind: type) -> dict[str, Any]:
     """The same for the fields of a dataclass or a named tuple."""
     return {
         name: parse_annotation(
-            getattr(annotation, "__forward_arg__", annotation),
-            getattr(sys.modules.get(base.__module__), "__dict__", {}),
+            annotation, getattr(sys.modules.get(base.__module__), "__dict__", {})
         )
         for base in reversed(kind.__mro__)
-        for name, annotation in getattr(base, "__annotations__", {}).items()
+        for name, annotation in get_annotations(base, format=Format.FORWARDREF).items()
     }

@@ -13,6 +13,7 @@ import numpy as np
 
 from nvdsl.arch import Architecture
 from nvdsl.errors import ArgumentError
+from nvdsl.frontend.signatures import signature_of
 from nvdsl.ir.trace import tracing
 from nvdsl.language.copy.tma import TensorMap
 from nvdsl.language.core import types
@@ -44,7 +45,7 @@ class Parameters:
 
     def __init__(self, function: Callable[..., Any], is_bound: bool = False) -> None:
         self._name = function.__name__
-        self.signature = inspect.signature(function)
+        self.signature = signature_of(function)
         listed = list(self.signature.parameters.values())
         self.names = [parameter.name for parameter in listed]
         namespace = inspect.unwrap(function).__globals__

@@ -18,6 +18,7 @@ from nvdsl.device import Device
 from nvdsl.errors import ArgumentError, Error, with_article
 from nvdsl.frontend.diagnosis import for_the_caller
 from nvdsl.frontend.functions import Traceable, by_name
+from nvdsl.frontend.signatures import signature_of
 from nvdsl.ir.trace import tracing
 from nvdsl.jit.kernels import Kernel
 from nvdsl.runtime import devices
@@ -92,7 +93,7 @@ class Autotuned(Generic[R]):
         self._key = key
         self._chosen: dict[Any, _Decision] = {}
         self._tuned = {name for config in configs for name in config}
-        self._parameters = list(inspect.signature(self._function).parameters)
+        self._parameters = list(signature_of(self._function).parameters)
         self._positional = self._parameters[: self._function.__code__.co_argcount]
         self._exact = set(self._tuned)
         self._shapes: set[str] = set()

@@ -192,5 +192,6 @@ class Trials:
         except (CompileError, ArgumentError) as error:
             self._drop(index, error.cause)
         except Exception as error:
-            error.add_note(f"This happened while tuning {self._name} with {self._labels(index)}.")
+            note = f"This happened while tuning {self._name} with {self._labels(index)}."
+            vars(error).setdefault("__notes__", []).append(note)  # Python 3.10 has no add_note.
             raise

@@ -125,8 +125,8 @@ def test_a_kernel_gives_pythons_answer(shard, quick_collections):
         try:
             with mostly_without_ptxas(seed):
                 outcomes[outcome_of(program, np.random.default_rng(seed))] += 1
-        except BaseException as failure:
-            failure.add_note(f"Program {seed}:\n{program.source}")
+        except BaseException:
+            print(f"Program {seed}:\n{program.source}")
             raise
         assert outcomes["refused"] < 20 + outcomes.total() / 5
     print(dict(outcomes))

@@ -40,7 +40,7 @@ class Worker:
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
-                process_group=0,
+                start_new_session=True,
             )
         self._begin(None, START_SECONDS)
 

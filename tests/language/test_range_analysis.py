@@ -115,7 +115,8 @@ def walk_from(seed, x, free):
 
 def test_every_value_lies_within_its_bounds(seeds=range(60)):
     def kernel(x, free, seed: nv.Const[int]):
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             walk_from(seed, x, free)
         raise Traced
 

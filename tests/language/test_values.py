@@ -125,7 +125,10 @@ asinh atanh erf erfc floor ceil trunc"""
 @pytest.mark.parametrize(("dtype", "tolerance"), [(nv.f16, 1e-3), (nv.f32, 5e-7), (nv.f64, 1e-15)])
 def test_precise_math(rng, dtype, tolerance):
     x, y = rng.uniform(0.01, 0.99, (2, 32)).astype(dtype)
-    pairs = [(getattr(nv, name), getattr(math, name)) for name in MATHS.split()]
+    pairs = [
+        (getattr(nv, name), getattr(math, name, None) or getattr(np, name))
+        for name in MATHS.split()
+    ]
     cases = [(lambda a, b, f=f: f(a), lambda a, b, g=g: g(a)) for f, g in pairs]
     cases += [
         (nv.atan2, math.atan2),
@@ -165,7 +168,7 @@ def test_bits():
         (lambda v: nv.funnel_shift(v, v, 8)): lambda v: (v << 8 | v >> 24) & 0xFFFFFFFF,
         (lambda v: nv.multiply_high(v, v)): lambda v: v * v >> 32,
         (lambda v: nv.permute_bytes(v, 0, 0x0123)): lambda v: int.from_bytes(
-            v.to_bytes(4), "little"
+            v.to_bytes(4, "big"), "little"
         ),
         (lambda v: nv.saturate(v, nv.i8)): lambda v: min(v, 127),
         (lambda v: nv.ptx("bfe.u32 $0, $1, $2, 8;", v, 4, returns=nv.u32)): lambda v: v >> 4 & 255,

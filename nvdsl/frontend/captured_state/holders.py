@@ -149,11 +149,11 @@ class ClassHolder(AttributesHolder):
     _delete = staticmethod(type.__delattr__)
 
     def read(self) -> Contents:
-        # ABCMeta, Enum and pickle keep entries of their own, which come and go.
+        # ABCMeta, Enum, pickle and lazy annotations keep entries of their own, which come and go.
         return {
             name: member
             for name, member in vars(self.owner).items()
-            if not name.startswith(("_abc_", "__slotnames__", "_value2member_", "__annotations__"))
+            if not name.startswith(("_abc_", "__slotnames__", "_value2member_", "__annotat"))
             and name not in ("__dataclass_fields__", "__dataclass_params__", "__orig_bases__")
         }
 

@@ -14,7 +14,14 @@ TEXTS = ("__repr__", "__str__", "__format__")
 #: Where a PyTorch module's `__getattr__` looks.
 TORCH_TABLES = ("_parameters", "_buffers", "_modules")
 
-_NEVER_RUN = ("__del__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
+_NEVER_RUN = (
+    "__del__",
+    "__getstate__",
+    "__setstate__",
+    "__reduce__",
+    "__reduce_ex__",
+    "__annotate_func__",
+)
 
 
 def special_methods(kind: type) -> list[str]:

@@ -6,7 +6,7 @@ import enum
 import functools
 import itertools
 import logging
-from types import MemberDescriptorType, ModuleType
+from types import DynamicClassAttribute, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -123,7 +123,7 @@ def class_member(
     elif isinstance(member, staticmethod) or (is_class and not kinds.defines(type(value), name)):
         if kinds.is_users_class(type(member)):
             walk.use(value, (), label, blame)
-        walk.use(member, (), inner, None if isinstance(member, enum.property) else blame)
+        walk.use(member, (), inner, None if isinstance(member, DynamicClassAttribute) else blame)
     elif type(member) in (property, functools.cached_property):
         for function in filter(None, kinds.wrapped_by(member) or ()):
             call_method(walk, function, value, label, blame)

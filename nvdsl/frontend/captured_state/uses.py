@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
+
+from nvdsl.frontend.bytecode import Step, steps_of
 
 #: Stands for an attribute whose name is computed.
 ANY = "*"
@@ -15,10 +16,8 @@ COMPARED = "=="
 #: The steps from a variable to an object: an attribute's name, or a key in a tuple of one.
 Path = tuple[Any, ...]
 
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _ATTRIBUTE_STORES = ("STORE_ATTR", "DELETE_ATTR")
 _GLOBAL_USES = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
-_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _BY_NAME = ("getattr", "hasattr")
 _INTROSPECTING = {"isinstance", "type", "id", "is_", "is_not", "isscalar", "getLogger"}
 _HANDLING_MISSING = {*_BY_NAME, "vars", "dir", "__dict__", "suppress", "__exit__", "__getattr__"}
@@ -57,42 +56,17 @@ class Uses:
         self.attributes |= {step: use.line for step in use.path if isinstance(step, str)}
 
 
-class _Step(NamedTuple):
-    op: str
-    value: Any
-    line: int
-    #: Whether a jump leads here, so that what is on the stack may come from elsewhere.
-    joins: bool = False
-
-
-def _steps(code: CodeType) -> list[_Step]:
-    steps, joins, line = [], False, code.co_firstlineno
-    for instruction in dis.get_instructions(code):
-        op, joins = instruction.opname, joins or instruction.is_jump_target
-        line = (instruction.positions and instruction.positions.lineno) or line
-        if op == "BINARY_OP" and instruction.argrepr == "[]":
-            op = "BINARY_SUBSCR"
-        if "FAST" in op and isinstance(instruction.argval, tuple):
-            steps += [_Step("LOAD_FAST", name, line, joins) for name in instruction.argval]
-        elif op not in ("EXTENDED_ARG", "PRECALL", "PUSH_NULL"):
-            steps.append(_Step(op, instruction.argval, line, joins))
-        else:
-            continue
-        joins = False
-    return [*steps, *[_Step("", None, line)] * 3]
-
-
-def _path(steps: list[_Step], at: int) -> tuple[Path, int]:
+def _path(steps: list[Step], at: int) -> tuple[Path, int]:
     """The path that starts at a step, and where it ends."""
     path: list[Any] = []
     while not (step := steps[at]).joins:
         following = steps[at + 1]
-        if step.op in _ATTRIBUTE_LOADS:
+        if step.op == "LOAD_ATTR":
             path.append(ANY if step.value == "__dict__" else step.value)
             at += 1
             if step.value == "get" and _is_constant_argument(steps, at):
                 return (*path, (following.value,)), at
-        elif step.op in _CONSTANT_LOADS and following.op == "BINARY_SUBSCR" and not following.joins:
+        elif step.op == "LOAD_CONST" and following.op == "BINARY_SUBSCR" and not following.joins:
             path.append((step.value,))
             at += 2
         else:
@@ -100,27 +74,25 @@ def _path(steps: list[_Step], at: int) -> tuple[Path, int]:
     return tuple(path), at
 
 
-def _is_constant_argument(steps: list[_Step], at: int) -> bool:
+def _is_constant_argument(steps: list[Step], at: int) -> bool:
     """Whether a constant is all of a call's next argument, with at most a simple one after it."""
     first, second, third = steps[at : at + 3]
-    is_simple = second.op.startswith(("LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_SMALL"))
-    return first.op in _CONSTANT_LOADS and (
-        second.op == "CALL" or (is_simple and third.op == "CALL")
-    )
+    is_simple = second.op in ("LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL")
+    return first.op == "LOAD_CONST" and (second.op == "CALL" or (is_simple and third.op == "CALL"))
 
 
-def _named_attribute(steps: list[_Step], at: int) -> str:
+def _named_attribute(steps: list[Step], at: int) -> str:
     """In `getattr(path, ...`, the name if it is written out."""
     name = steps[at].value
     return name if type(name) is str and _is_constant_argument(steps, at) else ANY
 
 
-def _type_tests(steps: list[_Step]) -> dict[int, list[Use | None]]:
+def _type_tests(steps: list[Step]) -> dict[int, list[Use | None]]:
     found: dict[int, list[Use | None]] = {}
     #: By where it ends, each path from a local variable, and where it starts.
     operands = {}
     for at, step in enumerate(steps):
-        if step.op.startswith(("LOAD_FAST", "LOAD_DEREF")):
+        if step.op in ("LOAD_FAST", "LOAD_DEREF"):
             path, end = _path(steps, at + 1)
             operands[end] = Use(step.value, path, step.line), at
     arguments = {
@@ -139,17 +111,17 @@ def _type_tests(steps: list[_Step]) -> dict[int, list[Use | None]]:
 @functools.lru_cache(maxsize=4096)
 def uses_in(code: CodeType) -> Uses:
     """The uses in a function, and in the functions that it defines."""
-    uses, steps, at = Uses(), _steps(code), 0
+    uses, steps, at = Uses(), [*steps_of(code), *[Step("", None, 0)] * 3], 0
     uses.type_tests = _type_tests(steps)
     uses.type_testing_code = {code} if uses.type_tests else set()
     closed = {*code.co_cellvars, *code.co_freevars}
 
-    def list_for(step: _Step) -> Any:
+    def list_for(step: Step) -> Any:
         if step.op in _GLOBAL_USES:
             return uses.globals.append
         if step.op.endswith("DEREF"):
             return uses.cells.append if step.value in code.co_freevars else uses.add_local
-        is_local = step.op.startswith("LOAD_FAST") and step.value not in closed
+        is_local = step.op == "LOAD_FAST" and step.value not in closed
         return uses.add_local if is_local else None
 
     while at < len(steps) - 3:
@@ -173,7 +145,7 @@ def uses_in(code: CodeType) -> Uses:
             add(Use(step.value, path, step.line))
         elif step.op in _ATTRIBUTE_STORES:
             uses.stored.add(step.value)
-        elif step.op in (*_ATTRIBUTE_LOADS, "LOAD_SUPER_ATTR"):
+        elif step.op in ("LOAD_ATTR", "LOAD_SUPER_ATTR"):
             uses.attributes[ANY if step.value == "__dict__" else step.value] = step.line
         elif step.op == "IMPORT_NAME":
             module, names = "." * steps[at - 3].value + step.value, steps[at - 2].value
@@ -182,10 +154,12 @@ def uses_in(code: CodeType) -> Uses:
         elif step.op == "MATCH_CLASS":
             uses.attributes |= dict.fromkeys((*steps[at - 2].value, "__match_args__"), step.line)
             uses.handles_missing = True
-        elif step.op == "PUSH_EXC_INFO" and steps[at].op != "WITH_EXCEPT_START":
+        elif step.op == "SETUP_FINALLY" or (
+            step.op == "PUSH_EXC_INFO" and steps[at].op != "WITH_EXCEPT_START"
+        ):
             uses.handles_missing = True
         elif step.op == "CONTAINS_OP" or (step.op == "COMPARE_OP" and step.value in ("==", "!=")):
-            if steps[at - 2].op not in _CONSTANT_LOADS or steps[at - 1].joins:
+            if steps[at - 2].op != "LOAD_CONST" or steps[at - 1].joins:
                 uses.attributes[COMPARED] = step.line
         elif step.op == "IS_OP":
             uses.introspects |= steps[at - 2][:2] != ("LOAD_CONST", None)

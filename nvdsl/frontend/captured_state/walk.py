@@ -7,7 +7,6 @@ which guards.py checks at each launch.
 
 from __future__ import annotations
 
-import inspect
 import logging
 from collections.abc import Iterable
 from types import FunctionType
@@ -24,6 +23,7 @@ from nvdsl.frontend.captured_state.holders import (
 )
 from nvdsl.frontend.captured_state.implicit_calls import is_torch_module
 from nvdsl.frontend.captured_state.worklist import Blame, Worklist
+from nvdsl.frontend.signatures import signature_of
 from nvdsl.language.core import kinds
 
 
@@ -106,7 +106,7 @@ class CapturedState(Worklist):
             elif position is None:
                 self.use(value, (), "an argument", place)
             else:
-                name = list(inspect.signature(function).parameters)[position]
+                name = list(signature_of(function).parameters)[position]
                 paths.pass_argument(self, function, name, value, name, place)
 
     def _walk(self) -> None:

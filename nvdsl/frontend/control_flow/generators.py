@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import dis
+import inspect
 from collections.abc import Iterator
 from types import GeneratorType
 from typing import Any
 
 from nvdsl.errors import CompileError
+from nvdsl.frontend.bytecode import is_under_a_handler
 from nvdsl.frontend.control_flow.object_graph import ObjectGraph
 from nvdsl.frontend.control_flow.snapshots import python_state
 
@@ -26,12 +27,6 @@ def refuse_pending_cleanup(items: Iterator[Any]) -> None:
 
 
 def _waits_under_a_handler(generator: Any) -> bool:
-    if not generator.gi_suspended:
-        return False
-    code, at = generator.gi_code, generator.gi_frame.f_lasti
-    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined, unused-ignore]
-    # One handler may lead to another, as that of a `yield from` does.
-    while entry := next((each for each in entries if each.start <= at < each.end), None):
-        if dis.opname[code.co_code[at := entry.target]] == "PUSH_EXC_INFO":
-            return True
-    return False
+    return inspect.getgeneratorstate(generator) == inspect.GEN_SUSPENDED and is_under_a_handler(
+        generator.gi_code, generator.gi_frame.f_lasti
+    )

@@ -6,7 +6,7 @@ import functools
 import gc
 import sys
 from collections.abc import Container, Iterable, Iterator
-from types import CellType, FunctionType, ModuleType
+from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from nvdsl.frontend.captured_state.holders import (
@@ -80,6 +80,16 @@ class ObjectGraph:
         if items and not isinstance(value, kinds.CONTAINERS):
             return self._add(items)
         if self._into_iterators and isinstance(value, Iterator):
-            return gc.get_referents(value)
+            return _held_by(value)
         self.untracked.append((label, value))
         return ()
+
+
+def _held_by(iterator: Iterator[Any]) -> Iterator[Any]:
+    for part in gc.get_referents(iterator):
+        if isinstance(part, FrameType):
+            # In Python 3.10 a generator's variables belong to its frame.
+            outside = {id(part.f_globals), id(part.f_builtins), id(part.f_back)}
+            yield from (each for each in gc.get_referents(part) if id(each) not in outside)
+        else:
+            yield part

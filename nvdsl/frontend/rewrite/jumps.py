@@ -16,6 +16,7 @@ from nvdsl.frontend.rewrite.syntax import (
     FRAME,
     RESULT,
     RETURNED,
+    TRIES,
     assign,
     load,
     located,
@@ -142,11 +143,7 @@ class _Lowering:
             return [noted, *(assign(flag, True) for flag in flags)]
         if isinstance(statement, ast.For | ast.While):
             return self._loop(statement)
-        if (
-            isinstance(statement, ast.Try | ast.TryStar)
-            and statement.orelse
-            and any(map(may_jump, statement.body))
-        ):
+        if isinstance(statement, TRIES) and statement.orelse and any(map(may_jump, statement.body)):
             blocks, statement.orelse = (
                 blocks_of(statement),
                 [self._unless(self._skip, statement.orelse)],

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from nvdsl.frontend.rewrite.jumps import Loop, LoopFlags, blocks_of
 from nvdsl.frontend.rewrite.syntax import (
     FUNCTIONS,
+    TRIES,
     assigned_names,
     is_flag,
     own_nodes,
@@ -44,7 +45,7 @@ class Liveness:
     """The usual backward flow analysis, which is simple here as no jumps are left."""
 
     def __init__(self, body: list[ast.stmt]) -> None:
-        late = (*FUNCTIONS, ast.ClassDef, ast.GeneratorExp, ast.Try, ast.TryStar, ast.Nonlocal)
+        late = (*FUNCTIONS, ast.ClassDef, ast.GeneratorExp, *TRIES, ast.Nonlocal)
         self._captured = frozenset(read_names(n for n in own_nodes(body) if isinstance(n, late)))
         #: For each `if` and loop, as a region; and for each statement, as a whole.
         self.regions: dict[ast.AST, Site] = {}

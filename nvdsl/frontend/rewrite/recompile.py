@@ -10,7 +10,7 @@ from typing import Any
 
 from nvdsl.frontend.rewrite import syntax
 from nvdsl.frontend.rewrite.matches import LowerMatches
-from nvdsl.frontend.rewrite.source import Source
+from nvdsl.frontend.rewrite.source import Source, compile_again
 from nvdsl.frontend.rewrite.syntax import located
 
 _RENAMED = "@function"
@@ -31,10 +31,10 @@ def recompiled(
     if class_name and class_name not in original.co_freevars:
         outer.body.insert(0, ast.Global([class_name]))
     module = ast.fix_missing_locations(ast.Module(located([outer], node), []))
-    code = compile(module, original.co_filename, "exec", dont_inherit=True)
+    code: CodeType = compile_again(module, original.co_filename)
     while code.co_name != _RENAMED:
         code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return code.replace(co_name=original.co_name, co_qualname=original.co_qualname)
+    return code.replace(co_name=original.co_name)
 
 
 def with_code(function: FunctionType, code: CodeType, hidden: Any) -> FunctionType:
@@ -43,7 +43,7 @@ def with_code(function: FunctionType, code: CodeType, hidden: Any) -> FunctionTy
     result = FunctionType(
         code, function.__globals__, function.__name__, function.__defaults__, closure
     )
-    result.__kwdefaults__ = function.__kwdefaults__
+    result.__qualname__, result.__kwdefaults__ = function.__qualname__, function.__kwdefaults__
     return result
 
 

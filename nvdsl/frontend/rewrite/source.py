@@ -8,16 +8,22 @@ import collections
 import dis
 import functools
 import linecache
+import sys
+import warnings
+from inspect import CO_VARARGS, CO_VARKEYWORDS
 from types import CodeType, FunctionType
 from typing import Any
 
 from nvdsl.errors import CompileError, Place
+from nvdsl.frontend.bytecode import instructions, steps_of
 
 Definition = tuple[ast.FunctionDef | ast.Lambda, str | None]
 
 _NAMING = {*dis.hasname, *dis.hasfree}
+_OPERANDS = {*_NAMING, *dis.haslocal, *dis.hasconst}
 _COMPUTING = ("LOAD_SMALL_INT", "BINARY", "UNARY", "COMPARE", "IS_OP", "CONTAINS", "BUILD")
 _LEAVING = ("JUMP", "POP_JUMP", "RETURN")
+_ANONYMOUS = ("<lambda>", "comp>", "<genexpr>")
 
 #: The last few texts of each file: a factory's code may be older than the file.
 _texts: dict[str, collections.deque[str]] = collections.defaultdict(
@@ -42,7 +48,7 @@ class Source:
         for text in self._texts:
             found = _definitions(text).get((code.co_name, code.co_firstlineno), [])
             if len(found) > 1:
-                found = [entry for entry in found if _encloses(entry[0], code)][-1:]
+                found = [entry for entry in found if _is_this_lambda(entry, code)]
             if found and _compiles_to(text, found[0][0], code):
                 return found[0]
             has_changed |= bool(found)
@@ -61,13 +67,37 @@ class Source:
         )
 
 
-def _encloses(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
-    """Tells apart lambdas that share a line."""
-    assert isinstance(node, ast.Lambda)
-    body = node.body
-    start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
-    spans = [span for span in code.co_positions() if span[3]]
-    return all(start <= (a or 0, c or 0) and (b or 0, d or 0) <= end for a, b, c, d in spans)
+def compile_again(source: str | ast.Module, filename: str = "<source>", flags: int = 0) -> Any:
+    """Without the warnings that Python gave the first time, which a filter may make errors."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SyntaxWarning)
+        warnings.filterwarnings("ignore", "invalid .*escape", DeprecationWarning)
+        return compile(source, filename, "exec", flags, dont_inherit=True)
+
+
+def _is_this_lambda(definition: Definition, code: CodeType) -> bool:
+    """Tells apart lambdas that share a line by their bytecode, since Python may keep no columns."""
+    node, class_name = definition
+    scopes: Any = ast.parse(f"class {class_name or '_'}: lambda {','.join(code.co_freevars)}: 0")
+    scopes.body[0].body[0].value.body = node
+    found = compile_again(scopes)
+    for _ in "class", "closure", "lambda":
+        found = [each for each in found.co_consts if isinstance(each, CodeType)][-1]
+    return _meaning(found) == _meaning(code)
+
+
+def _meaning(value: Any) -> Any:
+    """Equal for two constants, or two code objects, that behave alike."""
+    if not isinstance(value, CodeType):
+        return value if isinstance(value, frozenset) else repr(value)
+    # A nested function's qualified name is a constant in Python 3.10.
+    steps = [s for s in steps_of(value) if not str(s.value).endswith(_ANONYMOUS)]
+    return (
+        value.co_varnames,
+        (value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount),
+        value.co_flags & (CO_VARARGS | CO_VARKEYWORDS),
+        [(step.op, _meaning(step.value)) for step in steps],
+    )
 
 
 @functools.lru_cache(maxsize=32)
@@ -92,7 +122,7 @@ def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
 def _compiled(text: str, flags: int) -> Any:
     try:
         # A notebook's cell may use `await`.
-        return compile(text, "<source>", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
+        return compile_again(text, flags=flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     except (SyntaxError, ValueError):
         return None
 
@@ -115,6 +145,9 @@ def _compiles_to(text: str, node: ast.AST, code: CodeType) -> bool:
     # pytest compiles its own statements in place of each `assert`.
     asserts = [n for n in ast.walk(node) if isinstance(n, ast.Assert)]
     is_pytests = any("@pytest_ar" in each.co_names for each in _nested(code))
+    if sys.version_info < (3, 11) and not is_pytests:
+        # There, a function's code depends on nothing else in its file.
+        return False
     left_out = {line for n in asserts for line in range(n.lineno, (n.end_lineno or 0) + 1)}
     outline = functools.partial(_outline, left_out=left_out if is_pytests else set())
     return outline(code) in map(outline, candidates)
@@ -133,26 +166,30 @@ def _outline(code: CodeType, left_out: set[int]) -> set[Any]:
         count = each.co_argcount + each.co_kwonlyargcount
         found.add((each.co_firstlineno, each.co_varnames[:count]))
         previous: tuple[int, Any] = (0, None)
-        for step in dis.get_instructions(each):
-            line = step.positions and step.positions.lineno
+        last = None
+        for step, line in instructions(each):
             if line is None or line in left_out or isinstance(step.argval, CodeType):
                 continue
+            # With no columns, the operand before it on the line stands for its place.
+            place = getattr(step, "positions", (line, last if last and last[0] == line else None))
+            if step.opcode in _OPERANDS and step.argval is not None:
+                last = line, _meaning(step.argval)
             if step.opcode in dis.hasconst:
                 value = each.co_consts[step.arg or 0]
                 if type(value) is tuple and all(type(name) is str for name in value):
                     # Keyword names take their call's position, which depends on the imports.
                     found.add(value)
                 elif value is not None:
-                    found.add((step.positions, type(value), value))
+                    found.add((place, type(value), value))
             elif step.opcode in dis.haslocal:
                 # Python may fuse two of these, and drop the second's position.
                 for name in step.argval if isinstance(step.argval, tuple) else [step.argval]:
                     found.add((line, previous[1] if previous[0] == line else None, name))
                     previous = line, name
             elif step.opcode in _NAMING:
-                found.add((step.positions, step.argval))
+                found.add((place, step.argval))
             elif step.opname.startswith(_COMPUTING):
-                found.add((step.positions, step.opname, step.arg))
+                found.add((place, step.opname, step.arg))
             elif step.opname.startswith(_LEAVING):
-                found.add((step.positions, "TRUE" in step.opname))
+                found.add((place, "TRUE" in step.opname))
     return found

@@ -14,6 +14,8 @@ RETURNED = "@returned"
 RESULT = "@result"
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+#: Python 3.10 has no `except*`.
+TRIES: tuple[type[ast.Try], ...] = (ast.Try, getattr(ast, "TryStar", ast.Try))
 _LEAVES = (ast.Name, ast.Constant, *FUNCTIONS, ast.ClassDef)
 
 

@@ -86,7 +86,8 @@ def is_users_function(value: Any) -> bool:
 
 
 def is_own(kind: type) -> bool:
-    return kind.__module__.startswith("nvdsl.") and is_library(kind.__module__)
+    # The `__module__` of Cython's function type may be a descriptor.
+    return str(kind.__module__).startswith("nvdsl.") and is_library(kind.__module__)
 
 
 def _is_native(kind: type) -> bool:

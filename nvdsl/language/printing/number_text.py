@@ -6,6 +6,8 @@ import math
 import re
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import for_range, memref, only_if
@@ -26,6 +28,8 @@ _SPEC = re.compile(r"([<>]?)([-+ ]?)(#?)(0?)([0-9]*)(?:\.([0-9]+))?([bdxXoceEfFg
 _BASES = {"b": 2, "o": 8, "x": 16, "X": 16}
 #: From where `str` of a NumPy float has an exponent. The other types show as %g does.
 _SCIENTIFIC_FROM = {types.f16: 1e3, types.f32: 1e6, f64: 1e16}
+if np.lib.NumpyVersion(np.__version__) < "2.3.0":
+    _SCIENTIFIC_FROM = dict.fromkeys(_SCIENTIFIC_FROM, 1e16)
 #: No number takes more, with its sign and prefix.
 _LONGEST = 68
 

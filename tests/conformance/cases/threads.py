@@ -161,7 +161,7 @@ LIBDEVICE = [
     (lambda v: math.atan2(v, -0.75), -5, 5),
     (math.sinh, -3, 3),
     (lambda v: v**1.75, 0, 100),
-    (math.cbrt, -1e9, 1e9),
+    (np.cbrt, -1e9, 1e9),
     (math.erfc, -2, 8),
     (math.log1p, -0.9, 2),
     (lambda v: math.fmod(v, 0.375), -1e9, 1e9),
