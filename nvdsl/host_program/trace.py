@@ -23,6 +23,7 @@ from nvdsl.language.core import affine, types, values
 from nvdsl.language.core.conversion import convert, raw_index
 from nvdsl.language.memory.buffers import Memory, Position
 from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.memory.views import COLUMN
 from nvdsl.language.threads.warps import map_numbers
 from nvdsl.runtime import abi
 from nvdsl.runtime.spans import VECTOR_BYTES
@@ -172,6 +173,8 @@ def _receive(name: str, spec: Spec, buffer: Buffer | None) -> Any:
     strides = [*own["stride"], 1][: array.rank]
     start = own["offset"][0] // array.element.itemsize
     tensor = Tensor(buffer, array.element, own["size"], strides, start=start)
+    if array.is_column:
+        buffer.storage.mark(COLUMN)
     if isinstance(spec, ArraySpec):
         return tensor
     mapped = TensorMap(tensor, spec.layout.box, spec.layout.swizzle)

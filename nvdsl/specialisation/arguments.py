@@ -22,6 +22,7 @@ from nvdsl.language.core.values import Scalar, describe, is_literal, is_number, 
 from nvdsl.language.memory.addresses import is_same
 from nvdsl.language.memory.allocation import Tile
 from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.memory.views import COLUMN
 from nvdsl.runtime.arrays import view_of
 from nvdsl.runtime.spans import VECTOR_BYTES, Span, overlap_groups
 from nvdsl.runtime.tensor_maps import MappedArray
@@ -200,7 +201,11 @@ def view_spec(view: ArrayView, offset: int, overlaps: bool) -> ArraySpec:
     unit_stride = not shape or strides[-1] == 1 or shape[-1] == 1 or 0 in shape
     rows_aligned = not any(stride * size % VECTOR_BYTES for stride in strides[:-1])
     aligned = offset % VECTOR_BYTES == 0
-    return ArraySpec(view.dtype, len(shape), unit_stride, aligned, rows_aligned, overlaps)
+    steps = [stride for side, stride in zip(shape, strides, strict=True) if side != 1]
+    is_column = shape[-1:] == (1,) and steps[-1:] not in ([], [1])
+    return ArraySpec(
+        view.dtype, len(shape), unit_stride, aligned, rows_aligned, overlaps, is_column
+    )
 
 
 def _tensor_spec(tensor: Tensor, overlaps: bool) -> ArraySpec:
@@ -208,7 +213,11 @@ def _tensor_spec(tensor: Tensor, overlaps: bool) -> ArraySpec:
     unit_stride = not tensor.ndim or is_same(tensor.strides[-1], 1)
     rows_aligned = not any(multiple_of(s) * size % VECTOR_BYTES for s in tensor.strides[:-1])
     aligned = tensor._alignment() == VECTOR_BYTES
-    return ArraySpec(tensor.dtype._numpy, tensor.ndim, unit_stride, aligned, rows_aligned, overlaps)
+    is_column = tensor.ndim > 1 and (
+        tensor._extents[-1] == 1 or tensor._memory.storage.is_marked(COLUMN)
+    )
+    dtype = tensor.dtype._numpy
+    return ArraySpec(dtype, tensor.ndim, unit_stride, aligned, rows_aligned, overlaps, is_column)
 
 
 def _require_kind(name: str, annotation: Any, given: str, is_right: bool) -> None:

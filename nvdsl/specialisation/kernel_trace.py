@@ -33,6 +33,7 @@ from nvdsl.language.core.values import Value, describe, raw, wrap
 from nvdsl.language.memory.buffers import Memory, Storage
 from nvdsl.language.memory.shared_plan import shared_plan
 from nvdsl.language.memory.tensors import Tensor
+from nvdsl.language.memory.views import COLUMN
 from nvdsl.language.regions import finish_regions
 from nvdsl.language.target import device_target
 from nvdsl.language.threads.grids import wait_before_exit
@@ -157,6 +158,8 @@ def _receive(name: str, spec: Spec, storage: Storage) -> Any:
     ]
     if spec.overlaps:
         storage.mark("overlapping")
+    if spec.is_column:
+        storage.mark(COLUMN)
     memory = Memory(array, "global", spec.alignment, storage)
     return Tensor(memory, spec.element, shape, strides, whole=True)
 

@@ -31,6 +31,8 @@ class ArraySpec(NamedTuple):
     rows_aligned: bool
     #: Whether another argument may cover some of the same bytes.
     overlaps: bool
+    #: Whether its last side is 1 and its elements lie apart. Only a reshape is traced otherwise.
+    is_column: bool = False
 
     @property
     def element(self) -> types.DType:

@@ -15,7 +15,7 @@ import numpy as np
 from nvdsl.errors import CompileError
 from nvdsl.language.core import types, values
 from nvdsl.language.core.arithmetic import maximum, minimum, where
-from nvdsl.language.core.conversion import convert, for_sum, integer, typed, unhoisted
+from nvdsl.language.core.conversion import convert, integer, typed, unhoisted
 from nvdsl.language.core.signatures import Number
 from nvdsl.language.core.values import Scalar, Value, Vector, VectorLayout, raw, wrap
 from nvdsl.language.fragments import gather, reductions, slicing, tiles
@@ -25,7 +25,7 @@ from nvdsl.language.fragments.layouts import FragmentLayout
 from nvdsl.language.fragments.maps import map_fragment
 from nvdsl.language.memory.tensors import Slicing, Tensor
 from nvdsl.language.memory.views import _unpacked
-from nvdsl.language.threads.reductions import combiner
+from nvdsl.language.threads.reductions import combiner, promoted
 
 if TYPE_CHECKING:
     from nvdsl.language.mma.accumulators import Product
@@ -34,7 +34,32 @@ Axes = int | tuple[int, ...]
 
 
 class Fragment(Value):
-    """A tile in registers, which behaves as a NumPy array does. Its layout changes as needed."""
+    """A tile that is spread over the registers of a warp, a warpgroup or a block.
+
+    It is like a `wmma::fragment` of any shape, or a Triton tensor, and behaves as a NumPy array
+    does. It comes from `nv.load_fragment`, `nv.fragment`, `Accumulator.wait` or
+    `TensorMemory.load`. nvdsl chooses its layout, and converts that where needed: in registers, by
+    shuffles, or through shared memory.
+
+    - Operators, `nv.where` and the maths functions act on each element, and broadcast.
+    - `f[:, ::2]`, `f[3]` and `f[:, None]` are parts, and one element is a scalar. Run-time indices
+      and index fragments pass through shared memory.
+    - `f[:, :8] = g` and `f[f < 0] = 0` give the variable `f` a new value. Other names for those
+      elements are refused from then on, unless they come from `Fragment.copy`.
+    - `f @ b` is a product for an `nv.Accumulator`.
+    - `print(f)` shows the whole tile once, as NumPy would.
+
+    Limits:
+        - All the threads of its scope run each operation. A store or an exchange is refused under a
+          branch that may part them.
+        - It has 1 to 4 axes, and at most 512 elements for each thread. If its sides do not divide
+          among the threads, several hold each element, and the limit is 128.
+        - It cannot be iterated, and has no truth value.
+
+    GPUs:
+        All. In a block of several warpgroups, a warpgroup's barrier or exchange through shared
+        memory needs sm_80 or later.
+    """
 
     _layout: FragmentLayout
     #: For a constant or a fragment of indices: makes it anew in another layout, at no cost.
@@ -44,19 +69,22 @@ class Fragment(Value):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The sides of the whole tile, which are known at compile time."""
         return self._layout.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._layout.rank
 
     @property
     def size(self) -> int:
+        """The number of elements in the whole tile."""
         return math.prod(self.shape)
 
     @property
     def registers(self) -> Vector:
-        """The elements that this thread holds. `nv.from_registers` is the way back."""
+        """The elements that this thread holds, as a vector. `nv.from_registers` is the way back."""
         vector: Vector = wrap(
             raw(self), self.dtype, VectorLayout(self._layout.length), weak=self._weak
         )
@@ -87,10 +115,12 @@ class Fragment(Value):
 
     @property
     def row_indices(self) -> Fragment:
+        """The elements' positions along the last axis but one, as in `Fragment.indices`."""
         return self._indices(-2)
 
     @property
     def column_indices(self) -> Fragment:
+        """The elements' positions along the last axis, as in `Fragment.indices`."""
         return self._indices(-1)
 
     def _indices(self, axis: int) -> Fragment:
@@ -106,9 +136,14 @@ class Fragment(Value):
         return found
 
     def mask_columns(self, end: Any, fill: Any, *, start: Any = None) -> Fragment:
-        """Puts `fill` in the columns from `end` on, and in those before `start`.
+        """A copy with `fill` outside a range of columns, as attention's masks need.
 
-        Each is a number, one for each row, or None.
+        It takes fewer registers than `nv.where` on `Fragment.column_indices`.
+
+        Args:
+            end: The first column to replace: an integer, a fragment with one for each row, or None.
+            fill: What replaces them.
+            start: The first column to keep, in the same forms.
         """
         masked: Fragment = self.copy()
         if end is not None:
@@ -136,7 +171,6 @@ class Fragment(Value):
     @overload
     def __getitem__(self, subscript: Any) -> Any: ...
     def __getitem__(self, subscript: Any) -> Any:
-        """As in NumPy. One element is a scalar."""
         if not slicing.is_static(subscript):
             part = gather.from_fragment(self, subscript)
             if isinstance(part, Fragment) and values.fragment_among(subscript) is None:
@@ -157,17 +191,26 @@ class Fragment(Value):
         return self.transpose()
 
     def transpose(self, *axes: Any) -> Fragment:
-        """Reorders the axes; with no arguments, reverses them."""
+        """The fragment with its axes in another order. No element moves until something needs that.
+
+        Args:
+            *axes: The old axis for each new one, known at compile time. With none, they are
+                reversed.
+        """
         order = _unpacked(axes) or range(self.ndim)[::-1]
         return self._viewed(slicing.transpose(self, order), lambda a: a.transpose(order))
 
     def reshape(self, *shape: Any) -> Fragment:
-        """The same elements in row-major order, in a shape of which one side may be -1."""
+        """The same elements in another shape, in row-major order. Mostly, none of them moves.
+
+        Args:
+            *shape: 1 to 4 sides, or a tuple of them, known at compile time. One may be -1.
+        """
         result = slicing.reshape(self, _unpacked(shape))
         return self._viewed(result, lambda a: a.reshape(result.shape))
 
     def copy(self) -> Fragment:
-        """One that assignments to this do not concern. It costs nothing."""
+        """A fragment that assignments to this one's parts do not affect. It costs nothing."""
         copied: Fragment = slicing.relabelled(self, self._layout)
         copied._remake = self._remake
         return copied
@@ -187,15 +230,26 @@ class Fragment(Value):
     @overload
     def reduce(self, op: Any, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
     def reduce(self, op: Any, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
-        """Combines the elements along an axis, which stays as a side of 1. `op` must commute.
+        """Combines the elements along an axis: in registers, then by shuffles, then among warps.
 
-        With `axis=None`, or of a fragment that has one axis, the result is a scalar, unless
-        `keepdims` is true. `op` is given fragments.
+        Args:
+            op: `"sum"`, `"product"`, `"min"`, `"max"`, `"and"`, `"or"`, `"xor"`, or a function of
+                two fragments that is associative and commutes.
+            axis: One axis, a tuple of them, or None for all, known at compile time. Unlike NumPy's,
+                it is the last by default.
+            keepdims: Whether the axis stays, as a side of 1. By default it does if another is left.
+
+        Returns:
+            A fragment, or if no axis stays, a scalar that every thread has. A `"sum"` or a
+            `"product"` has 64 bits for integers and bools, and at least 32 for floats.
+
+        Limits:
+            All the scope's threads call it.
         """
         return self._reduce(op, axis, keepdims)
 
     def _reduce(self, op: Any, axis: Axes | None, keepdims: bool | None) -> Any:
-        combine, terms = combiner(op), for_sum(self) if op == "sum" else self
+        combine, terms = combiner(op), promoted(self, op)
         return reductions.reduce((terms,), lambda a, b: (combine(*a, *b),), axis, keepdims)[0]
 
     @overload
@@ -203,6 +257,11 @@ class Fragment(Value):
     @overload
     def sum(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
     def sum(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
+        """The sum along an axis, with 64 bits for integers and bools, and at least 32 for floats.
+
+        Args:
+            axis, keepdims: As in `Fragment.reduce`. By default the last axis becomes a side of 1.
+        """
         return self._reduce("sum", axis, keepdims)
 
     @overload
@@ -210,6 +269,11 @@ class Fragment(Value):
     @overload
     def mean(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
     def mean(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
+        """The mean along an axis. A float keeps its type, and an integer gives f64.
+
+        Args:
+            axis, keepdims: As in `Fragment.reduce`. By default the last axis becomes a side of 1.
+        """
         dtype = self.dtype if self.dtype.is_float else types.f64
         total = convert(self, dtype)._reduce("sum", axis, keepdims)
         return convert(total / (self.size // getattr(total, "size", 1)), dtype)
@@ -219,6 +283,11 @@ class Fragment(Value):
     @overload
     def any(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
     def any(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
+        """Whether any element along an axis is not 0.
+
+        Args:
+            axis, keepdims: As in `Fragment.reduce`. By default the last axis becomes a side of 1.
+        """
         return (self != 0)._reduce("max", axis, keepdims)
 
     @overload
@@ -226,6 +295,11 @@ class Fragment(Value):
     @overload
     def all(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
     def all(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
+        """Whether no element along an axis is 0.
+
+        Args:
+            axis, keepdims: As in `Fragment.reduce`. By default the last axis becomes a side of 1.
+        """
         return (self != 0)._reduce("min", axis, keepdims)
 
     @overload
@@ -233,6 +307,11 @@ class Fragment(Value):
     @overload
     def max(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
     def max(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
+        """The greatest element along an axis, or NaN if there is one.
+
+        Args:
+            axis, keepdims: As in `Fragment.reduce`. By default the last axis becomes a side of 1.
+        """
         return self._reduce("max", axis, keepdims)
 
     @overload
@@ -240,6 +319,11 @@ class Fragment(Value):
     @overload
     def min(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
     def min(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
+        """The least element along an axis, or NaN if there is one.
+
+        Args:
+            axis, keepdims: As in `Fragment.reduce`. By default the last axis becomes a side of 1.
+        """
         return self._reduce("min", axis, keepdims)
 
     @overload
@@ -247,7 +331,11 @@ class Fragment(Value):
     @overload
     def argmax(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
     def argmax(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
-        """The position of the first largest element, as an i32."""
+        """The position of the first greatest element along an axis, or of a NaN, as an i32.
+
+        Args:
+            axis, keepdims: As in `Fragment.reduce`. By default the last axis becomes a side of 1.
+        """
         return reductions.arg_extreme(self, operator.gt, axis, keepdims)
 
     @overload
@@ -255,15 +343,25 @@ class Fragment(Value):
     @overload
     def argmin(self, axis: None, *, keepdims: Literal[False] | None = None) -> Scalar: ...
     def argmin(self, axis: Axes | None = -1, *, keepdims: bool | None = None) -> Any:
-        """The position of the first smallest element, as an i32."""
+        """The position of the first least element along an axis, or of a NaN, as an i32.
+
+        Args:
+            axis, keepdims: As in `Fragment.reduce`. By default the last axis becomes a side of 1.
+        """
         return reductions.arg_extreme(self, operator.lt, axis, keepdims)
 
     def fold(self, op: Any = "sum") -> Fragment:
         """Combines every eighth column, leaving 8. In an accumulator's layout no element moves.
 
-        A loop can gather such folds, and reduce them once at its end.
+        So a loop can gather folds with no shuffle, and reduce them once at its end.
+
+        Args:
+            op: As in `Fragment.reduce`.
+
+        Limits:
+            It has a multiple of 8 columns. With fewer than 8, they stay as they are.
         """
-        terms, columns = for_sum(self) if op == "sum" else self, self.shape[-1]
+        terms, columns = promoted(self, op), self.shape[-1]
         if columns > 8 and columns % 8:
             raise CompileError(
                 f"{self._layout} cannot be folded", "Give it a multiple of 8 columns."
@@ -283,15 +381,39 @@ class Fragment(Value):
     @overload
     def map(self, function: Callable[..., None], *others: Fragment | Number) -> None: ...
     def map(self, function: Callable[..., Any], *others: Any) -> Any:
-        """Applies a function of scalars, which may branch, to these and `others`' elements.
+        """Applies a function of scalars, which may branch, to each element.
 
-        It returns a number, a tuple of numbers or nothing, and so does `map`, of fragments. Its
-        side effects happen once for each element, however many threads hold that.
+        Args:
+            function: Takes an element of this fragment and of each of `others`. It returns a
+                number, a tuple of numbers or nothing.
+            *others: Fragments or numbers, which broadcast with this one.
+
+        Returns:
+            A fragment, a tuple of them or None, as the function does.
+
+        Limits:
+            Each thread runs it on its own elements, so a variable that it changes is each thread's
+            own. Stores, atomics and prints happen once for each element. If several threads hold
+            each, a function with such effects cannot shuffle, vote or wait, and none can change a
+            variable from outside it.
         """
         return map_fragment(function, (self, *others))
 
     def store(self, tensor: Tensor, origin: Any = None, *, mask: Any = None) -> None:
-        """Writes the fragment at `origin`. In global memory it is clipped at the edges."""
+        """Writes the fragment to a tile of memory, as `wmma::store_matrix_sync` does.
+
+        It is converted to the tensor's type, but a float to an integer must be written out.
+
+        Args:
+            tensor: A view with as many axes, though the fragment's sides of 1 may be dropped.
+            origin: The position of the first element, by default zeros. It may be a run-time one,
+                and a negative one lies before the edge.
+            mask: A bool or a fragment of them. Where it is false, nothing is written.
+
+        Limits:
+            All the scope's threads call it. In global memory it is clipped at the edges. In shared
+            memory a tile with no mask must fit, or it is `out-of-bounds`.
+        """
         tiles.store(self, tensor, origin, mask)
 
     def __matmul__(self, other: Tensor | Fragment) -> Product:

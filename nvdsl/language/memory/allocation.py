@@ -79,7 +79,7 @@ class _Tiles(NamedTuple):
 def _tiles(
     shape: Shape | Tile, dtype: DTypeLike | None, swizzle: int | None, stages: int | None
 ) -> _Tiles:
-    outer = () if stages is None else (static_integer(stages, "stages", 1, 2**31),)
+    outer: tuple[int, ...] = () if stages is None else (static_integer(stages, "stages", 1, 2**31),)
     if isinstance(shape, Tile):
         if dtype is not None or swizzle is not None:
             raise CompileError("a tile has its own type and swizzle", "Pass the tile alone.")
