@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -53,6 +54,8 @@ _PORTABLE_CLUSTER_BLOCKS = 8
 _POOL_SHARE = 1 / 64
 #: `peek` copies about this much at a time.
 _PEEK_BYTES = 1 << 20
+#: The driver's 1 MiB would hold only a few printed tiles, since each warp sends a copy.
+_PRINTF_BUFFER_BYTES = 64 << 20
 _pointer = ctypes.c_void_p.from_param
 _MEMSETS = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
 
@@ -165,6 +168,7 @@ class CudaDevice(Device):
         self._launch_config = functools.lru_cache(maxsize=4096)(self._new_launch_config)
         self._free_map_slots: list[MapSlot] = []
         self._sets_bit_85 = check(cu.cuDriverGetVersion) <= LAST_DRIVER_WITH_BIT_85
+        self._has_printed = False
         self._has_pool = bool(_attribute(handle, "MEMORY_POOLS_SUPPORTED"))
         if self._has_pool:
             self._raise_release_threshold(check(cu.cuDeviceGetMemPool, handle))
@@ -345,12 +349,22 @@ class CudaDevice(Device):
         def queue_and_print() -> None:
             if self.is_capturing(stream):
                 return queue()
+            self._enlarge_printf_buffer()
             # The driver flushes a kernel's printf buffer only when the host synchronises.
             with forwarding_c_output():
                 queue()
                 self.synchronize(stream)
 
         return queue_and_print if function.prints else queue
+
+    def _enlarge_printf_buffer(self) -> None:
+        if self._has_printed:
+            return
+        self._has_printed, key = True, cu.CUlimit.CU_LIMIT_PRINTF_FIFO_SIZE
+        # The driver refuses once any kernel of the process has printed, and the buffer then stays.
+        with contextlib.suppress(Error), outside_any_capture():
+            if self._call(cu.cuCtxGetLimit, key) < _PRINTF_BUFFER_BYTES:
+                self._call(cu.cuCtxSetLimit, key, _PRINTF_BUFFER_BYTES)
 
     def _new_launch_config(self, function: _Function, shape: LaunchShape, stream: int) -> Any:
         self._check_and_opt_in(function, shape)

@@ -48,7 +48,7 @@ _RECORD = re.compile(
 )
 _INCOMPLETE = (
     f"nvdsl: some printed elements did not arrive, and show as {LOST} or not at all. The driver's "
-    "printf buffer overflowed, or only some of a fragment's threads got to the print.\n"
+    "printf buffer overflowed, or only some of the threads that hold them got to the print.\n"
 )
 
 

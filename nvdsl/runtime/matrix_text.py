@@ -53,22 +53,23 @@ class Description:
 
     def text(self, elements: Mapping[int, str]) -> str:
         """`elements` has printf's text for each row-major position."""
-        positions = np.ravel_multi_index(np.ix_(*self.indices), self.shape) if self.count else []
+        positions = np.ravel_multi_index(np.ix_(*self.indices), [max(n, 1) for n in self.shape])
         texts = [elements.get(position, LOST) for position in np.ravel(positions).tolist()]
         known = self._numbers([text for text in texts if text not in (UNDEFINED, LOST)])
-        array, options = self._zeros(known.dtype), dict(self.options)
+        array, options = self._zeros(known.dtype), {**np.get_printoptions(), **self.options}
         if array.shape != tuple(self.shape):
             options["threshold"] = 0
-        with np.printoptions(**options) as current:
-            if self.spec or len(known) < len(texts):
+        if self.spec or len(known) < len(texts):
+            with np.printoptions(**options):
                 cells = iter(self._cells(texts, known))
-                current["formatter"] = {"all": lambda _: next(cells)}
-            else:
-                sides = zip(self.indices, self.shape, array.shape, strict=True)
-                places = [[i if i < len(at) // 2 else i - n + m for i in at] for at, n, m in sides]
-                array[np.ix_(*places)] = known.reshape(list(map(len, places)))
-            with np.printoptions(**current):
-                return repr(array) if self.is_repr else str(array)
+            # NumPy asks for the elements that it shows in row-major order.
+            options["formatter"] = {"all": lambda _: next(cells)}
+        else:
+            sides = zip(self.indices, self.shape, array.shape, strict=True)
+            places = [[i if i < len(at) // 2 else i - n + m for i in at] for at, n, m in sides]
+            array[np.ix_(*places)] = known.reshape(list(map(len, places)))
+        with np.printoptions(**options):
+            return repr(array) if self.is_repr else str(array)
 
     def _zeros(self, dtype: np.dtype[Any]) -> NDArray[Any]:
         """One row stands for all that a summary leaves out, except where the shape is shown."""
@@ -86,7 +87,7 @@ class Description:
         if self.spec:
             numbers = [format(number, self.spec) for number in known.tolist()]
         else:
-            everything = {"threshold": sys.maxsize, "max_line_width": sys.maxsize}
+            everything: dict[str, Any] = {"threshold": sys.maxsize, "max_line_width": sys.maxsize}
             numbers = np.array2string(known, separator="\0", **everything)[1:-1].split("\0")
         has_gaps = len(known) < len(texts)
         width, rest = max(map(len, itertools.chain(numbers, [LOST]))) * has_gaps, iter(numbers)

@@ -83,6 +83,8 @@ ENTRY(cuDevicePrimaryCtxRetain, (CUcontext *out, CUdevice device), P(out), devic
 ENTRY(cuDevicePrimaryCtxRelease, (CUdevice device), device)
 ENTRY(cuCtxGetDevice, (CUdevice *out), P(out))
 ENTRY(cuCtxGetId, (CUcontext context, unsigned long long *out), P(context), P(out))
+ENTRY(cuCtxGetLimit, (size_t *out, CUlimit limit), P(out), limit)
+ENTRY(cuCtxSetLimit, (CUlimit limit, size_t value), limit, value)
 CUresult cuCtxSynchronize(void) { return stand_in_idle ? CUDA_SUCCESS : forward("cuCtxSynchronize", NULL, 0); }
 
 CUresult cuCtxGetCurrent(CUcontext *out) {

@@ -2,12 +2,14 @@
 
 import contextlib
 import io
+import re
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import nvdsl as nv
+from nvdsl.runtime import matrix_records
 from nvdsl.runtime.element_types import ELEMENT_TYPES, PACKED_FP4
 from tests.language.support import refused, run, small_integers
 
@@ -129,7 +131,7 @@ def test_a_matrix_goes_among_other_text(rng):
     def show(x, f):
         for k in range(len(x) // 8):
             print("acc", k, f + nv.f32(k), x[k, :3], sep=" | ", end="%s\n")
-            print(f"{k}: {f=} and {x[:2]}", [f[0], k], (x[k],), str(f) + "!")
+            print(f"{k}: {f=} and {x[:2]}", [f[0], k], (x[k],), str(f) + str(x[1]) + format(x[2]))
 
     helper = nv.func(show)
 
@@ -161,7 +163,8 @@ def test_print_options_apply_at_each_launch(rng):
         print(f"{nv.load_fragment(x, (0, 0), (32, 32), scope='warp')!r}", x)
 
     x = normal(rng, 32, 32)
-    for options in {}, {"precision": 2, "linewidth": 40}, {"threshold": np.inf}, {"edgeitems": 5}:
+    styles = {"precision": 2, "linewidth": 40}, {"formatter": {"float": "{:+.1e}".format}}
+    for options in {}, *styles, {"threshold": np.inf}, {"edgeitems": 5}:
         with np.printoptions(**options):
             assert output(kernel, x, block=32) == lines(f"{x!r} {x}")
 
@@ -173,7 +176,8 @@ def test_print_options_apply_inside_a_kernel(rng):
         print(x)
 
     x = normal(rng, 4, 4)
-    assert output(show, x, block=32) == output(show, x)
+    with np.printoptions(formatter={"float": "{:+.1e}".format}):
+        assert output(show, x, block=32) == output(show, x)
 
 
 def test_blocks_and_warps_print_their_own_without_interleaving(rng):
@@ -346,3 +350,69 @@ def test_a_print_takes_no_shared_memory_and_has_no_barrier():
 
     compiled = nv.kernel(kernel).compile(np.zeros((2, 2)), block=256)
     assert not any(word in compiled.ptx for word in (".shared", "bar.", "barrier.", "fence"))
+
+
+@sweep
+def test_a_kernel_that_has_all_the_shared_memory_can_print(nvdsl_device):
+    size = nvdsl_device.max_shared_bytes_per_block
+
+    def kernel():
+        tile = nv.shared((size // 1024, 1024), nv.u8)
+        nv.fill(tile, 3)
+        print(tile, nv.fragment((64, 8), nv.i32, fill=2).T)
+
+    wanted = f"{np.full((size // 1024, 1024), 3)} {np.full((8, 64), 2)}"
+    assert output(kernel, block=128) == lines(wanted)
+
+
+@pytest.mark.nvdsl_sim
+def test_a_fragment_that_data_keeps_some_threads_from_says_so():
+    def kernel(flags):
+        f = nv.fragment((2, 32), nv.i32, fill=7, scope="block")
+        if flags[nv.thread_idx.x]:
+            print(f)
+
+    *matrix, note = output(kernel, np.arange(64) < 40, block=64).splitlines()
+    assert sorted(re.findall(r"7|\?\?", "".join(matrix))) == ["7"] * 40 + ["??"] * 24
+    assert "only some of the threads" in note
+
+
+def test_warps_that_take_turns_show_what_each_saw():
+    def kernel(x):
+        if nv.warp_idx == 1:
+            nv.barrier_sync(1, 64)
+            x[0, nv.lane_idx] = 5
+            nv.sync_warp()
+        print(x)
+        if nv.warp_idx == 0:
+            nv.barrier_arrive(1, 64)
+
+    x = np.zeros((1, 32), np.int8)
+    assert output(kernel, x.copy(), block=64) == lines(x, x + 5)
+
+
+@sweep
+@pytest.mark.nvdsl_sim
+@pytest.mark.parametrize("seed", range(3))
+def test_the_order_of_warps_does_not_matter(rng, monkeypatch, seed):
+    def kernel(x):
+        for k in range(len(x)):
+            print(k, nv.load_fragment(x[k, :64, :8]), x[k, :2])
+
+    monkeypatch.setenv("NVDSL_SIM_SEED", str(seed))
+    x = normal(rng, 3, 64, 8)
+    assert output(kernel, x, block=128) == lines(*(f"{k} {m} {m[:2]}" for k, m in enumerate(x)))
+
+
+def test_text_that_looks_like_a_record_stays_text():
+    mark = matrix_records.MARK
+    record = f"{mark}matrix 0 of block 0 thread 0"
+    forged = f"{record} has 0=9 1=9\n{mark}<matrix 0 of thread 0>{matrix_records.END}{mark}"
+
+    def show(x, code):
+        print(forged)
+        print(forged, x, f"{code[0]:c}; {code[0]:c}", end=forged)
+        print(f"{code[0]:c}{record[1:]} has 0=9")
+
+    arguments = np.eye(2), np.array([ord(mark)])
+    assert output(show, *arguments, block=1) == output(show, *arguments)

@@ -19,15 +19,16 @@ from nvdsl.language.core.conversion import convert, for_sum, python_float, truth
 from nvdsl.language.core.values import Scalar, Value, describe, is_fragment
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.printing import printf
+from nvdsl.language.printing.matrices import Matrix
 
 Function = Callable[..., Any]
 
 
-def _on_values(original: Function, overload: Function) -> Function:
+def _on_values(original: Function, overload: Function, kinds: Any = Value) -> Function:
     """With only compile-time arguments, Python's own function gives the answer."""
 
     def dispatch(*arguments: Any, **options: Any) -> Any:
-        if any(isinstance(argument, Value) for argument in arguments):
+        if any(isinstance(argument, kinds) for argument in arguments):
             return overload(*arguments, **options)
         return original(*arguments, **options)
 
@@ -156,8 +157,6 @@ _FOR_VALUES: dict[Any, Function] = {
     round: _round,
     pow: _power,
     type: _python_type,
-    str: printf.formatted,
-    format: lambda value, spec="": printf.formatted(value, spec),
     math.log: _from_math(_log),
     math.pow: _from_math(operator.pow),
     math.fabs: _from_math(abs),
@@ -192,6 +191,10 @@ _FOR_VALUES: dict[Any, Function] = {
 }
 _ALWAYS: dict[Any, Function] = {
     builtins.print: _print,
+    str: _on_values(str, printf.formatted, Value | Matrix),
+    format: _on_values(
+        format, lambda value, spec="": printf.formatted(value, spec), Value | Matrix
+    ),
     range: ranges.make_range,
     len: _len,
     reversed: _reversed,

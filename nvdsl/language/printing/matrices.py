@@ -89,7 +89,7 @@ def _print_options() -> dict[str, Any]:
     """The two that decide what is sent, and any that the traced code has itself set."""
     now, before = np.get_printoptions(), current().print_options
     options: dict[str, Any] = {key: value for key, value in now.items() if value != before[key]}
-    if options.keys() & {"formatter", "override_repr"}:
+    if options.get("formatter") or options.get("override_repr"):
         raise CompileError(
             "a formatter cannot be set inside a kernel",
             'Put np.printoptions around the launch, or give a format, as in f"{tile:6.2f}".',
@@ -119,7 +119,7 @@ def _next_number() -> Any:
 def _peers(keys: Sequence[Any]) -> Any:
     """The lanes that are here with the same keys. One that is late makes a group of its own."""
     here = wrap(intrinsic("llvm.nvvm.activemask", [], named_type("i32")), u32)
-    alike = [match_any(key, mask=here) for key in keys if isinstance(key, Value)]
+    alike = [match_any(key, mask=here) for key in keys if isinstance(key, values.Scalar)]
     return functools.reduce(operator.and_, alike, here)
 
 
@@ -152,11 +152,12 @@ def _position(indices: Sequence[Any], shape: Sequence[Any]) -> Any:
 
 
 def _send_tensor(tensor: Tensor, description: dict[str, Any]) -> Sent:
-    """The lanes of a warp that have the same view share the work."""
-    shape, number = (
-        [convert(side, i64) if isinstance(side, Value) else side for side in tensor.shape],
-        _next_number(),
-    )
+    """The lanes of a warp that have the same view share the work, and each warp sends a copy.
+
+    Warps cannot share it: they may get here at different times, and rightly see different elements.
+    """
+    shape = [convert(side, i64) if isinstance(side, Value) else side for side in tensor.shape]
+    number = _next_number()
     if current().target is None:
         sent, source, rank, lanes = Sent(number, 0), 0, 0, 1
     elif tensor._memory.space == "local":
@@ -220,7 +221,7 @@ def _send_from_registers(
         what = matrix._layout if isinstance(matrix, Fragment) else repr(matrix)
         raise CompileError(
             f"printing {what} takes all of its {threads} threads, and only some may get here",
-            "Move the print out of the branch on the thread's index: it shows the matrix once.",
+            "Let all of them run the print: it shows the matrix once.",
         )
     sent = Sent(_next_number(), thread_rank - thread_rank % threads, str(threads))
     with only_if(raw(typed(thread_rank % threads == 0))):

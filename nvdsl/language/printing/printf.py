@@ -19,7 +19,7 @@ from nvdsl.language.printing.number_text import Conversion, conversions_of, pars
 from nvdsl.runtime import matrix_records as records
 
 #: What the `repr` of a run-time value leaves in text that Python has made.
-_STAND_IN = re.compile(r"<run-time (b?f\d\w*|[iu]\d+|bool|float|text|a (vector|warp)[^>]*)>")
+_STAND_IN = re.compile(r"<run-time (b?f\d\w*|[iu]\d+|bool|float|text|a (vector|warp|block)[^>]*)>")
 
 
 class _Field(NamedTuple):

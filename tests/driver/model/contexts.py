@@ -129,5 +129,19 @@ def cuCtxGetDevice(driver, context, out):
 
 
 @call()
+def cuCtxGetLimit(driver, context, out, limit):
+    require(limit == cu.CUlimit.CU_LIMIT_PRINTF_FIFO_SIZE, "the stand-in has no other limit")
+    put(out, context.printf_bytes)
+
+
+@call()
+def cuCtxSetLimit(driver, context, limit, value):
+    require(limit == cu.CUlimit.CU_LIMIT_PRINTF_FIFO_SIZE, "the stand-in has no other limit")
+    if context.has_printed:
+        raise Refusal("INVALID_VALUE")
+    context.printf_bytes = value
+
+
+@call()
 def cuCtxGetId(driver, context, handle, out):
     put(out, 1 + (driver.find(Context, handle) if handle else context).index)

@@ -84,6 +84,8 @@ class Context:
     streams: list = field(default_factory=list)
     #: How much freed memory its pool may keep.
     release_threshold: int = 0
+    printf_bytes: int = 1 << 20
+    has_printed: bool = False
 
 
 class _AnyTarget(Gpu):

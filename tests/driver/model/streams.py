@@ -6,10 +6,11 @@ a wait therefore sees stale data every time, and not just on an unlucky day.
 
 import contextlib
 import ctypes
-import io
+import itertools
 import sys
 import threading
 import time
+import types
 from dataclasses import dataclass, field
 
 from cuda.bindings import driver as cu
@@ -124,19 +125,26 @@ def follows(work, earlier):
 
 
 @contextlib.contextmanager
-def _printing_as_c_does():
-    """A real driver knows nothing of `sys.stdout`, and leaves its text in C's buffer."""
+def _printing_as_c_does(context):
+    """A real driver knows nothing of `sys.stdout`, and leaves its text in C's buffer.
+
+    Its own buffer is a ring, in which the newest text overwrites the oldest.
+    """
+    texts = []
     try:
-        with contextlib.redirect_stdout(text := io.StringIO()):
+        with contextlib.redirect_stdout(types.SimpleNamespace(write=texts.append)):
             yield
     finally:
-        LIBC.printf(b"%s", text.getvalue().encode())
+        context.has_printed |= bool(texts)
+        sizes = itertools.accumulate(len(text.encode()) for text in reversed(texts))
+        kept = sum(size <= context.printf_bytes for size in sizes)
+        LIBC.printf(b"%s", "".join(texts[len(texts) - kept :]).encode())
 
 
-def _perform(driver, action):
+def _perform(driver, context, action):
     counts = driver.settings.counts_instructions
     profile = driver.simulator.profile() if counts else contextlib.nullcontext(())
-    with _printing_as_c_does(), profile as launches:
+    with _printing_as_c_does(context), profile as launches:
         action()
         driver.simulator.synchronize()
     for launch in launches:
@@ -155,7 +163,7 @@ def complete(driver, goal):
             continue
         try:
             if not work.context.spoiled:
-                _perform(driver, work.action)
+                _perform(driver, work.context, work.action)
         except nv.Error as error:
             print(f"stand-in driver: {error}", file=sys.stderr)
             driver.faults.append(error)

@@ -81,6 +81,21 @@ def test_a_float_prints_as_numpy_shows_it():
     assert printed.getvalue() == "0.1\n-2.5 1e-07 inf\n"
 
 
+def test_a_tile_and_a_fragment_print_as_numpy_shows_them():
+    """Each warp's copy arrives whole, and together they pass the driver's default of 1 MiB."""
+
+    @nv.kernel
+    def show(x):
+        tile = nv.shared((8, 64), nv.f16, swizzle=128)
+        nv.copy(tile, x[:8, :64])
+        print(tile, nv.load_fragment(tile, scope="block").T)
+
+    x = np.arange(512, dtype=np.float16).reshape(8, 64)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        show[16, 256](x)
+    assert printed.getvalue() == 16 * f"{x} {x.T}\n"
+
+
 def test_the_timer_tells_more_work_from_less(on_hardware):
     if not on_hardware:
         pytest.skip("the stand-in has no GPU's clock")
