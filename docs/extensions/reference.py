@@ -71,7 +71,11 @@ def _fill(app: Sphinx, docname: str, source: list[str]) -> None:
 def _link_names(app: Sphinx, doctree: nodes.document) -> None:
     for code in list(doctree.findall(nodes.literal)):
         linked = nodes.reference | nodes.title | addnodes.pending_xref
-        if isinstance(code.parent, linked) or not (found := _NAME.match(code.astext())):
+        text = code.astext()
+        # Docstrings name a member as `Slot.release`.
+        if text[:1].isupper() and "." in text and f"nv.{text}" in _entries():
+            text = f"nv.{text}"
+        if isinstance(code.parent, linked) or not (found := _NAME.match(text)):
             continue
         name = "nv" + found[1]
         while name and name not in _entries():

@@ -298,7 +298,7 @@ def pipeline(
     multicast: bool = False,
     pair: bool = False,
 ) -> Pipeline:
-    """Makes a ring of shared tiles with its mbarriers, as CUTLASS's `PipelineTmaAsync` is.
+    """Makes a ring of shared tiles with its mbarriers: CUTLASS's `PipelineTmaAsync`.
 
     Every argument is known at compile time.
 

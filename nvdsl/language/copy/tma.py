@@ -345,8 +345,8 @@ class TensorMap(MappedArray, PytreeNode):
 
         Args:
             tile: A shared tensor that is laid out as `TensorMap.tile`.
-            coordinates: The index of the box's first element along each axis. None is negative,
-                and the last falls on 16 bytes.
+            coordinates: The index of the box's first element along each axis. They are not
+                negative, and the last falls on 16 bytes.
             end: For a ragged map, the row from which nothing is written.
             reduce: Combines atomically with what is there (`cp.reduce.async.bulk.tensor`). `"add"`
                 takes i32, u32, u64, f32, f16 and bf16. `"min"` and `"max"` take f16, bf16 and

@@ -60,7 +60,7 @@ def load_fragment(
     mask: Any = None,
     fill: Any = 0,
 ) -> Fragment:
-    """Reads a tile into the registers of a scope's threads, as `wmma::load_matrix_sync` does.
+    """Reads a tile into the registers of a scope's threads: `wmma::load_matrix_sync`.
 
     Accesses are up to 16 bytes wide, and `ldmatrix` in shared memory where the layout allows.
 

@@ -400,7 +400,7 @@ class Fragment(Value):
         return map_fragment(function, (self, *others))
 
     def store(self, tensor: Tensor, origin: Any = None, *, mask: Any = None) -> None:
-        """Writes the fragment to a tile of memory, as `wmma::store_matrix_sync` does.
+        """Writes the fragment to a tile of memory: `wmma::store_matrix_sync`, or `stmatrix`.
 
         It is converted to the tensor's type, but a float to an integer must be written out.
 

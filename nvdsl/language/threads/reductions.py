@@ -117,7 +117,7 @@ def _redux(value: Any, op: str) -> Any:
 
 
 def warp_reduce(value: Tree | Number, op: str | Combine = "sum", *, width: int = WARP) -> Tree:
-    """Combines one value from each lane of the warp, as CUB's `WarpReduce` does.
+    """Combines one value from each lane of the warp: CUB's `WarpReduce`.
 
     Args:
         value: This lane's number, vector or tuple of them.
@@ -161,7 +161,7 @@ def warp_scan(
     initial: Tree | Number | None = None,
     width: int = WARP,
 ) -> Tree:
-    """A prefix sum, or another scan, over the lanes of the warp, as CUB's `WarpScan` is.
+    """A prefix sum, or another scan, over the lanes of the warp: CUB's `WarpScan`.
 
     Args:
         value: This lane's number, vector or tuple of them.
@@ -230,7 +230,7 @@ def _warp_prefixes(total: Any, op: str | Combine, is_leader: Any, warp: Any) -> 
 
 
 def block_reduce(value: Tree | Number, op: str | Combine = "sum") -> Tree:
-    """Combines one value from each thread of the block, as CUB's `BlockReduce` does.
+    """Combines one value from each thread of the block: CUB's `BlockReduce`.
 
     Args:
         value: This thread's number, vector or tuple of them. A fragment has its own
@@ -253,7 +253,7 @@ def block_reduce(value: Tree | Number, op: str | Combine = "sum") -> Tree:
 def block_scan(
     value: Tree | Number, op: str | Combine = "sum", *, initial: Tree | Number | None = None
 ) -> Tree:
-    """A prefix sum, or another scan, over the threads of the block, as CUB's `BlockScan` is.
+    """A prefix sum, or another scan, over the threads of the block: CUB's `BlockScan`.
 
     Args:
         value: This thread's number, vector or tuple of them.

@@ -35,8 +35,8 @@ def sync_threads() -> None:
     """Waits for the block, and makes its threads' writes visible: CUDA's `__syncthreads()`.
 
     Limits:
-        Every thread of the block calls it. The simulator reports one that skips it as a `deadlock`,
-        and a missing barrier as a `race`.
+        Every thread of the block calls it, or has returned. The simulator reports one that skips
+        it and goes on as a `deadlock`, and a missing barrier as a `race`.
     """
     device_target("nv.sync_threads")
     gpu.barrier()

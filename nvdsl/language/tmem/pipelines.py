@@ -171,7 +171,7 @@ def accumulator_pipeline(
     consumers: int = 1,
     pair: bool = False,
 ) -> AccumulatorPipeline:
-    """Makes a ring of sums in tensor memory, as CUTLASS's `PipelineUmmaAsync` is.
+    """Makes a ring of sums in tensor memory: CUTLASS's `PipelineUmmaAsync`.
 
     Every argument is known at compile time.
 
