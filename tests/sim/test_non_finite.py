@@ -182,6 +182,13 @@ def test_tensor_memory():
         nv.ops.matmul(a, b)
 
 
+@pytest.mark.sweep
+def test_the_ops_make_none_from_their_padding():
+    x = np.random.default_rng(0).standard_normal((1, 1, 5, 64)).astype(np.float16)
+    assert np.allclose(nv.ops.softmax(x).sum(axis=-1), 1, atol=1e-2)
+    assert np.allclose(nv.ops.attention(x, x, x, causal=True, window=1), x, atol=1e-2)
+
+
 @pytest.mark.parametrize(
     ("instruction", "cause"),
     [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeVar
 
@@ -77,8 +78,8 @@ def divisor_for(row_sum: Rows, exponent: Rows, dtype: nv.DType) -> Rows:
 
 
 def normaliser_for(row_sum: Rows) -> Rows:
-    """As in PyTorch, a row of all -inf gives zeros."""
-    return nv.where(row_sum == 0, 0.0, nv.fast_reciprocal(row_sum))
+    """As in PyTorch, a row of all -inf gives zeros. NVDSL_SIM_TRAP would stop at 1 / 0."""
+    return nv.fast_reciprocal(nv.where(row_sum == 0, math.inf, row_sum))
 
 
 def bias_for(dtype: nv.DType) -> float:

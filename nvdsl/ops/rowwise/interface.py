@@ -22,6 +22,8 @@ def softmax_row(row: Row) -> None:
     maxima, sums = row.all_gather(block_max, block_sum)
     row_max = maxima.max()
     row_sum = (sums * exp(maxima - row_max)).sum() if len(maxima) > 1 else block_sum
+    # NVDSL_SIM_TRAP would stop at a spare row's 1 / 0.
+    row_sum = nv.where(row.exists, row_sum, 1)
     inverse = 1 / row_sum if row.dtype is nv.f64 else nv.fast_reciprocal(row_sum)
     row.write(lambda x: exp(x - row_max) * inverse)
 

@@ -18,6 +18,9 @@ class Row:
     it gets each array of `per_column`, at the same columns.
     """
 
+    #: False for the spare rows of the last block.
+    exists: nv.Scalar | bool = True
+
     def __init__(self, element: nv.DType, width: nv.Scalar, lanes: int, vector_width: int) -> None:
         self.dtype = nv.f64 if element is nv.f64 else nv.f32
         self.width = width

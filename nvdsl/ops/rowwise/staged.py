@@ -50,7 +50,8 @@ class _StagedRow(Row):
         self._row, self._staged, self._plan, self._ragged = row, staged, plan, ragged
         self._shift = nv.i32(row * matrices[0].stride % vector_width) if ragged else 0
         self._out, *self._inputs = map(self._from_first_vector, matrices)
-        self._end = nv.where(row < rows, width + self._shift, 0)
+        self.exists = row < rows
+        self._end = nv.where(self.exists, width + self._shift, 0)
         block = nv.cluster_rank if plan.cluster > 1 else 0
         self._first = nv.i32(block * plan.lanes + nv.thread_idx.x % plan.lanes) * vector_width
 
