@@ -22,6 +22,7 @@ from nvdsl.errors import ArgumentError, CompileError
 from nvdsl.host_program.engine.program import refuse_undefined
 from nvdsl.host_program.lowering.checks import result_type
 from nvdsl.host_program.lowering.pipeline import host_part, launched_kernels, lower_host
+from nvdsl.host_program.lowering.temporaries import FREE_ALL, NEWEST
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import linkage, llvm
 from nvdsl.ir.rewriting import children, symbol_name
@@ -29,6 +30,7 @@ from nvdsl.runner.faults import refuse_host_access
 from nvdsl.runner.reading import Target
 from nvdsl.runner.signature import Signature, find_entry, public_functions, signature_of
 from nvdsl.runner.stages import host_llvm, load
+from nvdsl.runner.tensors.entries import return_in_arguments, returned_tensors
 
 Kind = Literal["shared", "object", "executable"]
 
@@ -49,7 +51,7 @@ class Product(NamedTuple):
 
 
 def build(request: Request) -> Product:
-    modules = load(request.targets)
+    modules = load(request.targets, request.entries or [None] * (request.kind == "executable"))
     module = _common_host(modules)
     refuse_host_access(module)
     archs = list(modules)
@@ -113,13 +115,19 @@ def _common_host(modules: dict[str, Any]) -> Any:
 def _signatures(module: Any, request: Request) -> list[Signature]:
     if request.kind != "executable":
         names: Sequence[str | None] = request.entries or list(public_functions(module)) or [None]
-        return [signature_of(find_entry(module, name)) for name in names]
+        functions = [find_entry(module, name) for name in names]
+        for function in functions:
+            return_in_arguments(function)
+        return [*map(signature_of, functions)]
     if len(request.entries) > 1:
         raise ArgumentError(f"an executable has one entry, and {len(request.entries)} are named")
-    signature = signature_of(find_entry(module, next(iter(request.entries), None)))
+    function = find_entry(module, next(iter(request.entries), None))
+    why = "returns a tensor" if returned_tensors(function) else "takes arguments"
+    return_in_arguments(function)
+    signature = signature_of(function)
     if signature.parameters:
         raise ArgumentError(
-            f"@{signature.name} takes arguments, so it cannot be an executable's entry",
+            f"@{signature.name} {why}, so it cannot be an executable's entry",
             "Export a library, by naming an output that ends in .so or .o.",
         )
     return [signature]
@@ -131,13 +139,16 @@ def _add_entries(host: Any, functions: Sequence[Signature]) -> None:
         if op.regions[0].blocks:
             op.attributes["linkage"] = linkage(llvm.Linkage.Internal)
     defined = {symbol_name(op): op for op in children(host, "llvm.func")}
+    has_tensors = FREE_ALL in defined
+    if has_tensors:
+        ir.SymbolTable(host.operation)[NEWEST].attributes["thread_local_"] = ir.UnitAttr.get()
     for number, signature in enumerate(functions):
-        text = _entry(f"{c_text.ENTRY_PREFIX}{number}", defined[signature.symbol])
+        text = _entry(f"{c_text.ENTRY_PREFIX}{number}", defined[signature.symbol], has_tensors)
         holder = ir.Module.parse(text)
         children(holder)[-1].clone(ir.InsertionPoint(host.body))
 
 
-def _entry(name: str, function: Any) -> str:
+def _entry(name: str, function: Any, has_tensors: bool) -> str:
     callee = ir.FlatSymbolRefAttr.get(symbol_name(function))
     kinds = [str(argument.type) for argument in function.regions[0].blocks[0].arguments]
     result = result_type(function)
@@ -152,7 +163,10 @@ def _entry(name: str, function: Any) -> str:
     call = f"llvm.call {callee}({values}) : {signature}"
     if result:
         call = f"%result = {call}\n llvm.store %result, %slots : {result}, !llvm.ptr"
+    if has_tensors:
+        call += f"\n llvm.call @{FREE_ALL}() : () -> ()"
     return f"""
+      llvm.func @{FREE_ALL}()
       llvm.func {callee}{signature}
       llvm.func @{name}(%slots: !llvm.ptr) {{ {loads}
         {call}

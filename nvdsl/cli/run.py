@@ -26,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=config.DEVICE_CHOICES, help="overrides NVDSL_DEVICE")
     parser.add_argument("--strict", action="store_true", help="make every fault an error")
     parser.add_argument(
-        "--save", metavar="FILE.npz", help="save the arrays that change, instead of printing them"
+        "--save",
+        metavar="FILE.npz",
+        help="save tensor results and changed arrays, instead of printing them",
     )
 
 
@@ -41,16 +43,18 @@ def main(arguments: argparse.Namespace) -> None:
         None if arguments.strict else partial(report, "warning"),
     )
     changed: dict[str, Any] = dict(outcome.changed.values())
+    tensors = [result for result in outcome.results if isinstance(result, np.ndarray)]
     if arguments.save:
         try:
-            _save(arguments.save, changed)
+            _save(arguments.save, changed | {f"tensor{n}": each for n, each in enumerate(tensors)})
         except OSError as error:
             raise ArgumentError(f"{arguments.save} cannot be written: {error.strerror}") from None
     else:
         for name, array in changed.items():
             print(f"{name} =\n{array}")
     for result in outcome.results:
-        print(result)
+        if not (arguments.save and isinstance(result, np.ndarray)):
+            print(result)
 
 
 def _save(path: str, arrays: dict[str, Any]) -> None:

@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from nvdsl.compiler.pipeline import Step, run_passes
 from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import at, before, cast, emit
 from nvdsl.ir.diagnostics import error_at
 from nvdsl.ir.rewriting import find_ops, inline, parse_at
 
-# MLIR has these rewrites only as patterns, or as passes that pass over a `gpu.func`.
-_VECTOR_SCRIPT = """
+_SCRIPT = """
 module attributes {transform.with_named_sequence} {
   transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
-    %functions = transform.structured.match ops{["func.func", "gpu.func"]} in %root
-        : (!transform.any_op) -> !transform.any_op
-    transform.apply_patterns to %functions {
-      transform.apply_patterns.vector.lower_masked_transfers
-      transform.apply_patterns.vector.lower_multi_reduction
-      transform.apply_patterns.vector.lower_scan
-    } : !transform.any_op
+    BODY
     transform.yield
   }
 }
 """
+# MLIR has these rewrites only as patterns, or as passes that pass over a `gpu.func`.
+_VECTOR_SCRIPT = """
+  %functions = transform.structured.match ops{["func.func", "gpu.func"]} in %root
+      : (!transform.any_op) -> !transform.any_op
+  transform.apply_patterns to %functions {
+    transform.apply_patterns.vector.lower_masked_transfers
+    transform.apply_patterns.vector.lower_multi_reduction
+    transform.apply_patterns.vector.lower_scan
+  } : !transform.any_op
+"""
+ACCESSES = ("memref.load", "memref.store", "affine.load", "affine.store")
 VECTOR_OPS = ("vector.mask", "vector.multi_reduction", "vector.scan")
 
 # Read as unsigned, a negative exponent keeps its parity, which is all that a base of 1 or -1 needs.
@@ -56,14 +62,52 @@ _INTEGER_POWER = """
 _FLOAT_CLASSES = {"math.isinf": 0x204, "math.isnormal": 0x108}
 
 
-def expand_vector_ops(module: Any) -> None:
-    module.body.append(script := ir.Operation.parse(_VECTOR_SCRIPT))
+def apply_script(module: Any, body: str) -> None:
+    """Runs transform ops, in which `%root` is the module."""
+    module.body.append(script := ir.Operation.parse(_SCRIPT.replace("BODY", body)))
     run_passes(module, [Step("transform-interpreter")])
     script.erase()
 
 
-def _is_in_kernel(op: Any) -> bool:
-    return op is not None and (op.name in ("gpu.launch", "gpu.module") or _is_in_kernel(op.parent))
+def expand_vector_ops(module: Any) -> None:
+    apply_script(module, _VECTOR_SCRIPT)
+
+
+def widen_narrow_accesses(module: Any) -> None:
+    """An integer of under 8 bits has a byte to itself, and MLIR aborts on an access of less."""
+    byte = ir.IntegerType.get_signless(8)
+    for op in find_ops(module, *ACCESSES):
+        position = int(op.name.endswith(".store"))
+        kind = op.operands[position].type
+        if not (isinstance(element := kind.element_type, ir.IntegerType) and element.width < 8):
+            continue
+        with before(op):
+            of_bytes = ir.MemRefType.get(kind.shape, byte, kind.layout, kind.memory_space)
+            op.operands[position] = cast(op.operands[position], of_bytes)
+            if position:
+                op.operands[0] = emit("arith.extui", [op.operands[0]], byte)
+                continue
+        op.result.set_type(byte)
+        with after(op):
+            substitute(op.result, emit("arith.trunci", [op.result], element))
+
+
+def after(op: Any) -> AbstractContextManager[None]:
+    return at(ir.InsertionPoint.after(op), op.location)
+
+
+def substitute(value: Any, derived: Any) -> None:
+    """Every op uses `derived` in the place of `value`, but the one that makes it."""
+    value.replace_all_uses_except(derived, derived.owner.operation)
+
+
+def ancestors(op: Any) -> Iterator[Any]:
+    while (op := op.parent) is not None:
+        yield op
+
+
+def is_in_kernel(op: Any) -> bool:
+    return any(outer.name in ("gpu.launch", "gpu.module") for outer in ancestors(op))
 
 
 def _operands_from(first: int, op: Any) -> str:
@@ -73,7 +117,7 @@ def _operands_from(first: int, op: Any) -> str:
 def _copy(op: Any) -> str | None:
     source, target = (operand.type for operand in op.operands)
     is_ranked = isinstance(source, ir.MemRefType) and isinstance(target, ir.MemRefType)
-    if is_ranked and _is_in_kernel(op):
+    if is_ranked and is_in_kernel(op):
         return f"linalg.copy ins(%v0 : {source}) outs(%v1 : {target})"
     return None
 
@@ -124,7 +168,7 @@ def _atomic_product(op: Any) -> str | None:
 
 
 def _print(op: Any) -> None:
-    if _is_in_kernel(op):
+    if is_in_kernel(op):
         raise error_at(op, "vector.print works only on the host", "In a kernel, use gpu.printf.")
 
 

@@ -11,7 +11,7 @@ from nvdsl.ir.rewriting import attribute, defining_op, find_ops, operand_groups
 
 # The launch's operand groups that each launch bound constrains.
 _PROMISES = {"grid": slice(1, 4), "block": slice(4, 7), "cluster": slice(7, 10)}
-_VIEWS = tuple(
+VIEWS = tuple(
     f"memref.{name}"
     for name in (
         *("cast", "collapse_shape", "expand_shape", "memory_space_cast", "reinterpret_cast"),
@@ -65,7 +65,7 @@ def refuse_host_access(module: Any) -> None:
                 prints = op.name == "func.call" and op.attributes["callee"].value.startswith(
                     "printMemref"
                 )
-                if op.name in _VIEWS:
+                if op.name in VIEWS:
                     views.append(op.results[0])
                 elif prints or op.name.startswith(_ACCESSES):
                     error = error_at(

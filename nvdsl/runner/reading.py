@@ -15,7 +15,7 @@ from nvdsl.compiler.pipeline import Step, needed, run_steps, verify
 from nvdsl.errors import ArgumentError, CompileError, Place
 from nvdsl.host_program.lowering.types import byte_size
 from nvdsl.ir.bindings import ir, new_context
-from nvdsl.ir.diagnostics import as_compile_errors
+from nvdsl.ir.diagnostics import as_compile_errors, place_of
 from nvdsl.ir.rewriting import (
     all_ops,
     attribute,
@@ -23,8 +23,18 @@ from nvdsl.ir.rewriting import (
     find_ops,
     op_names,
 )
-from nvdsl.runner.expansions import EXPANSIONS, VECTOR_OPS, expand_ops, expand_vector_ops
+from nvdsl.runner.expansions import (
+    ACCESSES,
+    EXPANSIONS,
+    VECTOR_OPS,
+    expand_ops,
+    expand_vector_ops,
+    widen_narrow_accesses,
+)
 from nvdsl.runner.nesting import refuse_deep_nesting
+from nvdsl.runner.tensors.entries import keep_public
+from nvdsl.runner.tensors.pipeline import TENSOR_STEPS
+from nvdsl.runner.tensors.types import tensors_in
 
 # MLIR's file name for text that was parsed from a string.
 _NO_FILE = "-"
@@ -80,7 +90,15 @@ def parse(source: Source) -> Any:
             old = op.location
             if old.is_a_file() and old.filename == _NO_FILE:
                 op.location = ir.Location.file(source.name, max(old.start_line, 1), old.start_col)
+    _inherit_lines(module)
     return module
+
+
+def _inherit_lines(module: Any) -> None:
+    """Gives an op with no line, as in the implicit body of a `linalg.matvec`, its parent's."""
+    for op in reversed(all_ops(module)[:-1]):
+        if not place_of(op.location):
+            op.location = op.parent.location
 
 
 def _erase_script(module: Any) -> None:
@@ -128,11 +146,13 @@ FILE_STEPS = (
     Step("transform-interpreter", only_for=("transform.named_sequence",)),
     Step("nvdsl-erase-script", _erase_script, ("transform.",)),
     Step("nvdsl-unwrap", _unwrap),
+    Step("expand-realloc", only_for=("memref.realloc",)),
+    *TENSOR_STEPS,
     Step("nvdsl-expand-vector-ops", expand_vector_ops, VECTOR_OPS),
     Step("nvdsl-expand-ops", expand_ops, tuple(EXPANSIONS)),
     Step("memref-expand", only_for=("memref.reshape",)),
-    Step("expand-realloc", only_for=("memref.realloc",)),
     Step("convert-linalg-to-loops", only_for=("linalg.",)),
+    Step("nvdsl-widen-narrow-accesses", widen_narrow_accesses, ACCESSES),
     Step("gpu-launch-sink-index-computations", only_for=("gpu.launch",)),
     Step("gpu-kernel-outlining", only_for=("gpu.launch",)),
     Step("inline", only_for=("func.call",), anchor="gpu.module"),
@@ -141,11 +161,18 @@ FILE_STEPS = (
 )
 
 
-def read_program(source: Source, steps: tuple[Step, ...] = FILE_STEPS) -> Any:
+def read_program(
+    source: Source, steps: tuple[Step, ...] = FILE_STEPS, entries: Sequence[str | None] = ()
+) -> Any:
+    """`entries` are the functions that will be called, as `find_entry` takes them, if not all."""
     module = parse(source)
-    # A script can make any op, so each step looks at the module anew.
+    names, tensors = op_names(module), set()
     for step in steps:
-        if needed([step], op_names(module)):
+        if step is TENSOR_STEPS[0] and (tensors := tensors_in(module)) and entries:
+            keep_public(module, entries)
+        if needed([step], names | tensors):
             run_steps(module, [step])
             verify(module)
+            # A step can make any op.
+            names = op_names(module)
     return module

@@ -28,7 +28,8 @@ from nvdsl.runner.faults import drop_wrong_launch_bounds, refuse_host_access
 from nvdsl.runner.isolation import Job, OnFault, isolated
 from nvdsl.runner.reading import Source, read_program
 from nvdsl.runner.signature import find_entry, signature_of
-from nvdsl.runtime import devices
+from nvdsl.runner.tensors.entries import gathered, return_by_address
+from nvdsl.runtime import devices, printing
 from nvdsl.runtime.staging import Result, write_back
 
 _ALIGNMENT = 256
@@ -102,8 +103,10 @@ class Program:
     """A file, compiled in this process for the device that will run it."""
 
     def __init__(self, source: Source, entry: str | None = None, arch: str | None = None) -> None:
-        module = read_program(source)
-        self._signature = signature_of(find_entry(module, entry))
+        module = read_program(source, entries=[entry])
+        function = find_entry(module, entry)
+        self._results = return_by_address(function)
+        self._signature = signature_of(function)
         refuse_host_access(module)
         self._faults = drop_wrong_launch_bounds(module)
         self._registers_memory = bool(find_ops(module, "gpu.host_register"))
@@ -139,7 +142,7 @@ class Program:
             raise
         numbers = result if isinstance(result, tuple) else [result]
         returned = map(arguments.returned_number, self._signature.results, numbers)
-        return Outcome(tuple(returned), binding.changed())
+        return Outcome(gathered(self._results, returned), binding.changed())
 
     def _allocator(self, device: Device) -> Callable[[int, str], int]:
         """Both sides can reach managed memory, but a program cannot register it."""
@@ -175,7 +178,7 @@ def _simulator(on_fault: OnFault | None) -> Device:
         assert on_fault
         on_fault(fault)
 
-    return Simulator(on_fault=report if on_fault else None)
+    return Simulator(on_fault=report if on_fault else None, open_output=printing.open_output)
 
 
 def _print_failed_assertions(error: KernelError) -> None:

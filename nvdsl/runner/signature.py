@@ -14,6 +14,9 @@ from nvdsl.ir.rewriting import attribute, children, symbol_name
 from nvdsl.runtime import abi
 from nvdsl.runtime.element_types import ELEMENT_TYPES, type_name
 
+#: Starts the symbol of the function that stands in for a public one on tensors.
+ENTRY_PREFIX = "nvdsl.entry."
+
 
 class Parameter(NamedTuple):
     """In `shape`, `strides` and `offset`, None stands for a number known only at run time."""
@@ -46,6 +49,10 @@ class Signature(NamedTuple):
     results: tuple[np.dtype[Any], ...]
 
 
+def entry_name(function: Any) -> str:
+    return symbol_name(function).removeprefix(ENTRY_PREFIX)
+
+
 def public_functions(module: Any) -> dict[str, Any]:
     def is_public(op: Any) -> bool:
         visibility = attribute(op, "sym_visibility")
@@ -53,7 +60,7 @@ def public_functions(module: Any) -> dict[str, Any]:
         return not is_local and (visibility is None or visibility.value == "public")
 
     functions = children(module, "func.func", "llvm.func")
-    return {symbol_name(op): op for op in functions if op.regions[0].blocks and is_public(op)}
+    return {entry_name(op): op for op in functions if op.regions[0].blocks and is_public(op)}
 
 
 def find_entry(module: Any, name: str | None) -> Any:
@@ -78,13 +85,14 @@ def signature_of(function: Any) -> Signature:
     if refused := [result.type for result in results if str(result.type) not in NUMPY_TYPES]:
         raise error_at(
             function,
-            f"@{symbol} returns {refused[0]}, and an entry can return only numbers",
+            f"@{entry_name(function)} returns {refused[0]}, and an entry can return only numbers "
+            "and tensors",
             "Write to a memref that it takes as an argument.",
         )
     parameters = enumerate(_with_facts(function, "arg_attrs", list(blocks[0].arguments)))
     return Signature(
         symbol,
-        symbol if name is None else name.value,
+        entry_name(function) if name is None else name.value,
         tuple(_parameter(function, position, *pair) for position, pair in parameters),
         tuple(_dtype(*pair) for pair in _with_facts(function, "res_attrs", results)),
     )
@@ -120,8 +128,8 @@ def _parameter(function: Any, position: int, kind: Any, facts: dict[str, Any]) -
     if str(element) not in NUMPY_TYPES:
         raise error_at(
             function,
-            f"@{symbol_name(function)} takes {kind}",
-            "An entry can take numbers, and ranked memrefs of numbers.",
+            f"@{entry_name(function)} takes {kind}",
+            "An entry can take numbers, and ranked memrefs and tensors of numbers.",
         )
     name, dtype = facts.get("name", f"arg{position}"), _dtype(element, facts)
     if not is_array:

@@ -38,11 +38,11 @@ STAGES = ("mlir", "llvm", "host-llvm", *_FROM_BINARY, "fatbin")
 BINARY_STAGES = ("cubin", "fatbin")
 
 
-def load(targets: Sequence[Target]) -> dict[str, Any]:
+def load(targets: Sequence[Target], entries: Sequence[str | None] = ()) -> dict[str, Any]:
     """The module for each architecture, which is inferred where none is given."""
     modules = {}
     for source, arch in targets:
-        module = read_program(source)
+        module = read_program(source, entries=entries)
         drop_wrong_launch_bounds(module)
         arch = Options(arch or infer_arch(module)).arch
         if arch in modules:

@@ -12,6 +12,7 @@ from nvdsl.host_program.lowering.checks import check_statuses, poll_in_loops
 from nvdsl.host_program.lowering.gpu_ops import KERNELS, lower_gpu_ops
 from nvdsl.host_program.lowering.printers import define_printers
 from nvdsl.host_program.lowering.support import define_support
+from nvdsl.host_program.lowering.temporaries import lower_temporaries
 from nvdsl.ir.rewriting import children, module_of, op_names
 
 _WITHOUT_INTRINSICS = ("math.acosh", "math.asinh", "math.atanh", "math.cbrt", "math.erf")
@@ -24,6 +25,7 @@ def _refuse_unlowered(module: Any) -> None:
 #: docs/pipeline.md gives the reason for each step.
 HOST_STEPS = (
     Step("symbol-dce"),
+    Step("nvdsl-lower-temporaries", lower_temporaries, ("memref.alloc",)),
     Step("nvdsl-lower-gpu-ops", lower_gpu_ops),
     Step("convert-complex-to-standard", only_for=("complex.",)),
     Step("convert-math-to-funcs", only_for=("math.ipowi", "math.fpowi")),

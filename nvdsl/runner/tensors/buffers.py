@@ -1,0 +1,69 @@
+"""What One-Shot Bufferize needs before and after it, so that tensors stay values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nvdsl.host_program.lowering.temporaries import TEMPORARY
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import before
+from nvdsl.ir.diagnostics import error_at
+from nvdsl.ir.rewriting import all_ops, find_ops
+from nvdsl.runner.expansions import after, is_in_kernel, substitute
+from nvdsl.runner.tensors.types import copied, is_tensor, types_of
+
+_USERS_OWN = "bufferization.manual_deallocation"
+_TO_BUFFER, _TO_TENSOR = "bufferization.to_buffer", "bufferization.to_tensor"
+
+
+def separate_memrefs(module: Any) -> None:
+    """Keeps the file's memrefs apart from its tensors. The analysis sees no access of a memref."""
+    for op in find_ops(module, "memref.alloc"):
+        op.attributes[_USERS_OWN] = ir.UnitAttr.get()
+    for op in find_ops(module, "bufferization.dealloc_tensor"):
+        op.erase()
+    for op in find_ops(module, _TO_BUFFER):
+        if isinstance(op.operands[0].type, ir.RankedTensorType) and not is_in_kernel(op):
+            with before(op):
+                op.operands[0] = copied(op.operands[0])
+    for op in find_ops(module, _TO_TENSOR):
+        if "restrict" not in op.attributes:
+            op.attributes["restrict"] = ir.UnitAttr.get()
+            if isinstance(op.result.type, ir.RankedTensorType):
+                with after(op):
+                    substitute(op.result, copied(op.result))
+
+
+def mark_accesses(module: Any) -> None:
+    """Every tensor that is written through its memref is by now a copy, so none needs another."""
+    for op in find_ops(module, _TO_BUFFER):
+        op.attributes["read_only"] = ir.UnitAttr.get()
+    for op in find_ops(module, _TO_TENSOR):
+        if "restrict" not in op.attributes:
+            op.attributes["restrict"] = op.attributes["writable"] = ir.UnitAttr.get()
+
+
+def refuse_tensors(module: Any) -> None:
+    left = [op for op in all_ops(module) if any(map(is_tensor, types_of(op)))]
+    # These two are only the edges of what was left.
+    for op in sorted(left, key=lambda op: op.name in (_TO_BUFFER, _TO_TENSOR)):
+        kind = next(filter(is_tensor, types_of(op)))
+        raise error_at(
+            op,
+            f"'{op.name}' on {kind} cannot be bufferised",
+            "Write it with the ops of linalg, tensor and scf.",
+        )
+
+
+def mark_temporaries(module: Any) -> None:
+    for op in find_ops(module, "memref.alloc"):
+        if _USERS_OWN in op.attributes:
+            del op.attributes[_USERS_OWN]
+        elif is_in_kernel(op):
+            raise error_at(
+                op,
+                "this needs a new tensor, and a kernel cannot allocate one",
+                "Make the tensor before the launch, or work on a memref.",
+            )
+        else:
+            op.attributes[TEMPORARY] = ir.UnitAttr.get()

@@ -1,0 +1,48 @@
+"""Rewrites the ops on dense tensors that One-Shot Bufferize refuses, or gets wrong."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nvdsl.compiler.pipeline import Step, run_passes
+from nvdsl.ir.builder import before, emit
+from nvdsl.ir.rewriting import find_ops, replace
+from nvdsl.runner.expansions import apply_script
+from nvdsl.runner.tensors.types import index, is_tensor
+
+_FOR_EACH = """
+  %all = transform.structured.match ops{{["{name}"]}} in %root
+      : (!transform.any_op) -> !transform.op<"{name}">
+  transform.foreach %all : !transform.op<"{name}"> {{
+  ^bb0(%op: !transform.op<"{name}">):
+    %new:{count} = transform.structured.{rewrite} %op : (!transform.op<"{name}">) -> ({results})
+  }}
+"""
+#: The transform op that takes each apart, and the ops that it makes.
+_REWRITES = {
+    "linalg.softmax": ("decompose_interface", ["linalg.generic"]),
+    "linalg.pack": ("lower_pack", ["tensor.pad", "tensor.expand_shape", "linalg.transpose"]),
+    "linalg.unpack": (
+        "lower_unpack",
+        ["tensor.empty", "linalg.transpose", "tensor.collapse_shape", "tensor.extract_slice"],
+    ),
+}
+
+
+def decompose(module: Any) -> None:
+    for name in dict.fromkeys(op.name for op in find_ops(module, *_REWRITES)):
+        rewrite, made = _REWRITES[name]
+        results = ", ".join(f'!transform.op<"{each}">' for each in made)
+        script = _FOR_EACH.format(name=name, rewrite=rewrite, count=len(made), results=results)
+        apply_script(module, script)
+
+
+def lift_branches(module: Any) -> None:
+    """The analysis overwrites a tensor that a loop of `cf` branches still needs."""
+    if find_ops(module, "cf.br", "cf.cond_br", "cf.switch"):
+        run_passes(module, [Step("lift-cf-to-scf")])
+    for op in find_ops(module, "ub.poison"):
+        if is_tensor(kind := op.result.type):
+            with before(op):
+                sizes = [index(0) for axis in range(kind.rank) if kind.is_dynamic_dim(axis)]
+                replace(op, emit("tensor.empty", sizes, kind))

@@ -1,0 +1,330 @@
+"""Dense tensors: their ops, their loops and calls, and kernels beside them."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import nvdsl as nv
+from nvdsl.runner import reading
+from tests.compiler.mlir_text import PROGRAMS, launch, line_of, run
+from tests.tensors.tensor_text import compiled, function, numbers
+
+TYPES = {"e": "f64", "v": "tensor<?xf64>", "m": "tensor<?x?xf64>", "f": "tensor<4x6xf64>"}
+A = numbers(4, 6)
+
+
+def dense_function(parameters, returns, body, before=""):
+    return function(parameters, returns, body, before, **TYPES)
+
+
+def softmax(a):
+    return np.exp(a) / np.exp(a).sum(1, keepdims=True)
+
+
+def with_row(a):
+    return np.concatenate([a[:1], a[3:], a[2:]])
+
+
+# Each makes `%r` of `%a`, with the type and the value of that.
+OPS = {
+    "identity": ("%r = tensor.cast %a : !f to !m", "!m", lambda a: a),
+    "arith": ("%s = arith.mulf %a, %a : !f %r = math.sqrt %s : !f", "!f", lambda a: a),
+    "select": (
+        """%four = arith.constant dense<4.0> : !f
+        %big = arith.cmpf ogt, %a, %four : !f
+        %r = arith.select %big, %a, %four : tensor<4x6xi1>, !f""",
+        "!f",
+        lambda a: np.maximum(a, 4),
+    ),
+    "bool": ("%r = arith.cmpf oeq, %a, %a : !f", "tensor<4x6xi1>", lambda a: a == a),
+    "transpose and matmul": (
+        """%e = tensor.empty() : tensor<6x4xf64>
+        %t = linalg.transpose ins(%a : !f) outs(%e : tensor<6x4xf64>) permutation = [1, 0]
+        %one = arith.constant dense<1.0> : tensor<4x4xf64>
+        %r = linalg.matmul ins(%a, %t : !f, tensor<6x4xf64>) outs(%one : tensor<4x4xf64>)
+            -> tensor<4x4xf64>""",
+        "tensor<4x4xf64>",
+        lambda a: 1 + a @ a.T,
+    ),
+    "reduce, broadcast and map": (
+        """%z = arith.constant dense<0.0> : tensor<4xf64>
+        %s = linalg.reduce { arith.addf } ins(%a : !f) outs(%z : tensor<4xf64>) dimensions = [1]
+        %b = linalg.broadcast ins(%s : tensor<4xf64>) outs(%a : !f) dimensions = [1]
+        %r = linalg.map { arith.subf } ins(%b, %a : !f, !f) outs(%a : !f)""",
+        "!f",
+        lambda a: a.sum(1, keepdims=True) - a,
+    ),
+    "softmax": ("%r = linalg.softmax dimension(1) ins(%a : !f) outs(%a : !f) -> !f", "!f", softmax),
+    "convolution": (
+        """%k = arith.constant dense<[[1.0, 2.0]]> : tensor<1x2xf64>
+        %z = arith.constant dense<0.0> : tensor<4x5xf64>
+        %r = linalg.conv_2d ins(%a, %k : !f, tensor<1x2xf64>) outs(%z : tensor<4x5xf64>)
+            -> tensor<4x5xf64>""",
+        "tensor<4x5xf64>",
+        lambda a: a[:, :-1] + 2 * a[:, 1:],
+    ),
+    "pack": (
+        """%e = tensor.empty() : tensor<2x2x2x3xf64>
+        %p = linalg.pack %a inner_dims_pos = [0, 1] inner_tiles = [2, 3] into %e
+            : !f -> tensor<2x2x2x3xf64>
+        %n = arith.negf %p : tensor<2x2x2x3xf64>
+        %r = linalg.unpack %n inner_dims_pos = [0, 1] inner_tiles = [2, 3] into %a
+            : tensor<2x2x2x3xf64> -> !f""",
+        "!f",
+        lambda a: -a,
+    ),
+    "strided slice": (
+        "%r = tensor.extract_slice %a[1, 0] [2, 3] [2, 2] : !f to tensor<2x3xf64>",
+        "tensor<2x3xf64>",
+        lambda a: a[1::2, ::2],
+    ),
+    "insert_slice": (
+        """%row = tensor.extract_slice %a[3, 0] [1, 6] [1, 1] : !f to tensor<6xf64>
+        %r = tensor.insert_slice %row into %a[1, 0] [1, 6] [1, 1] : tensor<6xf64> into !f""",
+        "!f",
+        with_row,
+    ),
+    "reshapes": (
+        """%flat = tensor.collapse_shape %a [[0, 1]] : !f into tensor<24xf64>
+        %shape = tensor.from_elements %c3, %c8 : tensor<2xindex>
+        %r = tensor.reshape %flat(%shape) : (tensor<24xf64>, tensor<2xindex>) -> !m""",
+        "!m",
+        lambda a: a.reshape(3, 8),
+    ),
+    "pad and concat": (
+        """%nine = arith.constant 9.0 : f64
+        %p = tensor.pad %a low[1, 0] high[0, 0] {
+          ^bb0(%i: index, %j: index): tensor.yield %nine : f64
+        } : !f to tensor<5x6xf64>
+        %r = tensor.concat dim(0) %p, %a : (tensor<5x6xf64>, !f) -> tensor<9x6xf64>""",
+        "tensor<9x6xf64>",
+        lambda a: np.concatenate([np.full((1, 6), 9), a, a]),
+    ),
+    "generate": (
+        """%r = tensor.generate %c4 {
+          ^bb0(%i: index):
+            %x = tensor.extract %a[%i, %i] : !f
+            tensor.yield %x : f64
+        } : !v""",
+        "!v",
+        np.diag,
+    ),
+    "vectors": (
+        """%zero = arith.constant 0.0 : f64
+        %row = vector.transfer_read %a[%c3, %c0], %zero : !f, vector<6xf64>
+        %r = vector.transfer_write %row, %a[%c1, %c0] : vector<6xf64>, !f""",
+        "!f",
+        with_row,
+    ),
+    "forall": (
+        """%r = scf.forall (%i) in (4) shared_outs(%out = %a) -> !f {
+          %j = arith.subi %c3, %i : index
+          %row = tensor.extract_slice %a[%j, 0] [1, 6] [1, 1] : !f to tensor<6xf64>
+          %twice = arith.addf %row, %row : tensor<6xf64>
+          scf.forall.in_parallel {
+            tensor.parallel_insert_slice %twice into %out[%i, 0] [1, 6] [1, 1]
+                : tensor<6xf64> into !f
+          }
+        }""",
+        "!f",
+        lambda a: 2 * a[::-1],
+    ),
+    "branches": (
+        """cf.br ^loop(%a, %c0 : !f, index)
+      ^loop(%r: !f, %i: index):
+        %twice = arith.addf %r, %r : !f
+        %next = arith.addi %i, %c1 : index
+        %again = arith.cmpi ult, %i, %c3 : index
+        cf.cond_br %again, ^loop(%twice, %next : !f, index), ^done
+      ^done:""",
+        "!f",
+        lambda a: 8 * a,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_an_op(name):
+    body, kind, expected = OPS[name]
+    result = compiled(dense_function("%a: !f", kind, f"{body}\nreturn %r : {kind}"))(A)
+    assert result.shape == expected(A).shape
+    assert_allclose(result, expected(A))
+
+
+def test_a_tensor_is_a_value_across_calls_and_recursion():
+    helpers = """func.func private @bump(%v: !v, %n: index) -> !v {
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %done = arith.cmpi eq, %n, %c0 : index
+      %r = scf.if %done -> !v { scf.yield %v : !v } else {
+        %m = arith.subi %n, %c1 : index
+        %zero = arith.constant 0.0 : f64
+        %w = tensor.insert %zero into %v[%m] : !v
+        %inner = func.call @bump(%w, %m) : (!v, index) -> !v
+        scf.yield %inner : !v
+      }
+      return %r : !v
+    }"""
+    body = """%own = arith.negf %x : !v
+        %two = call @bump(%own, %c2) : (!v, index) -> !v
+        %one = call @bump(%x, %c1) : (!v, index) -> !v
+        return %two, %one, %own, %x, %x : !v, !v, !v, !v, !v"""
+    results = compiled(dense_function("%x: !v", "!v, !v, !v, !v, !v", body, helpers))(np.ones(3))
+    assert_array_equal(results, [[0, 0, -1], [0, 1, 1], [-1] * 3, [1] * 3, [1] * 3])
+
+
+LOOPS = {
+    "for": """%r:2 = scf.for %i = %c0 to %c20 step %c1 iter_args(%a = %x, %b = %x) -> (!v, !v) {
+          %sum = func.call @add(%a, %b) : (!v, !v) -> !v
+          bufferization.dealloc_tensor %a : !v
+          scf.yield %b, %sum : !v, !v
+        }""",
+    "while": """%r:3 = scf.while (%a = %x, %b = %x, %i = %c0) : (!v, !v, index) -> (!v, !v, index) {
+          %again = arith.cmpi ult, %i, %c20 : index
+          %fresh = arith.maximumf %b, %b : !v
+          scf.condition(%again) %a, %fresh, %i : !v, !v, index
+        } do {
+        ^bb0(%a: !v, %b: !v, %i: index):
+          %sum = func.call @add(%a, %b) : (!v, !v) -> !v
+          %next = arith.addi %i, %c1 : index
+          scf.yield %b, %sum, %next : !v, !v, index
+        }""",
+    "cf": """cf.br ^loop(%x, %x, %c0 : !v, !v, index)
+      ^loop(%a: !v, %b: !v, %i: index):
+        %again = arith.cmpi ult, %i, %c20 : index
+        cf.cond_br %again, ^body, ^done(%b : !v)
+      ^body:
+        %sum = func.call @add(%a, %b) : (!v, !v) -> !v
+        %next = arith.addi %i, %c1 : index
+        cf.br ^loop(%b, %sum, %next : !v, !v, index)
+      ^done(%last: !v):
+        %r:2 = scf.execute_region -> (!v, !v) { scf.yield %last, %last : !v, !v }""",
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_loop_frees_what_it_no_longer_carries(loop, held_bytes):
+    add = """func.func private @add(%a: !v, %b: !v) -> !v {
+      %minus = arith.negf %b : !v
+      %sum = arith.subf %a, %minus : !v
+      vector.print str "turn\\n"
+      return %sum : !v
+    }"""
+    text = dense_function("%x: !v", "!v", f"{LOOPS[loop]}\nreturn %r#1 : !v", add)
+    fibonacci, x = compiled(text), numbers(1 << 15)
+    for _ in range(3):
+        assert_array_equal(fibonacci(x), 17711 * x)
+    # Each call's argument stays on the device.
+    assert len(held_bytes) == 60 and max(held_bytes) - held_bytes[4] < 8 * x.nbytes
+
+
+def test_memrefs_keep_their_meaning_beside_tensors():
+    half = """func.func private @half(%m: memref<4xf64>) -> memref<2xf64> {
+      %view = memref.subview %m[0] [2] [1] : memref<4xf64> to memref<2xf64, strided<[1]>>
+      %plain = memref.cast %view : memref<2xf64, strided<[1]>> to memref<2xf64>
+      return %plain : memref<2xf64>
+    }"""
+    body = """%nine = arith.constant 9.0 : f64
+        %own = memref.alloc() : memref<4xf64>
+        memref.copy %m, %own : memref<4xf64> to memref<4xf64>
+        %before = bufferization.to_tensor %own : memref<4xf64> to !t
+        %view = call @half(%own) : (memref<4xf64>) -> memref<2xf64>
+        memref.store %nine, %view[%c0] : memref<2xf64>
+        %after = bufferization.to_tensor %own : memref<4xf64> to !t
+        memref.dealloc %own : memref<4xf64>
+        %buffer = bufferization.to_buffer %before : !t to memref<4xf64>
+        memref.store %nine, %buffer[%c1] : memref<4xf64>
+        memref.dealloc %buffer : memref<4xf64>
+        bufferization.materialize_in_destination %after in writable %m : (!t, memref<4xf64>) -> ()
+        return %before : !t"""
+    m = np.arange(4.0)
+    (before,) = run(function("%m: memref<4xf64>", "!t", body, half, t="tensor<4xf64>"), m)
+    assert (before.tolist(), m.tolist()) == ([0, 1, 2, 3], [9, 1, 2, 3])
+
+
+@pytest.mark.parametrize("register", ["", "gpu.host_register %any : memref<*xf64>"])
+def test_a_kernel_reads_a_tensor_and_writes_a_buffer(register, launches):
+    kernel = """%v = tensor.extract %squares[%tx] : !v
+        %old = memref.load %tail[%tx] : !tail
+        %new = arith.addf %old, %v : f64
+        memref.store %new, %tail[%tx] : !tail"""
+    body = f"""%r = scf.for %i = %c0 to %c2 step %c1 iter_args(%y = %x) -> !v {{
+          %squares = arith.mulf %x, %x : !v
+          %buffer = bufferization.to_buffer %y : !v to memref<?xf64>
+          %any = memref.cast %buffer : memref<?xf64> to memref<*xf64>
+          {register}
+          %tail = memref.subview %buffer[1] [3] [1] : memref<?xf64> to !tail
+          {launch(kernel, [3])}
+          %next = bufferization.to_tensor %buffer restrict : memref<?xf64> to !v
+          scf.yield %next : !v
+        }}
+        return %r : !v"""
+    text = dense_function("%x: !v", "!v", body, "!tail = memref<3xf64, strided<[1], offset: 1>>")
+    x = numbers(4)
+    assert_array_equal(compiled(text)(x), x + np.append(0, 2 * x[:3] ** 2))
+    assert launches == [1, 1]
+
+
+def test_print_memref_takes_a_tensor(capsys):
+    body = """%a = arith.constant dense<[1.5, 2.0]> : tensor<2xf32>
+        %any = tensor.cast %a : tensor<2xf32> to tensor<*xf32>
+        call @printMemrefF32(%any) : (tensor<*xf32>) -> ()"""
+    run(function("", "", body, "func.func private @printMemrefF32(tensor<*xf32>)"))
+    assert capsys.readouterr().out.splitlines()[-1] == "[1.5,  2]"
+
+
+def test_sizes_and_indices_are_checked():
+    body = """%r = linalg.matvec ins(%a, %x : !m, !v) outs(%y : !v) -> !v
+        %one = tensor.extract %r[%i] : !v
+        return %one : f64"""
+    text = dense_function("%a: !m, %x: !v, %y: !v, %i: index", "f64", body)
+    pick, x, y = compiled(text), numbers(6), numbers(4)
+    assert pick(A, x, y, 3) == y[3] + A[3] @ x
+    for args, culprit, message in [
+        ((A, y, y, 0), "matvec", "axis 0 of operand 1 and axis 1 of operand 0 differ in size"),
+        ((A, x, y, 4), "extract", "tensor.extract is out of bounds on axis 0"),
+    ]:
+        with pytest.raises(nv.KernelError, match=message) as caught:
+            pick(*args)
+        assert caught.value.place.line == line_of(text, culprit)
+
+
+GATHER = """%i = arith.constant dense<0> : tensor<1x2xindex>
+    %r = tensor.gather %a[%i] gather_dims([0, 1]) : (!f, tensor<1x2xindex>) -> tensor<1xf64>
+    %x = tensor.extract %r[%c0] : tensor<1xf64> vector.print %x : f64"""
+IN_KERNEL = """%r = arith.addf %a, %a : !f
+    %x = tensor.extract %r[%c0, %tx] : !f gpu.printf "%f", %x : f64"""
+TOSA = "%r = tosa.abs %a : (!f) -> !f\n%x = tensor.extract %r[%c0, %c0] : !f vector.print %x : f64"
+
+
+@pytest.mark.parametrize(
+    ("body", "culprit", "message"),
+    [
+        (GATHER, "gather", "'tensor.gather' on tensor<4x6xf64> cannot be bufferised"),
+        (TOSA, "tosa", "'tosa.abs' on tensor<4x6xf64> cannot be bufferised"),
+        (launch(IN_KERNEL), "addf", "a kernel cannot allocate one"),
+    ],
+    ids=["gather", "tosa", "kernel"],
+)
+def test_a_refusal_has_its_op_and_line(body, culprit, message):
+    text = dense_function("%a: !f", "", body)
+    with pytest.raises(nv.CompileError, match=message) as caught:
+        compiled(text)
+    assert caught.value.place[:2] == ("t.mlir", line_of(text, culprit))
+
+
+def test_the_implicit_body_of_an_op_has_its_line():
+    body = "linalg.add ins(%a, %a : !b, !b) outs(%a : !b)"
+    text = function("%a: !b", "", body, b="memref<4xf8E4M3FN>")
+    with pytest.raises(nv.CompileError, match="cannot be lowered for the host") as caught:
+        compiled(text)
+    assert caught.value.place[:2] == ("t.mlir", line_of(text, "linalg.add"))
+
+
+def test_a_file_without_tensors_runs_none_of_their_steps(monkeypatch):
+    ran, run_steps = [], reading.run_steps
+    monkeypatch.setattr(
+        reading, "run_steps", lambda m, steps: (ran.extend(steps), run_steps(m, steps))
+    )
+    reading.read_program(reading.Source.read(PROGRAMS / "squares.mlir"))
+    assert ran and not set(ran) & set(reading.TENSOR_STEPS)

@@ -1,0 +1,265 @@
+"""Sparse tensors. Every run is strict, so a race or a stray access in a kernel fails it."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import nvdsl as nv
+from tests.compiler.mlir_text import launch, line_of
+from tests.tensors.tensor_text import FORMATS, compiled, function, generic, matrices, numbers
+
+sweep = pytest.mark.sweep
+PRODUCT = "%p = arith.mulf %e0, %e1 : !e %new = arith.addf %old, %p : !e"
+SUM = "%new = arith.addf %old, %e0 : !e"
+
+
+def formats(*default, only=FORMATS):
+    cases = [pytest.param(name, marks=() if name in default else sweep) for name in only]
+    return pytest.mark.parametrize("form", cases)
+
+
+def sparse_function(form, parameters, returns, body, element="f64", before=""):
+    """`!s` is a sparse matrix, `!m` a dense one and `!v` a vector."""
+    kinds = {"s": f"?x?x{element}, #{form}", "m": f"?x?x{element}", "v": f"?x{element}"}
+    aliases = {name: f"tensor<{kind}>" for name, kind in kinds.items()}
+    return function(parameters, returns, body, before, e=element, **aliases)
+
+
+@formats("CSR32", "CSC", "COO", "BSR")
+def test_spmv_is_a_kernel(form, launches):
+    body = "%r = linalg.matvec ins(%a, %x : !s, !v) outs(%y : !v) -> !v return %r : !v"
+    spmv = compiled(sparse_function(form, "%a: !s, %x: !v, %y: !v", "!v", body))
+    x, y = numbers(6), numbers(8)
+    for a in matrices(8, 6):
+        assert_array_equal(spmv(a, x, y), y + a @ x)
+    assert len(launches) == 3
+
+
+def test_rows_are_spread_over_blocks(launches):
+    body = generic("ij->i", "%a : !s", "%y : !v", SUM) + "return %r : !v"
+    sums = compiled(sparse_function("DCSR", "%a: !s, %y: !v", "!v", body))
+    a, y = numbers(300, 2), numbers(300)
+    a[:20] = 0
+    assert_array_equal(sums(a, y), y + a.sum(1))
+    assert launches == [3]
+    assert sums(a[:0], y[:0]).shape == (0,)
+
+
+@formats()
+@pytest.mark.parametrize("indices", ["ik,kj->ij", "ki,kj->ij", "kj,ik->ij", "jk,ik->ij"])
+def test_spmm_is_a_kernel(form, indices, launches):
+    body = generic(indices, "%a, %b : !s, !m", "%c : !m", PRODUCT) + "return %r : !m"
+    spmm = compiled(sparse_function(form, "%a: !s, %b: !m, %c: !m", "!m", body, "f32"))
+    b, c = numbers(6, 6, dtype="f4"), numbers(6, 6, dtype="f4", seed=3)
+    for a in matrices(6, 6, "f4"):
+        assert_array_equal(spmm(a, b, c), c + np.einsum(indices, a, b), strict=True)
+    assert len(launches) == 3
+
+
+@formats()
+def test_sddmm_is_a_kernel(form, launches):
+    product = """%q = arith.mulf %e1, %e2 : !e
+        %p = arith.mulf %e0, %q : !e
+        %new = arith.addf %old, %p : !e"""
+    body = generic("ij,ik,kj->ij", "%s, %a, %b : !s, !m, !m", "%c : !m", product)
+    text = sparse_function(form, "%s: !s, %a: !m, %b: !m, %c: !m", "!m", body + "return %r : !m")
+    sddmm, a, b, c = compiled(text), numbers(6, 3), numbers(3, 4), numbers(6, 4)
+    for s in matrices(6, 4):
+        assert_array_equal(sddmm(s, a, b, c), c + s * (a @ b))
+    assert len(launches) == 3
+
+
+@formats("CSR", only=["CSR", "CSC", "DCSR"])
+def test_sddmm_into_the_pattern_leaves_its_operand(form, launches):
+    product = """%zero = arith.constant 0.0 : !e
+        %p = sparse_tensor.unary %old : !e to !e present = {
+          ^bb0(%unused: !e):
+            %q = arith.mulf %e0, %e1 : !e
+            sparse_tensor.yield %q : !e
+        } absent = {}
+        %new = sparse_tensor.reduce %old, %p, %zero : !e {
+          ^bb0(%left: !e, %right: !e):
+            %sum = arith.addf %left, %right : !e
+            sparse_tensor.yield %sum : !e
+        }"""
+    body = generic("ik,kj->ij", "%a, %b : !m, !m", "%s : !s", product) + "return %r, %s : !s, !s"
+    sddmm = compiled(sparse_function(form, "%s: !s, %a: !m, %b: !m", "!s, !s", body))
+    a, b = numbers(6, 3), numbers(3, 4)
+    for s in matrices(6, 4):
+        assert_array_equal(sddmm(s, a, b), (s + (s != 0) * (a @ b), s))
+    assert len(launches) == 3
+
+
+@formats("CSR")
+def test_elementwise_ops(form, launches):
+    """In the first, the output is not the first buffer that the loop uses."""
+    body = generic("ij,ij->ij", "%s, %d : !s, !m", "%d : !m", "%new = arith.mulf %e0, %e1 : !e")
+    body += generic("->ij", "", "%s : !s", "%new = arith.addf %old, %old : !e", "%twice")
+    body += generic("->ij", "", "%s : !s", "%new = arith.negf %old : !e", "%minus")
+    body += "%sum = arith.addf %s, %t : !s return %r, %twice, %minus, %sum, %s : !m, !s, !s, !s, !s"
+    ops = compiled(sparse_function(form, "%s: !s, %t: !s, %d: !m", "!m, !s, !s, !s, !s", body))
+    d = numbers(6, 4)
+    for s in matrices(6, 4):
+        t = matrices(6, 4)[0][::-1]
+        assert_array_equal(ops(s, t, d), (s * d, 2 * s, -s, s + t, s))
+    assert bool(launches) == (form not in ("COO", "SOA"))
+
+
+@formats("CSR")
+def test_reductions(form, launches):
+    body = generic("ij->i", "%s : !s", "%x : !v", SUM, "%rows")
+    body += generic("ij->j", "%s : !s", "%y : !v", SUM, "%columns")
+    body += generic("ij->", "%s : !s", "%z : tensor<f64>", SUM, "%all")
+    body += generic("ij->i", "%s : !s", "%x : !v", "%new = arith.minimumf %old, %e0 : !e", "%min")
+    body += "return %rows, %columns, %all, %min : !v, !v, tensor<f64>, !v"
+    parameters = "%s: !s, %x: !v, %y: !v, %z: tensor<f64>"
+    reduce = compiled(sparse_function(form, parameters, "!v, !v, tensor<f64>, !v", body))
+    x, y, z = numbers(6), numbers(4), np.array(2.0)
+    for s in matrices(6, 4):
+        expected = x + s.sum(1), y + s.sum(0), z + s.sum(), np.minimum(x, s.min(1))
+        for got, want in zip(reduce(s, x, y, z), expected, strict=True):
+            assert_array_equal(got, want)
+    assert len(launches) >= 6
+
+
+def test_zeros_count_where_they_are_not_neutral():
+    body = generic("ij->ij", "%s : !s", "%d : !m", "%new = arith.mulf %old, %e0 : !e", "%times")
+    body += generic("ij->ij", "%s : !s", "%d : !m", "%new = arith.subf %e0, %old : !e", "%minus")
+    body += generic("ij->i", "%s : !s", "%x : !v", "%new = arith.mulf %old, %e0 : !e", "%product")
+    body += "return %times, %minus, %product : !m, !m, !v"
+    run = compiled(sparse_function("CSR", "%s: !s, %d: !m, %x: !v", "!m, !m, !v", body))
+    d, x = numbers(6, 4), numbers(6)
+    for s in matrices(6, 4):
+        for got, want in zip(run(s, d, x), (d * s, s - d, x * s.prod(1)), strict=True):
+            assert_array_equal(got, want)
+
+
+@formats("CSR")
+def test_a_sparse_result(form):
+    body = """%rows = tensor.dim %a, %c0 : !s
+        %empty = tensor.empty(%rows, %rows) : !s
+        %r = linalg.matmul ins(%a, %a : !s, !s) outs(%empty : !s) -> !s
+        %again = linalg.matmul ins(%r, %a : !s, !s) outs(%empty : !s) -> !s
+        %more = linalg.matmul ins(%a, %a : !s, !s) outs(%a : !s) -> !s
+        return %r, %again, %more : !s, !s, !s"""
+    powers = compiled(sparse_function(form, "%a: !s", "!s, !s, !s", body))
+    for a in matrices(8, 8):
+        assert_array_equal(powers(a), (a @ a, a @ a @ a, a + a @ a))
+
+
+@formats()
+def test_conversions_and_counts(form):
+    body = f"""%b = sparse_tensor.convert %a : !s to tensor<?x?xf64, #DCSC>
+        %c = sparse_tensor.convert %a : !s to tensor<?x?xf32, #COO>
+        %count = sparse_tensor.number_of_entries %a : !s
+        return %b, %c, %count : tensor<?x?xf64, #DCSC>, tensor<?x?xf32, #COO>, index // {form}"""
+    returns = "tensor<?x?xf64, #DCSC>, tensor<?x?xf32, #COO>, index"
+    convert = compiled(sparse_function(form, "%a: !s", returns, body))
+    for a in matrices(8, 6):
+        b, c, count = convert(a)
+        assert_array_equal([b, c], [a, a])
+        blocks = a.reshape(4, 2, 3, 2).any((1, 3))
+        assert count == (4 * blocks.sum() if form.startswith("B") else np.count_nonzero(a))
+
+
+def test_assemble_and_disassemble(launches):
+    body = generic("->ij", "", "%a : !s", "%new = arith.mulf %old, %old : !e")
+    body = f"""%a = sparse_tensor.assemble (%pos, %crd), %values : (!i, !i), !v to !s
+        {body}
+        %p, %c, %v, %np, %nc, %nv = sparse_tensor.disassemble %r : !s
+            out_lvls(%pos, %crd : !i, !i) out_vals(%values : !v)
+            -> (!i, !i), !v, (index, index), index
+        return %p, %c, %v, %nv, %a : !i, !i, !v, index, !s"""
+    kinds = {"i": "tensor<?xi32>", "v": "tensor<?xf32>", "s": "tensor<3x4xf32, #CSR32>", "e": "f32"}
+    square = compiled(
+        function("%pos: !i, %crd: !i, %values: !v", "!i, !i, !v, index, !s", body, **kinds)
+    )
+    arrays = np.int32([0, 2, 2, 3]), np.int32([0, 3, 1]), np.float32([2, 3, 4])
+    *stored, count, a = square(*arrays)
+    assert [each.tolist() for each in stored] == [[0, 2, 2, 3], [0, 3, 1], [4, 9, 16]]
+    assert a.tolist() == [[2, 0, 0, 3], [0, 0, 0, 0], [0, 4, 0, 0]]
+    assert (count, launches) == (3, [1])
+
+
+def test_constants_print_and_extract(capsys):
+    body = """%a = arith.constant sparse<[[0, 2], [2, 0], [0, 1]], [2.5, 3.0, 1.0]> : !m
+        %s = sparse_tensor.convert %a : !m to !s
+        sparse_tensor.print %s : !s
+        %t = arith.constant dense<[[0.0, 0.0, 7.0], [0.0, 0.0, 0.0], [8.0, 0.0, 0.0]]> : !s
+        %seven = tensor.extract %t[%c0, %c2] : !s
+        bufferization.dealloc_tensor %s : !s
+        return %a, %seven : !m, f64"""
+    text = function("", "!m, f64", body, m="tensor<3x3xf64>", s="tensor<3x3xf64, #CSR>")
+    a, seven = compiled(text)()
+    assert (a.tolist(), seven) == ([[0, 1, 2.5], [0, 0, 0], [3, 0, 0]], 7)
+    assert capsys.readouterr().out.splitlines()[1:7] == [
+        *("nse = 3", "dim = ( 3, 3 )", "lvl = ( 3, 3 )"),
+        *("pos[1] : ( 0, 2, 2, 3 )", "crd[1] : ( 1, 2, 0 )", "values : ( 1, 2.5, 3 )"),
+    ]
+
+
+@formats("CSR", only=["CSR", "COO", "BSR"])
+def test_what_the_sparse_compiler_leaves_runs_on_dense_copies(form):
+    body = """%r = math.exp %a : !s
+        %part = tensor.extract_slice %a[2, 0] [2, 2] [1, 2] : !s to tensor<2x2xf64>
+        return %r, %part : !s, tensor<2x2xf64>"""
+    run = compiled(sparse_function(form, "%a: !s", "!s, tensor<2x2xf64>", body))
+    for a in matrices(6, 4):
+        powers, part = run(a)
+        assert_allclose(powers, np.exp(a))
+        assert_array_equal(part, a[2:4, ::2])
+
+
+@formats("CSR", only=["CSR", "CSC"])
+def test_a_solver_yields_new_tensors_and_holds_no_more(form, launches, held_bytes):
+    body = """%n = tensor.dim %x, %c0 : !v
+        %zero = arith.constant 0.0 : f64
+        %empty = tensor.empty(%n) : !v
+        %r:2 = scf.for %i = %c0 to %c6 step %c1 iter_args(%b = %a, %v = %x) -> (!s, !v) {
+          %zeros = linalg.fill ins(%zero : f64) outs(%empty : !v) -> !v
+          %next = linalg.matvec ins(%b, %v : !s, !v) outs(%zeros : !v) -> !v
+          %more = arith.addf %b, %a : !s
+          vector.print %i : index
+          scf.yield %more, %next : !s, !v
+        }
+        return %r#1 : !v"""
+    a, x = matrices(8, 8)[0], numbers(8)
+    result = compiled(sparse_function(form, "%a: !s, %x: !v", "!v", body))(a, x)
+    assert_array_equal(result, 720 * np.linalg.matrix_power(a, 6) @ x)
+    assert len(launches) == len(held_bytes) == 6
+
+
+def test_a_hand_written_kernel_on_the_stored_values(launches):
+    kernel = (
+        "%v = memref.load %values[%tx] : memref<?xf64> memref.store %v, %out[%tx] : memref<2xf64>"
+    )
+    body = f"""%values = sparse_tensor.values %a : !s to memref<?xf64>
+        %blank = tensor.empty() : tensor<2xf64>
+        %out = bufferization.to_buffer %blank : tensor<2xf64> to memref<2xf64>
+        {launch(kernel, [2])}
+        %r = bufferization.to_tensor %out : memref<2xf64> to tensor<2xf64>
+        return %r : tensor<2xf64>"""
+    first = compiled(sparse_function("CSC", "%a: !s", "tensor<2xf64>", body))
+    assert first(np.array([[0, 5.0], [6, 7]])).tolist() == [6, 5] and launches == [1]
+
+
+def test_blocks_must_tile_the_matrix():
+    text = sparse_function("BSR", "%a: !s", "!s", "return %a : !s")
+    with pytest.raises(
+        nv.KernelError, match="axis 0 of a block-sparse tensor must be a multiple of 2"
+    ):
+        compiled(text)(numbers(3, 4))
+    with pytest.raises(nv.CompileError, match="multiple of 2, and is 5"):
+        compiled(text.replace("?x?", "4x5"))
+
+
+def test_files_of_matrices_are_refused():
+    body = """%name = llvm.mlir.zero : !llvm.ptr
+        %a = sparse_tensor.new %name : !llvm.ptr to !s
+        return %a : !s"""
+    text = sparse_function("CSR", "", "!s", body)
+    with pytest.raises(
+        nv.CompileError, match=r"'sparse_tensor\.new' needs MLIR's sparse runtime"
+    ) as caught:
+        compiled(text)
+    assert caught.value.place[:2] == ("t.mlir", line_of(text, "tensor.new"))
