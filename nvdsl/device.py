@@ -86,6 +86,47 @@ class CheckedBuild(Protocol):
         """What a call with these arguments means."""
 
 
+class Note(NamedTuple):
+    """What each of a block's threads had when it last passed one `// nvdsl.debug.note`."""
+
+    #: A row of 32-bit words for each thread, and which of their bytes are undefined.
+    words: NDArray[Any]
+    undefined: NDArray[Any]
+    #: How often each thread has passed it, and when it last did. Both are 0 for never.
+    passes: NDArray[Any]
+    times: NDArray[Any]
+
+
+class Stop(Protocol):
+    """A block at a `// nvdsl.debug.stop`. It is valid until the call that gets it returns."""
+
+    number: int
+    block: Dim3
+    shape: LaunchShape
+    #: By rank, which of its threads are there.
+    threads: NDArray[Any]
+
+    def note(self, number: int) -> Note: ...
+
+    def memory(
+        self, space: str, address: int, thread: int
+    ) -> tuple[NDArray[Any], NDArray[Any] | None, int]:
+        """The bytes around an address; 1 for each that is defined, or None for all; its position.
+
+        `space` is "global", "local", "tensor", or else the cluster's shared memory.
+        """
+
+
+class DebugBuild(Protocol):
+    """A kernel again, with the same parameters, and with its breakpoints."""
+
+    def is_wanted(self) -> bool:
+        """Whether a launch that is made now is to stop."""
+
+    def ptx(self, marks_floats: bool) -> str: ...
+    def stop(self, stop: Stop) -> None: ...
+
+
 class LaunchAttributes(NamedTuple):
     """How a kernel's code asks to be launched."""
 
@@ -114,6 +155,8 @@ class Image:
     line_regions: Mapping[Place, tuple[NamedRegion, ...]] = field(default_factory=dict)
     #: If it was compiled to record them, its regions by the numbers in its records.
     recorded_regions: tuple[NamedRegion, ...] = ()
+    #: The simulator runs it in place of this code.
+    debug: DebugBuild | None = None
     #: Compiles the PTX that the simulator takes under NVDSL_SIM_TRAP.
     marked_ptx: Callable[[], str] | None = None
 

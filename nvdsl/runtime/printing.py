@@ -28,6 +28,10 @@ def open_output() -> Assembler:
     return Assembler(lambda text: write(text.encode()))
 
 
+def is_muted() -> bool:
+    return _held.get() is not None
+
+
 @contextlib.contextmanager
 def muted(held: list[bytes] | None = None) -> Iterator[None]:
     """The text is dropped, or else added to `held`."""

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from typing import Any, Protocol
 
@@ -13,13 +14,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nvdsl import config
-from nvdsl.device import Device, Image, LaunchShape, TensorMapFields
+from nvdsl.device import DebugBuild, Device, Image, LaunchShape, TensorMapFields
 from nvdsl.errors import DeviceError, KernelError, Place
 from nvdsl.sim.checks.stream_order import Task
 from nvdsl.sim.engine.launch import Launch, resident_blocks
 from nvdsl.sim.engine.program import Kernel, Program
 from nvdsl.sim.engine.streams import Streams
-from nvdsl.sim.engine.trial import try_checked_build
+from nvdsl.sim.engine.trial import take_results_from, try_checked_build
 from nvdsl.sim.hardware import DEVICE_START, GPUS, Gpu
 from nvdsl.sim.memory import tensor_map
 from nvdsl.sim.memory.heap import Allocation, Heap, host_bytes
@@ -40,6 +41,10 @@ class Output(Protocol):
 
     def write(self, text: str, /) -> object: ...
     def close(self) -> None: ...
+
+
+def _kernel_to_run(program: Program, name: str) -> Kernel:
+    return (program.marked if config.sim_traps() else program).kernel(name)
 
 
 class Simulator(Device):
@@ -196,8 +201,9 @@ class Simulator(Device):
         if not isinstance(function, Kernel) or function.program.heap is not self._heap:
             raise DeviceError("this kernel was not loaded by this simulator")
         with self._lock:
-            if config.sim_traps():
-                function = function.program.marked.kernel(function.name)
+            program, debug = function.program, self._debug_build(function)
+            shipped = _kernel_to_run(program, function.name)
+            function = _kernel_to_run(program.stopping, function.name) if debug else shipped
             report = self._report_once if self._on_fault else None
             launch = Launch(function, shape, parameters, next(self._launch_numbers), report)
             if function.attributes.cooperative:
@@ -206,7 +212,8 @@ class Simulator(Device):
                 output = self._open_output()
                 launch.print, launch.on_end = output.write, output.close
             launch.step_limit = self._step_limit or launch.step_limit
-            launch.before_start = self._before_start
+            launch.before_start = partial(self._before_start, shipped)
+            launch.on_stop = self._streams.stopped()(debug.stop) if debug else None
             if self._profiles is not None:
                 self._profiles.append(
                     LaunchProfile(function.name, launch.shape, function.program.image)
@@ -216,12 +223,19 @@ class Simulator(Device):
             with self._grid_workspace(launch):
                 self._streams.submit(stream, launch)
 
-    def _before_start(self, launch: Launch) -> None:
+    def _debug_build(self, kernel: Kernel) -> DebugBuild | None:
+        """None unless the launch is to stop at breakpoints. A profile is of the code that ships."""
+        debug, is_profiled = kernel.image.debug, self._profiles is not None or self._watchers
+        return debug if debug and not is_profiled and debug.is_wanted() else None
+
+    def _before_start(self, shipped: Kernel, launch: Launch) -> None:
         for watcher in self._watchers:
             data, places = launch.parameters.data, launch.kernel.parameters.items()
             parameters = tuple(bytes(data[at : at + each.nbytes]) for each, at in places)
             watcher(launch.kernel, launch.shape, parameters)
         try_checked_build(launch)
+        if launch.on_stop:
+            take_results_from(launch, shipped)
 
     @contextmanager
     def watched_by(self, watcher: Watcher) -> Iterator[None]:

@@ -10,7 +10,7 @@ from typing import Any
 from nvdsl.compiler import Binary, Options, compile_gpu_module, toolchain
 from nvdsl.compiler.kernels import compile_to_ptx
 from nvdsl.device import Device, Image
-from nvdsl.errors import PerformanceWarning
+from nvdsl.errors import PerformanceWarning, Place
 from nvdsl.runtime.devices import compiled_for
 from nvdsl.specialisation.kernel_trace import TracedKernel
 
@@ -58,18 +58,22 @@ class Build:
                 *(binary.ptx, binary.cubin, regions, self._checked, binary.registers),
                 line_regions=self.traced.line_regions,
                 recorded_regions=self.traced.recorded_regions,
+                debug=self.traced.debug,
                 marked_ptx=partial(
                     compile_to_ptx, self.traced.gpu_module, self._options, marks_floats=True
                 ),
             )
         return self._image
 
-    def _warn(self, text: str, category: type[Warning]) -> None:
-        place = self.traced.place
+    def _warn(self, text: str, category: type[Warning], place: Place | None = None) -> None:
+        place = place or self.traced.place
         warnings.warn_explicit(f"{self.traced.name}: {text}", category, place.file, place.line)
 
     def function_on(self, device: Device) -> Any:
         device = compiled_for(device)
         if device not in self._functions:
             self._functions[device] = device.load(self.compile(), self.traced.name)
+            if (debug := self.traced.debug) and device.info.kind == "cuda":
+                text = "a GPU does not stop at breakpoint(); the simulator does: NVDSL_DEVICE=sim"
+                self._warn(text, RuntimeWarning, debug.place)
         return self._functions[device]

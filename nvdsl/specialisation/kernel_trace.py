@@ -10,6 +10,7 @@ from nvdsl.compiler.pipeline import tidy
 from nvdsl.device import NamedRegion, SharedRegion
 from nvdsl.errors import CompileError, Place
 from nvdsl.frontend.captured_state.guards import Guards
+from nvdsl.frontend.debugger import breakpoints, markers
 from nvdsl.frontend.functions import Traceable
 from nvdsl.frontend.tracer import (
     Tracer,
@@ -41,6 +42,7 @@ from nvdsl.runtime import abi
 from nvdsl.specialisation import limits
 from nvdsl.specialisation.arguments import Arguments, Parameters
 from nvdsl.specialisation.checked_builds import CheckedKernel
+from nvdsl.specialisation.debug_builds import DebugKernel
 from nvdsl.specialisation.specs import (
     ArraySpec,
     MapSpec,
@@ -69,6 +71,8 @@ class TracedKernel:
     guards: Guards
     #: None if the trace left nothing to check.
     checked: CheckedKernel | None
+    #: None if the trace met no `breakpoint()`.
+    debug: DebugKernel | None
     line_regions: dict[Place, tuple[NamedRegion, ...]]
     recorded_regions: tuple[NamedRegion, ...]
 
@@ -93,7 +97,8 @@ def trace_kernel(
             storages = list(map(Storage, arguments.names))
             received = list(map(_receive, arguments.names, arguments.specs, storages))
             given = rebuild(arguments.structure, iter(received))
-            _refuse_result(parameters.call(kernel._traceable(), given))
+            with breakpoints.recorded() as stops:
+                _refuse_result(parameters.call(kernel._traceable(), given))
             wait_before_exit()
             for finish in trace.before_exit:
                 finish()
@@ -107,10 +112,15 @@ def trace_kernel(
             _mark_noalias(function, specs, received, storages)
         for key, value in (_launch_attributes(target) | trace.attributes).items():
             function.attributes[key] = value
+        if stops:
+            markers.keep_threads_together(module.body.operations[0])
         checked = None
         if checks:
             regions = {name: plan.regions}
             checked = CheckedKernel(module.body.operations[0], target, checks, inputs, regions)
+        debug = DebugKernel(name, module.body.operations[0], target, stops) if stops else None
+        if trace.python_state.breakpoints:
+            markers.strip(module.body.operations[0])
         tidy(module)
     written, stored_by_tma = (
         tuple(position for position, storage in enumerate(storages) if storage.is_marked(use))
@@ -120,7 +130,7 @@ def trace_kernel(
     stored_by_tma = tuple(at for at in stored_by_tma if isinstance(specs[at], MapSpec))
     return TracedKernel(
         *(name, place, target, module, specs, written, stored_by_tma),
-        *(plan.dynamic_bytes, plan.regions, tracer.guards(), checked),
+        *(plan.dynamic_bytes, plan.regions, tracer.guards(), checked, debug),
         *(trace.line_regions(), recorded),
     )
 

@@ -9,6 +9,7 @@ from nvdsl.errors import CompileError
 from nvdsl.frontend.captured_state.holders import UNSET, AttributesHolder, CellHolder
 from nvdsl.frontend.control_flow.aliases import Merge, Path, Table
 from nvdsl.frontend.control_flow.snapshots import Slot, Snapshot, python_state
+from nvdsl.frontend.debugger.breakpoints import note_dropped
 from nvdsl.frontend.rewrite.liveness import Site
 from nvdsl.frontend.rewrite.syntax import RESULT, RETURNED, is_flag
 from nvdsl.ir.builder import create, poison
@@ -98,17 +99,20 @@ class Branch:
             return self.results[0] if self.results else None
         self._end_arm()
         held: dict[Slot | None, list[Any]] = {}
-        dead = []
+        dead: dict[Slot, list[Any]] = {}
         for slot in self._arms[0].changes | self._arms[1].changes:
+            in_arms = [arm.changes.get(slot, slot.get()) for arm in self._arms]
             if slot.variable and self._site and not self._site.needs(slot.variable):
-                dead.append(slot)
+                dead[slot] = in_arms
             else:
-                held[slot] = [arm.changes.get(slot, slot.get()) for arm in self._arms]
+                held[slot] = in_arms
         if self.results:
             held[None] = self.results
         paths = [self._path(position, held) for position in (0, 1)]
         joined = {slot: self._join(slot, held[slot], paths) for slot in held}
         treedefs = {slot: treedef for slot, treedef in joined.items() if treedef}
+        if python_state().breakpoints:
+            self._note_dropped(dead | {s: v for s, v in held.items() if s and not joined[s]})
         merge = Merge(python_state().aliases, treedefs, paths)
         merged = merge.unflatten(iter(self._yield(treedefs, paths)))
         for key, value in merged.items():
@@ -119,6 +123,11 @@ class Branch:
             slot.set(UNSET)
         merge.finish()
         return merged.get(None)
+
+    def _note_dropped(self, dropped: dict[Slot, list[Any]]) -> None:
+        for position, arm in enumerate(self._arms):
+            with current().inside(arm.scope):
+                note_dropped({s.variable: v[position] for s, v in dropped.items() if s.variable})
 
     def _path(self, position: int, held: dict[Slot | None, list[Any]]) -> Path:
         """The treedefs of an arm's results, with its changes to objects replayed."""

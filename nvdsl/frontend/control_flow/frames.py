@@ -18,6 +18,7 @@ from nvdsl.frontend.control_flow.aliases import clock
 from nvdsl.frontend.control_flow.branches import Branch
 from nvdsl.frontend.control_flow.object_graph import ObjectGraph
 from nvdsl.frontend.control_flow.snapshots import Slot, Snapshot, python_state
+from nvdsl.frontend.debugger.breakpoints import note_entry
 from nvdsl.frontend.rewrite.liveness import Site
 from nvdsl.frontend.rewrite.plain_functions import Checks
 from nvdsl.frontend.rewrite.syntax import FRAME
@@ -44,7 +45,7 @@ class Frame(Checks):
     """`closure` holds a cell for every variable of the function, and `own` names its locals."""
 
     def __init__(self, sites: Sequence[Site], closure: FunctionType, own: tuple[str, ...]) -> None:
-        self._sites, self._own = sites, own
+        self._sites, self.own = sites, own
         self._cells = dict(
             zip(closure.__code__.co_freevars, closure.__closure__ or (), strict=True)
         )
@@ -54,6 +55,7 @@ class Frame(Checks):
         self._unset_at_jumps: dict[str, set[str]] = {}
         #: The iterators of the unrolled loops that are running.
         self.iterators: list[Any] = []
+        note_entry(self)
 
     def _slot(self, name: str) -> Slot:
         return Slot(CellHolder(self._cells[name], name), None)
@@ -65,7 +67,7 @@ class Frame(Checks):
         self._slot(name).set(value)
 
     def snapshot(self, used: Iterable[str]) -> Snapshot:
-        return Snapshot(self._cells, self._own, used, {})
+        return Snapshot(self._cells, self.own, used, {})
 
     def _snapshot_in_expression(self, used: Iterable[str] | None = None) -> Snapshot:
         """Also covers a lambda's or a comprehension's variables, which have no cells."""
@@ -74,7 +76,7 @@ class Frame(Checks):
         if FRAME not in running.f_code.co_freevars:
             others = {n: v for n, v in others.items() if n not in self._cells}
             used = self._statement.used if used is None and self._statement else used
-        return Snapshot(self._cells, self._own, used or (), others)
+        return Snapshot(self._cells, self.own, used or (), others)
 
     # Aliases
 
@@ -89,7 +91,7 @@ class Frame(Checks):
         site = self._statement
         assert site is not None
         live = site.live_at_start | site.captured | (site.live_after if is_in_statement else set())
-        cells = [(n, cell) for n, cell in self._cells.items() if n in live or n not in self._own]
+        cells = [(n, cell) for n, cell in self._cells.items() if n in live or n not in self.own]
         return [*cells, ("", self.iterators)]
 
     def _forget_dead_aliases(self) -> None:
@@ -159,7 +161,7 @@ class Frame(Checks):
 
     def note_jump(self, loop: str) -> None:
         if loop in self._unset_at_jumps:
-            self._unset_at_jumps[loop].update(name for name in self._own if self.get(name) is UNSET)
+            self._unset_at_jumps[loop].update(name for name in self.own if self.get(name) is UNSET)
 
     def check(self, condition: Any, text: str, message: Callable[[], Any] | None) -> None:
         """`assert`: on the device, unless it is known now to fail in every thread."""

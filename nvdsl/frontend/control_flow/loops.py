@@ -17,6 +17,7 @@ from nvdsl.frontend.control_flow.aliases import Merge, Path
 from nvdsl.frontend.control_flow.branches import Branch, leave_mismatched, leave_unset
 from nvdsl.frontend.control_flow.generators import refuse_pending_cleanup
 from nvdsl.frontend.control_flow.snapshots import Slot, python_state
+from nvdsl.frontend.debugger.breakpoints import note_dropped
 from nvdsl.frontend.rewrite.liveness import Site
 from nvdsl.frontend.rewrite.syntax import RESULT, is_flag
 from nvdsl.ir.bindings import ir
@@ -102,20 +103,29 @@ class _Loop:
     def __init__(self, frame: Frame, site: Site, loop: Range | None) -> None:
         assert site.flags is not None
         self._frame, self._site, self._range, self._flags = frame, site, loop, site.flags
+        if python_state().breakpoints:
+            self._drop_dead_variables()
         self._before = frame.snapshot(site.used)
         self._carried: dict[Slot, TreeDef] = {}
         self._mismatched: dict[Slot, tuple[Any, Any]] = {}
         for name in sorted(site.assigned):
             slot = self._before.variables.get(name)
-            if slot and self._must_carry(slot) and (value := slot.get()) is not UNSET:
+            if slot and self._must_carry(name) and (value := slot.get()) is not UNSET:
                 self._carried[slot] = treedef_of(value).loop_carried()
                 # Carrying an accumulator's sum from the start saves retracing a GEMM's main loop.
                 if isinstance(value, PytreeNode) and value._is_mutable:
                     total = self._before.attributes_of(value)[0]
                     self._carried[total] = treedef_of(total.get()).loop_carried()
 
-    def _must_carry(self, slot: Slot) -> bool:
-        name = slot.variable
+    def _drop_dead_variables(self) -> None:
+        """A breakpoint in the body would show their values from before the loop in every round."""
+        names = sorted(filter(str.isidentifier, self._site.assigned.intersection(self._frame.own)))
+        note_dropped({name: self._frame.get(name) for name in names})
+        for name in names:
+            if not self._must_carry(name):
+                self._frame.set(name, UNSET)
+
+    def _must_carry(self, name: str | None) -> bool:
         # Every iteration starts with the flags clear, so they need not be carried.
         return not name or (
             not is_flag(name) and (name in self._site.live_at_start or self._site.needs(name))
@@ -174,6 +184,7 @@ class _Loop:
         _refuse_stale_locals(self._carried, scope)
         live_out = self._live_outs(final, treedefs, unset_at_jumps)
         with trace.inside(scope):
+            note_dropped({s.variable: value for s, value in final.items() if s.variable})
             flattened = [
                 [m for s, treedef in group.items() for m in treedef.flatten(treedefs[s])]
                 for group in (self._carried, live_out)
@@ -211,7 +222,11 @@ class _Loop:
         """Widens what is carried to hold what the body left. Returns whether nothing had to."""
         settled = True
         for slot, value in final.items():
-            if slot in self._mismatched or slot.get() is UNSET or not self._must_carry(slot):
+            if (
+                slot in self._mismatched
+                or slot.get() is UNSET
+                or not self._must_carry(slot.variable)
+            ):
                 continue
             carried = self._carried.get(slot) or treedef_of(slot.get())
             try:

@@ -21,6 +21,7 @@ from nvdsl.frontend.captured_state.holders import (
 from nvdsl.frontend.captured_state.walk import CapturedState
 from nvdsl.frontend.control_flow.aliases import Aliases
 from nvdsl.frontend.control_flow.object_graph import ObjectGraph
+from nvdsl.frontend.debugger.breakpoints import Breakpoints
 from nvdsl.ir.trace import current, user_place
 from nvdsl.language.core import kinds
 from nvdsl.language.core.pytrees import same
@@ -84,6 +85,8 @@ class PythonState:
     defaults: dict[tuple[type, str], tuple[Any, Place]] = field(default_factory=dict)
     #: The kernel and the helpers that have been called.
     entered: set[object] = field(default_factory=set)
+    #: None unless the code that it can reach names `breakpoint`.
+    breakpoints: Breakpoints | None = None
 
     def check(self) -> None:
         self.aliases.check()

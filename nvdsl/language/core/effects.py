@@ -21,6 +21,8 @@ _PURE = (
 )
 _VECTOR_STORES = ("vector.store", "vector.maskedstore")
 _UNOBSERVABLE = "nvdsl.unobservable"
+#: The start of the inline PTX that `breakpoint()` leaves for the simulator.
+DEBUG_MARKER = "// nvdsl.debug."
 
 
 @contextlib.contextmanager
@@ -37,7 +39,10 @@ def impure_ops(views: Iterable[Any]) -> Iterator[Any]:
     """Of these operations and of those in their regions."""
     for view in views:
         op = view.operation
-        is_pure_ptx = op.name == "llvm.inline_asm" and "has_side_effects" not in op.attributes
+        is_pure_ptx = op.name == "llvm.inline_asm" and (
+            "has_side_effects" not in op.attributes
+            or op.attributes["asm_string"].value.startswith(DEBUG_MARKER)
+        )
         is_pure = op.name.startswith(_PURE) and op.name not in _VECTOR_STORES
         if not (is_pure or is_pure_ptx or is_check(op) or _UNOBSERVABLE in op.attributes):
             yield op

@@ -202,6 +202,6 @@ def from_owners(owned: Value) -> Any:
             return raw(convert(stored, owned.dtype))
 
     result = values.wrap(None, owned.dtype, layout, weak=owned._weak)
-    result._deferred = pass_on
+    result._deferred, result._in_owners = pass_on, owned
     del result._mlir
     return result

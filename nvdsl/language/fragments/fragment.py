@@ -66,6 +66,8 @@ class Fragment(Value):
     _remake: Callable[[FragmentLayout], Fragment] | None = None
     #: For one that is computed only if something uses it.
     _deferred: Callable[[], Any]
+    #: What that is computed from: the same fragment, but right only in its owners.
+    _in_owners: Fragment
 
     @property
     def shape(self) -> tuple[int, ...]:

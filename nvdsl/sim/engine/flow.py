@@ -32,6 +32,14 @@ class Gate(NamedTuple):
     yields: bool = False
 
 
+def _only_gathering(g: Group) -> KernelError:
+    return g.batch.error("deadlock", "this thread is at a breakpoint", "", g.ids[0])
+
+
+#: Holds lanes only while others are on their way there, which the scheduler alone knows.
+GATHER = Gate(lambda g: None, _only_gathering)
+
+
 @dataclass(eq=False)
 class Jump:
     targets: list[int]
@@ -132,13 +140,17 @@ class Routine:
 
     def sites_after(self, start: int) -> set[Site]:
         """The instructions that follow a block, once any loop around it is over."""
+        end = self.blocks[start].loop_end
+        later = (self.blocks[index] for index in self.reachable(start) if index > end)
+        return {step.site for block in later for step in block.steps}
+
+    def reachable(self, start: int) -> set[int]:
         seen, pending = {start}, [start]
         while pending:
             fresh = set(self.blocks[pending.pop()].successors) - seen
             seen |= fresh
             pending += fresh
-        later = (self.blocks[index] for index in seen if index > self.blocks[start].loop_end)
-        return {step.site for block in later for step in block.steps}
+        return seen
 
     def selection(self, start: int) -> tuple[int, int] | None:
         """If the arms of a block's branch only compute registers: where they meet, and which."""

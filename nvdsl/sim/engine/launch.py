@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from nvdsl import config
-from nvdsl.device import Dim3, LaunchShape
+from nvdsl.device import Dim3, LaunchShape, Stop
 from nvdsl.errors import ArgumentError, KernelError, Place
 from nvdsl.sim.checks.causality import Graph
 from nvdsl.sim.checks.ordering import Timeline
@@ -59,6 +59,10 @@ class Launch:
         self.on_end: Callable[[], None] = lambda: None
         #: Called once, when the launch's turn has come.
         self.before_start: Callable[[Launch], None] | None = None
+        #: Called for each block at a breakpoint.
+        self.on_stop: Callable[[Stop], None] | None = None
+        #: Called when it has finished, if a trial has computed what it is to leave in memory.
+        self.set_results: Callable[[], None] | None = None
         self.step_limit = config.sim_step_limit()
         self.checks_races = config.sim_checks()
         self.traps = config.sim_traps()
@@ -135,6 +139,11 @@ class Launch:
             )
         self._progress.update(blocks)
 
+    def hide_progress(self) -> None:
+        if self._progress is not None:
+            self._progress.close()
+            self._progress = None
+
     def advance(self) -> Outcome:
         """Runs until the launch is over, or until it only waits for memory to change."""
         prelude, self.before_start = self.before_start, None
@@ -142,16 +151,21 @@ class Launch:
             prelude(self)
         try:
             with np.errstate(all="ignore"):
-                return self._advance()
+                outcome = self._advance()
+                # No other stream may run between the trial and the writing of its results.
+                while self.set_results and outcome is Outcome.BUSY:
+                    outcome = self._advance()
         except KernelError as error:
             earlier = self.unwritten_read
             if earlier is None or (error.kind, error.buffer) == ("race", earlier.buffer):
                 raise
             raise earlier from None
         finally:
-            if self._progress is not None:
-                self._progress.close()
-                self._progress = None
+            self.hide_progress()
+        set_results, self.set_results = self.set_results, None
+        if set_results and outcome is Outcome.DONE:
+            set_results()
+        return outcome
 
     def _advance(self) -> Outcome:
         while self._resident or self._admit():

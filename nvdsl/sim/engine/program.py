@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -74,6 +74,14 @@ class Program:
         return Program(
             dataclasses.replace(self.image, ptx=self.image.marked_ptx()), self.heap, self.gpu
         )
+
+    @cached_property
+    def stopping(self) -> Program:
+        """What runs if a launch is to stop at its breakpoints."""
+        assert self.image.debug is not None
+        ptx = self.image.debug.ptx
+        image = dataclasses.replace(self.image, ptx=ptx(False), marked_ptx=partial(ptx, True))
+        return Program(image, self.heap, self.gpu)
 
     def check_size(self, variables: list[Variable], limit: int, what: str) -> None:
         total = 0

@@ -18,7 +18,7 @@ import numpy as np
 
 from nvdsl.errors import KernelError
 from nvdsl.sim.engine.batch import Batch
-from nvdsl.sim.engine.flow import BasicBlock, Call, Jump, members
+from nvdsl.sim.engine.flow import GATHER, BasicBlock, Call, Jump, members
 from nvdsl.sim.engine.lanes import LOCAL_START, Frame, Group, Lanes, Subgroup
 from nvdsl.sim.hardware import MAX_STACK_BYTES
 from nvdsl.sim.ptx.scalars import Array
@@ -33,6 +33,8 @@ _STEPS_PER_WATCHDOG = 2000
 #: A read of unwritten memory is reported this late, in case a write comes that makes it a race.
 _WATCHDOGS_FOR_A_LATE_WRITE = 25
 _MAX_CALL_DEPTH = 1024
+#: A breakpoint waits no longer for a thread whose spin loop changes memory, and so is never idle.
+_ROUNDS_TO_GATHER = 256
 
 Key = tuple[int, ...]
 
@@ -90,6 +92,8 @@ class Scheduler:
         self.quiet_since = -1
         #: Gates that are to let their lanes through once, whatever they wait for.
         self.forced: set[Key] = set()
+        #: The breakpoints that lanes wait at, and until which round.
+        self.gathering: dict[Key, int] = {}
 
     def run(self) -> Outcome:
         batch, idle, rounds, fingerprint = self.batch, 0, 0, None
@@ -271,6 +275,9 @@ class Scheduler:
         if key in self.parked:
             g = self.parked.pop(key).merge(g)
         self.batch.site = block.steps[0].site
+        if block.gate is GATHER and self._gathers(g):
+            self.parked[key] = g
+            return None
         mask = block.gate.ready(g)
         if mask is None or mask.all() or key in self.forced:
             self.forced.discard(key)
@@ -280,6 +287,23 @@ class Scheduler:
             return None
         passed, self.parked[key] = g.divide([(mask, g.pc), (~mask, g.pc)])
         return passed
+
+    def _gathers(self, g: Group) -> bool:
+        """Whether a breakpoint waits for more lanes, of its own blocks or of earlier ones.
+
+        It gives up after an idle round, since they then need these lanes to go on.
+        """
+        key, routine, stride = _key(g), g.frame.routine, self.batch.stride
+        more = any(
+            other.frame is g.frame
+            and other.ids[0] // stride <= g.ids[-1] // stride
+            and g.pc in routine.reachable(other.pc)
+            for other in (*self.parked.values(), *self.held)
+        )
+        until = self.gathering.pop(key, self.round + _ROUNDS_TO_GATHER)
+        if more and self.batch.changes != self.idle_at and self.round < until:
+            self.gathering[key] = until
+        return key in self.gathering
 
     def _yields(self, g: Group) -> bool:
         self.polls += 1

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -41,6 +42,23 @@ class Streams:
         self._when_idle: list[Callable[[], None]] = []
         self.events: dict[int, Marker] = {}
         self.order = StreamOrder()
+        self._is_stopped = False
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        """At a breakpoint. More work would run the stopped launch from inside itself."""
+        self._is_stopped = True
+        try:
+            yield
+        finally:
+            self._is_stopped = False
+
+    def _refuse_if_stopped(self) -> None:
+        if self._is_stopped:
+            raise DeviceError(
+                "the simulator is stopped at a breakpoint, and can do nothing else",
+                "Look at the kernel's own variables, or `continue`.",
+            )
 
     def create(self) -> int:
         self._live.add(stream := next(self._handles))
@@ -97,6 +115,7 @@ class Streams:
             action()
 
     def submit(self, stream: int, work: Work) -> None:
+        self._refuse_if_stopped()
         stream = self._checked(stream)
         self._queues.setdefault(stream, deque()).append(work)
         if stream == 0:
@@ -107,6 +126,7 @@ class Streams:
     def run_until(self, finished: Callable[[], bool], parks: bool = False) -> None:
         """With `parks`, a launch that spins on memory stays queued: another stream may free it."""
         while not finished():
+            self._refuse_if_stopped()
             moved = [self._step(stream) for stream in list(self._queues)]
             if Outcome.DONE in moved:
                 continue

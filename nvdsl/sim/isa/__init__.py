@@ -6,6 +6,7 @@ from nvdsl.sim.isa import (  # noqa: F401
     atomic,
     barrier,
     bits,
+    breakpoints,
     bulk,
     compare,
     control,

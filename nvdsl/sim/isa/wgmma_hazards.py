@@ -14,6 +14,7 @@ from nvdsl.sim.engine.decoder import Instruction
 from nvdsl.sim.engine.flow import Run, members
 from nvdsl.sim.engine.lanes import Frame, Group, Lanes
 from nvdsl.sim.isa.async_copy import CommitGroups
+from nvdsl.sim.isa.breakpoints import NOTE
 from nvdsl.sim.ptx.scalars import Array
 
 #: For each register and warp: the ticks of the last wgmmas to write it and to read it, and
@@ -97,8 +98,8 @@ def watch_wgmma_registers(decoded: list[Instruction]) -> None:
         for ins in copies:
             watched |= ins.defines if ins.uses & watched else 0
     for ins in decoded:
-        last = ins.actions[-1]
-        if (ins.uses | ins.defines) & watched and not ins.wgmma_registers and callable(last):
+        last, is_exempt = ins.actions[-1], ins.wgmma_registers or ins.opcode == NOTE
+        if (ins.uses | ins.defines) & watched and not is_exempt and callable(last):
             ins.actions[-1] = _watch(last, ins.uses & watched, ins.defines & watched, ins.is_copy)
 
 

@@ -42,7 +42,7 @@ _TOKEN = re.compile(
 )
 _USED_BYTES = re.compile(r'"used_bytes_mask +(0[xX][0-9a-fA-F]{1,8}|[1-9][0-9]{0,9}) *"')
 #: A comment that the simulator runs as an instruction: see `isa/lifetimes.py`, `float_results.py`.
-_MARKER = re.compile(r"^[ \t]*// (?=nvdsl\.(?:free \[|trap\.\w[\w.]*[ ;]))", re.MULTILINE)
+_MARKER = re.compile(r"^[ \t]*// (?=nvdsl\.(?:free \[|(?:trap|debug)\.\w[\w.]*[ ;]))", re.MULTILINE)
 _IDENTIFIER = re.compile(r"[A-Za-z_$%]")
 _NUMBERS: list[tuple[re.Pattern[str], Callable[[str], Number]]] = [
     (re.compile(r"([1-9][0-9]{0,19}|0)U?"), lambda digits: Number(int(digits))),
