@@ -30,6 +30,7 @@ Feature = Literal[
     "st.async",
     "elect",
     "stmatrix",
+    "mma.f64",
     "atom.bf16",
     "atom.vector",
     "griddepcontrol",
@@ -192,6 +193,7 @@ def _table() -> Iterator[Architecture]:
     hopper = _chip(
         *(ada, (9, 0), (7, 8), "clusters", "tma", "mbarrier.try_wait", "mbarrier.expect_tx"),
         *("st.async", "elect", "stmatrix", "atom.bf16", "atom.vector", "griddepcontrol"),
+        "mma.f64",
         **_sm(2048, 32, 228),
     )
     blackwell = _chip(hopper, (10, 0), (8, 6), "clusterlaunchcontrol", "st.bulk", "tma.gather")

@@ -30,6 +30,7 @@ INSTRUCTIONS = {
     "st.async": "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [r], r, [r]",
     "elect": "elect.sync r|p, -1",
     "stmatrix": "stmatrix.sync.aligned.m8n8.x1.shared.b16 [r], {r}",
+    "mma.f64": "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {d,d,d,d}, {d,d}, {d}, {d,d,d,d}",
     "atom.bf16": "red.global.add.noftz.bf16 [d], h",
     "atom.vector": "red.global.add.v2.f32 [d], {r, r}",
     "griddepcontrol": "griddepcontrol.wait",

@@ -6,24 +6,26 @@ import re
 from typing import Any
 
 from nvdsl.arch import ARCHITECTURES, Architecture, Feature, ptx_runs_on
+from nvdsl.compiler.checks import features
+from nvdsl.ir.rewriting import op_names
 
-# A pattern matches the names of ops, and the inline PTX that they become.
+# For what `features` does not list, a pattern matches `nvvm`'s ops, types and PTX.
 _USES: dict[Feature, str] = {
-    "cp.async": r"cp\.async|device_async",
+    "cp.async": r"cp\.async",
     "mbarrier": r"mbarrier",
     "redux": r"redux",
-    "mma.sync": r"mma\.(?:sp\.)?sync|tf32|mma_matrix<\w+f64|wmma.*f64",
+    "mma.sync": r"mma\.(?:sp\.)?sync|tf32|wmma.*f64",
     "bf16": r"bf16",
     "fp8": r"e4m3|e5m2|f8E4M3|f8E5M2",
     "clusters": r"cluster_(?:id|dim|block|size)|clusters in|[.%]n?cluster|mapa|fence\.mbarrier"
     r'|syncscope\("cluster',
-    "tma": r"nvgpu\.tma|cp\.async\.bulk|tensormap|fence\.proxy",
+    "tma": r"cp\.async\.bulk|tensormap|fence\.proxy",
     "mbarrier.try_wait": r"try_wait",
     "mbarrier.expect_tx": r"expect_tx|complete_tx",
     "elect": r"elect\.sync",
     "stmatrix": r"stmatrix",
     "griddepcontrol": r"griddepcontrol",
-    "wgmma": r"wgmma|nvgpu\.warpgroup",
+    "wgmma": r"wgmma",
     "setmaxnreg": r"setmaxreg|setmaxnreg",
     "tensormap.replace": r"tensormap\.replace",
     "clusterlaunchcontrol": r"clusterlaunchcontrol",
@@ -47,7 +49,8 @@ def infer_arch(module: Any, preferred: str | None = None) -> str:
     That is `preferred` if it serves, else the newest that the program names, else the oldest.
     """
     text = _WORDS.sub("", module.operation.get_asm(large_elements_limit=0))
-    used = [feature for feature, pattern in _USES.items() if re.search(pattern, text)]
+    used = {feature for feature, pattern in _USES.items() if re.search(pattern, text)}
+    used |= {feature for _, feature in features.needs(module, op_names(module))}
     chips = set(_TARGET.findall(text))
     named = [name for name in reversed(ARCHITECTURES) if name in chips]
 

@@ -250,3 +250,21 @@ def repeat(start: Sequence[Any], body: Callable[..., tuple[Any, list[Any]]]) -> 
     with inside(back):
         create("scf.yield", list(back.arguments))
     return list(loop.results)
+
+
+def inlined(owner: Any, operands: Sequence[Any], kinds: Sequence[Any], terminator: str) -> Any:
+    """An `scf.execute_region` with a copy of the region of `owner`, applied to `operands`."""
+    holder, copy = create("scf.execute_region", [], kinds, regions=1), owner.clone().operation
+    for block in list(copy.regions[0].blocks):
+        block.append_to(holder.regions[0])
+    copy.erase()
+    entry = holder.regions[0].blocks[0]
+    for operand in operands:
+        entry.arguments[0].replace_all_uses_with(operand)
+        entry.erase_argument(0)
+    for block in holder.regions[0].blocks:
+        if (end := block.operations[-1].operation).name == terminator:
+            with before(end):
+                create("scf.yield", [*end.operands])
+            end.erase()
+    return holder

@@ -17,6 +17,7 @@ _NOISE = ("see current operation", "called from", "diagnostic emitted with trace
 # access to a `#gpu.address_space` to the next pass.
 _HARMLESS = ("CUDA path:", "conversion of memref memory space")
 _ILLEGAL = re.compile(r"failed to legalize operation ('[\w.]+').*", re.DOTALL)
+_CURRENT_OP = re.compile(r'see current operation:\s+(?:%\S+ = )?"((?:nv)?gpu\.[\w.]+)"')
 _collecting = threading.Lock()
 
 
@@ -58,6 +59,13 @@ def errors_collected(context: Any) -> Iterator[None]:
             context.emit_error_diagnostics = False
 
 
+def _cause(diagnostic: Any) -> str:
+    """Some verifiers leave the op's name to a note."""
+    cause = _ILLEGAL.sub(r"\1 cannot be lowered", diagnostic.message)
+    op = _CURRENT_OP.search("\n".join(note.message for note in diagnostic.notes))
+    return f"'{op[1]}': {cause}" if op and op[1] not in cause else cause
+
+
 @contextmanager
 def as_compile_errors(fallback: Place | None = None) -> Iterator[None]:
     """Turns an MLIR failure into a `CompileError` at the line of its first diagnostic."""
@@ -68,10 +76,7 @@ def as_compile_errors(fallback: Place | None = None) -> Iterator[None]:
         if not found:
             raise CompileError(failure.message, place=fallback) from None
         first = found[0]
-        error = CompileError(
-            _ILLEGAL.sub(r"\1 cannot be lowered", first.message),
-            place=place_of(first.location) or fallback,
-        )
+        error = CompileError(_cause(first), place=place_of(first.location) or fallback)
         for note in first.notes:
             if not note.message.startswith(_NOISE) and (place := place_of(note.location)):
                 error.related.append((note.message, place))

@@ -22,7 +22,9 @@ def address_space(kind: Any) -> int:
     space = kind.memory_space
     if space is None:
         return GENERIC
-    return int(space.value) if isinstance(space, ir.IntegerAttr) else SHARED
+    if isinstance(space, ir.IntegerAttr):
+        return int(space.value)
+    return SHARED if "workgroup" in str(space) else GLOBAL if "global" in str(space) else GENERIC
 
 
 def base_address(buffer: Any) -> Any:

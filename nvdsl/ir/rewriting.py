@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -64,10 +65,21 @@ def attribute(op: Any, name: str) -> Any:
     return op.attributes[name] if name in op.attributes else None  # noqa: SIM401
 
 
+def enum_name(op: Any, name: str) -> str:
+    """The member of an enumeration that an attribute holds, as MLIR spells it."""
+    return str(re.findall(r"(\w+)>", str(op.attributes[name]))[-1])
+
+
 def defining_op(value: Any) -> Any:
     """The op whose result is `value`; None for a block's argument."""
     owner = value.owner
     return None if isinstance(owner, ir.Block) else owner.operation
+
+
+def constant_of(value: Any) -> int | None:
+    op = defining_op(value)
+    is_constant = op is not None and op.name in ("arith.constant", "index.constant")
+    return op.attributes["value"].value if is_constant else None
 
 
 def operand_groups(op: Any) -> list[list[Any]]:
@@ -104,10 +116,11 @@ def parse_at(text: str, op: Any) -> Any:
     return parsed
 
 
-def inline(function: Any, op: Any) -> None:
-    """Replaces `op` by the body of a function with its operands and its results."""
+def inline(function: Any, op: Any, *more: Any) -> None:
+    """Replaces `op` by the body of a function of its operands and `more`, with its results."""
     *body, end = children(function)
-    for argument, operand in zip(function.regions[0].blocks[0].arguments, op.operands, strict=True):
+    arguments = function.regions[0].blocks[0].arguments
+    for argument, operand in zip(arguments, [*op.operands, *more], strict=True):
         argument.replace_all_uses_with(operand)
     for inner in body:
         inner.move_before(op)

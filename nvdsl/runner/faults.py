@@ -7,7 +7,7 @@ from typing import Any
 from nvdsl.errors import KernelError
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.diagnostics import error_at, place_of
-from nvdsl.ir.rewriting import attribute, defining_op, find_ops, operand_groups
+from nvdsl.ir.rewriting import attribute, constant_of, find_ops, operand_groups
 
 # The launch's operand groups that each launch bound constrains.
 _PROMISES = {"grid": slice(1, 4), "block": slice(4, 7), "cluster": slice(7, 10)}
@@ -38,7 +38,7 @@ def drop_wrong_launch_bounds(module: Any) -> list[KernelError]:
         kernel = launched_kernel(module, launch)
         groups = operand_groups(launch)
         for what, axes in _PROMISES.items():
-            actual = tuple(_constant(size) for group in groups[axes] for size in group)
+            actual = tuple(constant_of(size) for group in groups[axes] for size in group)
             for name in (f"known_{what}_size", f"gpu.known_{what}_size"):
                 declared = tuple(attribute(kernel, name) or ())
                 if any(a not in (None, p) for a, p in zip(actual, declared, strict=False)):
@@ -47,12 +47,6 @@ def drop_wrong_launch_bounds(module: Any) -> list[KernelError]:
                     remedy = "Correct the attribute, or remove it."
                     faults.append(KernelError("illegal", cause, remedy, place_of(launch.location)))
     return faults
-
-
-def _constant(value: Any) -> int | None:
-    op = defining_op(value)
-    is_constant = op is not None and op.name in ("arith.constant", "index.constant")
-    return op.attributes["value"].value if is_constant else None
 
 
 def refuse_host_access(module: Any) -> None:

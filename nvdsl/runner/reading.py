@@ -10,8 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nvdsl.compiler.checks.forms import check_ops
 from nvdsl.compiler.passes.kernel_passes import DYNAMIC_SHARED_ALIGNMENT
-from nvdsl.compiler.pipeline import Step, needed, run_steps, verify
+from nvdsl.compiler.passes.launches import prepare_launches
+from nvdsl.compiler.passes.nvgpu_types import inline_helpers
+from nvdsl.compiler.passes.sizes import correct_sizes
+from nvdsl.compiler.pipeline import Step, before_pass, needed, run_steps, verify
 from nvdsl.errors import ArgumentError, CompileError, Place
 from nvdsl.host_program.lowering.types import byte_size
 from nvdsl.ir.bindings import ir, new_context
@@ -23,6 +27,7 @@ from nvdsl.ir.rewriting import (
     find_ops,
     op_names,
 )
+from nvdsl.runner.crashes import dry_parse
 from nvdsl.runner.expansions import (
     ACCESSES,
     EXPANSIONS,
@@ -78,6 +83,8 @@ def parse(source: Source) -> Any:
     if source.data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise CompileError(f"{source.name} is UTF-16 text", "Save it as UTF-8.")
     refuse_deep_nesting(source.name, source.data)
+    if before_pass.get():
+        dry_parse(source.name, source.data)
     with new_context():
         try:
             with as_compile_errors(Place(_NO_FILE, 1)):
@@ -153,9 +160,13 @@ FILE_STEPS = (
     Step("memref-expand", only_for=("memref.reshape",)),
     Step("convert-linalg-to-loops", only_for=("linalg.",)),
     Step("nvdsl-widen-narrow-accesses", widen_narrow_accesses, ACCESSES),
+    Step("nvdsl-prepare-launches", prepare_launches, ("gpu.launch",)),
     Step("gpu-launch-sink-index-computations", only_for=("gpu.launch",)),
     Step("gpu-kernel-outlining", only_for=("gpu.launch",)),
     Step("inline", only_for=("func.call",), anchor="gpu.module"),
+    Step("nvdsl-inline-nvgpu-helpers", inline_helpers, ("nvgpu.",)),
+    Step("nvdsl-check-ops", check_ops),
+    Step("nvdsl-correct-sizes", correct_sizes),
     Step("nvdsl-align-tiles", _align_tiles, ("nvgpu.tma.", "nvvm.cp.async.bulk")),
     Step("nvdsl-align-host-buffers", _align_host_buffers, ("memref.alloc",)),
 )

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from nvdsl import config
 from nvdsl.arch import ptx_runs_on
 from nvdsl.compiler.dump import dump
+from nvdsl.compiler.gpu_binary import UNITS
 from nvdsl.compiler.infer_arch import infer_arch
 from nvdsl.compiler.kernels import compile_gpu_module, compile_to_ptx
 from nvdsl.compiler.options import Options
@@ -112,7 +113,7 @@ class Program:
         self._registers_memory = bool(find_ops(module, "gpu.host_register"))
         self._device, arch = _choose_device(source.name, module, arch)
         self._images = {}
-        for unit in children(module, "gpu.module"):
+        for unit in children(module, *UNITS):
             binary = compile_gpu_module(unit, Options(arch))
             # A copy, since lowering the host program erases the unit.
             marked = partial(compile_to_ptx, unit.clone(ip=False), Options(arch), marks_floats=True)

@@ -10,6 +10,7 @@ from typing import Any
 from nvdsl.compiler import toolchain
 from nvdsl.compiler.binary import Binary
 from nvdsl.compiler.fatbin import fatbin
+from nvdsl.compiler.gpu_binary import UNITS
 from nvdsl.compiler.infer_arch import infer_arch
 from nvdsl.compiler.kernels import KERNEL_STEPS, compile_gpu_module, lower_gpu_module
 from nvdsl.compiler.options import Options
@@ -19,7 +20,7 @@ from nvdsl.host_program.lowering.gpu_ops import BY_VALUE
 from nvdsl.host_program.lowering.pipeline import HOST_STEPS, lower_host
 from nvdsl.ir.bindings import ir, llvm
 from nvdsl.ir.builder import before, emit
-from nvdsl.ir.rewriting import children, find_ops, symbol_name
+from nvdsl.ir.rewriting import children, find_ops, module_of, symbol_name
 from nvdsl.runner.faults import drop_wrong_launch_bounds, launched_kernel
 from nvdsl.runner.reading import FILE_STEPS, Source, Target, read_program
 
@@ -61,6 +62,7 @@ def mlir_after(source: Source, after: str | None) -> bytes:
         drop_wrong_launch_bounds(module)
         host_steps = HOST_STEPS[: max(count - len(FILE_STEPS) - len(KERNEL_STEPS), 0)]
         units = [lower_gpu_module(unit, kernel_steps) for unit in children(module, "gpu.module")]
+        units += [module_of([op], op.location) for op in children(module, "gpu.binary")]
         module = lower_host(module, host_steps)
         with module.context, module.operation.location:
             module.operation.attributes["gpu.container_module"] = ir.UnitAttr.get()
@@ -107,7 +109,8 @@ def compiled(
 
 
 def _chosen_units(file: str, module: Any, name: str | None, stage: str) -> list[Any]:
-    units = {symbol_name(unit): unit for unit in children(module, "gpu.module")}
+    kinds = ["gpu.module"] if stage == "llvm" else UNITS
+    units = {symbol_name(unit): unit for unit in children(module, *kinds)}
     remedy = f"Choose one of {', '.join(units)} with --module."
     if not units:
         raise ArgumentError(f"{file} has no gpu.module and no gpu.launch, so it has no {stage}")

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
-from nvdsl.runner.reading import Source, parse
-from tests.compiler.mlir_text import PROGRAMS, launch, line_of, main, run
+from nvdsl.compiler.pipeline import Step
+from nvdsl.runner.crashes import dry_run
+from nvdsl.runner.reading import Source, parse, read_program
+from tests.compiler.mlir_text import PROGRAMS, launch, line_of, main, run, source_of
 from tests.driver import stand_in
 
 X = np.arange(4, dtype=np.int32)
@@ -73,11 +75,11 @@ def test_from_python(tmp_path, capsys):
         (
             main(
                 launch("""%a = arith.constant 1 : i32
-                %r, %p = gpu.rotate %a, 1, 32 : i32
+                %r, %p = gpu.rotate %a, 1, 64 : i32
                 gpu.printf "%d", %r : i32""")
             ),
             "rotate",
-            "'gpu.rotate' cannot be lowered",
+            "'gpu.rotate' spans 64 lanes",
         ),
     ],
     ids=["parse", "lowering"],
@@ -105,16 +107,32 @@ def test_an_abort_in_llvm_is_traced_to_its_op(nvdsl):
     )
 
 
-def test_an_abort_in_a_pass_is_traced_to_its_op(nvdsl):
+def test_an_abort_in_a_pass_is_traced_to_its_op():
+    """The stock pass aborts on this op, which nvdsl's pipeline lowers before it."""
     body = """%m = gpu.subgroup_mma_load_matrix %x[%c0] {leadDimension = 16 : index} : !x -> !m
         %n = gpu.subgroup_mma_elementwise addi %m, %m : (!m, !m) -> !m
         gpu.subgroup_mma_store_matrix %n, %x[%c0] {leadDimension = 16 : index} : !m, !x"""
     text = main(launch(body), '!m = !gpu.mma_matrix<16x16xi32, "COp">', x=X)
+    module = read_program(source_of(text))
+    with module.context, pytest.raises(nv.CompileError) as raised:
+        dry_run(module, Step("convert-gpu-to-nvvm", anchor="gpu.module"))
+    assert str(raised.value).startswith(
+        f"t.mlir:{line_of(text, 'addi')}: MLIR's pass convert-gpu-to-nvvm cannot lower "
+        "'gpu.subgroup_mma_elementwise'"
+    )
+
+
+def test_an_abort_in_the_verifier_is_traced_to_its_op(nvdsl):
+    body = """gpu.barrier
+        %sums = nvgpu.warpgroup.mma.init.accumulator
+            -> !nvgpu.warpgroup.accumulator<fragmented = vector<64xf32>>
+        gpu.barrier"""
+    text = main(launch(body))
     status, _, err = nvdsl("compile", saved(text))
     assert status == 1
     assert err.startswith(
-        f"t.mlir:{line_of(text, 'addi')}: error: MLIR's pass convert-gpu-to-nvvm cannot lower "
-        "'gpu.subgroup_mma_elementwise'"
+        f"t.mlir:{line_of(text, '%sums')}: error: MLIR's verifier cannot check "
+        "'nvgpu.warpgroup.mma.init.accumulator'"
     )
 
 

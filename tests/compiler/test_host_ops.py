@@ -241,8 +241,7 @@ def test_a_failed_host_assertion_stops_the_callers_too(capfd):
     ("body", "message"),
     [
         ("%d = gpu.alloc() : memref<4xf32>\n%v = memref.load %d[%c0] : memref<4xf32>", "the host "),
-        ("%t = gpu.thread_id x vector.print %t : index", "'gpu.thread_id' .* lowered for the host"),
-        ("%d = gpu.alloc() : memref<4xf32, strided<[2]>>", "cannot allocate the layout"),
+        ("%t = nvvm.read.ptx.sreg.tid.x : i32 vector.print %t : i32", "lowered for the host"),
     ],
 )
 def test_what_cannot_run_is_named_at_its_line(body, message):

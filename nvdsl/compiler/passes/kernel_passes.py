@@ -7,12 +7,13 @@ from typing import Any
 
 from nvdsl.device import TENSOR_MAP_BYTES
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import at, before, create, emit, linkage, llvm
+from nvdsl.ir.builder import at, create, emit, linkage, llvm
 from nvdsl.ir.diagnostics import error_at
 from nvdsl.ir.rewriting import attribute, children, find_ops, symbol_name
 from nvdsl.runtime.abi import TENSOR_MAP_ALIGNMENT
 
 TENSOR_MAP_TYPE = "!nvgpu.tensormap.descriptor"
+TENSOR_MAP_FENCE = "nvgpu.tma.fence.descriptor"
 #: The period of the 128-byte swizzle, which is computed from the shared address itself.
 DYNAMIC_SHARED_ALIGNMENT = 1024
 
@@ -65,6 +66,20 @@ def prepare_parameters(module: Any) -> None:
             del function.attributes["arg_attrs"]
 
 
+def drop_parameter_fences(module: Any) -> None:
+    """A tensor map that came by value cannot have changed, and only global memory can be fenced.
+
+    Any other is a cast of a pointer.
+    """
+    casts = find_ops(module, "builtin.unrealized_conversion_cast")
+    has_others = any(TENSOR_MAP_TYPE in str(value.type) for op in casts for value in op.results)
+    for op in find_ops(module, TENSOR_MAP_FENCE):
+        owner = op.operands[0].owner
+        is_parameter = isinstance(owner, ir.Block) and "gpu.kernel" in owner.owner.attributes
+        if is_parameter or not has_others:
+            op.erase()
+
+
 def _make_pointer(argument: Any, body: Any) -> None:
     with at(ir.InsertionPoint.at_block_begin(body)):
         descriptor = emit("builtin.unrealized_conversion_cast", [argument], argument.type)
@@ -86,18 +101,6 @@ def _spread(attributes: dict[str, Any], kind: Any) -> list[dict[str, Any]]:
         # Allocated pointer, aligned pointer, offset, sizes, strides. Accesses use the second.
         return [{}, attributes, {}, *[{}] * (2 * kind.rank)]
     return [{}, {}] if isinstance(kind, ir.UnrankedMemRefType) else [attributes]
-
-
-def promote_printf_arguments(module: Any) -> None:
-    """`%d` reads four bytes, and MLIR packs a narrower integer as it is."""
-    i32 = ir.IntegerType.get_signless(32)
-    for op in find_ops(module, "gpu.printf"):
-        for position, value in enumerate(list(op.operands)):
-            kind = value.type
-            if isinstance(kind, ir.IntegerType) and kind.is_signless and kind.width < 32:
-                with before(op):
-                    widen = "arith.extui" if kind.width == 1 else "arith.extsi"
-                    op.operands[position] = emit(widen, [value], i32)
 
 
 def restore_parameters(module: Any) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from nvdsl.compiler.checks import sides
 from nvdsl.errors import CompileError
 from nvdsl.host_program.lowering.host_code import HostCode, Layout
 from nvdsl.host_program.lowering.types import (
@@ -29,6 +30,7 @@ from nvdsl.ir.diagnostics import error_at, place_of
 from nvdsl.ir.rewriting import (
     attribute,
     children,
+    constant_of,
     defining_op,
     find_ops,
     operand_groups,
@@ -52,6 +54,7 @@ _DESCRIPTOR_MODES = {
 
 
 def lower_gpu_ops(module: Any) -> None:
+    sides.check_host(module)
     convert_types(module)
     lowering = _Lowering(module)
     for op in find_ops(module, *_RULES):
@@ -176,7 +179,8 @@ class _Lowering(HostCode):
         *dependencies, destination, value = op.operands
         width = byte_size(value.type)
         if width > 8:
-            raise error_at(op, f"gpu.memset fills with up to 8 bytes, and {value.type} has {width}")
+            cause = f"gpu.memset fills with up to 8 bytes, and {value.type} has {width}"
+            raise error_at(op, cause, "Use linalg.fill in a kernel.")
         pattern = self.spill(self.as_i64(0))
         create("llvm.store", [cast(value, llvm_type(value.type)), pattern])
         with (
@@ -194,10 +198,17 @@ class _Lowering(HostCode):
         self.call("unregister_host", self.extent(_known_rank(op.operands[0]))[0])
         return []
 
+    def set_default_device(self, op: Any) -> list[Any]:
+        cause = f"'{op.name}' can choose only device 0, which is the one that the program runs on"
+        if constant_of(number := op.operands[0]):
+            raise error_at(op, cause, "Choose the GPU with CUDA_VISIBLE_DEVICES.")
+        self.require(self.compare(self.as_i64(number), "==", self.as_i64(0)), cause)
+        return []
+
     def launch_func(self, op: Any) -> list[Any]:
         dependencies, *shape, shared_bytes, arguments, stream_object = operand_groups(op)
         if stream_object:
-            raise error_at(op, "a launch on a stream object cannot be lowered", "Use a token.")
+            raise error_at(op, f"'{op.name}' cannot launch on a stream object", "Use a token.")
         kernel = op.attributes["kernel"]
         if kernel not in self.kernels:
             self.kernels.append(kernel)
@@ -344,6 +355,7 @@ _RULES: dict[str, Callable[[_Lowering, Any], list[Any]]] = {
     "gpu.memset": _Lowering.memset,
     "gpu.host_register": _Lowering.host_register,
     "gpu.host_unregister": _Lowering.host_unregister,
+    "gpu.set_default_device": _Lowering.set_default_device,
     "gpu.launch_func": _Lowering.launch_func,
     "nvgpu.tma.create.descriptor": _Lowering.create_descriptor,
     "cf.assert": _Lowering.assertion,

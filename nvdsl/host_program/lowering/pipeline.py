@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from nvdsl.compiler.gpu_binary import UNITS
 from nvdsl.compiler.passes.addressing import allow_signed_strides, mark_signed_strides
 from nvdsl.compiler.passes.atomics import SWAP_FLOATS_AS_BITS
 from nvdsl.compiler.pipeline import Step, needed, refuse_unlowered, run_steps, verify
@@ -53,7 +54,7 @@ JIT_STEPS = (*HOST_STEPS[:_AT], Step("nvdsl-poll-in-loops", poll_in_loops), *HOS
 
 def host_part(module: Any) -> Any:
     """A copy of a `builtin.module` without its kernels."""
-    ops = [op for op in children(module) if op.name != "gpu.module"]
+    ops = [op for op in children(module) if op.name not in UNITS]
     host = module_of(ops, module.operation.location)
     if KERNELS in module.operation.attributes:
         host.operation.attributes[KERNELS] = module.operation.attributes[KERNELS]
