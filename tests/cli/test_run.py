@@ -3,6 +3,7 @@
 import codecs
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,8 @@ import pytest
 
 import nvdsl as nv
 from nvdsl.compiler.pipeline import Step
-from nvdsl.runner.crashes import dry_run
-from nvdsl.runner.reading import Source, parse, read_program
+from nvdsl.runner.isolation import Job, isolated
+from nvdsl.runner.reading import FILE_STEPS, Source, parse, read_program
 from tests.compiler.mlir_text import PROGRAMS, launch, line_of, main, run, source_of
 from tests.driver import stand_in
 
@@ -113,9 +114,9 @@ def test_an_abort_in_a_pass_is_traced_to_its_op():
         %n = gpu.subgroup_mma_elementwise addi %m, %m : (!m, !m) -> !m
         gpu.subgroup_mma_store_matrix %n, %x[%c0] {leadDimension = 16 : index} : !m, !x"""
     text = main(launch(body), '!m = !gpu.mma_matrix<16x16xi32, "COp">', x=X)
-    module = read_program(source_of(text))
-    with module.context, pytest.raises(nv.CompileError) as raised:
-        dry_run(module, Step("convert-gpu-to-nvvm", anchor="gpu.module"))
+    steps = (*FILE_STEPS, Step("convert-gpu-to-nvvm", anchor="gpu.module"))
+    with pytest.raises(nv.CompileError) as raised:
+        isolated("t.mlir", Job(partial(read_program, source_of(text), steps)))
     assert str(raised.value).startswith(
         f"t.mlir:{line_of(text, 'addi')}: MLIR's pass convert-gpu-to-nvvm cannot lower "
         "'gpu.subgroup_mma_elementwise'"
