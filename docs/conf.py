@@ -26,3 +26,4 @@ pygments_dark_style = "github-dark"
 html_static_path = ["site.css"]
 html_css_files = ["site.css"]
 html_copy_source = html_show_copyright = html_use_index = False
+html_search_scorer = str(Path(__file__).with_name("extensions") / "scorer.js")

@@ -17,7 +17,7 @@ from sphinx.util import logging
 from docs.extensions.public_names import LISTING, NAMES, Entry, entry
 
 _NAPOLEON = napoleon.Config(napoleon_use_param=False)
-_NAME = re.compile(r"@?(?:nv|nvdsl(?=\.ops\.))(\.[\w.]+)")
+_NAME = re.compile(r"(?<![\w.])(?:nv|nvdsl(?=\.ops\.))(\.[\w.]+)")
 
 
 @functools.cache
@@ -75,7 +75,7 @@ def _link_names(app: Sphinx, doctree: nodes.document) -> None:
         # Docstrings name a member as `Slot.release`.
         if text[:1].isupper() and "." in text and f"nv.{text}" in _entries():
             text = f"nv.{text}"
-        if isinstance(code.parent, linked) or not (found := _NAME.match(text)):
+        if isinstance(code.parent, linked) or not (found := _NAME.search(text)):
             continue
         name = "nv" + found[1]
         while name and name not in _entries():
@@ -86,7 +86,7 @@ def _link_names(app: Sphinx, doctree: nodes.document) -> None:
             )
             code.replace_self(link)
             link += code
-        elif found[1] not in (".ops", ".ops.__all__", ".__all__"):
+        elif found[0].startswith("nv.") and found[1].removesuffix(".__all__") not in ("", ".ops"):
             logging.getLogger(__name__).warning(f"nv{found[1]} is not public", location=code)
 
 

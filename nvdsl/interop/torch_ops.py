@@ -135,14 +135,24 @@ def torch_op(
     block: Dims | None = None,
     cluster: Dims | None = None,
 ) -> CustomOpDef:
-    """Registers a kernel or a host program as the PyTorch custom op `"library::name"`.
+    """Registers a kernel or a host program as a PyTorch custom op, for `torch.compile`.
 
-    The op takes the function's parameters, less its `outputs`. It is traced with the arguments in
-    `example` to learn their types and which of them it writes. `outputs` maps a parameter's name
-    to a function that allocates it, and the op returns those tensors. Those functions, and `grid`
-    if it is one, are called with the op's arguments.
+    Args:
+        name: "library::op". The op is also `torch.ops.library.op`.
+        function: An `nv.Kernel` or an `nv.Host`. The op takes its parameters, less its `outputs`.
+        example: A tuple of the op's arguments. It is traced with them, to learn their types and
+            which of them it writes. Small CPU tensors will do.
+        outputs: Maps a parameter's name to a function that allocates it from the op's arguments.
+            The op returns those tensors.
+        grid: For a kernel, the grid, or a function of the op's arguments that gives it.
+        block, cluster: For a kernel, as for `nv.Kernel.configure`.
 
-    Returns what `torch.library.custom_op` does: call it, or give it a `register_autograd`.
+    Returns:
+        What `torch.library.custom_op` does: call it, or give it a `register_autograd`.
+
+    Limits:
+        An op takes only tensors, numbers, strings and None, so make tensor maps in a host program.
+        That may return nothing. A call may write only the tensors that the example wrote.
     """
     import torch
 

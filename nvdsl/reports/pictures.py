@@ -89,7 +89,7 @@ def draw_swizzle(swizzle: int | None = 128) -> Picture:
 
 
 def draw_fragment(shape: tuple[int, int] = (64, 16), scope: str = "warpgroup") -> Picture:
-    """Draws which thread and register hold each element of the result of `wgmma` or `mma.sync`.
+    """Draws which thread and register hold each element of the result of wgmma or mma.sync.
 
     Args:
         shape: The accumulator's rows and columns.

@@ -41,6 +41,7 @@ class FaultWarning(UserWarning):
 
     def __init__(self, fault: KernelError) -> None:
         super().__init__(fault)
+        #: The `nv.KernelError` that `strict=True` would have raised.
         self.fault = fault
 
 
@@ -57,11 +58,25 @@ def run_mlir(
     arch: str | None = None,
     strict: bool = False,
 ) -> Any:
-    """Lowers an MLIR file, runs its `@main`, and returns what that returns.
+    """Lowers an MLIR file, and runs it on a GPU or on the simulator, as `nvdsl run` does.
 
-    `args` are numbers and NumPy arrays; arrays are updated once the run has succeeded. On the
-    simulator, a fault that a GPU would most likely survive is a `FaultWarning`, or with `strict` a
-    `KernelError`.
+    Args:
+        path: The file.
+        *args: A number or a NumPy array for each parameter. Arrays are updated once the run has
+            succeeded.
+        entry: The function to run, if it is not `@main` or the only one.
+        arch: The target, such as "sm_80". By default it is the device's, if that has every op.
+        strict: On the simulator, a fault that a GPU would most likely survive is an
+            `nv.KernelError` if this is true, and else an `nv.FaultWarning`.
+
+    Returns:
+        The function's result, a tuple of several, or None.
+
+    Limits:
+        Two arrays may not overlap, unless they are the very same array.
+
+    GPUs:
+        All. Each op of the file needs the GPUs that have its instruction.
     """
     arrays = [(i, value) for i, value in enumerate(args) if isinstance(value, np.ndarray)]
     for (i, first), (j, second) in itertools.combinations(arrays, 2):

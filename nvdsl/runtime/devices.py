@@ -152,11 +152,15 @@ def describe(device: Device) -> str:
 
 
 def device_info() -> DeviceInfo:
-    """The name, SM count and limits of the device that calls run on by default."""
+    """Describes the device that calls run on by default, as `cudaGetDeviceProperties` does.
+
+    Returns:
+        An `nv.DeviceInfo`. Within `nv.estimate` it is that of the estimated GPU.
+    """
     return compiled_for(default_device()).info
 
 
 def synchronize() -> None:
-    """Waits for all the work that is queued on any device in use."""
+    """Waits for all the work that is queued on any device in use, as `cudaDeviceSynchronize`."""
     for device in list(_opened.values()):
         device.synchronize()

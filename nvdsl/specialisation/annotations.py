@@ -16,7 +16,8 @@ T = TypeVar("T")
 
 COMPILE_TIME = "known at compile time"
 
-#: Marks a parameter whose value is part of the kernel: each new one compiles it anew.
+#: Marks a parameter or a field as known at compile time, like a template parameter, or Triton's
+#: `tl.constexpr`. Write `stages: nv.Const[int]`. Each new value compiles the kernel anew.
 Const = Annotated[T, COMPILE_TIME]
 
 _BY_NAME: dict[str, Any] = {

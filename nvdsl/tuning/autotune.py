@@ -46,10 +46,12 @@ _tuning = threading.RLock()
 
 
 class Choice(dict[str, Any]):
-    """A configuration, and in `basis` what chose it."""
+    """A configuration that `nv.autotune` chose: a dict from parameters' names to values."""
 
     def __init__(self, config: Config, basis: Basis = "given") -> None:
         super().__init__(config)
+        #: What chose it: "measured" on a GPU, "estimated" without one, "default" where neither
+        #: could be done, "given" by the caller, or "trial" if a trial's run stood in for the call.
         self.basis = basis
 
     def __repr__(self) -> str:
@@ -72,15 +74,18 @@ def _stored(key: results.TuningKey, device: Device) -> _Decision | None:
 
 
 class Autotuned(Generic[R]):
-    """Call it as the function that it was, or launch it as the kernel."""
+    """What `nv.autotune` makes. Call it as the function that it was, or launch it as the kernel.
+
+    A value that the caller gives is not tuned.
+    """
 
     __name__: str
     __qualname__: str
 
     def __init__(self, target: Any, configs: list[Config], key: Callable[..., Any] | None) -> None:
-        #: The first is the default.
+        #: A tuple of all the configurations, as dicts. The first is the default.
         self.configs: tuple[Config, ...] = tuple(configs)
-        #: The configuration of the latest call.
+        #: The `nv.Choice` of the latest call, or None before the first.
         self.choice: Choice | None = None
         self._kernel = target if isinstance(target, Kernel) else None
         self._function = target.__wrapped__ if self._kernel else target
@@ -138,7 +143,12 @@ class Autotuned(Generic[R]):
     def __getitem__(
         self, subscript: TunedDims | tuple[TunedDims, TunedDims]
     ) -> Callable[..., None]:
-        """`[grid, block]`, or `[grid]` if the block is tuned."""
+        """`tuned[grid, block](*args)` launches a tuned kernel.
+
+        Args:
+            subscript: The grid and the block, or only the grid if the block is tuned. Each may be a
+                function of the configuration.
+        """
         if "block" in self._shapes:
             return self.configure(grid=cast(TunedDims, subscript))
         try:
@@ -156,7 +166,13 @@ class Autotuned(Generic[R]):
         stream: StreamLike = None,
         shared_bytes: int | Callable[[Config], int] = 0,
     ) -> Callable[..., None]:
-        """As for a kernel. All but the stream may be functions of the configuration, a dict."""
+        """The long form of a tuned kernel's launch.
+
+        Args:
+            grid, block, cluster, shared_bytes: As for `nv.Kernel.configure`, or functions of the
+                configuration, a dict. Leave out what is tuned.
+            stream: An `nv.StreamLike`.
+        """
         if (kernel := self._kernel) is None:
             error = ArgumentError(f"{self.__name__} is not a kernel", "Call it as a function.")
             raise for_the_caller(error)
@@ -310,10 +326,26 @@ def autotune(
     key: Callable[..., Any] | None = None,
     **choices: Iterable[Any],
 ) -> Callable[[Callable[..., R]], Autotuned[R]]:
-    """Tries each of `configs` with each combination of `choices`, once for each shape class.
+    """Makes a decorator that keeps the fastest configuration for each class of shapes.
 
-    They give values to parameters, and for a kernel also to `block` and `cluster`. `key` takes
-    the call's other arguments, and returns what stands for its shape class.
+    It goes above `@nv.kernel`, or on a plain function that launches kernels. On a GPU it measures,
+    and stores the choice on disk. On the simulator it ranks by `nv.estimate`.
+
+    Args:
+        configs: A list of dicts, each a whole configuration. The first is the default.
+        key: A function of the call's untuned arguments, whose result stands for its shape class. By
+            default that is their types and contiguous axes, with sizes rounded up to a power of
+            two.
+        **choices: For each parameter, a list of values to combine with each of `configs`. For a
+            kernel, `block` and `cluster` can be tuned too.
+
+    Returns:
+        A decorator that makes an `nv.Autotuned`.
+
+    Limits:
+        A tuned function runs many times, so it should only allocate and launch. A configuration
+        that raises an `nv.CompileError` or an `nv.ArgumentError` is dropped. A tuned kernel cannot
+        be a method.
     """
     remedy = "Write @nv.autotune(tile=[64, 128]), or @nv.autotune([{'tile': 64}, {'tile': 128}])."
     # Without its parentheses, the decorator is given the function here.
