@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
+from nvdsl.cli import main
 from nvdsl.runtime import matrix_records
 from nvdsl.runtime.element_types import ELEMENT_TYPES, PACKED_FP4
 from tests.language.support import refused, run, small_integers
@@ -416,3 +417,17 @@ def test_text_that_looks_like_a_record_stays_text():
 
     arguments = np.eye(2), np.array([ord(mark)])
     assert output(show, *arguments, block=1) == output(show, *arguments)
+
+
+@sweep
+def test_a_dumped_kernel_prints_the_same_when_it_is_run_again(rng, tmp_path, monkeypatch, capfd):
+    def dumped(x):
+        print("x", x, nv.load_fragment(x, (0, 0), (4, 8), scope="warp").T)
+
+    monkeypatch.setenv("NVDSL_DUMP", str(tmp_path))
+    np.save(tmp_path / "x.npy", x := normal(rng, 4, 8))
+    run(dumped, x, block=32)
+    monkeypatch.delenv("NVDSL_DUMP")
+    (file,) = tmp_path.glob("dumped.*.mlir")
+    assert main(["run", str(file), "1", "1", "1", str(tmp_path / "x.npy")]) == 0
+    assert capfd.readouterr().out == 2 * f"x {x} {x.T}\n"
