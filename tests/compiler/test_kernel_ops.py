@@ -5,6 +5,7 @@ import pytest
 
 import nvdsl as nv
 from tests.compiler.mlir_text import MLIR_TYPES, PROGRAMS, launch, main, run, run_main
+from tests.compiler.op_cases.case import small_integers
 
 INTEGER_OPERATORS = {
     "add": np.add,
@@ -93,40 +94,11 @@ def test_subgroup_reduce_in_a_whole_and_a_partial_warp(dtype, uniform, rng):
             np.testing.assert_array_equal(row[warp], reduced(name, function, x[warp]), name)
 
 
-def test_subgroup_reduce_in_strided_clusters(rng):
-    x = rng.integers(0, 99, 32, np.int32)
-    text = "%r = gpu.subgroup_reduce add %v cluster(size = 4, stride = 2) : (i32) -> i32"
-    sums = x.reshape(4, 4, 2).sum(axis=1, keepdims=True)
-    np.testing.assert_array_equal(each_thread(x, [text])[0], sums.repeat(4, axis=1).ravel())
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int64])
-def test_shuffles(dtype, rng):
-    x, lanes = rng.integers(1, 2000, 32).astype(dtype), np.arange(32)
-    x = x << 33 | x if dtype is np.int64 else x
-    sources = {"xor": lanes ^ 3, "up": lanes - 3, "down": lanes + 3, "idx": lanes * 0 + 3}
-    kind = MLIR_TYPES[x.dtype.name]
-    texts = [
-        f"""%step = arith.constant 3 : i32
-        %width = arith.constant 32 : i32
-        %moved, %valid = gpu.shuffle {mode} %v, %step, %width : {kind}
-        %r = arith.select %valid, %moved, %v : {kind}"""
-        for mode in sources
-    ]
-    expected = [x[np.where(np.isin(at, lanes), at, lanes)] for at in sources.values()]
-    np.testing.assert_array_equal(each_thread(x, texts), expected)
-
-
-def test_warp_queries_and_bit_counts(rng):
+def test_bit_counts(rng):
     x = rng.integers(1, 2**20, 70, np.int32)
-    queries = ["subgroup_id", "num_subgroups", "subgroup_size"]
-    texts = [
-        f"%q = gpu.{query} : index %r = arith.index_cast %q : index to i32" for query in queries
-    ]
-    y = each_thread(x, [*texts, "%r = math.ctpop %v : i32", "%r = math.ctlz %v : i32"], (10, 7))
+    y = each_thread(x, ["%r = math.ctpop %v : i32", "%r = math.ctlz %v : i32"])
     zeros = [32 - number.bit_length() for number in x.tolist()]
-    expected = [np.arange(70) // 32, [3] * 70, [32] * 70, np.bitwise_count(x), zeros]
-    np.testing.assert_array_equal(y, expected)
+    np.testing.assert_array_equal(y, [np.bitwise_count(x), zeros])
 
 
 def test_math_that_libdevice_does_not_cover(rng):
@@ -152,19 +124,6 @@ def test_raw_nvvm_ops_and_a_device_function(rng):
     np.testing.assert_allclose(y, np.sin(x), rtol=1e-6)
 
 
-def test_clusters():
-    y = np.zeros((6, 2), np.int64)
-    body = "".join(
-        f"""%v{i} = gpu.{query} x
-        %w{i} = arith.index_cast %v{i} : index to i64
-        memref.store %w{i}, %y[%bx, %c{i}] : !y\n"""
-        for i, query in enumerate(["cluster_id", "cluster_block_id"])
-    )
-    clusters = "clusters(%cx, %cy, %cz) in (%kx = %c2, %ky = %c1, %kz = %c1) blocks("
-    run_main(launch(body, blocks=6).replace("blocks(", clusters), y=y)
-    assert y.tolist() == [list(divmod(block, 2)) for block in range(6)]
-
-
 def test_printf_widens_narrow_arguments(capfd):
     body = r"""%small = arith.constant -2 : i8
         %half = arith.constant 1.5 : f16
@@ -183,40 +142,6 @@ def test_a_failed_assertion_prints_cudas_message(capfd):
     assert capfd.readouterr().err.endswith(
         "user.cu:9: check: block: [0,0,0], thread: [1,0,0] Assertion `not one` failed.\n"
     )
-
-
-def small_integers(rng, shape, dtype):
-    return rng.integers(-3, 4, shape).astype(dtype)
-
-
-@pytest.mark.parametrize(
-    ("operand", "result", "side", "depth"),
-    [("f2", "f2", 16, 16), ("f2", "f4", 16, 16), ("f8", "f8", 8, 4)],
-)
-def test_subgroup_mma(operand, result, side, depth, rng):
-    arrays = {
-        "a": small_integers(rng, (side, depth), operand),
-        "b": small_integers(rng, (depth, side), operand),
-        "c": small_integers(rng, (side, side), result),
-    }
-    expected = arrays["a"] @ arrays["b"] + arrays["c"]
-    kinds = {
-        name: '!gpu.mma_matrix<{}x{}x{}, "{}Op">'.format(
-            *array.shape, MLIR_TYPES[array.dtype.name], name.upper()
-        )
-        for name, array in arrays.items()
-    }
-    body = "".join(
-        f"""%in_{name} = gpu.subgroup_mma_load_matrix %{name}[%c0, %c0]
-            {{leadDimension = {array.shape[1]} : index}} : !{name} -> {kinds[name]}\n"""
-        for name, array in arrays.items()
-    )
-    body += f"""%d = gpu.subgroup_mma_compute %in_a, %in_b, %in_c
-            : {kinds["a"]}, {kinds["b"]} -> {kinds["c"]}
-        gpu.subgroup_mma_store_matrix %d, %c[%c0, %c0] {{leadDimension = {side} : index}}
-            : {kinds["c"]}, !c"""
-    run_main(launch(body, [32]), **arrays)
-    np.testing.assert_array_equal(arrays["c"], expected)
 
 
 def script(op, rewrite):

@@ -14,10 +14,12 @@ from nvdsl.host_program.lowering.pipeline import lower_host
 from nvdsl.ir.rewriting import children, op_names
 from nvdsl.runner import stages
 from nvdsl.runner.reading import Target, parse
-from tests.compiler.mlir_text import line_of, run, source_of
+from tests.compiler.mlir_text import launch, line_of, main, run, source_of
 from tests.compiler.op_cases import copies, host, tensor_cores, threads  # noqa: F401
 from tests.compiler.op_cases.case import CASES
 from tests.compiler.op_cases.refusals import REFUSALS, WHOLE_OPS
+
+ONE = np.ones(1, np.int32)
 
 
 @pytest.mark.nvdsl_on("h100")
@@ -45,6 +47,24 @@ def test_refusals(refusal):
     assert error.place[:2] == ("t.mlir", line_of(refusal.text, "// here"))
     # MLIR's verifier, whose message starts with the op's name, has no remedies.
     assert error.remedy or re.match(f"'{refusal.op}'(:| op )", error.cause)
+
+
+def test_another_device_is_refused_at_run_time():
+    text = main("%number = memref.load %x[%c0] : !x\ngpu.set_default_device %number", x=ONE)
+    with pytest.raises(nv.KernelError, match="only device 0") as raised:
+        run(text, ONE)
+    assert raised.value.place[:2] == ("t.mlir", line_of(text, "set_default_device"))
+
+
+def test_a_helper_that_passes_an_nvgpu_type_to_itself_is_refused():
+    call = "func.call @wait(%token) : (!token) -> ()"
+    helper = f"""!token = !nvgpu.device.async.token
+        func.func private @wait(%token: !token) {{ nvgpu.device_async_wait %token
+          {call} return }} // here"""
+    text = main(launch(f"%token = nvgpu.device_async_create_group {call}"), helper)
+    with pytest.raises(nv.CompileError, match="@wait calls itself") as raised:
+        run(text)
+    assert raised.value.place[:2] == ("t.mlir", line_of(text, "// here"))
 
 
 @pytest.fixture(scope="module")

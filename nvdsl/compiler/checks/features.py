@@ -27,9 +27,8 @@ _NEEDS: dict[str, Feature] = {
 def _feature_of(op: Any, feature: Feature) -> Feature | None:
     """Turing has a few products, and "mma.sync" stands for Ampere's."""
     if op.name.startswith(wmma.PREFIX):
-        inputs = {each.element for each in wmma.fragments_of(op) if each.role != "C"}
-        sums = {each.element for each in wmma.fragments_of(op)}
-        return feature if "f32" in inputs or "f64" in sums else None
+        forms = {(each.element, each.role) for each in wmma.fragments_of(op)} - {("f32", "C")}
+        return feature if any(element in ("f32", "f64") for element, _ in forms) else None
     if op.name == mma_sync.DENSE:
         inputs, (m, _, k) = mma_sync.input_of(op), mma_sync.shape_of(op)
         if inputs == "f64":

@@ -44,7 +44,9 @@ def selects_to_branches(module: Any) -> None:
     is_nvgpu = functools.cache(lambda kind: str(kind).startswith(_PREFIX))
     for op in find_ops(module, "arith.select"):
         if is_nvgpu(op.result.type):
-            condition, *values = op.operands
-            arms = (functools.partial(list, [value]) for value in values)
             with before(op):
-                replace(op, *either(condition, next(arms), next(arms), [op.result.type]))
+                replace(op, *_branch(*op.operands))
+
+
+def _branch(condition: Any, if_true: Any, if_false: Any) -> list[Any]:
+    return either(condition, lambda: [if_true], lambda: [if_false], [if_true.type])

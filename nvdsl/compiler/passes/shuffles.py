@@ -145,7 +145,7 @@ class _Subgroup:
     def gather(self, value: Any, whole: Any) -> Any:
         if value.type == whole:
             return value
-        scalars = {}
+        scalars: dict[int, Any] = {}
         for number, share in enumerate(_shares(whole.shape, value.type.shape)):
             scalars.update(zip(share, elements(self._read(value, number)), strict=True))
         return from_elements([scalars[at] for at in sorted(scalars)], whole.shape)

@@ -60,7 +60,7 @@ class Fragment(NamedTuple):
         return cls(int(parts[1]), int(parts[2]), parts[3], parts[4]) if parts else None
 
     @property
-    def count(self) -> int:
+    def length(self) -> int:
         return self.rows * self.columns // WARP
 
     @property
@@ -80,11 +80,11 @@ class Fragment(NamedTuple):
     @property
     def _copies(self) -> int:
         """An f16 input has eight registers, and repeats itself to fill them."""
-        return 16 // self.count if self.element == "f16" and self.role != "C" else 1
+        return 16 // self.length if self.element == "f16" and self.role != "C" else 1
 
     def unpack(self, matrix: Any) -> Any:
         """The thread's elements, as a vector."""
-        distinct = self.count // self._per_register
+        distinct = self.length // self._per_register
         if self.element == "f64" and distinct == 1:
             return from_elements([cast(matrix, self.scalar)])
         struct = cast(matrix, struct_type([self._register] * distinct * self._copies))
@@ -100,7 +100,7 @@ class Fragment(NamedTuple):
             return cast(scalars[0], kind)
         registers = [
             emit("llvm.bitcast", [from_elements(scalars[at : at + step])], self._register)
-            for at in range(0, self.count, step)
+            for at in range(0, self.length, step)
         ]
         return cast(pack_struct(registers * self._copies), kind)
 
@@ -170,7 +170,7 @@ def _check_access(op: Any, fragment: Fragment) -> None:
 
 def _constant(op: Any, fragment: Fragment) -> Any:
     value = cast(op.operands[0], fragment.scalar)
-    return fragment.pack(from_elements([value] * fragment.count), op.result.type)
+    return fragment.pack(from_elements([value] * fragment.length), op.result.type)
 
 
 def _elementwise(op: Any, result: Fragment) -> Any:
@@ -190,20 +190,20 @@ def _elementwise(op: Any, result: Fragment) -> Any:
             f"'{op.name}' cannot make {op.result.type} of {op.operands[0].type} by {name}",
             "Use an operation of the elements' kind. Only extf changes the type, from f16 to f32.",
         )
-    kind = ir.VectorType.get([result.count], result.scalar)
+    kind = ir.VectorType.get([result.length], result.scalar)
     operands = [source.unpack(matrix) for matrix in op.operands]
     if name == "negates":
-        operands.insert(0, from_elements([arith.constant(result.scalar, 0)] * result.count))
+        operands.insert(0, from_elements([arith.constant(result.scalar, 0)] * result.length))
     return result.pack(emit(f"arith.{_ELEMENTWISE[name]}", operands, kind), op.result.type)
 
 
 def _position(op: Any, fragment: Fragment, indices: list[Any]) -> dict[str, Any]:
     """The attributes of a `vector` op that takes the one index."""
-    if len(indices) != 1 or (constant_of(indices[0]) or 0) not in range(fragment.count):
+    if len(indices) != 1 or (constant_of(indices[0]) or 0) not in range(fragment.length):
         raise error_at(
             op,
-            f"'{op.name}' needs one index into the {fragment.count} elements that a thread holds",
-            f"Give one from 0 to {fragment.count - 1}.",
+            f"'{op.name}' needs one index into the {fragment.length} elements that a thread holds",
+            f"Give one from 0 to {fragment.length - 1}.",
         )
     return {"static_position": ir.DenseI64ArrayAttr.get([ir.ShapedType.get_dynamic_size()])}
 

@@ -35,6 +35,7 @@ def operands(rng, element, *shapes):
 @case(
     ("f16", "f32", 32, 8, 16),
     ("ui8", "i32", 8, 32, 16),
+    ("f64", "f64", 8, 8, 4),
     sweeps=[
         *[
             ("f16", sums, *shape)
@@ -43,7 +44,6 @@ def operands(rng, element, *shapes):
         ],
         *[("si8", "i32", *shape) for shape in [(16, 16, 16), (32, 8, 16), (8, 32, 16)]],
         ("f32", "f32", 16, 16, 8),
-        ("f64", "f64", 8, 8, 4),
     ],
 )
 def wmma(rng, element, sums, m, n, k):
