@@ -116,6 +116,9 @@ class Stop(Protocol):
         `space` is "global", "local", "tensor", or else the cluster's shared memory.
         """
 
+    def tensor_map(self, address: int, thread: int) -> TensorMapFields | None:
+        """None if that generic address holds none."""
+
 
 class DebugBuild(Protocol):
     """A kernel again, with the same parameters, and with its breakpoints."""

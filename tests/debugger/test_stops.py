@@ -2,6 +2,8 @@
 
 # ruff: noqa: F841
 
+import contextlib
+import linecache
 import re
 import sys
 import threading
@@ -11,6 +13,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import nvdsl as nv
+from tests.driver import stand_in
 from tests.language.support import run
 
 
@@ -179,6 +182,30 @@ def test_every_way_to_launch_stops(stops):
     assert (device.numpy()[0], host[0]) == (16, 4)
 
 
+@pytest.mark.sweep
+def test_a_kernel_that_waits_for_another_stream(stops, monkeypatch):
+    @nv.kernel
+    def wait(flag):
+        while (seen := nv.atomic_load(flag, 0)) == 0:
+            pass
+        breakpoint()
+
+    @nv.kernel
+    def signal(flag):
+        nv.atomic_store(flag, 0, 7)
+
+    flag, first, second = nv.to_device(np.zeros(1, np.int32)), nv.Stream(), nv.Stream()
+    # nvdsl would otherwise order the two launches, since they use one array.
+    monkeypatch.setattr(
+        "nvdsl.jit.kernels.in_order", lambda stream, *_: contextlib.nullcontext(stream._handle)
+    )
+    wait.configure(grid=1, block=1, stream=first)(flag)
+    assert not stops
+    signal.configure(grid=1, block=1, stream=second)(flag)
+    first.synchronize()
+    assert [at.seen[0] for at in stops] == [7]
+
+
 def test_the_environment_chooses_the_hook_at_each_launch(monkeypatch, capsys):
     x = nv.to_device(np.ones(2, np.float32))
     monkeypatch.setattr(sys, "breakpointhook", sys.__breakpointhook__)
@@ -199,10 +226,23 @@ def test_the_device_refuses_work_at_a_stop_and_is_usable_afterwards(monkeypatch)
     assert x.numpy().tolist() == [2, 2]
 
 
-def test_an_estimate_does_not_stop(stops):
-    x = nv.empty(32, nv.f32)
+def test_an_estimate_and_tuning_do_not_stop(stops):
+    x = nv.to_device(np.ones(32, np.float32))
     assert nv.estimate(lambda: double[1, 32](x)).cycles > 0
     assert not stops
+    nv.autotune(block=[16, 32])(lambda x, block: double[1, block](x))(x)
+    assert [at.v[0] for at in stops] == [2]
+
+
+@pytest.mark.sweep
+@stand_in.on_stand_in()
+def test_a_gpu_warns_once_and_runs_on(driver):
+    x = nv.to_device(np.ones(2, np.float32))
+    with pytest.warns(RuntimeWarning, match="a GPU does not stop") as caught:
+        for _ in range(3):
+            double[1, 2](x)
+    assert [linecache.getline(w.filename, w.lineno).strip() for w in caught] == ["breakpoint()"]
+    assert x.numpy().tolist() == [8, 8]
 
 
 @nv.kernel

@@ -164,6 +164,7 @@ def test_views_of_global_memory(stops):
     assert_shows(at.of_warp, x[:2])
     assert_shows(at.of_thread, x[t % 3, :2])
     assert_shows(at.ragged, [x[0, :2]] * 64, np.arange(2) < t[:, None] % 3)
+    assert str(at.ragged[:3]) == "[[-- --]\n [11 --]\n [11  9]]"
     assert_shows(at.fresh, [1, 1, 0], [True, True, False])
 
 
@@ -266,9 +267,23 @@ def test_one_role_of_a_pipelined_product(stops, rng, monkeypatch, gpu, dtype):
     for step, at in enumerate(stops):
         end = 64 * step + 64
         assert_shows(at.step, [step] * 160, np.arange(160) < 128)
+        assert_shows(at.b, b)
         assert_shows(at.left, a[:, end - 64 : end])
         assert_shows(at.ring.tiles[1][step % 2], b[:, end - 64 : end])
         assert_shows(at.acc, a[:, :end] @ b[:, :end].T)
+
+
+@pytest.mark.sweep
+def test_tensor_maps_that_are_ragged_or_made_in_the_kernel(stops):
+    def kernel(ragged, x, workspace):
+        own = nv.TensorMap(x[2:], (2, 4), None, workspace=workspace)
+        breakpoint()
+
+    x = np.arange(96, dtype=np.float32).reshape(6, 16)
+    ragged = nv.TensorMap(x[1:, :8], (2, 4), None, ragged_axis=0)
+    nv.kernel(kernel)[1, 32](ragged, x, nv.empty(128, nv.u8))
+    assert_shows(stops[0].ragged, x[1:, :8])
+    assert_shows(stops[0].own, x[2:])
 
 
 @pytest.mark.nvdsl_on("b200")

@@ -44,12 +44,21 @@ class Masked(np.ma.MaskedArray):  # type: ignore[type-arg, unused-ignore]
 
     def _text(self, separator: str, prefix: str) -> str:
         data, mask = np.ma.getdata(self).ravel(), np.ma.getmaskarray(self).ravel().view(np.bool_)
-        return np.array2string(
-            np.arange(self.size).reshape(self.shape),
-            separator=separator,
-            prefix=prefix,
-            formatter={"int": lambda at: "--" if mask[at] else str(data[at])},
-        )
+        texts: list[str] = []
+
+        def laid_out(width: int) -> str:
+            def element(at: Any) -> str:
+                texts.append("--" if mask[at] else str(data[at]))
+                return texts[-1].rjust(width)
+
+            positions = np.arange(self.size).reshape(self.shape)
+            return np.array2string(
+                positions, separator=separator, prefix=prefix, formatter={"int": element}
+            )
+
+        # A matrix's columns line up, by the widest of the elements that NumPy shows.
+        text = laid_out(0)
+        return laid_out(max(map(len, texts), default=0)) if self.ndim > 1 else text
 
 
 class Registers(NamedTuple):

@@ -31,7 +31,6 @@ class Index3(NamedTuple):
 
 
 def show(kernel: str, site: Breakpoint, stop: Stop) -> None:
-    # The simulator computes with NumPy's warnings off, and so does the rebuilding.
     replace = _index_values(stop)
     args, kwargs = site.arguments(stop, stop.threads)
     inner = functools.partial(sys.breakpointhook, *args, **kwargs)

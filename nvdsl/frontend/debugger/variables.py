@@ -19,6 +19,7 @@ from nvdsl.frontend.debugger import arrays, markers
 from nvdsl.frontend.debugger.arrays import Array, Registers, Unavailable
 from nvdsl.ir import memrefs
 from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import emit, named_type
 from nvdsl.ir.tensor_cores import words
 from nvdsl.ir.trace import WARP, Scope, current
 from nvdsl.language.copy.tma import TensorMap
@@ -29,12 +30,14 @@ from nvdsl.language.core.values import Value, Vector, check_in_scope
 from nvdsl.language.fragments.fragment import Fragment
 from nvdsl.language.memory.tensors import Tensor
 from nvdsl.language.mma.accumulators import Accumulator
+from nvdsl.language.mma.scale_layout import InterleavedScales
 from nvdsl.language.mma.scaled import Scaled
 from nvdsl.language.pipelines import Pipeline, Slot
 from nvdsl.language.tmem.allocation import COLUMN_BITS, COLUMNS, LANES
 from nvdsl.language.tmem.pipelines import AccumulatorPipeline, AccumulatorSlot
 from nvdsl.language.tmem.tensors import TensorMemory
 from nvdsl.layout.shared import SharedLayout
+from nvdsl.runtime.tensor_maps import BoxLayout
 
 #: Takes the stop, and a mask of the threads that have the variable.
 Reader = Callable[[Stop, Array], Any]
@@ -46,8 +49,8 @@ _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     Pipeline: ("stages", "tiles"),
     AccumulatorSlot: ("stage", "acc"),
     AccumulatorPipeline: ("stages", "accumulators"),
-    TensorMap: ("shape", "dtype", "box", "swizzle"),
     Scaled: ("_matrix", "_scales"),
+    InterleavedScales: ("atoms", "origin"),
     Range: ("start", "stop", "step"),
 }
 
@@ -91,6 +94,11 @@ class Notes:
             return self._tensor(value)
         if isinstance(value, TensorMemory):
             return self._tensor_memory(value)
+        if isinstance(value, TensorMap) and value._descriptor:
+            address = emit("llvm.ptrtoint", [value._descriptor.pointer()], named_type("i64"))
+            integers = [*self._integers(*value.shape), self._note(address, np.int64)]
+            gather = functools.partial(_gather_mapped, value._layout)
+            return functools.partial(arrays.view, integers, len(value.shape), gather, False)
         if (taken := _taken_apart(value)) is None:
             is_mutable = isinstance(value, set | bytearray | np.ndarray)
             return _constant(copy.copy(value) if is_mutable else value)
@@ -125,7 +133,8 @@ class Notes:
     def _tensor(self, tensor: Tensor) -> Reader:
         memory, ndim = tensor._memory, tensor.ndim
         numbers = *tensor.shape, *tensor.strides, *tensor._origin, tensor._start
-        integers = [*self._integers(*numbers), self._note(memrefs.base_address(memory.mlir), "i8")]
+        address = memrefs.base_address(memory.mlir)
+        integers = [*self._integers(*numbers), self._note(address, np.int64)]
         gather = functools.partial(
             _gather_tensor, memory.space, tensor.dtype._numpy, tensor._shared_layout, ndim
         )
@@ -193,6 +202,20 @@ def _gather_tensor(
     else:
         offsets = np.asarray(start + sum(a * b for a, b in zip(indices, strides, strict=True)))
     return arrays.elements_at(stop, space, address, thread, offsets, dtype)
+
+
+def _gather_mapped(
+    layout: BoxLayout, stop: Stop, thread: int, integers: list[int]
+) -> tuple[Array, Array]:
+    """The array that a tensor map describes."""
+    (*shape, address), dtype, ndim = integers, layout.dtype, len(layout.box)
+    if (fields := stop.tensor_map(address, thread)) is None:
+        return np.zeros(shape, dtype), np.ones(shape, np.bool_)
+    # A ragged map has one more axis, the outermost, and starts before its array.
+    strides = [1, *(stride // dtype.itemsize for stride in fields.strides)][:ndim][::-1]
+    address = fields.address + layout.encoded_axes(shape, strides)[2]
+    integers = [*shape, *strides, *[0] * ndim, 0, address]
+    return _gather_tensor("global", dtype, None, ndim, stop, thread, integers)
 
 
 def _gather_tensor_memory(

@@ -24,6 +24,8 @@ from nvdsl.sim.ptx.scalars import Array
 
 #: The checks take steps of their own.
 _STEP_ALLOWANCE = 2
+#: So do a debug build's notes, which can outnumber a small loop's instructions.
+_STEP_ALLOWANCE_FOR_NOTES = 64
 
 _checked_kernels: weakref.WeakKeyDictionary[Kernel, Kernel] = weakref.WeakKeyDictionary()
 
@@ -90,6 +92,7 @@ def take_results_from(launch: Launch, shipped: Kernel) -> None:
     with contextlib.suppress(KernelError):
         if _run(trial) is Outcome.DONE:
             launch.set_results = trial.heap.write_back
+            launch.step_limit *= _STEP_ALLOWANCE_FOR_NOTES
 
 
 def _trial(launch: Launch, kernel: Kernel, write: Callable[[str], object]) -> Launch:

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nvdsl.device import Dim3, LaunchShape, Note
+from nvdsl.device import TENSOR_MAP_BYTES, Dim3, LaunchShape, Note, TensorMapFields
+from nvdsl.errors import Error
 from nvdsl.sim.engine.batch import Batch
 from nvdsl.sim.engine.decoder import Instruction, instruction
 from nvdsl.sim.engine.flow import GATHER
 from nvdsl.sim.engine.lanes import LOCAL_START, Group
 from nvdsl.sim.hardware import OFFSET_MASK, RANK_SHIFT, SHARED_START, WINDOWS
+from nvdsl.sim.memory import tensor_map
 from nvdsl.sim.memory.heap import Segment
 from nvdsl.sim.memory.tensor_memory import COLUMNS, LANES, TensorMemory
 from nvdsl.sim.ptx.scalars import B32, Array
@@ -68,6 +70,16 @@ class _Stop:
         size = memory.shared_stride if 0 <= rank < blocks else 0
         start = (index - index % blocks + rank) * size
         return _window(memory.shared, start, size, (address & OFFSET_MASK) - SHARED_START)
+
+    def tensor_map(self, address: int, thread: int) -> TensorMapFields | None:
+        memory, ids = self.batch.memory, np.array([self.position * self.batch.stride + thread])
+        try:
+            (part,) = memory.check(
+                "generic", np.array([address]), TENSOR_MAP_BYTES, ids, "reads", 1
+            )
+            return tensor_map.decode(bytes(part.segment.data[part.offsets[0] :][:TENSOR_MAP_BYTES]))
+        except Error:
+            return None
 
 
 def _window(segment: Segment, start: int, size: int, at: int) -> tuple[Array, Array | None, int]:
