@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import dis
 import functools
 import itertools
 import linecache
@@ -288,10 +289,31 @@ def assigned_name(default: str) -> str:
     names = re.findall(r"(\w+)\s*(?:,|$)", match[1]) if match else []
     if match is None or len(names) < 2:
         return names[0] if names else default
-    # In `a, b = f(), g()`, the commas that stand before the call say which name is its own.
-    column = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))[2]
-    depth = position = 0
-    for character in line[match.end() : column]:
-        depth += (character in "([{") - (character in ")]}")
-        position += character == "," and not depth
-    return names[position] if not depth and position < len(names) else default
+    position = _place_in_tuple(frame, line, match.end())
+    return (
+        names[position]
+        if position is not None and -len(names) <= position < len(names)
+        else default
+    )
+
+
+def _place_in_tuple(frame: FrameType, line: str, start: int) -> int | None:
+    """Which of the values in `a, b = f(), g()` is the running call, as an index."""
+    if sys.version_info >= (3, 11):
+        column = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))[2]
+        depth = commas = 0
+        for character in line[start:column]:
+            depth += (character in "([{") - (character in ")]}")
+            commas += character == "," and not depth
+        return None if depth or column is None else commas
+    # Python 3.10 keeps no columns, so count the values that are still to be pushed.
+    later = (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
+    pushed = 0
+    for step, following in itertools.pairwise(later):
+        pair = step.opname, following.opname
+        if pair[0].startswith("ROT") or pair == ("BUILD_TUPLE", "UNPACK_SEQUENCE"):
+            return -1 - pushed
+        pushed += dis.stack_effect(step.opcode, step.arg, jump=False)
+        if pushed < 0 or step.opname in ("JUMP_FORWARD", "UNPACK_SEQUENCE"):
+            break
+    return None

@@ -66,4 +66,6 @@ def _mentions(method: Any, name: str) -> bool:
 
 def is_generated(method: Any) -> bool:
     code = getattr(inspect.unwrap(method), "__code__", None)
-    return code is not None and code.co_filename == "<string>"
+    # The user's own methods have that file name too, under `python -c`.
+    is_made = getattr(code, "co_qualname", "<").startswith(("__create_fn__", "<"))
+    return code is not None and code.co_filename == "<string>" and is_made

@@ -15,6 +15,7 @@ from nvdsl.errors import CompileError, Place
 from nvdsl.frontend.builtins import reductions
 from nvdsl.frontend.control_flow.frames import Frame
 from nvdsl.frontend.rewrite import syntax
+from nvdsl.frontend.rewrite.comprehensions import Comprehension, unshadowed
 from nvdsl.frontend.rewrite.jumps import Loop, blocks_of, lower_jumps
 from nvdsl.frontend.rewrite.liveness import Liveness, Site
 from nvdsl.frontend.rewrite.plain_functions import AddChecks, catchable
@@ -78,6 +79,8 @@ class _Rewriter(ast.NodeTransformer):
         self._filename = original.__code__.co_filename
         self._regions: dict[ast.AST, Site] = {}
         self._statements: dict[ast.AST, Site] = {}
+        #: Of the function that is being rewritten, and of those around it.
+        self._variables = set(original.__code__.co_freevars)
 
     def function(self, node: ast.FunctionDef) -> ast.FunctionDef:
         declarations = [
@@ -99,7 +102,9 @@ class _Rewriter(ast.NodeTransformer):
                 load(_NEW_FRAME), [closure, ast.Tuple(list(map(ast.Constant, own)), ast.Load())], []
             ),
         )
+        around, self._variables = self._variables, self._variables | own
         node.body = [*copy.deepcopy(declarations), *located([start], node), *self._block(body)]
+        self._variables = around
         return node
 
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
@@ -243,6 +248,12 @@ class _Rewriter(ast.NodeTransformer):
         elif isinstance(node.ctx, ast.Store) and isinstance(node.value, ast.Name):
             node.value = located([_frame("assigned_to", node.value.id, node.value)], node)[0]
         return node
+
+    def visit_ListComp(self, node: Comprehension) -> ast.expr:
+        self.generic_visit(node)
+        return unshadowed(node, self._variables)
+
+    visit_SetComp = visit_DictComp = visit_ListComp
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
         return _frame("join_text", *(self.visit(part) for part in node.values))

@@ -36,7 +36,9 @@ class Source:
         self.code = code = function.__code__
         self.place = Place(code.co_filename, code.co_firstlineno)
         linecache.checkcache(code.co_filename)
-        text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+        lines = linecache.getlines(code.co_filename, function.__globals__)
+        # From Python 3.13, the prompt and `python -c` keep their text apart, by code object.
+        text = "".join(lines or getattr(linecache, "_getlines_from_code", lambda _: [])(code))
         known = _texts[code.co_filename]
         if text not in known:
             known.appendleft(text)
@@ -61,8 +63,9 @@ class Source:
             )
         raise CompileError(
             f"the source of {code.co_name} is not available, and nvdsl needs it for control flow",
-            "Define it in a file or a notebook cell, not through exec(), `python -c` or "
-            "standard input. If its file was edited since its import, import it again.",
+            "Define it in a file or a notebook cell, not through exec() or standard input. "
+            "The prompt and `python -c` need Python 3.13. If its file was edited since its import, "
+            "import it again.",
             self.place,
         )
 

@@ -39,7 +39,7 @@ _CONSTANTS = (
 #: By name, so that nothing is imported for their sake.
 _MORE_CONSTANTS = re.compile(
     r"torch\.(dtype|device|[fi]info)|logging\.(Root)?Logger|(typing|ml_dtypes|dataclasses)\..*"
-    r"|.*\.(_ArrayFunctionDispatcher|_tuplegetter|cython_function_or_method)"
+    r"|.*\.(_ArrayFunctionDispatcher|_tuplegetter|_PlaceholderType|cython_function_or_method)"
 )
 #: A library's classes that add no hidden state to a class of the user's.
 _OPEN_BASES = {
