@@ -86,7 +86,7 @@ def shown(data: Array, mask: Array) -> Array:
         return data
     # Packed fp4 is a record, and so is its mask. NumPy has no default fill for ml_dtypes.
     mask = np.array(mask).view(np.ma.make_mask_descr(data.dtype))
-    return Masked(data, mask, fill_value=np.zeros((), data.dtype)[()])
+    return Masked(data, mask, fill_value=np.zeros(1, data.dtype)[0])
 
 
 def thread_axes(stop: Stop) -> tuple[int, ...]:
