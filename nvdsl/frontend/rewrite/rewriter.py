@@ -169,7 +169,7 @@ class _Rewriter(ast.NodeTransformer):
         )
         return ast.For(self.visit(node.target), iterations, self._block(node.body), [])
 
-    def visit_With(self, node: ast.With | ast.Try) -> ast.stmt:
+    def visit_With(self, node: ast.stmt) -> ast.stmt:
         blocks = [(block, block[:]) for block in blocks_of(node)]
         for block, _ in blocks:
             block.clear()
