@@ -27,7 +27,7 @@ from nvdsl.compiler.passes import (
 )
 from nvdsl.compiler.passes.addressing import allow_signed_strides, mark_signed_strides
 from nvdsl.compiler.passes.atomics import SWAP_FLOATS_AS_BITS
-from nvdsl.compiler.passes.float_results import MARK_FLOAT_RESULTS
+from nvdsl.compiler.passes.float_results import DROP_NARROWINGS, with_marks
 from nvdsl.compiler.pipeline import Step, needed, run_steps, verify
 from nvdsl.compiler.ptxas import assemble
 from nvdsl.compiler.serialize import serialize
@@ -59,6 +59,7 @@ _COMPOUND_VECTOR_OPS = tuple(
 #: docs/pipeline.md gives the reason for each step.
 KERNEL_STEPS = (
     Step("nvdsl-check-names", kernel_passes.check_names),
+    DROP_NARROWINGS,
     Step("nvdsl-drop-parameter-fences", kernel_passes.drop_parameter_fences, _TENSOR_MAP_FENCES),
     Step("nvdsl-prepare-parameters", kernel_passes.prepare_parameters),
     Step("nvdsl-match-printf", printf.match_formats, ("gpu.printf",)),
@@ -127,7 +128,9 @@ def compile_gpu_module(op: Any, options: Options) -> Binary:
 
 def compile_to_ptx(op: Any, options: Options, marks_floats: bool = False) -> str:
     """The same without ptxas, for code that only the simulator runs."""
-    code, steps = _verified_bytecode(op), (*KERNEL_STEPS, *[MARK_FLOAT_RESULTS] * marks_floats)
+    if op.name == "gpu.binary":
+        return gpu_binary.ptx_of(op)
+    code, steps = _verified_bytecode(op), with_marks(KERNEL_STEPS) if marks_floats else KERNEL_STEPS
     key = cache.key(f"PTX alone, {marks_floats}".encode() + code, options)
     return cache.cached(key, lambda: Binary(_ptx_of(code, options, steps), b"", "")).ptx
 

@@ -7,13 +7,17 @@ makes infinities that it then drops. A mark is a comment that stays where the op
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from nvdsl.compiler.pipeline import Step
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import REGISTER_LETTERS, assembly, at, emit, integer_attribute
-from nvdsl.ir.rewriting import all_ops, attribute
+from nvdsl.ir.rewriting import all_ops, attribute, find_ops
 
+_ASSEMBLY = "llvm.inline_asm"
+#: A conversion to fp8 is bits to MLIR, so the trace names it: see `language/core/narrow_floats.py`.
+_NARROWING = "// nvdsl.narrowing "
 _ARITHMETIC = {
     **{f"llvm.f{name}": name for name in ("add", "sub", "mul", "div", "rem")},
     **dict.fromkeys(("llvm.fptrunc", "llvm.sitofp", "llvm.uitofp"), "cvt"),
@@ -28,11 +32,12 @@ def _name(op: Any) -> str | None:
     return found[1].replace(".", "_") if found else _ARITHMETIC.get(op.name)
 
 
-def _ptx_type(value: Any, is_signed: bool) -> str | None:
+def _ptx_type(value: Any, is_signed: bool) -> str:
+    """Empty for what is not a number."""
     kind = value.type.element_type if isinstance(value.type, ir.VectorType) else value.type
     if str(kind) in ("i16", "i32", "i64"):
         return f"{'s' if is_signed else 'u'}{kind.width}"
-    return str(kind) if str(kind) in ("f16", "bf16", "f32", "f64") else None
+    return str(kind) if str(kind) in ("f16", "bf16", "f32", "f64") else ""
 
 
 def _registers(value: Any) -> list[Any]:
@@ -47,14 +52,13 @@ def _registers(value: Any) -> list[Any]:
         kind = value.type.element_type
         elements = [emit("llvm.extractelement", [value, each], kind) for each in positions]
     bits = ir.IntegerType.get_signless(elements[0].type.width)
+    if bits.width == 8:
+        return [emit("llvm.zext", [each], ir.IntegerType.get_signless(16)) for each in elements]
     return [emit("llvm.bitcast", [each], bits) for each in elements]
 
 
-def _mark(op: Any, name: str) -> None:
-    values = [*op.results, *op.operands]
-    types = [_ptx_type(value, op.name != "llvm.uitofp") for value in values]
-    if None in types or len(op.results) != 1 or not op.operands or "f" not in str(types[0]):
-        return
+def _mark(op: Any, name: str, values: Sequence[Any], types: Sequence[str]) -> None:
+    """`values` are the result and then the operands."""
     with at(ir.InsertionPoint.after(op), op.location):
         results, *operands = (
             [(kind, register) for register in _registers(value)]
@@ -71,15 +75,33 @@ def _mark(op: Any, name: str) -> None:
             assembly(f"// nvdsl.trap.{name}.{'.'.join(kinds)} {places};", letters, registers, [])
 
 
+def _drop_narrowings(module: Any) -> None:
+    for op in find_ops(module, _ASSEMBLY):
+        if op.attributes["asm_string"].value.startswith(_NARROWING):
+            op.erase()
+
+
 def _mark_float_results(module: Any) -> None:
     for op in all_ops(module):
-        if op.name == "llvm.inline_asm":
-            # These instructions are the program's own, so the simulator tests each one.
+        if op.name == _ASSEMBLY:
             text = op.attributes["asm_string"].value
-            text = f"// nvdsl.trap.on;\n{text}\n// nvdsl.trap.off;"
-            op.attributes["asm_string"] = ir.StringAttr.get(text)
-        elif name := _name(op):
-            _mark(op, name)
+            if text.startswith(_NARROWING):
+                _mark(op, "cvt", list(op.operands), (text.removeprefix(_NARROWING), "f32"))
+                op.erase()
+            else:
+                # These instructions are the program's own, so the simulator tests each one.
+                text = f"// nvdsl.trap.on;\n{text}\n// nvdsl.trap.off;"
+                op.attributes["asm_string"] = ir.StringAttr.get(text)
+        elif (name := _name(op)) and len(op.results) == 1 and op.operands:
+            values = [op.result, *op.operands]
+            types = [_ptx_type(value, op.name != "llvm.uitofp") for value in values]
+            if all(types) and "f" in types[0]:
+                _mark(op, name, values, types)
 
 
-MARK_FLOAT_RESULTS = Step("nvdsl-mark-float-results", _mark_float_results)
+DROP_NARROWINGS = Step("nvdsl-drop-narrowing-marks", _drop_narrowings, (_ASSEMBLY,))
+
+
+def with_marks(steps: Sequence[Step]) -> list[Step]:
+    kept = [step for step in steps if step is not DROP_NARROWINGS]
+    return [*kept, Step("nvdsl-mark-float-results", _mark_float_results)]

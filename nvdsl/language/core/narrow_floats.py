@@ -54,7 +54,8 @@ def narrowed(value: Value, dtype: DType, saturate: bool) -> Any:
     """From f32, to the nearest value. fp4 and fp6 have no infinity, so they always saturate."""
     if dtype is f8e8m0:
         # `cvt` rounds to this type only upwards or towards zero.
-        return _as(_to_e8m0(value, saturate).astype(u8), dtype)
+        bits = _to_e8m0(value, saturate).astype(u8)
+        return _as(bits if saturate else _marked(bits, value, dtype), dtype)
     if not _has_cvt(dtype, f"converting to {dtype}"):
         return _as(_encoded(value, dtype).astype(u8), dtype)
     # The first source goes in the high half.
@@ -74,7 +75,14 @@ def narrowed(value: Value, dtype: DType, saturate: bool) -> Any:
     if dtype in _OVERFLOWS and not saturate:
         overflow, overflowed_bits = _OVERFLOWS[dtype]
         bits = _select(abs(value) >= overflow, bits & 0x80 | overflowed_bits, bits)
+        bits = _marked(bits, value, dtype)
     return _as(bits, dtype)
+
+
+def _marked(bits: Any, source: Value, dtype: DType) -> Any:
+    """Tells NVDSL_SIM_TRAP of a conversion that may overflow. Every other build drops this."""
+    assembly(f"// nvdsl.narrowing {_ptx_name(dtype)}", "X,X", [raw(bits), raw(source)], [])
+    return bits
 
 
 def _has_cvt(dtype: DType, what: str) -> bool:

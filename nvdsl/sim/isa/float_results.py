@@ -8,7 +8,10 @@ from __future__ import annotations
 
 from nvdsl.sim.checks.non_finite import check_elements, defined_lanes
 from nvdsl.sim.engine.decoder import Instruction, instruction
+from nvdsl.sim.engine.flow import Reader
 from nvdsl.sim.engine.lanes import Group
+from nvdsl.sim.isa import minifloats
+from nvdsl.sim.ptx.scalars import B8
 
 
 @instruction("nvdsl.trap.on", "nvdsl.trap.off")
@@ -17,10 +20,17 @@ def _switch(ins: Instruction) -> None:
     ins.evaluate(lambda g: None)
 
 
+def _reader(ins: Instruction, index: int) -> Reader:
+    if not (name := ins.option(*minifloats.DTYPES)):
+        return ins.read(index, ins.type())
+    read = ins.read(index, B8)
+    return lambda g: read(g).view(minifloats.DTYPES[name])
+
+
 @instruction("nvdsl.trap")
 def _result(ins: Instruction) -> None:
     name = ins.choice(*ins.modifiers[:1])
-    readers = [ins.read(index, ins.type()) for index in range(len(ins.operands))]
+    readers = [_reader(ins, index) for index in range(len(ins.operands))]
     registers = [ins.register_index(index) for index in range(len(ins.operands))]
 
     def run(g: Group) -> None:
