@@ -1,4 +1,4 @@
-"""Run a script on the simulator, and show each kernel's estimated time and what its lines do."""
+"""Simulate a script or an MLIR file, and show each kernel's estimated time and its lines' work."""
 
 from __future__ import annotations
 
@@ -6,16 +6,30 @@ import argparse
 import runpy
 import sys
 import traceback
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import NamedTuple, cast
 
 from nvdsl import config
-from nvdsl.errors import ArgumentError
+from nvdsl.cli import report
+from nvdsl.cli.run import value_of
+from nvdsl.errors import ArgumentError, Error
+from nvdsl.runner.isolation import Job, OnFault, isolated
 from nvdsl.runner.output_files import write_file
+from nvdsl.runner.reading import Source
+from nvdsl.runner.running import Program
 from nvdsl.runtime import devices
 
-if TYPE_CHECKING:
-    from nvdsl.reports.sections import Section
+
+class _Report(NamedTuple):
+    """As text, since an MLIR file's comes from a child process."""
+
+    status: int
+    title: str
+    summary: str
+    page: str
+    trace: str
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,13 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="run no kernel, so that any size is quick; the script gets no results",
     )
-    parser.add_argument("script", type=Path)
-    parser.add_argument("args", nargs=argparse.REMAINDER, help="passed to the script")
+    parser.add_argument("script", type=Path, help="FILE.py or FILE.mlir")
+    parser.add_argument(
+        "args", nargs=argparse.REMAINDER, help="passed to the script, or as to nvdsl run"
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from nvdsl.reports.page import page, trace
-
     script = arguments.script.absolute()
     if not script.is_file():
         raise ArgumentError(f"there is no file {arguments.script}")
@@ -47,22 +61,51 @@ def main(arguments: argparse.Namespace) -> int:
             raise ArgumentError(f"the {name} would replace the folder {path}", "Name a file.")
     if not page_path.parent.is_dir():
         raise ArgumentError(f"there is no folder {page_path.parent} for the page")
-    status, sections = _profile(script, arguments)
-    if not sections:
-        raise ArgumentError(f"{arguments.script} ran no kernel, so there is nothing to show")
-    print(*(f"\n{section.summary()}" for section in sections), sep="\n")
-    title = f"Profile of {script.name}{', up to its failure' if status else ''}"
-    write_file(page_path, page(title, sections).encode(errors="replace"))
-    print(f"\n{title}: {page_path}")
+    if script.suffix in (".mlir", ".mlirbc"):
+        build = partial(_compile, Source.read(arguments.script), arguments)
+        job = Job(build, partial(_profile_file, arguments))
+        made = isolated(str(arguments.script), job)
+    else:
+        made = _profile(partial(_run, script, arguments.args), arguments)
+    print(made.summary)
+    write_file(page_path, made.page.encode(errors="replace"))
+    print(f"\n{made.title}: {page_path}")
     # Nothing belongs beside /dev/null.
     if page_path.is_file():
-        write_file(trace_path, trace(sections).encode())
+        write_file(trace_path, made.trace.encode())
         print(f"Its estimated timelines, for Perfetto: {trace_path}")
-    return status
+    return made.status
 
 
-def _profile(script: Path, arguments: argparse.Namespace) -> tuple[int, list[Section]]:
+def _choose_gpu(arguments: argparse.Namespace) -> str:
     from nvdsl.estimator.gpus import name_of
+
+    gpu = config.sim_gpu() if arguments.gpu is None else name_of(arguments.gpu)
+    config.set_device("sim")
+    config.set_sim_gpu(gpu)
+    return gpu
+
+
+def _compile(source: Source, arguments: argparse.Namespace) -> Program:
+    _choose_gpu(arguments)
+    return Program(source)
+
+
+def _profile_file(arguments: argparse.Namespace, program: Program, on_fault: OnFault) -> _Report:
+    def run() -> int:
+        try:
+            program.run(values, device=devices.simulator())
+        except Error as error:
+            report("error", error)
+            return 1
+        return 0
+
+    values = [*map(value_of, arguments.args)]
+    return _profile(run, arguments)
+
+
+def _profile(work: Callable[[], int], arguments: argparse.Namespace) -> _Report:
+    from nvdsl.reports.page import page, trace
     from nvdsl.reports.script_launches import ScriptLaunches
     from nvdsl.reports.sections import sections_of
     from nvdsl.sim import Simulator
@@ -70,15 +113,12 @@ def _profile(script: Path, arguments: argparse.Namespace) -> tuple[int, list[Sec
     from nvdsl.tuning.interception import Interception
     from nvdsl.tuning.watching import simulated_launches
 
-    gpu = config.sim_gpu() if arguments.gpu is None else name_of(arguments.gpu)
-    launches = ScriptLaunches(gpu, arguments.clock_mhz)
-    config.set_device("sim")
-    config.set_sim_gpu(gpu)
+    launches = ScriptLaunches(_choose_gpu(arguments), arguments.clock_mhz)
     status = 0
 
     def run() -> None:
         nonlocal status
-        status = _run(script, arguments.args)
+        status = work()
 
     with (
         cast(Simulator, devices.simulator()).profile() as profiles,
@@ -95,7 +135,11 @@ def _profile(script: Path, arguments: argparse.Namespace) -> tuple[int, list[Sec
     for number, estimate in enumerate(estimates, 1):
         which = f" {number} of {len(estimates)}" if len(estimates) > 1 else ""
         sections += sections_of(estimate, f", in nv.estimate{which}")
-    return status, sections
+    if not sections:
+        raise ArgumentError(f"{arguments.script} ran no kernel, so there is nothing to show")
+    title = f"Profile of {arguments.script.name}{', up to its failure' if status else ''}"
+    summary = "\n".join(f"\n{section.summary()}" for section in sections)
+    return _Report(status, title, summary, page(title, sections), trace(sections))
 
 
 def _run(script: Path, args: list[str]) -> int:

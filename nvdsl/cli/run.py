@@ -37,7 +37,7 @@ def main(arguments: argparse.Namespace) -> None:
         config.set_device(arguments.device)
     outcome = run_source(
         Source.read(arguments.file),
-        [_value(text) for text in arguments.args],
+        [value_of(text) for text in arguments.args],
         arguments.entry,
         arguments.arch,
         None if arguments.strict else partial(report, "warning"),
@@ -65,7 +65,7 @@ def _save(path: str, arrays: dict[str, Any]) -> None:
                 np.save(member, array)
 
 
-def _value(text: str) -> Any:
+def value_of(text: str) -> Any:
     try:
         if text.endswith(".npy"):
             return np.load(text)

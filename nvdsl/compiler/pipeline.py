@@ -81,6 +81,9 @@ def refuse_unlowered(module: Any, lowered: tuple[str, ...], where: str) -> None:
     left = [op for op in all_ops(module) if not op.name.startswith((*lowered, "builtin.module"))]
     # A cast that is left over is only the symptom, if any other op is left.
     for op in sorted(left, key=lambda op: op.name == "builtin.unrealized_conversion_cast"):
+        # So is the body of an op that is left.
+        while op.parent in left and "sym_name" not in op.parent.attributes:
+            op = op.parent
         types = ", ".join(dict.fromkeys(str(value.type) for value in (*op.operands, *op.results)))
         on_types = f" on {types}" if types else ""
         raise error_at(op, f"'{op.name}'{on_types} cannot be lowered for {where}")

@@ -35,7 +35,10 @@ def place_of(location: Any) -> Place | None:
 
 
 def error_at(op: Any, cause: str, remedy: str = "") -> CompileError:
-    return CompileError(cause, remedy, place_of(op.location))
+    # What a pass makes may have no line.
+    while not (place := place_of(op.location)) and op.operation.parent is not None:
+        op = op.operation.parent
+    return CompileError(cause, remedy, place)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -34,6 +35,26 @@ def check(signature: Signature, arguments: Sequence[Any]) -> None:
             is_array = isinstance(value, np.ndarray)
             given = f"{value.dtype}{list(value.shape)}" if is_array else repr(value)
             raise ArgumentError(f"{parameter.name} must be {describe(parameter)}, and is {given}")
+
+
+def overlaps(arguments: Sequence[Any]) -> list[tuple[int, int]]:
+    """The positions of arrays that share memory, which their copies in a child would not."""
+    arrays = [(i, value) for i, value in enumerate(arguments) if isinstance(value, np.ndarray)]
+    return [
+        (i, j)
+        for (i, first), (j, second) in itertools.combinations(arrays, 2)
+        if first is not second and np.shares_memory(first, second)
+    ]
+
+
+def refuse_overlaps(signature: Signature, pairs: Sequence[tuple[int, int]]) -> None:
+    only_read = {at for at, each in enumerate(signature.parameters) if not each.is_written}
+    for i, j in pairs:
+        if not only_read.issuperset((i, j)):
+            raise ArgumentError(
+                f"arguments {i} and {j} overlap, and the program would get a copy of each",
+                "Pass arrays that are apart, or the very same array.",
+            )
 
 
 def _is_array_for(parameter: Parameter, value: Any) -> bool:

@@ -93,19 +93,24 @@ def parse(source: Source) -> Any:
             error.place = error.place and named(error.place)
             error.related = [(role, named(place)) for role, place in error.related]
             raise
-        for op in all_ops(module):
-            old = op.location
-            if old.is_a_file() and old.filename == _NO_FILE:
-                op.location = ir.Location.file(source.name, max(old.start_line, 1), old.start_col)
-    _inherit_lines(module)
+        _place_ops(module, source.name)
     return module
 
 
-def _inherit_lines(module: Any) -> None:
-    """Gives an op with no line, as in the implicit body of a `linalg.matvec`, its parent's."""
-    for op in reversed(all_ops(module)[:-1]):
-        if not place_of(op.location):
-            op.location = op.parent.location
+def _place_ops(module: Any, file: str) -> None:
+    """Names the file. What has no line, as the implicit body of a `linalg.add`, takes its op's."""
+
+    def placed(old: Any, otherwise: Any) -> Any:
+        if old.is_a_file() and old.filename == _NO_FILE:
+            return ir.Location.file(file, max(old.start_line, 1), old.start_col)
+        return old if place_of(old) else otherwise
+
+    for op in reversed(all_ops(module)):
+        op.location = placed(
+            op.location, op.parent.location if op.parent else ir.Location.file(file, 1, 0)
+        )
+        for argument in (a for region in op.regions for block in region for a in block.arguments):
+            argument.set_location(placed(argument.location, op.location))
 
 
 def _erase_script(module: Any) -> None:
@@ -155,6 +160,7 @@ FILE_STEPS = (
     Step("nvdsl-unwrap", _unwrap),
     Step("expand-realloc", only_for=("memref.realloc",)),
     *TENSOR_STEPS,
+    Step("convert-bufferization-to-memref", only_for=("bufferization.clone",)),
     Step("nvdsl-expand-vector-ops", expand_vector_ops, VECTOR_OPS),
     Step("nvdsl-expand-ops", expand_ops, tuple(EXPANSIONS)),
     Step("memref-expand", only_for=("memref.reshape",)),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import sys
 import warnings
@@ -21,7 +20,7 @@ from nvdsl.compiler.infer_arch import infer_arch
 from nvdsl.compiler.kernels import compile_gpu_module, compile_to_ptx
 from nvdsl.compiler.options import Options
 from nvdsl.device import Device, Image
-from nvdsl.errors import ArgumentError, DeviceError, KernelError
+from nvdsl.errors import DeviceError, KernelError
 from nvdsl.host_program.engine.program import HostProgram, running_place
 from nvdsl.ir.rewriting import children, find_ops, symbol_name
 from nvdsl.runner import arguments
@@ -62,33 +61,25 @@ def run_mlir(
 
     Args:
         path: The file.
-        *args: A number or a NumPy array for each parameter. Arrays are updated once the run has
-            succeeded.
+        *args: A number or a NumPy array for each parameter. A memref's array is updated once the
+            run has succeeded. A tensor's never changes, and a sparse tensor's is dense.
         entry: The function to run, if it is not `@main` or the only one.
         arch: The target, such as "sm_80". By default it is the device's, if that has every op.
         strict: On the simulator, a fault that a GPU would most likely survive is an
             `nv.KernelError` if this is true, and else an `nv.FaultWarning`.
 
     Returns:
-        The function's result, a tuple of several, or None.
+        The function's result, a tuple of several, or None. A tensor is a dense NumPy array.
 
     Limits:
-        Two arrays may not overlap, unless they are the very same array.
+        Two arrays may not overlap, unless they are the very same array or both for tensors.
 
     GPUs:
         All. Each op of the file needs the GPUs that have its instruction.
     """
-    arrays = [(i, value) for i, value in enumerate(args) if isinstance(value, np.ndarray)]
-    for (i, first), (j, second) in itertools.combinations(arrays, 2):
-        if first is not second and np.shares_memory(first, second):
-            raise ArgumentError(
-                f"arguments {i} and {j} overlap, and the program would get a copy of each",
-                "Pass arrays that are apart, or the very same array.",
-            )
+    arrays = {i: value for i, value in enumerate(args) if isinstance(value, np.ndarray)}
     outcome = run_source(Source.read(path), args, entry, arch, None if strict else _warn)
-    write_back(
-        Result(name, dict(arrays)[at], values) for at, (name, values) in outcome.changed.items()
-    )
+    write_back(Result(name, arrays[at], values) for at, (name, values) in outcome.changed.items())
     return outcome.results[0] if len(outcome.results) == 1 else outcome.results or None
 
 
@@ -105,13 +96,20 @@ def run_source(
     on_fault: OnFault | None,
 ) -> Outcome:
     """Runs a program in a child process. With no `on_fault`, every fault is raised."""
-    run = partial(_run, args=args, strict=on_fault is None)
+    run = partial(_run, args=args, overlaps=arguments.overlaps(args), strict=on_fault is None)
     job = Job(partial(Program, source, entry, arch), run)
     outcome: Outcome = isolated(source.name, job, on_fault)
     return outcome
 
 
-def _run(program: Program, on_fault: OnFault, args: Sequence[Any], strict: bool) -> Outcome:
+def _run(
+    program: Program,
+    on_fault: OnFault,
+    args: Sequence[Any],
+    overlaps: list[tuple[int, int]],
+    strict: bool,
+) -> Outcome:
+    arguments.refuse_overlaps(program.signature, overlaps)
     return program.run(args, None if strict else on_fault)
 
 
@@ -122,7 +120,7 @@ class Program:
         module = read_program(source, entries=[entry])
         function = find_entry(module, entry)
         self._results = return_by_address(function)
-        self._signature = signature_of(function)
+        self.signature = signature_of(function)
         refuse_host_access(module)
         self._faults = drop_wrong_launch_bounds(module)
         self._registers_memory = bool(find_ops(module, "gpu.host_register"))
@@ -137,18 +135,24 @@ class Program:
             )
             if config.dump_folder():
                 dump(symbol_name(unit), module.operation.get_asm(enable_debug_info=True), binary)
-        self._host = HostProgram(module, self._signature.symbol)
+        self._host = HostProgram(module, self.signature.symbol)
 
-    def run(self, args: Sequence[Any] = (), on_fault: OnFault | None = None) -> Outcome:
-        arguments.check(self._signature, args)
+    def run(
+        self,
+        args: Sequence[Any] = (),
+        on_fault: OnFault | None = None,
+        device: Device | None = None,
+    ) -> Outcome:
+        arguments.check(self.signature, args)
         for fault in self._faults:
             if on_fault is None:
                 raise fault
             on_fault(fault)
-        device = self._device if self._device.info.kind == "cuda" else _simulator(on_fault)
+        if device is None:
+            device = self._device if self._device.info.kind == "cuda" else _simulator(on_fault)
         # Every kernel is loaded first: a later load would wait for those that are running.
         kernels = {key: device.load(self._images[key[0]], key[1]) for key in self._host.kernels}
-        binding = arguments.Binding(self._signature, args, self._allocator(device))
+        binding = arguments.Binding(self.signature, args, self._allocator(device))
         try:
             # Work on the default stream could not wait for work that is queued after it.
             result = self._host.run(device, kernels, binding.values, stream=device.create_stream())
@@ -157,7 +161,7 @@ class Program:
             _print_failed_assertions(error)
             raise
         numbers = result if isinstance(result, tuple) else [result]
-        returned = map(arguments.returned_number, self._signature.results, numbers)
+        returned = map(arguments.returned_number, self.signature.results, numbers)
         return Outcome(gathered(self._results, returned), binding.changed())
 
     def _allocator(self, device: Device) -> Callable[[int, str], int]:

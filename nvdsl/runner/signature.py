@@ -126,6 +126,8 @@ def _parameter(function: Any, position: int, kind: Any, facts: dict[str, Any]) -
     is_array = isinstance(kind, ir.MemRefType)
     element = kind.element_type if is_array else kind
     if str(element) not in NUMPY_TYPES:
+        if "span" in facts and symbol_name(function).startswith(ENTRY_PREFIX):
+            kind = str(kind).replace("memref", "tensor")
         raise error_at(
             function,
             f"@{entry_name(function)} takes {kind}",

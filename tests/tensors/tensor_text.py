@@ -1,5 +1,7 @@
 """Builds small programs on tensors."""
 
+import ctypes
+
 import numpy as np
 
 from nvdsl.runner.running import Program
@@ -56,6 +58,18 @@ def compiled(text):
         return outcome.results[0] if len(outcome.results) == 1 else outcome.results
 
     return call
+
+
+class Mallinfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def allocated_bytes():
+    """What malloc has handed out, from the heap and in mappings."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Mallinfo
+    counts = mallinfo().counts
+    return counts[4] + counts[7]
 
 
 def numbers(*shape, dtype=np.float64, seed=0):

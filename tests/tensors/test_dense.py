@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import nvdsl as nv
 from nvdsl.runner import reading
 from tests.compiler.mlir_text import PROGRAMS, launch, line_of, run
+from tests.sweeps import all_but_first
 from tests.tensors.tensor_text import compiled, function, numbers
 
 TYPES = {"e": "f64", "v": "tensor<?xf64>", "m": "tensor<?x?xf64>", "f": "tensor<4x6xf64>"}
@@ -129,6 +130,21 @@ OPS = {
         "!f",
         lambda a: 2 * a[::-1],
     ),
+    "affine": (
+        """%r = affine.for %i = 0 to 3 iter_args(%t = %a) -> !f {
+          %twice = arith.addf %t, %t : !f
+          affine.yield %twice : !f
+        }""",
+        "!f",
+        lambda a: 8 * a,
+    ),
+    "f16": (
+        """%tie = arith.constant dense<1.00048828125000022> : !f
+        %near = arith.mulf %a, %tie : !f
+        %r = arith.truncf %near : !f to tensor<4x6xf16>""",
+        "tensor<4x6xf16>",
+        lambda a: (a * 1.00048828125000022).astype(np.float16),
+    ),
     "branches": (
         """cf.br ^loop(%a, %c0 : !f, index)
       ^loop(%r: !f, %i: index):
@@ -143,7 +159,7 @@ OPS = {
 }
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", all_but_first(OPS, 3))
 def test_an_op(name):
     body, kind, expected = OPS[name]
     result = compiled(dense_function("%a: !f", kind, f"{body}\nreturn %r : {kind}"))(A)
@@ -171,6 +187,30 @@ def test_a_tensor_is_a_value_across_calls_and_recursion():
         return %two, %one, %own, %x, %x : !v, !v, !v, !v, !v"""
     results = compiled(dense_function("%x: !v", "!v, !v, !v, !v, !v", body, helpers))(np.ones(3))
     assert_array_equal(results, [[0, 0, -1], [0, 1, 1], [-1] * 3, [1] * 3, [1] * 3])
+
+
+TWICE = """func.func private @twice(%v: !v, %other: !v) -> (!v, !v) {
+  %minus = arith.negf %v : !v
+  return %minus, %minus : !v, !v
+}"""
+# Each gives `-%x` twice, in one buffer unless that is prevented.
+SHARED = {
+    "call": "%p, %q = call @twice(%x, %x) : (!v, !v) -> (!v, !v)",
+    "loop": """%p, %q = scf.for %i = %c0 to %c3 step %c1 iter_args(%a = %x, %b = %x) -> (!v, !v) {
+          %minus = arith.negf %b : !v
+          scf.yield %minus, %minus : !v, !v
+        }""",
+}
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_two_results_share_no_buffer(name):
+    body = f"""{SHARED[name]}
+        %nine = arith.constant 9.0 : f64
+        %r = tensor.insert %nine into %p[%c0] : !v
+        return %r, %q : !v, !v"""
+    results = compiled(dense_function("%x: !v", "!v, !v", body, TWICE))(np.ones(2))
+    assert_array_equal(results, [[9, -1], [-1, -1]])
 
 
 LOOPS = {
@@ -289,6 +329,27 @@ def test_sizes_and_indices_are_checked():
         assert caught.value.place.line == line_of(text, culprit)
 
 
+MISFITS = {
+    "tensor.extract_slice %x[%c2] [%c2] [2] : !v to !v": "extract_slice is out of bounds on axis 0",
+    "tensor.insert_slice %x into %x[1] [%c4] [1] : !v into !v": "insert_slice is out of bounds",
+    "linalg.conv_1d ins(%x, %x : !v, !v) outs(%x : !v) -> !v": "axis 0 of operand 0 is too short",
+    "tensor.reshape %x(%shape) : (!v, tensor<2xindex>) -> !m": "number of elements",
+    "tensor.cast %x : !v to tensor<5xf64>": "axis 0 must have size 5",
+    "tensor.concat dim(0) %a, %b : (!m, !m) -> !m": "differ in size on axis 1",
+    "tensor.expand_shape %x [[0, 1]] output_shape [%c3, 2] : !v into tensor<?x2xf64>": "number of",
+}
+
+
+@pytest.mark.parametrize("op", all_but_first(MISFITS))
+def test_a_size_that_does_not_fit(op):
+    kind = op.split()[-1]
+    shape = "%shape = tensor.from_elements %c2, %c3 : tensor<2xindex>"
+    text = dense_function("%x: !v, %a: !m, %b: !m", kind, f"{shape}\n%r = {op}\nreturn %r : {kind}")
+    with pytest.raises(nv.KernelError, match=MISFITS[op]) as caught:
+        compiled(text)(numbers(4), A, A.T)
+    assert caught.value.place.line == line_of(text, op)
+
+
 GATHER = """%i = arith.constant dense<0> : tensor<1x2xindex>
     %r = tensor.gather %a[%i] gather_dims([0, 1]) : (!f, tensor<1x2xindex>) -> tensor<1xf64>
     %x = tensor.extract %r[%c0] : tensor<1xf64> vector.print %x : f64"""
@@ -319,6 +380,23 @@ def test_the_implicit_body_of_an_op_has_its_line():
     with pytest.raises(nv.CompileError, match="cannot be lowered for the host") as caught:
         compiled(text)
     assert caught.value.place[:2] == ("t.mlir", line_of(text, "linalg.add"))
+
+
+def test_an_op_that_is_left_is_named_and_not_its_body():
+    text = function("", "", "acc.serial {\n acc.yield\n}")
+    with pytest.raises(nv.CompileError, match=r"'acc\.serial' cannot be lowered") as caught:
+        compiled(text)
+    assert caught.value.place.line == line_of(text, "acc.serial")
+
+
+def test_memrefs_of_bits_on_the_host_and_in_a_kernel():
+    kernel = """%bit = memref.load %b[%tx] : !b
+        %not = arith.xori %bit, %true : i1
+        memref.store %not, %b[%tx] : !b"""
+    body = f"%true = arith.constant true memref.store %true, %b[%c0] : !b {launch(kernel, [3])}"
+    bits = np.array([False, True, False])
+    run(function("%b: !b", "", body, b="memref<3xi1>"), bits)
+    assert bits.tolist() == [False, False, True]
 
 
 def test_a_file_without_tensors_runs_none_of_their_steps(monkeypatch):

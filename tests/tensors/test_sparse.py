@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nvdsl as nv
 from tests.compiler.mlir_text import launch, line_of
+from tests.sweeps import all_but_first
 from tests.tensors.tensor_text import FORMATS, compiled, function, generic, matrices, numbers
 
 sweep = pytest.mark.sweep
@@ -211,7 +212,7 @@ def test_what_the_sparse_compiler_leaves_runs_on_dense_copies(form):
 
 
 @formats("CSR", only=["CSR", "CSC"])
-def test_a_solver_yields_new_tensors_and_holds_no_more(form, launches, held_bytes):
+def test_a_solver_yields_new_tensors(form, launches):
     body = """%n = tensor.dim %x, %c0 : !v
         %zero = arith.constant 0.0 : f64
         %empty = tensor.empty(%n) : !v
@@ -219,14 +220,47 @@ def test_a_solver_yields_new_tensors_and_holds_no_more(form, launches, held_byte
           %zeros = linalg.fill ins(%zero : f64) outs(%empty : !v) -> !v
           %next = linalg.matvec ins(%b, %v : !s, !v) outs(%zeros : !v) -> !v
           %more = arith.addf %b, %a : !s
-          vector.print %i : index
           scf.yield %more, %next : !s, !v
         }
         return %r#1 : !v"""
     a, x = matrices(8, 8)[0], numbers(8)
     result = compiled(sparse_function(form, "%a: !s, %x: !v", "!v", body))(a, x)
     assert_array_equal(result, 720 * np.linalg.matrix_power(a, 6) @ x)
-    assert len(launches) == len(held_bytes) == 6
+    assert len(launches) == 6
+
+
+def test_a_loop_frees_the_sparse_tensors_that_it_made(held_bytes):
+    body = """%r = scf.for %i = %c0 to %c20 step %c1 iter_args(%b = %a) -> !s {
+          %more = arith.addf %b, %a : !s
+          vector.print %i : index
+          scf.yield %more : !s
+        }
+        return %r : !s"""
+    a = numbers(128, 128)
+    assert_array_equal(compiled(sparse_function("CSR", "%a: !s", "!s", body))(a), 21 * a)
+    assert len(held_bytes) == 20 and max(held_bytes) - held_bytes[2] < 2 * a.nbytes
+
+
+@sweep
+def test_beside_a_module_of_the_files_own(launches):
+    own = """gpu.module @own { gpu.func @kernel0(%m: memref<?xf64>) kernel {
+      %i = gpu.thread_id x
+      %v = memref.load %m[%i] : memref<?xf64>
+      %minus = arith.negf %v : f64
+      memref.store %minus, %m[%i] : memref<?xf64>
+      gpu.return
+    } }"""
+    body = """%p = linalg.matvec ins(%a, %x : !s, !v) outs(%x : !v) -> !v
+        %m = bufferization.to_buffer %p : !v to memref<?xf64>
+        gpu.launch_func @own::@kernel0 blocks in (%c1, %c1, %c1) threads in (%c4, %c1, %c1)
+            args(%m : memref<?xf64>)
+        %r = bufferization.to_tensor %m : memref<?xf64> to !v
+        return %r : !v }"""
+    opening = f"module attributes {{gpu.container_module}} {{ {own}"
+    text = sparse_function("CSR", "%a: !s, %x: !v", "!v", body, before=opening)
+    a, x = matrices(4, 4)[0], numbers(4)
+    assert_array_equal(compiled(text)(a, x), -(x + a @ x))
+    assert launches == [1, 1]
 
 
 def test_a_hand_written_kernel_on_the_stored_values(launches):
@@ -241,6 +275,130 @@ def test_a_hand_written_kernel_on_the_stored_values(launches):
         return %r : tensor<2xf64>"""
     first = compiled(sparse_function("CSC", "%a: !s", "tensor<2xf64>", body))
     assert first(np.array([[0, 5.0], [6, 7]])).tolist() == [6, 5] and launches == [1]
+
+
+FIT = {"pos": [0, 2, 2, 3], "crd": [0, 3, 1], "values": [2, 3, 4]}
+
+
+def test_assembled_arrays_are_checked():
+    body = "%a = sparse_tensor.assemble (%pos, %crd), %values : (!i, !i), !i to !s return %a : !s"
+    kinds = {"i": "tensor<?xi32>", "s": "tensor<3x4xi32, #CSR32>"}
+    assemble = compiled(function("%pos: !i, %crd: !i, %values: !i", "!s", body, **kinds))
+    for change, message in [
+        ({"pos": [0, 2, 3]}, "too few positions"),
+        ({"pos": [0, 2, 1, 3]}, "positions of level 1 decrease"),
+        ({"pos": [0, 2, 2, 4]}, "past its coordinates"),
+        ({"crd": [0, 4, 1]}, "not below its size, 4"),
+        ({"crd": [0, 3, -1]}, "not below its size, 4"),
+        ({"crd": [3, 0, 1]}, "unsorted or repeated"),
+        ({"crd": [3, 3, 1]}, "unsorted or repeated"),
+        ({"values": [2, 3]}, "fewer values"),
+    ]:
+        with pytest.raises(nv.KernelError, match=message):
+            assemble(*map(np.int32, (FIT | change).values()))
+
+
+@sweep
+def test_assembled_coo_is_checked():
+    body = """%pos = arith.constant dense<[0, 3]> : tensor<2xindex>
+        %values = arith.constant dense<[1, 2, 3]> : tensor<3xi64>
+        %a = sparse_tensor.assemble (%pos, %crd), %values
+            : (tensor<2xindex>, !c), tensor<3xi64> to !s
+        return %a : !s"""
+    kinds = {"c": "tensor<3x2xindex>", "s": "tensor<2x3xi64, #COO>"}
+    assemble = compiled(function("%crd: !c", "!s", body, **kinds))
+    assert assemble(np.array([[0, 1], [0, 2], [1, 0]])).tolist() == [[0, 1, 2], [3, 0, 0]]
+    for entries in [[0, 2], [0, 1], [1, 0]], [[1, 0], [0, 1], [1, 2]], [[0, 1], [0, 2], [2, 0]]:
+        with pytest.raises(nv.KernelError, match="coordinate"):
+            assemble(np.array(entries))
+
+
+def test_a_coordinate_must_fit_its_width():
+    same = compiled(sparse_function("DCSC", "%a: !s", "!s", "return %a : !s"))
+    assert_array_equal(same(numbers(1, 256)), numbers(1, 256))
+    with pytest.raises(nv.KernelError, match="more than the encoding's 8 bits"):
+        same(numbers(1, 257))
+
+
+@sweep
+def test_two_of_four(launches):
+    levels = "(i : dense, j floordiv 4 : dense, j mod 4 : structured[2, 4]), crdWidth = 8"
+    encoding = f"#NV = #sparse_tensor.encoding<{{map = (i, j) -> {levels}}}>"
+    body = "%r = linalg.matvec ins(%a, %x : !s, !v) outs(%y : !v) -> !v return %r : !v"
+    kinds = "!s = tensor<?x?xf64, #NV> !v = tensor<?xf64>"
+    spmv = compiled(function("%a: !s, %x: !v, %y: !v", "!v", body, f"{encoding} {kinds}"))
+    a, x, y = numbers(2, 8) * [1, 0, 0, 1, 0, 1, 1, 0], numbers(8), numbers(2)
+    assert_array_equal(spmv(a, x, y), y + a @ x)
+    assert launches == [1]
+    with pytest.raises(nv.KernelError, match="exactly 2 nonzeros in each group of 4"):
+        spmv(a * (np.arange(8) > 0), x, y)
+
+
+# Each makes `%r` of the static matrices `%a` and `%b`, with the type and the value of that.
+OPS = {
+    "equal zeros": ("%r = arith.cmpf ole, %a, %b : !s", "tensor<6x4xi1, #CSR>", np.less_equal),
+    "cast": (
+        "%r = arith.fptosi %a : !s to tensor<6x4xi8, #CSR>",
+        "tensor<6x4xi8, #CSR>",
+        lambda a, b: a,
+    ),
+    "choice": (
+        "%no = arith.constant false %r = arith.select %no, %a, %b : !s",
+        "!s",
+        lambda a, b: b,
+    ),
+    "insert": (
+        "%two = arith.constant 2.0 : f64 %r = tensor.insert %two into %a[%c0, %c0] : !s",
+        "!s",
+        lambda a, b: a + np.pad([[2]], [(0, 5), (0, 3)]),
+    ),
+    "copy": (
+        """%c = sparse_tensor.convert %a : !s to tensor<6x4xf64, #CSC>
+        %r = bufferization.alloc_tensor() copy(%c) : tensor<6x4xf64, #CSC>""",
+        "tensor<6x4xf64, #CSC>",
+        lambda a, b: a,
+    ),
+    "reshape": (
+        """%shape = arith.constant dense<[3, 8]> : tensor<2xi32>
+        %r = tensor.reshape %a(%shape) : (!s, tensor<2xi32>) -> tensor<3x8xf64>""",
+        "tensor<3x8xf64>",
+        lambda a, b: a.reshape(3, 8),
+    ),
+    "concatenate": (
+        """%r = sparse_tensor.concatenate %a, %b {dimension = 1 : index}
+            : !s, !s to tensor<6x8xf64, #COO>""",
+        "tensor<6x8xf64, #COO>",
+        lambda a, b: np.hstack([a, b]),
+    ),
+    "convolution": (
+        """%k = arith.constant dense<1.0> : tensor<2x2xf64>
+        %z = arith.constant dense<0.0> : tensor<5x3xf64>
+        %r = linalg.conv_2d ins(%a, %k : !s, tensor<2x2xf64>) outs(%z : tensor<5x3xf64>)
+            -> tensor<5x3xf64>""",
+        "tensor<5x3xf64>",
+        lambda a, b: a[1:, 1:] + a[1:, :-1] + a[:-1, 1:] + a[:-1, :-1],
+    ),
+    "one block high": (
+        """%top = tensor.extract_slice %a[2, 0] [2, 4] [1, 1] : !s to tensor<2x4xf64>
+        %blocks = sparse_tensor.convert %top : tensor<2x4xf64> to tensor<2x4xf64, #BSR>
+        %x = arith.constant dense<1.0> : tensor<4xf64>
+        %y = arith.constant dense<0.0> : tensor<2xf64>
+        %r = linalg.matvec ins(%blocks, %x : tensor<2x4xf64, #BSR>, tensor<4xf64>)
+            outs(%y : tensor<2xf64>) -> tensor<2xf64>""",
+        "tensor<2xf64>",
+        lambda a, b: a[2:4].sum(1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", all_but_first(OPS))
+def test_an_op(name):
+    body, kind, expected = OPS[name]
+    text = function(
+        "%a: !s, %b: !s", kind, f"{body}\nreturn %r : {kind}", s="tensor<6x4xf64, #CSR>"
+    )
+    a = matrices(6, 4)[0]
+    assert_array_equal(compiled(text)(a, a[::-1]), expected(a, a[::-1]))
 
 
 def test_blocks_must_tile_the_matrix():

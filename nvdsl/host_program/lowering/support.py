@@ -7,8 +7,7 @@ from typing import Any
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.rewriting import children, symbol_name
 
-# LLVM calls these to round to bf16, and libgcc has them only from version 13. The second first
-# rounds to odd, so that rounding twice is as good as rounding once.
+# LLVM calls these to round to 16 bits, and libgcc has them only from version 13.
 _BF16 = """
 llvm.func @__truncsfbf2(%x: f32) -> bf16 {
   %one = llvm.mlir.constant(1 : i32) : i32
@@ -28,7 +27,10 @@ llvm.func @__truncsfbf2(%x: f32) -> bf16 {
   %result = llvm.bitcast %narrow : i16 to bf16
   llvm.return %result : bf16
 }
-llvm.func @__truncdfbf2(%x: f64) -> bf16 {
+"""
+# It first rounds to odd, so that rounding twice is as good as rounding once.
+_FROM_F64 = """
+llvm.func @{name}(%x: f64) -> {kind} {{
   %nearest = llvm.fptrunc %x : f64 to f32
   %back = llvm.fpext %nearest : f32 to f64
   %size = llvm.intr.fabs(%x) : (f64) -> f64
@@ -41,9 +43,9 @@ llvm.func @__truncdfbf2(%x: f64) -> bf16 {
   %cut = llvm.sub %bits, %step : i32
   %odd = llvm.or %cut, %sticky : i32
   %single = llvm.bitcast %odd : i32 to f32
-  %result = llvm.call @__truncsfbf2(%single) : (f32) -> bf16
-  llvm.return %result : bf16
-}
+  %result = llvm.fptrunc %single : f32 to {kind}
+  llvm.return %result : {kind}
+}}
 """
 # The clock of MLIR's runner, in seconds. 1 is CLOCK_MONOTONIC.
 _CLOCK = """
@@ -68,8 +70,12 @@ llvm.func internal @rtclock() -> f64 {
 def define_support(module: Any) -> None:
     functions = {symbol_name(op): op for op in children(module, "llvm.func")}
     wants_clock = "rtclock" in functions and not functions["rtclock"].regions[0].blocks
-    wants_bf16 = "__truncsfbf2" not in functions and "bf16" in str(module)
-    define(module, _CLOCK * wants_clock + _BF16 * wants_bf16)
+    text = str(module)
+    wants_bf16 = "__truncsfbf2" not in functions and "bf16" in text
+    wants_f16 = "__truncdfhf2" not in functions and "f16" in text and "f64" in text
+    bf16 = _BF16 + _FROM_F64.format(name="__truncdfbf2", kind="bf16")
+    f16 = _FROM_F64.format(name="__truncdfhf2", kind="f16")
+    define(module, _CLOCK * wants_clock + bf16 * wants_bf16 + f16 * wants_f16)
 
 
 def define(module: Any, text: str) -> None:

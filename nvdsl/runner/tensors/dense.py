@@ -1,14 +1,14 @@
-"""Rewrites the ops on dense tensors that One-Shot Bufferize refuses, or gets wrong."""
+"""Rewrites the ops on tensors that the stock passes refuse, or get wrong."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from nvdsl.compiler.pipeline import Step, run_passes
+from nvdsl.compiler.pipeline import Step, run_steps
 from nvdsl.ir.builder import before, emit
-from nvdsl.ir.rewriting import find_ops, replace
+from nvdsl.ir.rewriting import find_ops, operand_groups, replace
 from nvdsl.runner.expansions import apply_script
-from nvdsl.runner.tensors.types import index, is_tensor
+from nvdsl.runner.tensors.types import index, is_tensor, types_of
 
 _FOR_EACH = """
   %all = transform.structured.match ops{{["{name}"]}} in %root
@@ -37,10 +37,20 @@ def decompose(module: Any) -> None:
         apply_script(module, script)
 
 
+def convert_elementwise(module: Any) -> None:
+    """The stock pass forgets the encoding of a result whose element type is new."""
+    run_steps(module, [Step("convert-elementwise-to-linalg")])
+    for op in find_ops(module, "linalg.generic"):
+        for result, output in zip(op.results, operand_groups(op)[1], strict=False):
+            output.set_type(result.type)
+
+
 def lift_branches(module: Any) -> None:
     """The analysis overwrites a tensor that a loop of `cf` branches still needs."""
+    if any(any(map(is_tensor, types_of(op))) for op in find_ops(module, "affine.for", "affine.if")):
+        run_steps(module, [Step("lower-affine")])
     if find_ops(module, "cf.br", "cf.cond_br", "cf.switch"):
-        run_passes(module, [Step("lift-cf-to-scf")])
+        run_steps(module, [Step("lift-cf-to-scf")])
     for op in find_ops(module, "ub.poison"):
         if is_tensor(kind := op.result.type):
             with before(op):

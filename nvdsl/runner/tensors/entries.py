@@ -32,7 +32,7 @@ def keep_public(module: Any, names: Sequence[str | None]) -> None:
 def wrap_entries(module: Any) -> None:
     """Calls each public function on tensors from one whose tensors are dense and read-only."""
     for function in public_functions(module).values():
-        if function.name == "func.func":
+        if function.name == "func.func" and not symbol_name(function).startswith(ENTRY_PREFIX):
             signature = function.attributes["function_type"].value
             if any(map(is_tensor, (*signature.inputs, *signature.results))):
                 with at(ir.InsertionPoint(module.body), function.location):

@@ -10,7 +10,17 @@ from collections.abc import Callable
 from typing import Any
 
 from nvdsl.compiler.pipeline import Step
-from nvdsl.runner.tensors import buffers, checks, dense, entries, launches, sparse, sparse_kernels
+from nvdsl.runner.tensors import (
+    aliases,
+    buffers,
+    checks,
+    dense,
+    entries,
+    launches,
+    sparse,
+    sparse_checks,
+    sparse_kernels,
+)
 from nvdsl.runner.tensors.types import ANY_TENSOR, SPARSE_TENSOR
 
 _ONE_SHOT_OPTIONS = (
@@ -36,9 +46,11 @@ TENSOR_STEPS = (
     _any("nvdsl-stage-tensors", launches.stage_tensors),
     _any("nvdsl-lift-branches", dense.lift_branches),
     _any("nvdsl-decompose-linalg", dense.decompose),
-    _any("convert-elementwise-to-linalg"),
+    _any("nvdsl-convert-elementwise", dense.convert_elementwise),
     _any("nvdsl-check-sizes", checks.check_sizes),
+    _sparse("nvdsl-check-encodings", sparse_checks.check_encodings),
     _sparse("linalg-generalize-named-ops"),
+    _sparse("linalg-inline-scalar-operands"),
     _sparse("nvdsl-prepare-sparse-ops", sparse.prepare),
     _sparse("pre-sparsification-rewrite"),
     _sparse("nvdsl-store-by-rows", sparse_kernels.store_by_rows),
@@ -51,10 +63,14 @@ TENSOR_STEPS = (
     _sparse("lower-sparse-ops-to-foreach{enable-runtime-library=false}"),
     _sparse("sparse-reinterpret-map{scope=except-generic}"),
     _sparse("lower-sparse-foreach-to-scf", anchor="func.func"),
+    _sparse("nvdsl-mark-casts", sparse_checks.mark_casts),
     _sparse("sparse-tensor-codegen{create-sparse-deallocs=false}"),
+    _sparse("nvdsl-refuse-sparse-tensors", sparse.refuse_the_rest),
     _sparse("sparse-buffer-rewrite"),
+    _sparse("nvdsl-check-widths", sparse_checks.check_widths),
     _sparse("sparse-storage-specifier-to-llvm"),
     _any("empty-tensor-to-alloc-tensor"),
+    _any("nvdsl-separate-results", aliases.separate_results),
     _any("nvdsl-mark-accesses", buffers.mark_accesses),
     _any(f"one-shot-bufferize{{{_ONE_SHOT_OPTIONS}}}"),
     _any("nvdsl-refuse-tensors", buffers.refuse_tensors),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from typing import Any
 
 from nvdsl.ir.bindings import ir
@@ -15,19 +17,22 @@ from nvdsl.ir.rewriting import (
     inline,
     operand_groups,
     parse_at,
+    replace,
 )
 from nvdsl.runner.expansions import after, is_in_kernel, substitute
 from nvdsl.runner.tensors.types import (
+    block_sides,
+    by_rows,
     converted,
     copied,
     dense,
     dynamic_sizes,
     has_sparse,
     is_sparse,
+    types_of,
 )
 
 _ALLOCATIONS = ("tensor.empty", "bufferization.alloc_tensor")
-_FILE_OPS = ("sparse_tensor.new", "sparse_tensor.out")
 _ZERO_IS_NEUTRAL = (".addf", ".addi", ".add", ".subf", ".subi", ".sub", ".ori", ".xori")
 #: What the sparse compiler has no rule for, or no longer a rule once it has emitted its loops.
 _DENSE_ONLY = (
@@ -37,28 +42,53 @@ _DENSE_ONLY = (
 
 
 def prepare(module: Any) -> None:
+    # Without this op to end it, an insertion is not one of a series into an empty tensor.
+    loads = find_ops(module, "sparse_tensor.load")
+    builds_tensors = any("hasInserts" in op.attributes for op in loads)
     for op in filter(has_sparse, all_ops(module)):
         if is_in_kernel(op):
             raise error_at(op, f"'{op.name}' on a sparse tensor works only on the host")
-        if op.name in _FILE_OPS and not all(is_sparse(value.type) for value in op.operands):
-            raise error_at(
-                op,
-                f"'{op.name}' needs MLIR's sparse runtime library, which nvdsl does not have",
-                "Pass arrays to the entry, and use sparse_tensor.assemble or disassemble.",
-            )
-        if op.name == "arith.constant":
-            kind = op.result.type
-            text = str(op.attributes["value"]).removesuffix(str(kind))
-            op.attributes["value"] = ir.Attribute.parse(f"{text}{dense(kind)}")
+        if op.name == "tensor.insert" and not builds_tensors:
             _on_dense_tensors(op)
-        elif op.name == "sparse_tensor.convert":
-            _convert_elements_apart(op)
-        elif op.name == "tensor.extract":
-            _on_dense_tensors(op)
-        elif op.name == "linalg.generic":
-            _drop_unread_outputs(op)
-            if not _may_skip_zeros(op):
-                _on_dense_tensors(op)
+        elif rule := _RULES.get(op.name):
+            rule(op)
+
+
+def _refuse_file(op: Any) -> None:
+    if not all(is_sparse(value.type) for value in op.operands):
+        raise error_at(
+            op,
+            f"'{op.name}' needs MLIR's sparse runtime library, which nvdsl does not have",
+            "Pass arrays to the entry, and use sparse_tensor.assemble or disassemble.",
+        )
+
+
+def _constant(op: Any) -> None:
+    kind = op.result.type
+    text = str(op.attributes["value"]).removesuffix(str(kind))
+    op.attributes["value"] = ir.Attribute.parse(f"{text}{dense(kind)}")
+    _on_dense_tensors(op)
+
+
+def _drop_copy(op: Any) -> None:
+    """`sparse-reinterpret-map` breaks it, and whatever writes a tensor copies it anyway."""
+    if not _is_empty(op.result):
+        replace(op, op.operands[0])
+
+
+def _reshape(op: Any) -> None:
+    if not (is_sparse(op.operands[0].type) and is_sparse(op.result.type)):
+        _on_dense_tensors(op)
+
+
+def _generic(op: Any) -> None:
+    _drop_unread_outputs(op)
+    if _is_one_block_wide(op.operands[-1].type) or not _may_skip_zeros(op):
+        _on_dense_tensors(op)
+    for position, operand in enumerate(op.operands):
+        if _is_one_block_wide(operand.type):
+            with before(op):
+                op.operands[position] = by_rows(operand)
 
 
 def _convert_elements_apart(op: Any) -> None:
@@ -69,6 +99,11 @@ def _convert_elements_apart(op: Any) -> None:
         between = ir.RankedTensorType.get(source.shape, element.element_type, stored.encoding)
         with before(op):
             op.operands[0] = converted(op.operands[0], between)
+
+
+def _is_one_block_wide(kind: Any) -> bool:
+    """`sparse-reinterpret-map` folds such a level's loop away, and leaves an invalid op."""
+    return any(kind.shape[axis] == side for axis, side in block_sides(kind).items())
 
 
 def _outputs(generic: Any) -> range:
@@ -95,6 +130,8 @@ def _may_skip_zeros(generic: Any) -> bool:
     *body, end = children(generic)
     if any(op.name.startswith("sparse_tensor.") for op in body):
         return True
+    if any(map(_is_misread, body)):
+        return False
     old = generic.regions[0].blocks[0].arguments[-1]
     is_reduction = "reduction" in str(generic.attributes["iterator_types"])
     if not is_reduction and (not any(old.uses) or is_sparse(generic.operands[-1].type)):
@@ -103,6 +140,15 @@ def _may_skip_zeros(generic: Any) -> bool:
     if update is None or not update.name.endswith(_ZERO_IS_NEUTRAL) or len(list(old.uses)) != 1:
         return False
     return old in list(update.operands)[: 1 if ".sub" in update.name else 2]
+
+
+def _is_misread(op: Any) -> bool:
+    """A comparison is taken for false on two zeros, and a choice between arguments may abort."""
+    if op.name == "arith.select":
+        return all(defining_op(value) is None for value in list(op.operands)[1:])
+    return bool(
+        re.search(r"= arith.cmp. (\w?(eq|le|ge)|ord|true),", op.get_asm(use_local_scope=True))
+    )
 
 
 def _is_empty(tensor: Any) -> bool:
@@ -179,6 +225,17 @@ def densify_the_rest(module: Any) -> None:
             _on_dense_tensors(op)
 
 
+def refuse_the_rest(module: Any) -> None:
+    for op in all_ops(module):
+        if has_sparse(op) and op.name != "builtin.unrealized_conversion_cast":
+            kind = next(filter(is_sparse, types_of(op)))
+            raise error_at(
+                op,
+                f"the sparse compiler cannot lower '{op.name}' on {kind}",
+                "Make the tensor dense with sparse_tensor.convert.",
+            )
+
+
 def _is_sparse_slice(op: Any) -> bool:
     return op.name == "tensor.extract_slice" and "slice(" in str(op.result.type)
 
@@ -192,3 +249,15 @@ def _on_dense_tensors(op: Any) -> None:
             result.set_type(dense(kind))
             with after(op):
                 substitute(result, converted(result, kind))
+
+
+_RULES: dict[str, Callable[[Any], None]] = {
+    "arith.constant": _constant,
+    "bufferization.alloc_tensor": _drop_copy,
+    "linalg.generic": _generic,
+    "sparse_tensor.convert": _convert_elements_apart,
+    "sparse_tensor.new": _refuse_file,
+    "sparse_tensor.out": _refuse_file,
+    "tensor.extract": _on_dense_tensors,
+    "tensor.reshape": _reshape,
+}

@@ -9,14 +9,21 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from nvdsl.compiler.pipeline import Step, run_passes
+from nvdsl.compiler.pipeline import Step, run_steps
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import arith, at, before, create
 from nvdsl.ir.rewriting import all_ops, children, defining_op, find_ops, operand_groups
 from nvdsl.runner.expansions import ancestors
 from nvdsl.runner.faults import launched_kernel
 from nvdsl.runner.tensors.launches import captured_values, to_device
-from nvdsl.runner.tensors.types import converted, has_sparse, index, is_sparse, levels, segments
+from nvdsl.runner.tensors.types import (
+    by_rows,
+    has_sparse,
+    index,
+    is_sparse,
+    levels,
+    segments,
+)
 
 THREADS = 128
 # A location is all that an op hands down to its loops.
@@ -45,6 +52,10 @@ def _indices(generic: Any) -> list[list[str]]:
     return [[*map(str, each.value.results)] for each in generic.attributes["indexing_maps"]]
 
 
+def _are_loops(indices: list[str]) -> bool:
+    return all(re.fullmatch(r"d\d+", each) for each in indices)
+
+
 def store_by_rows(module: Any) -> None:
     """Converts an operand of a sum, such as CSC or COO, whose order would make threads collide."""
     for op in _sparse_generics(module):
@@ -55,18 +66,12 @@ def store_by_rows(module: Any) -> None:
         for position, indices in enumerate(inputs):
             kind = op.operands[position].type
             if is_sparse(kind) and output[0] in indices and _collides(kind, indices, output):
-                first = indices.index(output[0])
-                axes = [f"d{axis}" for axis in range(kind.rank)]
-                rest = "".join(f", {axis} : compressed" for axis in axes if axis != axes[first])
-                order = f"({', '.join(axes)}) -> ({axes[first]} : dense{rest})"
-                encoding = ir.Attribute.parse(f"#sparse_tensor.encoding<{{map = {order}}}>")
-                by_rows = ir.RankedTensorType.get(kind.shape, kind.element_type, encoding)
                 with before(op):
-                    op.operands[position] = converted(op.operands[position], by_rows)
+                    op.operands[position] = by_rows(op.operands[position], indices.index(output[0]))
 
 
 def _collides(kind: Any, indices: list[str], output: list[str]) -> bool:
-    if "slice(" in str(kind) or not all(re.fullmatch(r"d\d+", each) for each in indices):
+    if "slice(" in str(kind) or not _are_loops(indices):
         return False
     (expression, first), *_, (_, last) = levels(kind) * 2
     # Only the format that it has can hold an entry twice.
@@ -78,7 +83,11 @@ def _collides(kind: Any, indices: list[str], output: list[str]) -> bool:
 def mark_parallel_ops(module: Any) -> None:
     """Marks the scheduled ops in which each turn of loop 0 has outputs of its own."""
     for op in _sparse_generics(module):
-        output = _indices(op)[-1]
+        *_, output = indices = _indices(op)
+        # A convolution's window over a sparse operand has loops that the schedule does not show.
+        pairs = zip(op.operands, indices, strict=True)
+        if not all(_are_loops(each) for value, each in pairs if is_sparse(value.type)):
+            continue
         outermost, *_ = op.attributes["iterator_types"] or [""]
         is_own = any(re.fullmatch(r"d0( \* \d+ \+ d\d+)?", each) for each in output)
         if "sorted" in op.attributes and "parallel" in str(outermost) and is_own:
@@ -102,7 +111,7 @@ def make_kernels(module: Any) -> None:
     for loop in loops:
         _to_parallel(loop)
     known = {str(op.attributes["kernel"]) for op in find_ops(module, "gpu.launch_func")}
-    run_passes(module, [_CODEGEN])
+    run_steps(module, [_CODEGEN])
     for launch in find_ops(module, "gpu.launch_func"):
         if str(launch.attributes["kernel"]) not in known:
             _relaunch(launch, launched_kernel(module, launch))
