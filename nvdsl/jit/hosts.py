@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from bdb import BdbQuit
 from collections.abc import Callable
 from typing import Any, Generic
 
@@ -75,6 +76,8 @@ class Host(EntryPoint, Generic[R]):
                 arguments, functools.partial(self._program, arguments)
             )
             return program.run(device, arguments, stream)
+        except BdbQuit as stopped:
+            raise stopped.with_traceback(None) from None
         except Error as error:
             raise for_the_caller(error) from error.__cause__
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from bdb import BdbQuit
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, NoReturn, overload
@@ -227,7 +228,7 @@ class Kernel(EntryPoint):
         __tracebackhide__ = True
         try:
             self._cache.dispatch(launch_config, args, kwargs)
-        except Error as error:
+        except (Error, BdbQuit) as error:
             raise error.with_traceback(None) from error.__cause__
 
     def _launch(self, launch_config: Config, args: Any, kwargs: Any) -> None:

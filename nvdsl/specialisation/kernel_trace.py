@@ -97,7 +97,7 @@ def trace_kernel(
             storages = list(map(Storage, arguments.names))
             received = list(map(_receive, arguments.names, arguments.specs, storages))
             given = rebuild(arguments.structure, iter(received))
-            with breakpoints.recorded() as stops:
+            with breakpoints.recorded(function) as stops:
                 _refuse_result(parameters.call(kernel._traceable(), given))
             wait_before_exit()
             for finish in trace.before_exit:

@@ -59,7 +59,14 @@ def session(tmp_path):
 
 def test_a_session(session):
     commands = ["p w", "n", "s", "a", "ll", "w", "[int(w[j] + v[j]) for j in range(2)]", "u"]
-    commands += ["pp i, offset", "l", "c", "p w, nv.thread_idx.x, nv.block_idx.x", "continue"]
+    commands += [
+        "b 15",
+        "pp i, offset",
+        "l",
+        "c",
+        "p w, nv.thread_idx.x, nv.block_idx.x",
+        "continue",
+    ]
     first, answers, done = session(commands)
     assert "`kernel` stopped in block (0, 0, 0), with 2 of 2 threads here" in first
     assert "test_script.py(8)twice()\n-> breakpoint()" in first
@@ -73,6 +80,7 @@ def test_a_session(session):
     assert calls == ["(28)<module>()", "(22)test_it()", "(16)kernel()", "(8)twice()"]
     assert answers[commands[6]] == "[3, 6]\n"
     assert answers["pp i, offset"] == "(array([0, 1]), 10)\n"
+    assert "only at a breakpoint() in its source" in answers["b 15"]
     assert "16  ->" in answers["l"]
     assert "block (1, 0, 0), with 1 of 2 threads" in answers["c"]
     masked = "(masked([6, --], dtype=int32), masked([0, --], dtype=int64), 1)\n"
@@ -81,8 +89,11 @@ def test_a_session(session):
 
 
 @pytest.mark.sweep
-def test_quitting_abandons_the_launch(session):
-    _, _, done = session(["q", "y"])
+@pytest.mark.parametrize("launch", ["kernel[2, 2](x, 10)", "nv.host(program)(x)"])
+def test_quitting_abandons_the_launch(session, launch):
+    script = "def program(x): kernel[2, 2](x, 10)\n" + SCRIPT.replace("kernel[2, 2](x, 10)", launch)
+    _, _, done = session(["q", "y"], script=script)
+    assert done.stderr.count("File ") <= 4, done.stderr
     assert "result [1 2 3]" in done.stdout
     assert done.returncode == 1
 

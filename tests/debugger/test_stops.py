@@ -129,7 +129,7 @@ def test_it_stops_before_a_nan_that_is_trapped(stops, monkeypatch):
     monkeypatch.setenv("NVDSL_SIM_TRAP", "nan")
     with pytest.raises(nv.KernelError, match="gives nan"):
         run(kernel, np.zeros(1, np.float32))
-    assert [at.v.tolist() for at in stops] == [[0]]
+    assert [at.v for at in stops] == [0]
 
 
 def test_earlier_prints_come_first(monkeypatch, capsys):
@@ -158,16 +158,16 @@ def test_helpers_of_every_kind_and_the_hooks_arguments(monkeypatch):
 
     def hook(a, header):
         frame = sys._getframe(1)
-        seen.append((a.tolist(), header))
+        seen.append((a, header))
         for name in "acbx":
-            seen.append((frame.f_code.co_name, frame.f_locals[name].tolist()))
+            seen.append((frame.f_code.co_name, np.asarray(frame.f_locals[name]).tolist()))
             frame = frame.f_back
 
     seen = []
     monkeypatch.setattr(sys, "breakpointhook", hook)
     run(kernel, x := np.array([10]))
-    calls = [("plain", [12]), ("<lambda>", [11]), ("decorated", [10]), ("kernel", [10])]
-    assert (seen, x[0]) == ([([12], "plain"), *calls], 13)
+    calls = [("plain", 12), ("<lambda>", 11), ("decorated", 10), ("kernel", [10])]
+    assert (seen, x[0]) == ([(12, "plain"), *calls], 13)
 
 
 def test_every_way_to_launch_stops(stops):

@@ -48,7 +48,7 @@ def test_scalars_vectors_and_containers(stops):
     assert (at.v.dtype, at.odd.dtype, at.own.dtype) == (np.float32, np.bool_, np.int32)
     for found, expected in [
         *[(at.t, t), (at.v, t / 2), (at.four, x.reshape(4, 4)), (at.odd, t % 2 == 1), (at.x, x)],
-        *[(at.scale, [0.5] * 4), (at.n, [9] * 4), (at.items[2], t / 2 + 1), (at.queue[0], t)],
+        *[(at.items[2], t / 2 + 1), (at.queue[0], t)],
         *[(at.pair.high, t + 1), (at.table["t"], t), (at.state.total, t / 2)],
         (at.own, [[[0, i * (i % 2 == 0)], [0, i * (i % 2)]] for i in t]),
     ]:
@@ -85,6 +85,29 @@ def test_every_element_type(stops, dtype):
         assert found.data[:3].tobytes() == x[:3].tobytes()
         assert repr(found).startswith(f"masked([{x[0]!s}, {x[1]!s}, {x[2]!s}, --]")
     assert at.three.data[2].tobytes() == x[2:5].tobytes()
+
+
+def test_what_no_thread_decides_is_one_number(stops):
+    def kernel(x, table, scale, n):
+        t, top = nv.thread_idx.x, nv.block_idx.x * 4
+        rows, start, half = slice(top, top + 4), table[nv.block_idx.x], nv.f32(n) / 2
+        equal_by_chance, total, count = x[t], 0, 0
+        for k in range(n):
+            if t == 3:
+                break
+            for inner in range(k):
+                total, count = total + x[t], count + 1
+            if top == 4:
+                breakpoint()
+
+    run(kernel, np.ones(4, np.int64), np.array([7, 9]), 0.25, 3, grid=2, block=4)
+    assert len(stops) == 3
+    for k, at in enumerate(stops):
+        assert repr((at.top, at.start, at.scale, at.k)) == repr((4, 9, 0.25, k))
+        assert (at.rows, repr(at.half)) == (slice(4, 8), repr(np.float32(1.5)))
+        assert_shows(at.equal_by_chance, [1] * 4, np.arange(4) < 3)
+        assert_shows(at.total, [sum(range(k + 1))] * 4, np.arange(4) < 3)
+    assert [at.inner for at in stops[1:]] == [0, 1]
 
 
 def test_variables_that_are_dead_or_set_on_some_paths(stops):
@@ -266,7 +289,7 @@ def test_one_role_of_a_pipelined_product(stops, rng, monkeypatch, gpu, dtype):
     assert len(stops) == 3
     for step, at in enumerate(stops):
         end = 64 * step + 64
-        assert_shows(at.step, [step] * 160, np.arange(160) < 128)
+        assert at.step == step
         assert_shows(at.b, b)
         assert_shows(at.left, a[:, end - 64 : end])
         assert_shows(at.ring.tiles[1][step % 2], b[:, end - 64 : end])

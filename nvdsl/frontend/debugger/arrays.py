@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ Gather = Callable[[Stop, int, list[int]], tuple[Array, Array]]
 
 #: Each stop copies every view, and an element takes an 8-byte offset on the way.
 MAX_ELEMENTS = 1 << 26
+_PYTHONS_TYPES = np.bool_, np.int64, np.float64
 
 
 class Unavailable(NamedTuple):
@@ -100,8 +101,13 @@ def by_thread(data: Array, mask: Array, stop: Stop) -> Array:
     return shown(data.reshape(shape), mask.reshape(shape))
 
 
-def scalar(registers: Registers, stop: Stop, here: Array) -> Array:
+def scalar(registers: Registers, uniform: Container[int], stop: Stop, here: Array) -> Any:
+    """One number, if its note is among the `uniform` and the threads bear that out."""
     data, undefined = registers.read(stop)
+    bits = data[here, 0].view(f"u{data.itemsize}")
+    if registers.number in uniform and len(np.unique(bits)) == 1 and not undefined[here, 0].any():
+        number = data[here, 0][0]
+        return number.item() if data.dtype in _PYTHONS_TYPES else number
     return by_thread(data[:, 0], undefined[:, 0] | ~here, stop)
 
 

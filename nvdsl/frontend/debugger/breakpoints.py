@@ -70,7 +70,7 @@ def _interleaved(values: list[Any], masks: list[Array], stop: Stop) -> Array:
     """One array of the numbers or vectors from different paths. It raises if none fits."""
     axes = arrays.thread_axes(stop)
     (length,) = {np.shape(value)[len(axes) :] for value in values}
-    data = np.zeros((*axes, *length), np.result_type(*values))
+    data = np.zeros((*axes, *length), np.result_type(*map(np.asarray, values)))
     missing = np.ones(data.shape, np.bool_)
     for value, mask in zip(values, masks, strict=True):
         at = mask.reshape(axes)
@@ -113,13 +113,15 @@ class Breakpoints:
     #: By the `Frame` of each call.
     dropped: dict[object, _Dropped] = field(default_factory=dict)
     numbers: Iterator[int] = field(default_factory=itertools.count)
+    #: The notes whose values do not depend on the thread.
+    uniform: set[int] = field(default_factory=set)
 
     @contextlib.contextmanager
     def notes(self) -> Iterator[Notes]:
         """Their ops do not count against the trace's limit."""
         trace = current()
         count, trace.operations = trace.operations, 0
-        yield Notes(self.numbers)
+        yield Notes(self.numbers, self.uniform)
         trace.operations = count
 
     def add(self, *args: Any, **kwargs: Any) -> None:
@@ -142,7 +144,7 @@ def _users_frames() -> Iterator[FrameType]:
 
 
 @contextlib.contextmanager
-def recorded() -> Iterator[list[Breakpoint]]:
+def recorded(function: Any) -> Iterator[list[Breakpoint]]:
     """Around a kernel's body. The hook also gets the calls of code that is not rewritten."""
     trace = current()
     if id(builtins.breakpoint) not in trace.python_state.captured.objects:
@@ -159,6 +161,7 @@ def recorded() -> Iterator[list[Breakpoint]]:
             yield own.sites
         finally:
             sys.breakpointhook = outer
+    own.uniform.update(markers.uniform_notes(function))
 
 
 def note_entry(frame: object) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from nvdsl.frontend.debugger.uniformity import divergent_values
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import assembly, at, emit, intrinsic, named_type
 from nvdsl.ir.rewriting import find_ops
@@ -38,6 +39,13 @@ def keep_threads_together(gpu_module: Any) -> None:
             with at(position, op.location):
                 mask = intrinsic("llvm.nvvm.activemask", [], named_type("i32"))
                 mask.owner.attributes[_CONVERGENT] = ir.UnitAttr.get()
+
+
+def uniform_notes(function: Any) -> set[int]:
+    """The numbers of the notes whose values do not depend on the thread."""
+    divergent = divergent_values(function)
+    notes = [op for op in _markers(function, "note") if divergent.isdisjoint(op.operands)]
+    return {int(op.attributes["asm_string"].value.split()[2].rstrip(",;")) for op in notes}
 
 
 def strip(gpu_module: Any) -> None:

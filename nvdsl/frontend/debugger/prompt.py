@@ -39,7 +39,8 @@ def show(kernel: str, site: Breakpoint, stop: Stop) -> None:
         names = {name: replace(value) for name, value in call.globals.items()}
         inner = _frame(call, variables, names, inner)
     threads = f"{stop.threads.sum()} of {len(stop.threads)} threads"
-    with _adapted_pdb(f"`{kernel}` stopped in block {stop.block}, with {threads} here"):
+    header = f"`{kernel}` stopped in block {stop.block}, with {threads} here"
+    with _adapted_pdb(header, [call.code for call in site.calls]):
         inner()
 
 
@@ -104,11 +105,11 @@ def _code(
 
 
 @contextlib.contextmanager
-def _adapted_pdb(header: str) -> Iterator[None]:
+def _adapted_pdb(header: str, traced: list[CodeType]) -> Iterator[None]:
     """Keeps pdb out of nvdsl's code. The hook makes the instance, so this changes the class."""
     import pdb  # Slow to import.
 
-    interaction, get_stack = pdb.Pdb.interaction, pdb.Pdb.get_stack
+    interaction, get_stack, set_break = pdb.Pdb.interaction, pdb.Pdb.get_stack, pdb.Pdb.set_break
     headers = [header]
 
     def introduced(self: pdb.Pdb, *args: Any) -> None:
@@ -125,7 +126,17 @@ def _adapted_pdb(header: str) -> Iterator[None]:
         """A kernel cannot be stepped. `continue` runs to the next breakpoint()."""
         self.error(refuse.__doc__ or "")
 
+    def break_on_the_host(self: pdb.Pdb, file: str, line: int, *args: Any, **kwargs: Any) -> Any:
+        """What it returns is an error's text."""
+        for code in traced:
+            last = max(each or 0 for *_, each in code.co_lines())
+            is_same_file = self.canonic(code.co_filename) == self.canonic(file)
+            if is_same_file and code.co_firstlineno <= line <= last:
+                return "A kernel stops only at a breakpoint() in its source. Write one there."
+        return set_break(self, file, line, *args, **kwargs)
+
     changes: dict[str, Any] = {"interaction": introduced, "get_stack": users_stack}
+    changes["set_break"] = break_on_the_host
     changes |= {f"do_{command}": refuse for command in _STEPPING}
     with contextlib.ExitStack() as undo:
         for name, method in changes.items():

@@ -7,7 +7,7 @@ import copy
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -56,10 +56,13 @@ _ATTRIBUTES: dict[type, tuple[str, ...]] = {
 
 
 class Notes:
-    """Emits the notes of one place in the code. `numbers` counts through the whole kernel."""
+    """Emits the notes of one place in the code.
 
-    def __init__(self, numbers: Iterator[int]) -> None:
-        self._numbers = numbers
+    `numbers` counts through the whole kernel. `uniform` is filled once all of it is traced.
+    """
+
+    def __init__(self, numbers: Iterator[int], uniform: Container[int]) -> None:
+        self._numbers, self._uniform = numbers, uniform
         #: By id. Each object is kept, so that no other gets its id.
         self._readers: dict[int, tuple[Any, Reader]] = {}
         self._count = 0
@@ -87,9 +90,10 @@ class Notes:
             return self._fragment(value._sum, is_in_flight=True)
         if isinstance(value, Fragment):
             return self._fragment(value)
+        if isinstance(value, Vector):
+            return functools.partial(arrays.vector, self._registers(value))
         if isinstance(value, Value):
-            rebuild = arrays.vector if isinstance(value, Vector) else arrays.scalar
-            return functools.partial(rebuild, self._registers(value))
+            return functools.partial(arrays.scalar, self._registers(value), self._uniform)
         if isinstance(value, Tensor):
             return self._tensor(value)
         if isinstance(value, TensorMemory):
@@ -163,6 +167,8 @@ def _taken_apart(value: Any) -> tuple[Callable[[list[Any]], Any], list[Any]] | N
     if is_node(value):
         node, children = flatten_node(value)
         return node.unflatten, list(children)
+    if type(value) is slice:
+        return lambda new: slice(*new), [value.start, value.stop, value.step]
     if type(value) is deque:
         return deque, list(value)
     if isinstance(value, dict):
