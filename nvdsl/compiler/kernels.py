@@ -27,7 +27,7 @@ from nvdsl.compiler.passes import (
 )
 from nvdsl.compiler.passes.addressing import allow_signed_strides, mark_signed_strides
 from nvdsl.compiler.passes.atomics import SWAP_FLOATS_AS_BITS
-from nvdsl.compiler.passes.float_results import DROP_NARROWINGS, with_marks
+from nvdsl.compiler.passes.float_results import DROP_MARKS, with_marks
 from nvdsl.compiler.pipeline import Step, needed, run_steps, verify
 from nvdsl.compiler.ptxas import assemble
 from nvdsl.compiler.serialize import serialize
@@ -59,7 +59,7 @@ _COMPOUND_VECTOR_OPS = tuple(
 #: docs/pipeline.md gives the reason for each step.
 KERNEL_STEPS = (
     Step("nvdsl-check-names", kernel_passes.check_names),
-    DROP_NARROWINGS,
+    DROP_MARKS,
     Step("nvdsl-drop-parameter-fences", kernel_passes.drop_parameter_fences, _TENSOR_MAP_FENCES),
     Step("nvdsl-prepare-parameters", kernel_passes.prepare_parameters),
     Step("nvdsl-match-printf", printf.match_formats, ("gpu.printf",)),

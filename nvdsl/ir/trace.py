@@ -46,6 +46,11 @@ if TYPE_CHECKING:
 K = TypeVar("K")
 T = TypeVar("T")
 
+#: Starts the inline PTX that names an operation's result and operands for NVDSL_SIM_TRAP.
+RESULT_MARKER = "// nvdsl.result "
+#: The steps of such an operation have this column, since a location outlives every lowering.
+STEP_COLUMN = 0xFFFF
+
 MAX_OPERATIONS = 100_000
 WARP = 32
 WARPGROUP = 128
@@ -140,6 +145,8 @@ class Trace:
     register_budget: RegisterBudget | None = None
     products: InFlight | None = None
     tensor_memory: Allocation | None = None
+    #: Whether the next ops are the steps of one operation of the language, such as `**`.
+    is_in_compound: bool = False
     has_work_queue: bool = False
     #: Where it waits for the previous kernel, which it may overlap if there is any such place.
     dependency_waits: list[Scope] = field(default_factory=list)
@@ -184,6 +191,8 @@ class Trace:
         key = frame.f_code.co_filename, frame.f_lineno, self.open_regions
         if key not in self._locations:
             self._locations[key] = ir.Location.file(*key[:2], 0)
+        if self.is_in_compound:
+            return ir.Location.file(*key[:2], STEP_COLUMN)
         return self._locations[key]
 
     def line_regions(self) -> dict[Place, tuple[NamedRegion, ...]]:

@@ -54,6 +54,7 @@ def test_nothing_is_passed_on_for_a_pure_function_or_an_unused_result():
     def kernel(x, table):
         row = nv.load_fragment(x, (0, 0), (1, 8))
         row = row.map(lambda v, c: nv.fast_exp(v) if v > 0 else table[c], row.column_indices)
+        row = row.map(lambda v: nv.f32(nv.f8e4m3(v**3)))
         row.map(lambda v, c: nv.atomic_add(x, (1, c), v), row.column_indices)
 
     ptx = kernel.compile(nv.zeros((2, 8), nv.f32), nv.zeros(8, nv.f32), block=128).ptx

@@ -1,5 +1,6 @@
 """NVDSL_SIM_TRAP."""
 
+import itertools
 import math
 
 import numpy as np
@@ -127,6 +128,41 @@ def test_a_function_stops_only_where_numpy_leaves_the_finite_numbers(name, dtype
         else:
             with stops("function(", f"gives {result}"):
                 mapped[1, 1](getattr(nv, name), given, y)
+
+
+OF_TWO = {
+    "pow": (lambda a, b: a**b, np.power),
+    "floordiv": (lambda a, b: a // b, np.floor_divide),
+    "mod": (lambda a, b: a % b, np.mod),
+    "hypot": (nv.hypot, np.hypot),
+    "atan2": (nv.atan2, np.arctan2),
+    "cube": (lambda a, b: a**3, lambda a, b: a**3),
+    "inverse square": (lambda a, b: a**-2, lambda a, b: a**-2),
+    "root": (lambda a, b: a**0.25, lambda a, b: a**0.25),
+    "fragment": (lambda a, b: (nv.fragment(4, a.dtype, a, scope="warp") ** b)[0], np.power),
+}
+
+
+@nv.kernel
+def paired(function: nv.Const, x, y):
+    i = nv.block_idx.x
+    y[i] = function(x[i, 0], x[i, 1])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, sweep(np.float64), sweep(np.float16)])
+@pytest.mark.parametrize("name", ["pow", *map(sweep, list(OF_TWO)[1:])])
+def test_an_operation_of_several_steps_stops_only_for_its_result(name, dtype):
+    (function, reference), limits = OF_TWO[name], np.finfo(dtype)
+    sizes = np.array([0, limits.tiny, 0.5, 3, limits.max * 0.75, limits.max], dtype)
+    x = np.array(list(itertools.product(np.concatenate((sizes, -sizes)), repeat=2)))
+    with np.errstate(all="ignore"):
+        expected = reference(x[:, 0], x[:, 1])
+    is_finite, y = np.isfinite(expected), np.zeros(len(x), dtype)
+    paired[is_finite.sum(), 32 if name == "fragment" else 1](function, x[is_finite], y)
+    np.testing.assert_allclose(y[: is_finite.sum()], expected[is_finite], 1e-3, limits.tiny)
+    for pair, result in zip(x[~is_finite], expected[~is_finite], strict=True):
+        with stops("", f"gives {result}"):
+            paired[1, 32 if name == "fragment" else 1](function, pair[None].copy(), y)
 
 
 def test_what_is_loaded_constant_or_undefined_passes():

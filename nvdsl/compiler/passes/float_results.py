@@ -14,10 +14,9 @@ from nvdsl.compiler.pipeline import Step
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import REGISTER_LETTERS, assembly, at, emit, integer_attribute
 from nvdsl.ir.rewriting import all_ops, attribute, find_ops
+from nvdsl.ir.trace import RESULT_MARKER, STEP_COLUMN
 
 _ASSEMBLY = "llvm.inline_asm"
-#: A conversion to fp8 is bits to MLIR, so the trace names it: see `language/core/narrow_floats.py`.
-_NARROWING = "// nvdsl.narrowing "
 _ARITHMETIC = {
     **{f"llvm.f{name}": name for name in ("add", "sub", "mul", "div", "rem")},
     **dict.fromkeys(("llvm.fptrunc", "llvm.sitofp", "llvm.uitofp"), "cvt"),
@@ -30,6 +29,11 @@ def _name(op: Any) -> str | None:
     callee = attribute(op, "callee") if op.name == "llvm.call" else None
     found = _FUNCTION.fullmatch(callee.value if callee else op.name)
     return found[1].replace(".", "_") if found else _ARITHMETIC.get(op.name)
+
+
+def _is_step(op: Any) -> bool:
+    """Whether it is part of an operation that the trace has marked as a whole."""
+    return bool(op.location.is_a_file() and op.location.start_col == STEP_COLUMN)
 
 
 def _ptx_type(value: Any, is_signed: bool) -> str:
@@ -75,9 +79,9 @@ def _mark(op: Any, name: str, values: Sequence[Any], types: Sequence[str]) -> No
             assembly(f"// nvdsl.trap.{name}.{'.'.join(kinds)} {places};", letters, registers, [])
 
 
-def _drop_narrowings(module: Any) -> None:
+def _drop_marks(module: Any) -> None:
     for op in find_ops(module, _ASSEMBLY):
-        if op.attributes["asm_string"].value.startswith(_NARROWING):
+        if op.attributes["asm_string"].value.startswith(RESULT_MARKER):
             op.erase()
 
 
@@ -85,23 +89,25 @@ def _mark_float_results(module: Any) -> None:
     for op in all_ops(module):
         if op.name == _ASSEMBLY:
             text = op.attributes["asm_string"].value
-            if text.startswith(_NARROWING):
-                _mark(op, "cvt", list(op.operands), (text.removeprefix(_NARROWING), "f32"))
+            if text.startswith(RESULT_MARKER):
+                whole, narrow = text.removeprefix(RESULT_MARKER).split(" ")
+                result, *given = (_ptx_type(value, True) for value in op.operands)
+                _mark(op, whole, list(op.operands), (narrow or result, *given))
                 op.erase()
             else:
                 # These instructions are the program's own, so the simulator tests each one.
                 text = f"// nvdsl.trap.on;\n{text}\n// nvdsl.trap.off;"
                 op.attributes["asm_string"] = ir.StringAttr.get(text)
-        elif (name := _name(op)) and len(op.results) == 1 and op.operands:
+        elif (name := _name(op)) and len(op.results) == 1 and op.operands and not _is_step(op):
             values = [op.result, *op.operands]
             types = [_ptx_type(value, op.name != "llvm.uitofp") for value in values]
             if all(types) and "f" in types[0]:
                 _mark(op, name, values, types)
 
 
-DROP_NARROWINGS = Step("nvdsl-drop-narrowing-marks", _drop_narrowings, (_ASSEMBLY,))
+DROP_MARKS = Step("nvdsl-drop-narrowing-marks", _drop_marks, (_ASSEMBLY,))
 
 
 def with_marks(steps: Sequence[Step]) -> list[Step]:
-    kept = [step for step in steps if step is not DROP_NARROWINGS]
+    kept = [step for step in steps if step is not DROP_MARKS]
     return [*kept, Step("nvdsl-mark-float-results", _mark_float_results)]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.trace import current
+from nvdsl.ir.trace import RESULT_MARKER, current
 from nvdsl.language.core.checks import is_check
 
 #: The starts of the names of ops that no thread can see repeated. Any other op has an effect.
@@ -41,7 +41,7 @@ def impure_ops(views: Iterable[Any]) -> Iterator[Any]:
         op = view.operation
         is_pure_ptx = op.name == "llvm.inline_asm" and (
             "has_side_effects" not in op.attributes
-            or op.attributes["asm_string"].value.startswith(DEBUG_MARKER)
+            or op.attributes["asm_string"].value.startswith((DEBUG_MARKER, RESULT_MARKER))
         )
         is_pure = op.name.startswith(_PURE) and op.name not in _VECTOR_STORES
         if not (is_pure or is_pure_ptx or is_check(op) or _UNOBSERVABLE in op.attributes):

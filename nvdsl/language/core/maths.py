@@ -14,6 +14,7 @@ from nvdsl.language.core import types, values
 from nvdsl.language.core.arithmetic import apply, in_python_floats, maximum, where
 from nvdsl.language.core.conversion import bitcast, common_dtype, convert, typed, unify
 from nvdsl.language.core.signatures import Number, V
+from nvdsl.language.core.trap_marks import as_one_operation
 from nvdsl.language.core.types import f32
 from nvdsl.language.core.values import raw, wrap
 from nvdsl.language.target import device_target
@@ -267,7 +268,7 @@ def fma(x: V | Number, y: V | Number, z: V | Number, /) -> V:
 @_precise
 def hypot(x: V | Number, y: V | Number, /) -> V:
     """`sqrt(x * x + y * y)`, without overflow on the way: CUDA's `hypotf()`."""
-    return _hypot(x, y)
+    return as_one_operation("hypot", _hypot, x, y)
 
 
 def _hypot(x: Any, y: Any) -> Any:

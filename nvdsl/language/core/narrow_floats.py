@@ -13,7 +13,7 @@ import numpy as np
 from nvdsl.errors import CompileError
 from nvdsl.ir.builder import arith, assembly, emit, named_type
 from nvdsl.ir.trace import current
-from nvdsl.language.core import types, values
+from nvdsl.language.core import trap_marks, types, values
 from nvdsl.language.core.types import DType, f4e2m1, f8e8m0, f32, u8, u32
 from nvdsl.language.core.values import Value, VectorLayout, constant, mlir_type, raw, wrap
 from nvdsl.language.target import device_target
@@ -80,9 +80,8 @@ def narrowed(value: Value, dtype: DType, saturate: bool) -> Any:
 
 
 def _marked(bits: Any, source: Value, dtype: DType) -> Any:
-    """Tells NVDSL_SIM_TRAP of a conversion that may overflow. Every other build drops this."""
-    assembly(f"// nvdsl.narrowing {_ptx_name(dtype)}", "X,X", [raw(bits), raw(source)], [])
-    return bits
+    """Tells NVDSL_SIM_TRAP of a conversion that may overflow."""
+    return trap_marks.mark("cvt", bits, source, ptx_type=_ptx_name(dtype))
 
 
 def _has_cvt(dtype: DType, what: str) -> bool:

@@ -19,6 +19,7 @@ from nvdsl.language.core.conversion import (
     unify,
 )
 from nvdsl.language.core.powers import float_power, integer_power
+from nvdsl.language.core.trap_marks import as_one_operation
 from nvdsl.language.core.types import DType, bool_, f32, i64
 from nvdsl.language.core.values import Value, expr_of, is_literal, raw, wrap
 
@@ -138,8 +139,15 @@ def _float_binary(operation: Operation, a: Any, b: Any, known: float | None) -> 
         )
     if a.dtype.bits < 32:
         return convert(_float_binary(operation, convert(a, f32), convert(b, f32), known), a.dtype)
+    if operation is operator.pow and known == 2:
+        return a * a
     if operation is operator.pow:
-        return float_power(a, b, known)
+        return as_one_operation("pow", functools.partial(float_power, known=known), a, b)
+    return as_one_operation(operation.__name__, functools.partial(_float_divide, operation), a, b)
+
+
+def _float_divide(operation: Operation, a: Any, b: Any) -> Any:
+    """`//` or `%`."""
     remainder = apply("arith.remf", a, b)
     wrong_sign = (remainder != 0) & ((remainder < 0) != (b < 0))
     zero = values.broadcast(values.constant(0.0, a.dtype), a._layout)

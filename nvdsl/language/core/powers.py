@@ -38,8 +38,6 @@ def integer_power(base: Any, exponent: Any, known: int | None) -> Any:
 
 def float_power(base: Any, exponent: Any, known: float | None) -> Any:
     largest = _LARGEST_EXPONENT[base.dtype.bits]
-    if known == 2:
-        return base * base
     if current().target is None:
         return apply("math.powf", base, exponent)
     if known == 0.5:

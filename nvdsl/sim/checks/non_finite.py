@@ -18,7 +18,7 @@ from nvdsl.sim.ptx.scalars import Array, Scalar, split
 if TYPE_CHECKING:
     from nvdsl.sim.engine.batch import Batch
 
-_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"}
 
 
 def _first_made(
