@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -162,6 +162,8 @@ class Image:
     debug: DebugBuild | None = None
     #: Compiles the PTX that the simulator takes under NVDSL_SIM_TRAP.
     marked_ptx: Callable[[], str] | None = None
+    #: Says what it was compiled for, such as "stages=3", so that a profile can tell two apart.
+    traits: Callable[[], Iterable[str]] = tuple
 
     def launch_attributes(self, name: str) -> LaunchAttributes:
         """They are read from the code, so that no path to a launch can lose them."""

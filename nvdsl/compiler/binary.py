@@ -40,7 +40,10 @@ _FIGURES = {
 }
 # A kernel's report ends at its "Used" line; what follows is about the functions it calls.
 _KERNEL_REPORT = re.compile(r"Compiling entry function '([^']+)'(.*?Used [^\n]*)", re.DOTALL)
-_PERFORMANCE_LOSS = re.compile(r"Potential Performance Loss: *(.*)")
+_PERFORMANCE_LOSS = re.compile(r"(?m)Potential Performance Loss: *(.*?)(?: in line \d+)?$")
+#: ptxas blames a call, which the kernel's author did not write as one.
+_CALL = re.compile(r"wgmma pipeline crossing function boundary at a function call.*")
+_CALL_EXPLAINED = "a function call, such as that of a print or an assert"
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,8 @@ class Binary:
             for name, used in self.resources.items()
             if used.spill_store_bytes or used.spill_load_bytes
         ]
-        return (*dict.fromkeys(_PERFORMANCE_LOSS.findall(self.log)), *spills)
+        losses = (_CALL.sub(_CALL_EXPLAINED, loss) for loss in _PERFORMANCE_LOSS.findall(self.log))
+        return (*dict.fromkeys(losses), *spills)
 
 
 def _resources(report: str) -> Resources:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from types import TracebackType
 
 from nvdsl.errors import CompileError, Error, KernelError, Place, error_log
 from nvdsl.frontend.bytecode import has_handlers, is_remainder
-from nvdsl.frontend.missing_attributes import missing_attribute
+from nvdsl.frontend.missing_attributes import missing_attribute, missing_name
 from nvdsl.ir.trace import Trace, is_own_file, user_place
 from nvdsl.language.core.checks import OUT_OF_BOUNDS
 from nvdsl.language.core.values import Value
@@ -125,6 +126,8 @@ def translated(raised: BaseException, trace: Trace, reasons: Reasons) -> Error:
         and raised.name
     ):
         return missing_attribute(raised.obj, raised.name)
+    if isinstance(raised, AttributeError) and raised.obj is sys.modules["nvdsl"] and raised.name:
+        return missing_name(sys.modules["nvdsl"], raised.name)
     hints = [hint for word, hint in _HINTS.items() if word in str(raised)]
     if hints and isinstance(raised, TypeError | AttributeError):
         remedy = hints[0]

@@ -1,4 +1,4 @@
-"""The error for an attribute that a run-time value or a tensor lacks.
+"""The error for an attribute that a run-time value, a tensor or nvdsl itself lacks.
 
 It is made from Python's AttributeError, since a `__getattr__` would hide misspellings from editors.
 """
@@ -6,6 +6,7 @@ It is made from Python's AttributeError, since a `__getattr__` would hide misspe
 from __future__ import annotations
 
 import difflib
+from types import ModuleType
 
 from nvdsl.errors import CompileError
 from nvdsl.language.core.values import Scalar, Value, describe
@@ -31,6 +32,13 @@ _SPELLINGS = {
 def missing_attribute(owner: Value | Tensor, name: str) -> CompileError:
     what = "a tensor" if isinstance(owner, Tensor) else f"a run-time value ({describe(owner)})"
     return CompileError(f"{what} has no attribute `{name}`", _remedy(owner, name))
+
+
+def missing_name(package: ModuleType, name: str) -> CompileError:
+    close = difflib.get_close_matches(name, package.__all__, 1, cutoff=0.75)
+    guess = f"Did you mean `nv.{close[0]}`? " if close else ""
+    remedy = f'{guess}The manual\'s "From CUDA C++" and "From Triton" have the counterparts.'
+    return CompileError(f"nvdsl has no attribute `{name}`", remedy)
 
 
 def _remedy(owner: Value | Tensor, name: str) -> str:

@@ -225,8 +225,9 @@ class KernelReport:
             taken = [("Resources", f"unknown, as {self._binary.cause}")]
         moved = counts.global_sectors * SECTOR_BYTES
         per_byte = f", or {counts.flops / moved:.3g} for each byte moved" if moved else ""
+        blocks = f"{self._blocks:,} block{'s' * (self._blocks != 1)}"
         return [
-            ("Launches", f"{self.launches:,}, of {self._blocks:,} blocks in all"),
+            ("Launches", f"{self.launches:,}, of {blocks} in all"),
             *taken,
             ("Warp instructions", f"{counts.warp_instructions:,} of PTX"),
             ("Global sectors", f"{sectors_used(counts):,} used of {counts.global_sectors:,} moved"),

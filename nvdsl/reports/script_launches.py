@@ -23,6 +23,7 @@ _TOO_SMALL = "too small to fill the GPU: for full size, use nv.estimate or --est
 
 @dataclass
 class _Launches:
+    traits: list[str]
     count: int = 0
     sizes: set[Hashable] = field(default_factory=set)
     most_blocks: int = 0
@@ -33,10 +34,12 @@ class _Launches:
 class ScriptLaunches:
     def __init__(self, gpu: str, clock_mhz: float | None) -> None:
         self._gpu, self._clock_mhz = GPUS[gpu], checked_clock(clock_mhz)
-        self._groups: dict[Specialisation, _Launches] = defaultdict(_Launches)
+        self._groups: dict[Specialisation, _Launches] = {}
 
     def add(self, launch: KernelLaunch) -> None:
-        group = self._groups[Specialisation.of(launch.name, launch.image, launch.shape)]
+        if (key := Specialisation.of(launch.name, launch.image, launch.shape)) not in self._groups:
+            self._groups[key] = _Launches(list(launch.image.traits()))
+        group = self._groups[key]
         group.count += 1
         blocks = math.prod(launch.shape.grid)
         if len(group.sizes) >= _MOST_SIZES and blocks < 2 * group.most_blocks:
@@ -65,6 +68,9 @@ class ScriptLaunches:
             title = key.kernel
             if len(alike := [other for other in self._groups if other.kernel == title]) > 1:
                 title += f", specialisation {alike.index(key) + 1} of {len(alike)}"
+                common = set(group.traits).intersection(*(self._groups[k].traits for k in alike))
+                if own := [trait for trait in group.traits if trait not in common]:
+                    title += f": {', '.join(own)}"
             number, longest = max(group.estimates.items(), key=lambda e: getattr(e[1], "cycles", 0))
             which = f"launch {number:,} of {group.count:,}" if group.count > 1 else ""
             counts = KernelReport(counted[key], self._gpu.target) if key in counted else None

@@ -59,6 +59,7 @@ class Build:
                 line_regions=self.traced.line_regions,
                 recorded_regions=self.traced.recorded_regions,
                 debug=self.traced.debug,
+                traits=self.traced.traits,
                 marked_ptx=partial(
                     compile_to_ptx, self.traced.gpu_module, self._options, marks_floats=True
                 ),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,7 @@ from nvdsl.specialisation.specs import (
     compile_time_objects,
     rebuild,
 )
+from nvdsl.specialisation.traits import traits
 
 
 @dataclass(eq=False)
@@ -75,6 +77,7 @@ class TracedKernel:
     debug: DebugKernel | None
     line_regions: dict[Place, tuple[NamedRegion, ...]]
     recorded_regions: tuple[NamedRegion, ...]
+    traits: Callable[[], Iterable[str]]
 
     @property
     def gpu_module(self) -> Any:
@@ -132,6 +135,7 @@ def trace_kernel(
         *(name, place, target, module, specs, written, stored_by_tma),
         *(plan.dynamic_bytes, plan.regions, tracer.guards(), checked, debug),
         *(trace.line_regions(), recorded),
+        functools.partial(traits, arguments.structure, arguments.names, specs, target),
     )
 
 

@@ -98,12 +98,12 @@ Spec = ArraySpec | MapSpec | NumberSpec
 class Constant:
     """An argument that is part of the trace."""
 
-    __slots__ = ("_key", "value")
+    __slots__ = ("_key", "name", "value")
 
     def __init__(self, value: Any, name: str) -> None:
         # What NumPy makes of Python's integers, as in np.prod(shape), goes back to being one.
         self.value = int(value) if isinstance(value, np.int64) else value
-        self._key = _key(self.value, name)
+        self._key, self.name = _key(self.value, name), name
 
     def __hash__(self) -> int:
         return hash(self._key)

@@ -77,8 +77,21 @@ def test_it_points_at_the_slow_line_of_each_transpose(nvdsl):
         ("32-way bank conflict in shared loads", "out[left + i, top + j] = tile[j, i]")
     ]
     assert ".py:" not in padded
+    assert unpadded.startswith("tiled, specialisation 1 of 2: padding=0\n")
+    assert padded.startswith("tiled, specialisation 2 of 2: padding=1\n")
     tags = Page("slow_transposes.profile.html").tags
     assert sum(attributes.get("class") == "flagged" for _, attributes in tags) == 2
+
+
+def test_specialisations_are_told_apart_by_their_arrays(nvdsl):
+    more = "double[1, 32](np.ones(9))\ndouble[1, 8](np.ones(18, np.float32)[::2])"
+    Path("script.py").write_text(SCRIPT.replace("x[8]", "2") + more, "utf-8")
+    _, out, _ = nvdsl("profile", "script.py", 1)
+    assert re.findall("of 3: (.*)", out) == [
+        "x is 1-D f32, blocks of 32",
+        "x is 1-D f64, blocks of 32",
+        "x is 1-D f32, x is strided, blocks of 8",
+    ]
 
 
 def test_it_points_at_a_layout_conversion_and_not_at_a_reduction(nvdsl):

@@ -221,3 +221,16 @@ def test_spills_are_a_warning_at_the_kernel():
     with pytest.warns(nv.PerformanceWarning, match="registers spill") as caught:
         hungry.compile(np.zeros(64, np.float32), block=1)
     assert caught[0].filename == __file__
+
+
+def test_a_print_is_named_as_what_serialises_wgmma():
+    @nv.kernel
+    def noisy(out):
+        tile, acc = nv.shared((64, 64), nv.f16, swizzle=128), nv.accumulator((64, 64))
+        for step in range(len(out)):
+            acc += tile @ tile
+            print(step)
+        acc.wait().store(out)
+
+    with pytest.warns(nv.PerformanceWarning, match="serialized due to .* a print or an assert$"):
+        noisy.compile(np.zeros((64, 64), np.float32), block=128, arch="sm_90a")

@@ -78,6 +78,12 @@ MISSING = {
         9,
     ),
     "misspelt": (lambda x: x.shap[0], "Did you mean `shape`", lambda x: x.shape[0], 16),
+    "CUDA's spelling": (
+        lambda x: x[nv.blockIdx.x + 2],
+        "Did you mean `nv.block_idx`",
+        lambda x: x[nv.block_idx.x + 2],
+        4,
+    ),
     "unknown": (lambda x: x[0:4].load().prod(), "It has astype, dtype", lambda x: x[1] * x[2], 4),
 }
 
@@ -94,6 +100,19 @@ def test_a_missing_attribute_gets_a_remedy(case):
         run(kernel, X[0].copy(), out, nv.func(mistake))
     run(kernel, X[0].copy(), out, nv.func(remedy))
     assert out[0] == want
+
+
+def undecorated_maths(tile, v):
+    clipped = np.where(tile > 9, np.maximum(tile, 100), np.clip(tile, 1, 4))
+    return np.transpose(clipped) + round(v) + int(v) + math.sqrt(v * v)
+
+
+def test_an_undecorated_function_has_a_kernels_maths():
+    def kernel(x, v):
+        undecorated_maths(whole(x), v).store(x)
+
+    run(kernel, x := X.copy(), np.float32(2.75), block=32)
+    assert_array_equal(x, undecorated_maths(X, 2.75))
 
 
 @pytest.mark.parametrize(

@@ -204,6 +204,5 @@ _ALWAYS: dict[Any, Function] = {
 }
 
 #: By the original's identity, since not everything that can be called can be hashed.
-OVERLOADS = {id(original): overload for original, overload in _ALWAYS.items()} | {
-    id(original): _on_values(original, overload) for original, overload in _FOR_VALUES.items()
-}
+VALUE_OVERLOADS = {id(original): _on_values(original, own) for original, own in _FOR_VALUES.items()}
+OVERLOADS = {id(original): overload for original, overload in _ALWAYS.items()} | VALUE_OVERLOADS

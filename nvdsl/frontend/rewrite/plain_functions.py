@@ -1,6 +1,7 @@
 """Undecorated functions and generators keep Python's control flow, but get a kernel's checks.
 
 Without them, `isinstance`, `is`, `match` and `except` there would see the stand-ins themselves.
+They also get its `round`, `math.exp`, `np.where` and the like, but Python's `print` and `range`.
 """
 
 from __future__ import annotations
@@ -11,11 +12,9 @@ import operator
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-import numpy as np
-
 from nvdsl.errors import CompileError
 from nvdsl.frontend.builtins import comparisons
-from nvdsl.frontend.builtins.overloads import OVERLOADS
+from nvdsl.frontend.builtins.overloads import OVERLOADS, VALUE_OVERLOADS
 from nvdsl.frontend.builtins.stand_ins import CHECKED, Catchable
 from nvdsl.frontend.control_flow.patterns import Matcher
 from nvdsl.frontend.control_flow.snapshots import python_state
@@ -25,10 +24,9 @@ from nvdsl.frontend.rewrite.syntax import FRAME, located, method_call
 from nvdsl.ir.trace import tracing, user_place
 from nvdsl.runtime.launch import cache_put
 
-INTROSPECTION = CHECKED | {
+_REPLACED = CHECKED | {
+    **VALUE_OVERLOADS,
     id(isinstance): OVERLOADS[id(isinstance)],
-    id(type): OVERLOADS[id(type)],
-    id(np.isscalar): OVERLOADS[id(np.isscalar)],
     id(operator.is_): comparisons.is_,
     id(operator.is_not): comparisons.is_not,
 }
@@ -70,7 +68,7 @@ class Checks:
             return functools.partial(_call, function)
         if id(function) in known.captured.models:
             known.captured.call(function, user_place())
-        return INTROSPECTION.get(id(function), function)
+        return _REPLACED.get(id(function), function)
 
     #: A generator inside a kernel shares the kernel's `Frame`, which overrides `callee`.
     plain_callee = callee
@@ -79,7 +77,8 @@ class Checks:
 def _call(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a captured function. It is rewritten only if the trace has something to check."""
     known = python_state()
-    needs_checks = known.captured.introspects or known.aliases.table
+    has_overload = not known.captured.objects.keys().isdisjoint(VALUE_OVERLOADS.keys())
+    needs_checks = has_overload or known.captured.introspects or known.aliases.table
     return (_with_checks(function) if needs_checks else function)(*args, **kwargs)
 
 

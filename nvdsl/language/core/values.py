@@ -151,7 +151,8 @@ class Value(Operators):
         # An array of objects would compute by other rules than an array of numbers.
         raise CompileError(
             "a NumPy array cannot hold run-time values",
-            "Use Python's sum, min or max on a list, or make a vector with nv.vector([...]).",
+            "If a NumPy function asked for one, use nvdsl's function or the value's own method. "
+            "For a list, use Python's sum, min or max, or make a vector with nv.vector([...]).",
         )
 
     def __hash__(self) -> NoReturn:

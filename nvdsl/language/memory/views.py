@@ -257,6 +257,8 @@ class View(Addressed):
 
 
 def _unpacked(arguments: tuple[Any, ...]) -> Sequence[Any]:
+    if len(arguments) == 1 and arguments[0] is None:  # As `np.transpose(x)` passes.
+        return ()
     return (
         arguments[0]
         if len(arguments) == 1 and isinstance(arguments[0], tuple | list)

@@ -172,8 +172,8 @@ class Mbarriers:
         if count > barrier.pending:
             buffer, where = self.describe(barrier.offset)
             cause = (
-                f"the {where} gets {count} arrivals when phase {barrier.phase} has only"
-                f" {barrier.pending} of {barrier.expected} left"
+                f"the {where} gets {count} arrival{'s' * (count != 1)} when phase {barrier.phase}"
+                f" has only {barrier.pending} of {barrier.expected} left"
             )
             remedy = "Make the count of `mbarrier.init` match the threads that arrive."
             self.batch.fault(self.batch.error("illegal", cause, remedy, ids[0], buffer))
