@@ -61,6 +61,7 @@ def main(arguments: argparse.Namespace) -> int:
             raise ArgumentError(f"the {name} would replace the folder {path}", "Name a file.")
     if not page_path.parent.is_dir():
         raise ArgumentError(f"there is no folder {page_path.parent} for the page")
+    made: _Report
     if script.suffix in (".mlir", ".mlirbc"):
         build = partial(_compile, Source.read(arguments.script), arguments)
         job = Job(build, partial(_profile_file, arguments))

@@ -6,6 +6,7 @@ import codecs
 import linecache
 import math
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +44,8 @@ from nvdsl.runner.tensors.types import tensors_in
 
 # MLIR's file name for text that was parsed from a string.
 _NO_FILE = "-"
+# Spares other files a look at every type. Bytecode does not spell its types.
+_MAY_HAVE_TENSORS = re.compile(rb"tensor\s*<|sparse_tensor|^ML\xefR")
 _SHARED_SPACES = ("3 : i64", "3 : i32", "#gpu.address_space<workgroup>")
 # As the driver aligns. Tensor cores and TMA need more than the 16 bytes that malloc gives.
 _HOST_ALIGNMENT = 256
@@ -185,8 +188,10 @@ def read_program(
     module = parse(source)
     names, tensors = op_names(module), set()
     for step in steps:
-        if step is TENSOR_STEPS[0] and (tensors := tensors_in(module)) and entries:
-            keep_public(module, entries)
+        if step is TENSOR_STEPS[0] and _MAY_HAVE_TENSORS.search(source.data):
+            tensors = tensors_in(module)
+            if tensors and entries:
+                keep_public(module, entries)
         if needed([step], names | tensors):
             run_steps(module, [step])
             verify(module)

@@ -305,6 +305,23 @@ def test_a_kernel_reads_a_tensor_and_writes_a_buffer(register, launches):
     assert launches == [1, 1]
 
 
+def test_an_entry_that_returns_nothing(capsys):
+    run(
+        dense_function("%x: !v", "", "%a = tensor.extract %x[%c1] : !v vector.print %a : f64"), A[0]
+    )
+    assert capsys.readouterr().out == f"{A[0, 1]:g}\n"
+
+
+def test_a_size_that_cannot_be_allocated():
+    empty = compiled(
+        dense_function("%n: index", "!m", "%r = tensor.empty(%n, %n) : !m return %r : !m")
+    )
+    assert empty(3).shape == (3, 3)
+    for size, message in (-1, "negative size"), (2**28, "out of memory"), (2**32, "out of memory"):
+        with pytest.raises(nv.KernelError, match=message):
+            empty(size)
+
+
 def test_print_memref_takes_a_tensor(capsys):
     body = """%a = arith.constant dense<[1.5, 2.0]> : tensor<2xf32>
         %any = tensor.cast %a : tensor<2xf32> to tensor<*xf32>
@@ -355,6 +372,7 @@ GATHER = """%i = arith.constant dense<0> : tensor<1x2xindex>
     %x = tensor.extract %r[%c0] : tensor<1xf64> vector.print %x : f64"""
 IN_KERNEL = """%r = arith.addf %a, %a : !f
     %x = tensor.extract %r[%c0, %tx] : !f gpu.printf "%f", %x : f64"""
+INDIRECT = "%f = func.constant @main : (!f) -> ()\nfunc.call_indirect %f(%a) : (!f) -> ()"
 TOSA = "%r = tosa.abs %a : (!f) -> !f\n%x = tensor.extract %r[%c0, %c0] : !f vector.print %x : f64"
 
 
@@ -364,8 +382,9 @@ TOSA = "%r = tosa.abs %a : (!f) -> !f\n%x = tensor.extract %r[%c0, %c0] : !f vec
         (GATHER, "gather", "'tensor.gather' on tensor<4x6xf64> cannot be bufferised"),
         (TOSA, "tosa", "'tosa.abs' on tensor<4x6xf64> cannot be bufferised"),
         (launch(IN_KERNEL), "addf", "a kernel cannot allocate one"),
+        (INDIRECT, "func.constant", "'func.constant' cannot be bufferised"),
     ],
-    ids=["gather", "tosa", "kernel"],
+    ids=["gather", "tosa", "kernel", "indirect"],
 )
 def test_a_refusal_has_its_op_and_line(body, culprit, message):
     text = dense_function("%a: !f", "", body)

@@ -11,6 +11,7 @@ from tests.tensors.tensor_text import FORMATS, compiled, function, generic, matr
 
 sweep = pytest.mark.sweep
 PRODUCT = "%p = arith.mulf %e0, %e1 : !e %new = arith.addf %old, %p : !e"
+ADD = "%new = arith.addf %e0, %e1 : !e"
 SUM = "%new = arith.addf %old, %e0 : !e"
 
 
@@ -378,6 +379,19 @@ OPS = {
         "tensor<5x3xf64>",
         lambda a, b: a[1:, 1:] + a[1:, :-1] + a[:-1, 1:] + a[:-1, :-1],
     ),
+    "bias": (
+        """%bias = arith.constant dense<[1.0, 2.0, 3.0, 4.0]> : tensor<4xf64>
+        %out = tensor.empty() : tensor<6x4xf64>"""
+        + generic("ij,j->ij", "%a, %bias : !s, tensor<4xf64>", "%out : tensor<6x4xf64>", ADD),
+        "tensor<6x4xf64>",
+        lambda a, b: a + np.arange(1, 5),
+    ),
+    "blocks and rows": (
+        "%c = sparse_tensor.convert %a : !s to tensor<6x4xf64, #BSR>"
+        + generic("ij,ij->ij", "%c, %b : tensor<6x4xf64, #BSR>, !s", "%a : !s", ADD),
+        "!s",
+        np.add,
+    ),
     "one block high": (
         """%top = tensor.extract_slice %a[2, 0] [2, 4] [1, 1] : !s to tensor<2x4xf64>
         %blocks = sparse_tensor.convert %top : tensor<2x4xf64> to tensor<2x4xf64, #BSR>
@@ -395,7 +409,7 @@ OPS = {
 def test_an_op(name):
     body, kind, expected = OPS[name]
     text = function(
-        "%a: !s, %b: !s", kind, f"{body}\nreturn %r : {kind}", s="tensor<6x4xf64, #CSR>"
+        "%a: !s, %b: !s", kind, f"{body}\nreturn %r : {kind}", s="tensor<6x4xf64, #CSR>", e="f64"
     )
     a = matrices(6, 4)[0]
     assert_array_equal(compiled(text)(a, a[::-1]), expected(a, a[::-1]))

@@ -14,7 +14,7 @@ from nvdsl.host_program.lowering.host_code import HostCode
 from nvdsl.host_program.lowering.support import define
 from nvdsl.host_program.lowering.types import byte_size, llvm_type
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import aggregate, cast, create, emit
+from nvdsl.ir.builder import aggregate, arith, cast, create, emit
 from nvdsl.ir.rewriting import children, find_ops, replace
 from nvdsl.runtime import abi
 
@@ -158,7 +158,12 @@ class _Lowering(HostCode):
         if not kind.has_static_shape:
             is_valid = self.compare(self.fold("minsi", *sizes), ">=", 0)
             self._assert(is_valid, "a tensor cannot have a negative size")
-        nbytes = self.as_i64(self.fold("muli", byte_size(kind.element_type), *sizes))
+        nbytes = self.as_index(byte_size(kind.element_type))
+        for size in sizes:
+            # A product that would wrap stays at a size that no host has.
+            low, high = create("arith.mului_extended", [nbytes, size], [self.index] * 2).results
+            nbytes = arith.select(self.compare(high, "==", 0), low, self.as_index(-1))
+        nbytes = self.as_i64(self.fold("minui", nbytes, 1 << 62))
         address = self._call(_ALLOCATE, [nbytes], self.i64).result
         self._assert(self.compare(address, "!=", self.as_i64(0)), "the host is out of memory")
         strides = [self.fold("muli", 1, *sizes[axis + 1 :]) for axis in range(kind.rank)]

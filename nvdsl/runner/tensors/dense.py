@@ -6,6 +6,7 @@ from typing import Any
 
 from nvdsl.compiler.pipeline import Step, run_steps
 from nvdsl.ir.builder import before, emit
+from nvdsl.ir.diagnostics import error_at
 from nvdsl.ir.rewriting import find_ops, operand_groups, replace
 from nvdsl.runner.expansions import apply_script
 from nvdsl.runner.tensors.types import index, is_tensor, types_of
@@ -30,6 +31,10 @@ _REWRITES = {
 
 
 def decompose(module: Any) -> None:
+    # Bufferisation would change the function's type, and not this op's.
+    for op in find_ops(module, "func.constant"):
+        if any(map(is_tensor, (*op.result.type.inputs, *op.result.type.results))):
+            raise error_at(op, f"'{op.name}' cannot be bufferised", "Call the function by name.")
     for name in dict.fromkeys(op.name for op in find_ops(module, *_REWRITES)):
         rewrite, made = _REWRITES[name]
         results = ", ".join(f'!transform.op<"{each}">' for each in made)

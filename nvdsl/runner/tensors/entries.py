@@ -64,6 +64,9 @@ def _wrap(function: Any, inputs: list[Any], results: list[Any]) -> None:
             [{_TENSOR: ir.UnitAttr.get()} if is_tensor(r) else {} for r in results]
         ),
     )
+    # MLIR aborts on an empty list.
+    for key in [key for key in ("arg_attrs", "res_attrs") if not len(entry.attributes[key])]:
+        del entry.attributes[key]
     body = entry.regions[0].blocks.append(*map(dense, inputs))
     with at(ir.InsertionPoint(body)):
         arguments = [*map(converted, body.arguments, inputs)]

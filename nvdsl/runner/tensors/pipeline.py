@@ -20,6 +20,7 @@ from nvdsl.runner.tensors import (
     sparse,
     sparse_checks,
     sparse_kernels,
+    sparse_outputs,
 )
 from nvdsl.runner.tensors.types import ANY_TENSOR, SPARSE_TENSOR
 
@@ -55,7 +56,7 @@ TENSOR_STEPS = (
     _sparse("pre-sparsification-rewrite"),
     _sparse("nvdsl-store-by-rows", sparse_kernels.store_by_rows),
     _sparse("sparse-reinterpret-map"),
-    _sparse("nvdsl-copy-sparse-outputs", sparse.copy_what_is_written),
+    _sparse("nvdsl-copy-sparse-outputs", sparse_outputs.copy_what_is_written),
     _sparse("nvdsl-mark-parallel-ops", sparse_kernels.mark_parallel_ops),
     _sparse("sparsification"),
     _sparse("nvdsl-densify-the-rest", sparse.densify_the_rest),

@@ -20,6 +20,7 @@ from nvdsl.runner.tensors.types import (
     by_rows,
     has_sparse,
     index,
+    indices_of,
     is_sparse,
     levels,
     segments,
@@ -47,11 +48,6 @@ def _sparse_generics(module: Any) -> list[Any]:
     ]
 
 
-def _indices(generic: Any) -> list[list[str]]:
-    """For each operand, the expression that indexes each axis."""
-    return [[*map(str, each.value.results)] for each in generic.attributes["indexing_maps"]]
-
-
 def _are_loops(indices: list[str]) -> bool:
     return all(re.fullmatch(r"d\d+", each) for each in indices)
 
@@ -59,7 +55,7 @@ def _are_loops(indices: list[str]) -> bool:
 def store_by_rows(module: Any) -> None:
     """Converts an operand of a sum, such as CSC or COO, whose order would make threads collide."""
     for op in _sparse_generics(module):
-        *inputs, output = _indices(op)
+        *inputs, output = indices_of(op)
         is_sum = "reduction" in str(op.attributes["iterator_types"])
         if not (is_sum and output) or is_sparse(op.result.type):
             continue
@@ -83,7 +79,7 @@ def _collides(kind: Any, indices: list[str], output: list[str]) -> bool:
 def mark_parallel_ops(module: Any) -> None:
     """Marks the scheduled ops in which each turn of loop 0 has outputs of its own."""
     for op in _sparse_generics(module):
-        *_, output = indices = _indices(op)
+        *_, output = indices = indices_of(op)
         # A convolution's window over a sparse operand has loops that the schedule does not show.
         pairs = zip(op.operands, indices, strict=True)
         if not all(_are_loops(each) for value, each in pairs if is_sparse(value.type)):

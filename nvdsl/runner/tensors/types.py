@@ -54,6 +54,11 @@ def block_sides(kind: Any) -> dict[int, int]:
     return {int(axis): int(side) for axis, side in pairs}
 
 
+def indices_of(generic: Any) -> list[list[str]]:
+    """For each operand, the expression that indexes each axis."""
+    return [[*map(str, each.value.results)] for each in generic.attributes["indexing_maps"]]
+
+
 def index(number: int) -> Any:
     return arith.constant(ir.IndexType.get(), number)
 
