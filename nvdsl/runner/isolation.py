@@ -15,6 +15,12 @@ from nvdsl.errors import CompileError, Error, KernelError
 
 OnFault = Callable[[KernelError], None]
 
+#: `python -m` would put the working folder first, where a user's file could hide a module.
+_START = f"""import os, sys
+sys.path[:] = os.environ["PYTHONPATH"].split(os.pathsep)
+import runpy
+runpy.run_module("{__package__}.child", run_name="__main__")"""
+
 
 class Job(NamedTuple):
     """Both functions must be picklable. `run` gets what `build` returned, and an `OnFault`."""
@@ -49,7 +55,7 @@ def isolated(name: str, job: Job, on_fault: OnFault | None = None) -> Any:
 def _run_child(job: Job, on_fault: OnFault | None) -> tuple[dict[str, Any], int]:
     ours, theirs = Pipe()
     # -u also turns off C's buffers, so the driver's output stays in order with Python's.
-    command = [sys.executable, "-uP", "-m", f"{__package__}.child", str(theirs.fileno())]
+    command = [sys.executable, "-uc", _START, str(theirs.fileno())]
     settings = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONIOENCODING": "utf-8"}
     with (
         ours,
