@@ -165,6 +165,21 @@ def test_an_operation_of_several_steps_stops_only_for_its_result(name, dtype):
             paired[1, 32 if name == "fragment" else 1](function, pair[None].copy(), y)
 
 
+@pytest.mark.parametrize("threads", [96, sweep(32), sweep(70)])
+@pytest.mark.parametrize("at", [-1, sweep(0)])
+def test_a_scan_stops_only_for_what_it_keeps(threads, at):
+    def both(v):
+        return nv.block_scan(v, "product") - nv.block_reduce(v, "product")
+
+    x, y = np.ones(threads, np.float32), np.zeros(threads, np.float32)
+    x[at] = 1e30
+    mapped[1, threads](both, x, y)
+    np.testing.assert_array_equal(y, x.cumprod() - x.prod())
+    x[20] = 1e10
+    with stops("block_scan", r"1e\+[13]0 \* 1e\+[13]0 gives inf"):
+        mapped[1, threads](both, x, y)
+
+
 def test_what_is_loaded_constant_or_undefined_passes():
     @nv.kernel
     def masked(x, y):

@@ -20,8 +20,13 @@ def mark(name: str, result: Any, *operands: Any, ptx_type: str = "") -> Any:
     return result
 
 
-def as_one_operation(name: str, compute: Callable[..., Any], *operands: Any) -> Any:
-    """Only the result counts, and no NaN or infinity that `compute` makes and drops."""
+def as_one_operation(
+    name: str,
+    compute: Callable[..., Any],
+    *operands: Any,
+    counted: Callable[[Any], Any] = lambda x: x,
+) -> Any:
+    """Only `counted(result)` counts, and no NaN or infinity that `compute` makes and drops."""
     trace = current()
     if trace.target is None or trace.is_in_compound:
         return compute(*operands)
@@ -30,4 +35,5 @@ def as_one_operation(name: str, compute: Callable[..., Any], *operands: Any) -> 
         result = compute(*operands)
     finally:
         trace.is_in_compound = False
-    return mark(name, result, *operands)
+    mark(name, counted(result), *operands)
+    return result

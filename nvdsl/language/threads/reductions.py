@@ -16,6 +16,7 @@ from nvdsl.language.core.conversion import choice, convert, for_sum, raw_integer
 from nvdsl.language.core.indices import FULL_MASK, lane_idx, thread_rank
 from nvdsl.language.core.pytrees import sketch
 from nvdsl.language.core.signatures import Number, Tree
+from nvdsl.language.core.trap_marks import as_one_operation
 from nvdsl.language.core.values import Scalar, VectorLayout, raw, wrap
 from nvdsl.language.memory.shared_plan import reserve_shared
 from nvdsl.language.memory.tensors import Tensor
@@ -75,6 +76,30 @@ def promoted(value: Any, op: str | Combine) -> Any:
 
 def _select(condition: Any, if_true: Any, if_false: Any) -> Any:
     return map_numbers(lambda a, b: where(condition, a, b), if_true, if_false)
+
+
+def _combined(op: str | Combine, left: Any, right: Any, is_used: Any) -> Any:
+    """Every thread computes it, but NVDSL_SIM_TRAP counts an overflow only where it is used."""
+    if op not in ("sum", "product"):
+        return combiner(op)(left, right)
+    combine = OPERATORS[op]
+
+    def each(a: Any, b: Any) -> Any:
+        if not a.dtype.is_float:
+            return combine(a, b)
+        return as_one_operation(
+            combine.__name__, combine, a, b, counted=lambda v: where(is_used, v, 0)
+        )
+
+    return map_numbers(each, left, right)
+
+
+def _inclusive_scan(value: Any, op: str | Combine, width: int, is_used: Any = True) -> Any:
+    position = lane_idx % segment_width(width)
+    for step in range(width.bit_length() - 1):
+        below, has_below = shuffle_up(value, 1 << step, width=width), position >= 1 << step
+        value = _select(has_below, _combined(op, below, value, has_below & is_used), value)
+    return value
 
 
 def _require_alike(initial: Any, value: Any) -> None:
@@ -176,15 +201,12 @@ def warp_scan(
     Limits:
         The whole warp calls it.
     """
-    combine, value = combiner(op), promoted(value, op)
-    position = lane_idx % segment_width(width)
-    for step in range(width.bit_length() - 1):
-        below = shuffle_up(value, 1 << step, width=width)
-        value = _select(position >= 1 << step, combine(below, value), value)
+    combine, value = combiner(op), _inclusive_scan(promoted(value, op), op, width)
     if initial is None:
         return value
     _require_alike(initial, value)
-    return _select(position == 0, initial, combine(initial, shuffle_up(value, 1, width=width)))
+    is_first = lane_idx % segment_width(width) == 0
+    return _select(is_first, initial, combine(initial, shuffle_up(value, 1, width=width)))
 
 
 def _share_warp_totals(total: Any, is_leader: Any, warps: int) -> Callable[[Any], Any]:
@@ -211,7 +233,7 @@ def _scan_of_warp_totals(total: Any, op: str | Combine, is_leader: Any, warps: i
     own = read(minimum(lane_idx, warps - 1))
     # The next round of a loop must not overwrite the totals before every warp has read them.
     sync_threads()
-    return warp_scan(own, op, width=1 << (warps - 1).bit_length())
+    return _inclusive_scan(own, op, 1 << (warps - 1).bit_length(), is_used=lane_idx < warps)
 
 
 def _warp_prefixes(total: Any, op: str | Combine, is_leader: Any, warp: Any) -> Any:
@@ -221,10 +243,10 @@ def _warp_prefixes(total: Any, op: str | Combine, is_leader: Any, warp: Any) -> 
     if threads % WARP == 0:
         return shuffle(_scan_of_warp_totals(total, op, is_leader, warps), warp)
     # The last warp may have fewer lanes than the block has warps, so each thread works alone.
-    read, combine = _share_warp_totals(total, is_leader, warps), combiner(op)
+    read = _share_warp_totals(total, is_leader, warps)
     prefix = read(0)
     for other in range(1, warps):
-        prefix = _select(other <= warp, combine(prefix, read(other)), prefix)
+        prefix = _select(other <= warp, _combined(op, prefix, read(other), other <= warp), prefix)
     sync_threads()
     return prefix
 
@@ -272,7 +294,7 @@ def block_scan(
         return warp_scan(value, op, initial=initial)
     combine, within, warp = combiner(op), warp_scan(value, op), thread_rank // WARP
     before = _warp_prefixes(within, op, lane_idx == _live_lanes() - 1, maximum(warp - 1, 0))
-    inclusive = _select(warp == 0, within, combine(before, within))
+    inclusive = _select(warp == 0, within, _combined(op, before, within, warp != 0))
     if initial is None:
         return inclusive
     _require_alike(initial, inclusive)
