@@ -353,6 +353,19 @@ OPS = {
         "!s",
         lambda a, b: a + np.pad([[2]], [(0, 5), (0, 3)]),
     ),
+    "insert after a series": (
+        """%two = arith.constant 2.0 : f64
+        %empty = tensor.empty() : !s
+        %series = scf.for %i = %c1 to %c4 step %c1 iter_args(%t = %empty) -> !s {
+          %more = tensor.insert %two into %t[%i, %i] : !s
+          scf.yield %more : !s
+        }
+        %built = sparse_tensor.load %series hasInserts : !s
+        %first = tensor.insert %two into %built[%c0, %c0] : !s
+        %r = sparse_tensor.load %first hasInserts : !s""",
+        "!s",
+        lambda a, b: 2 * np.eye(6, 4),
+    ),
     "copy": (
         """%c = sparse_tensor.convert %a : !s to tensor<6x4xf64, #CSC>
         %r = bufferization.alloc_tensor() copy(%c) : tensor<6x4xf64, #CSC>""",

@@ -10,6 +10,7 @@ from nvdsl.ir.builder import before
 from nvdsl.ir.diagnostics import error_at
 from nvdsl.ir.rewriting import (
     all_ops,
+    defining_op,
     find_ops,
     replace,
 )
@@ -39,10 +40,22 @@ def prepare(module: Any) -> None:
     for op in filter(has_sparse, all_ops(module)):
         if is_in_kernel(op):
             raise error_at(op, f"'{op.name}' on a sparse tensor works only on the host")
-        if op.name == "tensor.insert" and not builds_tensors:
+        if op.name == "tensor.insert" and not (builds_tensors and _is_being_built(op.operands[1])):
             _on_dense_tensors(op)
         elif rule := _RULES.get(op.name):
             rule(op)
+
+
+def _is_being_built(tensor: Any) -> bool:
+    source = defining_op(tensor)
+    passes_on = (
+        "scf.",
+        "func.",
+        "tensor.insert",
+        "sparse_tensor.compress",
+        "sparse_tensor.foreach",
+    )
+    return source is None or is_empty(tensor) or source.name.startswith(passes_on)
 
 
 def _refuse_file(op: Any) -> None:
