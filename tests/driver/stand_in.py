@@ -29,7 +29,8 @@ from tests.driver import model
 
 ROOT = Path(__file__).parents[2]
 CUDA_INCLUDE = toolchain.cuda_include()
-LIBPYTHON = Path(*sysconfig.get_config_vars("LIBDIR", "INSTSONAME"))
+# Not INSTSONAME, which in a conda environment names a static library that is not there.
+LIBPYTHON = Path("{}/libpython{}.so.1.0".format(*sysconfig.get_config_vars("LIBDIR", "LDVERSION")))
 
 
 @functools.cache

@@ -202,7 +202,7 @@ def test_an_atomic_sum():
 
     x = np.zeros(32, np.float16)
     x[[3, 20]] = 40000
-    with stops("atomic_add", r"4e\+04 \+ 4e\+04 gives inf in float16") as caught:
+    with stops("atomic_add", r"(4e\+04|40000\.0) \+ \1 gives inf in float16") as caught:
         total[1, 32](x, np.zeros(1, np.float16))
     assert caught.value.thread[0] in (3, 20)
 
@@ -252,7 +252,7 @@ def test_the_ops_make_none_from_their_padding():
     ("instruction", "cause"),
     [
         ("div.rn.f32 b, a, a;", "0.0 / 0.0 gives nan"),
-        ("mov.b32 c, 0x7bff3c00; @p add.f16x2 b, c, c;", r"6.55e\+04 \+ 6.55e\+04 gives inf"),
+        ("mov.b32 c, 0x7bff3c00; @p add.f16x2 b, c, c;", r"(6.55e\+04|65500.0) \+ \1 gives inf"),
         ("@p cvt.rn.f16x2.f32 b, 0f47C35000, a;", r"f16x2.f32\(100000.0\) gives inf"),
     ],
 )
