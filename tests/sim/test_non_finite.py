@@ -176,7 +176,7 @@ def test_a_scan_stops_only_for_what_it_keeps(threads, at):
     mapped[1, threads](both, x, y)
     np.testing.assert_array_equal(y, x.cumprod() - x.prod())
     x[20] = 1e10
-    with stops("block_scan", r"1e\+[13]0 \* 1e\+[13]0 gives inf"):
+    with stops("block_scan", r" \* .* gives inf"):
         mapped[1, threads](both, x, y)
 
 

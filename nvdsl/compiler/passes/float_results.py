@@ -105,7 +105,7 @@ def _mark_float_results(module: Any) -> None:
                 _mark(op, name, values, types)
 
 
-DROP_MARKS = Step("nvdsl-drop-narrowing-marks", _drop_marks, (_ASSEMBLY,))
+DROP_MARKS = Step("nvdsl-drop-result-marks", _drop_marks, (_ASSEMBLY,))
 
 
 def with_marks(steps: Sequence[Step]) -> list[Step]:

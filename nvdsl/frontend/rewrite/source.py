@@ -86,7 +86,7 @@ def _is_this_lambda(definition: Definition, code: CodeType) -> bool:
     found = compile_again(scopes)
     for _ in "class", "closure", "lambda":
         found = [each for each in found.co_consts if isinstance(each, CodeType)][-1]
-    return _meaning(found) == _meaning(code)
+    return bool(_meaning(found) == _meaning(code))
 
 
 def _meaning(value: Any) -> Any:
