@@ -4,12 +4,12 @@ import inspect
 import re
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from typing_extensions import get_overloads
 
 import nvdsl as nv
 from nvdsl import ops
@@ -35,7 +35,7 @@ def public_functions():
             if not inspect.isclass(thing):
                 yield name, thing
                 continue
-            for attribute, member in ((n, inspect.getattr_static(thing, n)) for n in dir(thing)):
+            for attribute, member in inspect.getmembers_static(thing):
                 if re.fullmatch(r"[^_].*|__\w+__", attribute) and attribute not in HOOKS:
                     function = getattr(member, "fget", getattr(member, "func", member))
                     yield f"{name}.{attribute}", function
@@ -45,12 +45,13 @@ def returns_any(function):
     if not inspect.isfunction(function) or not function.__module__.startswith("nvdsl"):
         return False
     # A checker sees a closure as its factory declares it, which typed_kernels.py tests.
-    if function.__code__.co_flags & inspect.CO_NESTED:
+    if "<locals>" in function.__code__.co_qualname:
         return False
-    declarations = get_overloads(function) or [function]
+    declarations = typing.get_overloads(function) or [function]
     return any(each.__annotations__.get("return") == "Any" for each in declarations)
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 keeps no list of overloads")
 def test_no_other_public_function_returns_any():
     assert {name for name, f in public_functions() if returns_any(f)} == set(UNTYPED)
 

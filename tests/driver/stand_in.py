@@ -107,7 +107,10 @@ def compile_c(output, *arguments):
 def _in_child(library_path, settings, variables, module, name, arguments):
     os.environ.update(variables, NVDSL_DEVICE="cuda")
     driver = model.connect(library_path, model.Settings(**settings))
-    getattr(importlib.import_module(module), name).__wrapped__(driver, **arguments)
+    try:
+        getattr(importlib.import_module(module), name).__wrapped__(driver, **arguments)
+    except pytest.skip.Exception as skipped:
+        return skipped.msg  # The exception itself cannot be pickled.
     assert not driver.broken_rules, f"the driver's rules were broken: {driver.broken_rules}"
 
 
@@ -122,7 +125,8 @@ def on_stand_in(**settings):
             processes.set_forkserver_preload([__name__, "nvdsl.runtime.cuda"])
             job = library(), settings, dict(os.environ), test.__module__, test.__name__, arguments
             with ProcessPoolExecutor(1, processes) as child:
-                child.submit(_in_child, *job).result()
+                if reason := child.submit(_in_child, *job).result():
+                    pytest.skip(reason)
 
         parameters = list(inspect.signature(test).parameters.values())
         in_parent.__signature__ = inspect.Signature(parameters[1:])
