@@ -43,7 +43,7 @@ def error_at(op: Any, cause: str, remedy: str = "") -> CompileError:
 
 @contextmanager
 def errors_collected(context: Any) -> Iterator[None]:
-    """For running passes. The bindings abort if a pass reports an error and then succeeds."""
+    """For passes and translations. The bindings abort if one reports an error and succeeds."""
     errors = []
 
     def note(diagnostic: Any) -> bool:
@@ -58,6 +58,11 @@ def errors_collected(context: Any) -> Iterator[None]:
         except ir.MLIRError as failure:
             failure.error_diagnostics = errors
             raise
+        except (RuntimeError, ValueError):
+            # What a translation to LLVM IR raises, with no word of the cause.
+            if not errors:
+                raise
+            raise CompileError(_cause(errors[0]), place=place_of(errors[0].location)) from None
         finally:
             context.emit_error_diagnostics = False
 

@@ -15,6 +15,7 @@ from nvdsl.compiler.checks.forms import check_ops
 from nvdsl.compiler.passes.kernel_passes import DYNAMIC_SHARED_ALIGNMENT
 from nvdsl.compiler.passes.launches import prepare_launches
 from nvdsl.compiler.passes.nvgpu_types import inline_helpers
+from nvdsl.compiler.passes.shared_allocations import ALLOCATIONS, share_allocations
 from nvdsl.compiler.passes.sizes import correct_sizes
 from nvdsl.compiler.pipeline import Step, before_pass, needed, run_steps, verify
 from nvdsl.errors import ArgumentError, CompileError, Place
@@ -174,6 +175,7 @@ FILE_STEPS = (
     Step("gpu-kernel-outlining", only_for=("gpu.launch",)),
     Step("inline", only_for=("func.call",), anchor="gpu.module"),
     Step("nvdsl-inline-nvgpu-helpers", inline_helpers, ("nvgpu.",)),
+    Step("nvdsl-share-allocations", share_allocations, ALLOCATIONS),
     Step("nvdsl-check-ops", check_ops),
     Step("nvdsl-correct-sizes", correct_sizes),
     Step("nvdsl-align-tiles", _align_tiles, ("nvgpu.tma.", "nvvm.cp.async.bulk")),

@@ -16,6 +16,7 @@ from nvdsl.runtime.element_types import ELEMENT_TYPES, type_name
 
 #: Starts the symbol of the function that stands in for a public one on tensors.
 ENTRY_PREFIX = "nvdsl.entry."
+ENTRY_TYPES = "i1, index, integers of 8 to 64 bits, f16, bf16, f32, f64, f8E4M3FN or f8E5M2"
 
 
 class Parameter(NamedTuple):
@@ -131,7 +132,7 @@ def _parameter(function: Any, position: int, kind: Any, facts: dict[str, Any]) -
         raise error_at(
             function,
             f"@{entry_name(function)} takes {kind}",
-            "An entry can take numbers, and ranked memrefs and tensors of numbers.",
+            f"An entry can take numbers, and ranked memrefs and tensors, of {ENTRY_TYPES}.",
         )
     name, dtype = facts.get("name", f"arg{position}"), _dtype(element, facts)
     if not is_array:

@@ -20,6 +20,7 @@ from nvdsl.host_program.lowering.gpu_ops import BY_VALUE
 from nvdsl.host_program.lowering.pipeline import HOST_STEPS, lower_host
 from nvdsl.ir.bindings import ir, llvm
 from nvdsl.ir.builder import before, emit
+from nvdsl.ir.diagnostics import errors_collected
 from nvdsl.ir.rewriting import children, find_ops, module_of, symbol_name
 from nvdsl.runner.faults import drop_wrong_launch_bounds, launched_kernel
 from nvdsl.runner.reading import FILE_STEPS, Source, Target, read_program
@@ -122,7 +123,8 @@ def _chosen_units(file: str, module: Any, name: str | None, stage: str) -> list[
 
 
 def host_llvm(host: Any) -> str:
-    return str(llvm.translate_module_to_llvmir(host.operation))
+    with errors_collected(host.context):
+        return str(llvm.translate_module_to_llvmir(host.operation))
 
 
 def _kernel_llvm(unit: Any, options: Options) -> str:

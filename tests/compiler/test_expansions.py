@@ -97,6 +97,45 @@ def test_float_classes(side):
     np.testing.assert_array_equal(y, [np.isinf(x), normal])
 
 
+@pytest.mark.parametrize(
+    "functions",
+    [{"expm1": np.expm1, "log1p": np.log1p}, {"rsqrt": lambda x: x**-0.5, "cbrt": np.cbrt}],
+    ids=["small", "rsqrt"],
+)
+def test_functions_without_an_intrinsic(functions, side):
+    x, y = np.array([1e-10, 1e-5, 0.5, 4], np.float32), np.zeros((2, 4), np.float32)
+    calls = "".join(
+        f"%{name} = math.{name} %v : {ROW} vector.store %{name}, %y[%c{row}, %c0] : !y, {ROW}\n"
+        for row, name in enumerate(functions)
+    )
+    run_main(side(f"%v = vector.load %x[%c0] : !x, {ROW}\n{calls}"), x=x, y=y)
+    np.testing.assert_allclose(y, [function(x) for function in functions.values()], rtol=1e-6)
+
+
+def test_allocations_in_shared_memory_belong_to_the_block():
+    kinds = "!s = memref<40xi32, 3> !t = memref<40xi32, #gpu.address_space<workgroup>>"
+    body = """%s = memref.alloca() : !s
+        %t = memref.alloc() : !t
+        %v = memref.load %x[%bx, %tx] : !x
+        %square = arith.muli %v, %v : i32
+        memref.store %v, %s[%tx] : !s
+        memref.store %square, %t[%tx] : !t
+        gpu.barrier
+        %other = arith.subi %c39, %tx : index
+        %left = memref.load %s[%other] : !s
+        %right = memref.load %t[%other] : !t
+        %sum = arith.addi %left, %right : i32
+        memref.store %sum, %x[%bx, %tx] : !x
+        memref.dealloc %t : !t"""
+    x = np.arange(80, dtype=np.int32).reshape(2, 40)
+    expected = (x + x * x)[:, ::-1]
+    run_main(launch(body, [40], 2), kinds, x=x)
+    np.testing.assert_array_equal(x, expected)
+    with pytest.raises(nv.CompileError, match="Give it a static shape"):
+        dynamic = body.replace("alloca()", "alloca(%nx)")
+        run_main(launch(dynamic, [40], 2), kinds.replace("40", "?", 1), x=x)
+
+
 def test_integer_powers(side):
     pairs = [(3, 5), (-2, 31), (7, 30), (0, 0), (-1, -3), (-1, -4), (1, -9), (5, -1)]
     x, y = np.array(pairs, np.int32), np.zeros(8, np.int32)

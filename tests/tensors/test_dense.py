@@ -6,9 +6,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nvdsl as nv
 from nvdsl.runner import reading
-from tests.compiler.mlir_text import PROGRAMS, launch, line_of, run
+from tests.compiler.mlir_text import PROGRAMS, launch, line_of, run, run_main
 from tests.sweeps import all_but_first
-from tests.tensors.tensor_text import compiled, function, numbers
+from tests.tensors.tensor_text import compiled, function, generic, numbers
 
 TYPES = {"e": "f64", "v": "tensor<?xf64>", "m": "tensor<?x?xf64>", "f": "tensor<4x6xf64>"}
 A = numbers(4, 6)
@@ -346,6 +346,7 @@ def test_sizes_and_indices_are_checked():
         assert caught.value.place.line == line_of(text, culprit)
 
 
+PADDING = "{ ^bb0(%i: index): %0 = arith.constant 0.0 : f64 tensor.yield %0 : f64 }"
 MISFITS = {
     "tensor.extract_slice %x[%c2] [%c2] [2] : !v to !v": "extract_slice is out of bounds on axis 0",
     "tensor.insert_slice %x into %x[1] [%c4] [1] : !v into !v": "insert_slice is out of bounds",
@@ -354,6 +355,12 @@ MISFITS = {
     "tensor.cast %x : !v to tensor<5xf64>": "axis 0 must have size 5",
     "tensor.concat dim(0) %a, %b : (!m, !m) -> !m": "differ in size on axis 1",
     "tensor.expand_shape %x [[0, 1]] output_shape [%c3, 2] : !v into tensor<?x2xf64>": "number of",
+    "tensor.insert_slice %x into %x[0] [%c2] [1] : !v into !v": "source and the slice differ",
+    "tensor.concat dim(0) %x, %x : (!v, !v) -> tensor<9xf64>": "axis 0 must have size 9",
+    f"tensor.pad %x low[%c2] high[-1] {PADDING} : !v to !v": "padding of axis 0 is negative",
+    f"tensor.pad %x low[1] high[%c2] {PADDING} : !v to tensor<6xf64>": "axis 0 must have size 6",
+    "scf.forall (%i) in (2) shared_outs(%y = %x) -> !v { scf.forall.in_parallel { "
+    "tensor.parallel_insert_slice %x into %y[%i] [%c4] [1] : !v into !v } } // !v": "out of bounds",
 }
 
 
@@ -365,6 +372,35 @@ def test_a_size_that_does_not_fit(op):
     with pytest.raises(nv.KernelError, match=MISFITS[op]) as caught:
         compiled(text)(numbers(4), A, A.T)
     assert caught.value.place.line == line_of(text, op)
+
+
+def test_an_index_in_a_body_is_checked():
+    lookup = """%at = arith.fptosi %e0 : f64 to i64
+        %i = arith.index_cast %at : i64 to index
+        %new = tensor.extract %table[%i] : !v"""
+    body = generic("i->i", "%x : !v", "%x : !v", lookup) + "return %r : !v"
+    text = dense_function("%table: !v, %x: !v", "!v", body)
+    take = compiled(text)
+    assert_array_equal(take(A[0], np.array([5.0, 0.0])), A[0, [5, 0]])
+    with pytest.raises(nv.KernelError, match="out of bounds on axis 0") as caught:
+        take(A[0], np.array([6.0]))
+    assert caught.value.place.line == line_of(text, "tensor.extract")
+
+
+def test_a_kernel_has_a_constant_tensor():
+    kernel = """%table = arith.constant dense<[4.0, 5.0, 6.0]> : tensor<3xf64>
+        %v = tensor.extract %table[%tx] : tensor<3xf64>
+        memref.store %v, %y[%tx] : !y"""
+    run_main(launch(kernel, [3]), y=(y := np.zeros(3)))
+    assert y.tolist() == [4, 5, 6]
+
+
+def test_a_constant_without_its_data_has_its_line():
+    body = "%r = arith.constant dense_resource<__elided__> : !f\nreturn %r : !f"
+    text = dense_function("", "!f", body)
+    with pytest.raises(nv.CompileError, match="resource does not exist") as caught:
+        compiled(text)()
+    assert caught.value.place.line == line_of(text, "elided")
 
 
 GATHER = """%i = arith.constant dense<0> : tensor<1x2xindex>

@@ -415,6 +415,29 @@ OPS = {
         "tensor<2xf64>",
         lambda a, b: a[2:4].sum(1),
     ),
+    "softmax": (
+        """%out = tensor.empty() : tensor<6x4xf64>
+        %r = linalg.softmax dimension(1) ins(%a : !s) outs(%out : tensor<6x4xf64>)
+            -> tensor<6x4xf64>""",
+        "tensor<6x4xf64>",
+        lambda a, b: np.exp(a) / np.exp(a).sum(1, keepdims=True),
+    ),
+    "converted result": (
+        """%d = sparse_tensor.convert %a : !s to tensor<6x4xf64>
+        %out = tensor.empty() : tensor<6x4xf64>
+        %cos = linalg.map {math.cos} ins(%d : tensor<6x4xf64>) outs(%out : tensor<6x4xf64>)
+        %r = sparse_tensor.convert %cos : tensor<6x4xf64> to !s""",
+        "!s",
+        lambda a, b: np.cos(a),
+    ),
+    "reshaped columns": (
+        """%c = sparse_tensor.convert %a : !s to tensor<6x4xf64, #CSC>
+        %shape = arith.constant dense<[4, 6]> : tensor<2xindex>
+        %r = tensor.reshape %c(%shape)
+            : (tensor<6x4xf64, #CSC>, tensor<2xindex>) -> tensor<4x6xf64, #BSR>""",
+        "tensor<4x6xf64, #BSR>",
+        lambda a, b: a.reshape(4, 6),
+    ),
 }
 
 
@@ -425,7 +448,47 @@ def test_an_op(name):
         "%a: !s, %b: !s", kind, f"{body}\nreturn %r : {kind}", s="tensor<6x4xf64, #CSR>", e="f64"
     )
     a = matrices(6, 4)[0]
-    assert_array_equal(compiled(text)(a, a[::-1]), expected(a, a[::-1]))
+    assert_allclose(compiled(text)(a, a[::-1]), expected(a, a[::-1]), rtol=1e-14)
+
+
+@formats("CSC", "BSR")
+@pytest.mark.parametrize("indices", all_but_first(["ij->ij", "ji->ij", "ij->i", "ji->i"]))
+def test_an_index_follows_its_loop(form, indices, launches):
+    weighted = """%j = linalg.index 1 : index
+        %n = arith.index_cast %j : index to i32
+        %weight = arith.sitofp %n : i32 to f64
+        %p = arith.mulf %e0, %weight : f64
+        %new = arith.addf %old, %p : f64"""
+    kind, y = ("!m", numbers(6, 6)) if indices.endswith("j") else ("!v", numbers(6))
+    body = generic(indices, "%a : !s", f"%y : {kind}", weighted) + f"return %r : {kind}"
+    a = matrices(6, 6)[0]
+    result = compiled(sparse_function(form, f"%a: !s, %y: {kind}", kind, body))(a, y)
+    assert_array_equal(result, y + np.einsum(f"j,{indices}", np.arange(6), a))
+    assert launches or form in ("COO", "SOA")
+
+
+def test_spgemm_in_a_loop():
+    body = """%r = scf.for %i = %c0 to %c2 step %c1 iter_args(%p = %a) -> !s {
+          %out = tensor.empty() : tensor<4x4xf64, #CSR>
+          %next = linalg.matmul ins(%p, %a : !s, !s) outs(%out : tensor<4x4xf64, #CSR>)
+              -> tensor<4x4xf64, #CSR>
+          %any = tensor.cast %next : tensor<4x4xf64, #CSR> to !s
+          scf.yield %any : !s
+        }
+        return %r : !s"""
+    a = np.triu(numbers(4, 4))
+    assert_array_equal(compiled(sparse_function("CSR", "%a: !s", "!s", body))(a), a @ a @ a)
+
+
+def test_stored_values_must_be_the_explicit_one():
+    ones = """#ONES = #sparse_tensor.encoding<{
+        map = (i, j) -> (i : dense, j : compressed), explicitVal = 1.0}>"""
+    body = generic("ij->i", "%a : !s", "%y : !v", SUM) + "return %r : !v"
+    text = sparse_function("ONES", "%a: !s, %y: !v", "!v", body)
+    degrees, a, y = compiled(f"{ones} {text}"), matrices(6, 4)[0], numbers(6)
+    assert_array_equal(degrees(np.sign(a), y), y + np.count_nonzero(a, axis=1))
+    with pytest.raises(nv.KernelError, match="not the encoding's explicitVal"):
+        degrees(a, y)
 
 
 def test_blocks_must_tile_the_matrix():

@@ -17,7 +17,7 @@ from nvdsl.host_program.lowering.checks import result_type
 from nvdsl.host_program.lowering.pipeline import JIT_STEPS, launched_kernels, lower_host
 from nvdsl.host_program.lowering.types import NUMPY_TYPES
 from nvdsl.ir.bindings import execution_engine
-from nvdsl.ir.diagnostics import as_compile_errors, error_at, place_of
+from nvdsl.ir.diagnostics import as_compile_errors, error_at, errors_collected, place_of
 from nvdsl.ir.rewriting import children, symbol_name
 from nvdsl.runtime import abi
 
@@ -47,7 +47,8 @@ class HostProgram:
             refuse_undefined(host)
             bridge.define_runtime(host)
             # The work is the device's, so optimising would cost more time than it saves.
-            self._engine = execution_engine.ExecutionEngine(host, 0, enable_object_dump=False)
+            with errors_collected(host.context):
+                self._engine = execution_engine.ExecutionEngine(host, 0, enable_object_dump=False)
         self._engine.raw_register_runtime(bridge.DISPATCH, ctypes.c_void_p(id(bridge.dispatch)))
         self._engine.initialize()
         address = self._engine.raw_lookup(entry)

@@ -16,7 +16,9 @@ from nvdsl.host_program.lowering.support import define_support
 from nvdsl.host_program.lowering.temporaries import lower_temporaries
 from nvdsl.ir.rewriting import children, module_of, op_names
 
-_WITHOUT_INTRINSICS = ("math.acosh", "math.asinh", "math.atanh", "math.cbrt", "math.erf")
+_FROM_LIBM = tuple(
+    f"math.{name}" for name in ("acosh", "asinh", "atanh", "cbrt", "erf", "expm1", "log1p")
+)
 
 
 def _refuse_unlowered(module: Any) -> None:
@@ -33,7 +35,8 @@ HOST_STEPS = (
     Step("convert-vector-to-scf", only_for=("vector.",)),
     Step("convert-vector-to-llvm", only_for=("vector.",)),
     Step("nvdsl-define-printers", define_printers),
-    Step("convert-math-to-libm", only_for=_WITHOUT_INTRINSICS),
+    Step("math-expand-ops{ops=rsqrt}", only_for=("math.rsqrt",)),
+    Step("convert-math-to-libm", only_for=_FROM_LIBM),
     Step("expand-strided-metadata"),
     Step("lower-affine"),
     Step("convert-scf-to-cf"),

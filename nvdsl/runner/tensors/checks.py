@@ -14,7 +14,16 @@ from nvdsl.ir.bindings import ir, linalg
 from nvdsl.ir.builder import arith, before, create, emit, only_if
 from nvdsl.ir.rewriting import all_ops, operand_groups
 from nvdsl.runner.expansions import ancestors, is_in_kernel
-from nvdsl.runner.tensors.types import index, is_tensor, read_index, size_of, types_of
+from nvdsl.runner.tensors.types import (
+    dynamic_sizes,
+    index,
+    is_tensor,
+    read_index,
+    size_of,
+    types_of,
+)
+
+_UNCHECKED = "nvdsl.unchecked"
 
 
 def compare(left: Any, predicate: str, right: Any) -> Any:
@@ -31,14 +40,28 @@ def require_equal(left: Any, right: Any, message: str) -> None:
 
 def check_sizes(module: Any) -> None:
     for op in all_ops(module):
-        rule = _check_loops if op.name.startswith("linalg.") else _RULES.get(op.name)
-        tensors = list(filter(is_tensor, types_of(op))) if rule else []
-        if not (rule and tensors and all(kind.has_rank for kind in tensors)) or is_in_kernel(op):
+        has_rule = op.name.startswith("linalg.") or op.name in _RULES
+        tensors = list(filter(is_tensor, types_of(op))) if has_rule else []
+        if not (tensors and all(kind.has_rank for kind in tensors)) or is_in_kernel(op):
             continue
-        # The sparse compiler takes no assertion in the body of an op.
-        if not any(outer.name.startswith("linalg.") for outer in ancestors(op)):
-            with before(op):
-                rule(op)
+        if any(outer.name.startswith("linalg.") for outer in ancestors(op)):
+            op.attributes[_UNCHECKED] = ir.UnitAttr.get()
+        else:
+            _check(op)
+
+
+def check_bodies(module: Any) -> None:
+    """Comes after the sparse compiler, which takes no assertion in the body of an op."""
+    for op in all_ops(module):
+        if _UNCHECKED in op.attributes:
+            del op.attributes[_UNCHECKED]
+            _check(op)
+
+
+def _check(op: Any) -> None:
+    # An `scf.forall.in_parallel` holds nothing but its insertions.
+    with before(op.parent if op.name == "tensor.parallel_insert_slice" else op):
+        _RULES.get(op.name, _check_loops)(op)
 
 
 def _is_static(op: Any) -> bool:
@@ -86,9 +109,12 @@ def _mixed(op: Any, name: str, dynamic: list[Any]) -> list[Any]:
 
 
 def _check_slice(op: Any) -> None:
-    *_, (tensor,), offsets, sizes, strides = operand_groups(op)
+    *inserted, (tensor,), offsets, sizes, strides = operand_groups(op)
     if _is_static(op) and not (offsets or strides):
         return
+    for (source,) in inserted:
+        for own, size in zip(dynamic_sizes(source), sizes, strict=True):
+            require_equal(own, size, f"in {op.name}, the source and the slice differ in size")
     lists = (
         _mixed(op, "offsets", offsets),
         _mixed(op, "sizes", sizes),
@@ -101,20 +127,39 @@ def _check_slice(op: Any) -> None:
             _require_inside(op, tensor, axis, arith.addi(offset, reach))
 
 
+def _require_result_size(op: Any, axis: int, *parts: Any) -> None:
+    """A static size in the result's type is only a promise."""
+    if not op.result.type.is_dynamic_dim(axis):
+        size = op.result.type.shape[axis]
+        message = f"in {op.name}, axis {axis} must have size {size}"
+        require_equal(functools.reduce(arith.addi, parts), index(size), message)
+
+
 def _check_cast(op: Any) -> None:
-    for axis, size in enumerate(op.result.type.shape):
-        if op.operands[0].type.is_dynamic_dim(axis) and not op.result.type.is_dynamic_dim(axis):
-            message = f"in {op.name}, axis {axis} must have size {size}"
-            require_equal(size_of(op.operands[0], axis), index(size), message)
+    for axis in range(op.result.type.rank):
+        if op.operands[0].type.is_dynamic_dim(axis):
+            _require_result_size(op, axis, size_of(op.operands[0], axis))
+
+
+def _check_pad(op: Any) -> None:
+    (source,), low, high = operand_groups(op)
+    for axis, pads in enumerate(zip(_mixed(op, "low", low), _mixed(op, "high", high), strict=True)):
+        message = f"the padding of axis {axis} is negative"
+        require(compare(arith.minsi(*pads), "sge", index(0)), message)
+        _require_result_size(op, axis, size_of(source, axis), *pads)
 
 
 def _check_concat(op: Any) -> None:
     joined = op.attributes["dim" if op.name == "tensor.concat" else "dimension"].value
     first, *others = op.operands
-    for other in [] if _is_static(op) else others:
-        for axis in set(range(first.type.rank)) - {joined}:
+    if _is_static(op):
+        return
+    _require_result_size(op, joined, *(size_of(each, joined) for each in op.operands))
+    for axis in set(range(first.type.rank)) - {joined}:
+        for other in others:
             message = f"the operands of {op.name} differ in size on axis {axis}"
             require_equal(size_of(first, axis), size_of(other, axis), message)
+        _require_result_size(op, axis, size_of(first, axis))
 
 
 def _check_count(op: Any) -> None:
@@ -139,5 +184,7 @@ _RULES: dict[str, Callable[[Any], None]] = {
     "tensor.extract_slice": _check_slice,
     "tensor.insert": _check_indices,
     "tensor.insert_slice": _check_slice,
+    "tensor.pad": _check_pad,
+    "tensor.parallel_insert_slice": _check_slice,
     "tensor.reshape": _check_count,
 }

@@ -9,6 +9,7 @@ from nvdsl.ir.builder import before, emit
 from nvdsl.ir.diagnostics import error_at
 from nvdsl.ir.rewriting import find_ops, operand_groups, replace
 from nvdsl.runner.expansions import apply_script
+from nvdsl.runner.tensors.sparse import on_dense_tensors
 from nvdsl.runner.tensors.types import index, is_tensor, types_of
 
 _FOR_EACH = """
@@ -35,6 +36,8 @@ def decompose(module: Any) -> None:
     for op in find_ops(module, "func.constant"):
         if any(map(is_tensor, (*op.result.type.inputs, *op.result.type.results))):
             raise error_at(op, f"'{op.name}' cannot be bufferised", "Call the function by name.")
+    for op in find_ops(module, *_REWRITES):
+        on_dense_tensors(op)
     for name in dict.fromkeys(op.name for op in find_ops(module, *_REWRITES)):
         rewrite, made = _REWRITES[name]
         results = ", ".join(f'!transform.op<"{each}">' for each in made)

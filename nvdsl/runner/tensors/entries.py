@@ -14,7 +14,13 @@ from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import at, before, create, emit, integer_attribute
 from nvdsl.ir.diagnostics import error_at
 from nvdsl.ir.rewriting import attribute, children, symbol_name
-from nvdsl.runner.signature import ENTRY_PREFIX, entry_name, find_entry, public_functions
+from nvdsl.runner.signature import (
+    ENTRY_PREFIX,
+    ENTRY_TYPES,
+    entry_name,
+    find_entry,
+    public_functions,
+)
 from nvdsl.runner.tensors.checks import require_equal
 from nvdsl.runner.tensors.types import converted, dense, dynamic_sizes, is_tensor, segments, size_of
 
@@ -94,7 +100,7 @@ def returned_tensors(entry: Any) -> list[bool]:
             raise error_at(
                 entry,
                 f"@{entry_name(entry)} returns {str(kind).replace('memref', 'tensor')}",
-                "An entry can return numbers, and ranked tensors of numbers.",
+                f"An entry can return numbers, and ranked tensors, of {ENTRY_TYPES}.",
             )
     return marks
 

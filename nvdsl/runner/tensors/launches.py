@@ -40,6 +40,10 @@ def captured_values(op: Any) -> list[Any]:
 
 def stage_tensors(module: Any) -> None:
     for launch in find_ops(module, "gpu.launch", "gpu.launch_func"):
+        # Later passes would hoist a constant tensor out of the launch, into the host's memory.
+        for constant in find_ops(launch, "arith.constant"):
+            if is_tensor(constant.result.type):
+                constant.move_before(launch)
         copies: dict[Any, Any] = {}
         users = all_ops(launch)
         for value in captured_values(launch):

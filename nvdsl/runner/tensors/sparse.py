@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from nvdsl.compiler.pipeline import Step, run_steps
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import before
+from nvdsl.ir.builder import before, create
 from nvdsl.ir.diagnostics import error_at
 from nvdsl.ir.rewriting import (
     all_ops,
@@ -14,7 +15,8 @@ from nvdsl.ir.rewriting import (
     find_ops,
     replace,
 )
-from nvdsl.runner.expansions import after, is_in_kernel, substitute
+from nvdsl.runner.expansions import after, ancestors, is_in_kernel, substitute
+from nvdsl.runner.tensors.sparse_indices import indices_as_inputs
 from nvdsl.runner.tensors.sparse_limits import is_lowered_rightly, unusable_blocks
 from nvdsl.runner.tensors.sparse_outputs import drop_unread_outputs, is_empty
 from nvdsl.runner.tensors.types import (
@@ -23,6 +25,7 @@ from nvdsl.runner.tensors.types import (
     dense,
     has_sparse,
     is_sparse,
+    levels,
     types_of,
 )
 
@@ -41,7 +44,7 @@ def prepare(module: Any) -> None:
         if is_in_kernel(op):
             raise error_at(op, f"'{op.name}' on a sparse tensor works only on the host")
         if op.name == "tensor.insert" and not (builds_tensors and _is_being_built(op.operands[1])):
-            _on_dense_tensors(op)
+            on_dense_tensors(op)
         elif rule := _RULES.get(op.name):
             rule(op)
 
@@ -71,7 +74,7 @@ def _constant(op: Any) -> None:
     kind = op.result.type
     text = str(op.attributes["value"]).removesuffix(str(kind))
     op.attributes["value"] = ir.Attribute.parse(f"{text}{dense(kind)}")
-    _on_dense_tensors(op)
+    on_dense_tensors(op)
 
 
 def _drop_copy(op: Any) -> None:
@@ -81,15 +84,20 @@ def _drop_copy(op: Any) -> None:
 
 
 def _reshape(op: Any) -> None:
-    if not (is_sparse(op.operands[0].type) and is_sparse(op.result.type)):
-        _on_dense_tensors(op)
+    """MLIR reshapes only sparse tensors whose levels are their axes, in order."""
+    for kind in op.operands[0].type, op.result.type:
+        order = [expression for expression, _ in levels(kind)]
+        if not is_sparse(kind) or order != [f"d{axis}" for axis in range(kind.rank)]:
+            on_dense_tensors(op)
+            return
 
 
 def _generic(op: Any) -> None:
+    op = indices_as_inputs(op)
     drop_unread_outputs(op)
     blocks = unusable_blocks(op)
     if len(op.operands) - 1 in blocks or not is_lowered_rightly(op):
-        _on_dense_tensors(op)
+        on_dense_tensors(op)
         return
     with before(op):
         for position in blocks:
@@ -106,6 +114,20 @@ def _convert_elements_apart(op: Any) -> None:
             op.operands[0] = converted(op.operands[0], between)
 
 
+def fuse(module: Any) -> None:
+    """Runs `pre-sparsification-rewrite`, but keeps a conversion out of the op that feeds it.
+
+    That op would get a sparse output unchecked, or a shape that its `tensor.empty` lacks.
+    """
+    for op in filter(has_sparse, find_ops(module, "sparse_tensor.convert", "tensor.cast")):
+        with before(op):
+            # Only a result with one use is fused.
+            create("bufferization.dealloc_tensor", [op.operands[0]])
+    run_steps(module, [Step("pre-sparsification-rewrite")])
+    for op in find_ops(module, "bufferization.dealloc_tensor"):
+        op.erase()
+
+
 def densify_the_rest(module: Any) -> None:
     for op in all_ops(module):
         if op.name.startswith(_DENSE_ONLY) and has_sparse(op) and not _is_sparse_slice(op):
@@ -116,7 +138,16 @@ def densify_the_rest(module: Any) -> None:
                     f"'{own[-1].name}', which has no meaning on dense tensors",
                     "Give it one dense output, or one from tensor.empty.",
                 )
-            _on_dense_tensors(op)
+            on_dense_tensors(op)
+
+
+def lower_to_buffers(module: Any) -> None:
+    """`sparse-tensor-codegen` frees a row's workspace after every loop, the file's own included."""
+    run_steps(module, [Step("sparse-tensor-codegen{create-sparse-deallocs=false}")])
+    for op in find_ops(module, "memref.dealloc"):
+        source = defining_op(op.operands[0])
+        if source is not None and op.parent in ancestors(source.parent):
+            op.move_before(source.block.operations[-1])
 
 
 def refuse_the_rest(module: Any) -> None:
@@ -134,7 +165,7 @@ def _is_sparse_slice(op: Any) -> bool:
     return op.name == "tensor.extract_slice" and "slice(" in str(op.result.type)
 
 
-def _on_dense_tensors(op: Any) -> None:
+def on_dense_tensors(op: Any) -> None:
     with before(op):
         for position, operand in enumerate(op.operands):
             op.operands[position] = converted(operand, dense(operand.type))
@@ -152,6 +183,8 @@ _RULES: dict[str, Callable[[Any], None]] = {
     "sparse_tensor.convert": _convert_elements_apart,
     "sparse_tensor.new": _refuse_file,
     "sparse_tensor.out": _refuse_file,
-    "tensor.extract": _on_dense_tensors,
+    "tensor.collapse_shape": _reshape,
+    "tensor.expand_shape": _reshape,
+    "tensor.extract": on_dense_tensors,
     "tensor.reshape": _reshape,
 }

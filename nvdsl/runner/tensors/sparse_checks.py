@@ -9,13 +9,15 @@ from typing import Any
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import arith, before, emit, for_range, only_if
 from nvdsl.ir.diagnostics import error_at
-from nvdsl.ir.rewriting import find_ops
+from nvdsl.ir.rewriting import all_ops, find_ops
+from nvdsl.runner.expansions import after
 from nvdsl.runner.tensors.checks import compare, require
 from nvdsl.runner.tensors.types import (
     block_sides,
     converted,
     dense,
     index,
+    is_sparse,
     levels,
     read_index,
     size_of,
@@ -23,9 +25,18 @@ from nvdsl.runner.tensors.types import (
 
 #: Marks the casts that are the file's own.
 _MAY_WRAP = "nvdsl.may_wrap"
+_STORES_VALUES = (
+    *("arith.constant", "linalg.", "sparse_tensor.assemble", "sparse_tensor.concatenate"),
+    *("sparse_tensor.convert", "sparse_tensor.load"),
+)
 
 
 def check_encodings(module: Any) -> None:
+    for op in all_ops(module):
+        if op.name.startswith(_STORES_VALUES):
+            for result in filter(lambda value: is_sparse(value.type), op.results):
+                with after(op):
+                    _check_explicit_value(result)
     for op in find_ops(module, "sparse_tensor.convert", "sparse_tensor.assemble"):
         with before(op):
             _check_blocks(op)
@@ -36,6 +47,23 @@ def check_encodings(module: Any) -> None:
             ):
                 source = op.operands[0]
                 _check_groups(converted(source, dense(source.type)), *map(int, group.groups()))
+
+
+def _check_explicit_value(tensor: Any) -> None:
+    """The sparse compiler reads an encoding's `explicitVal` in the place of each stored value."""
+    element = tensor.type.element_type
+    if not (promise := re.search(r"explicitVal = (\S+) : ", str(tensor.type.encoding))):
+        return
+    expected = arith.constant(element, ir.Attribute.parse(f"{promise[1]} : {element}"))
+    values = emit("sparse_tensor.values", [tensor], ir.Type.parse(f"memref<?x{element}>"))
+    with for_range(index(0), size_of(values, 0), index(1)) as at:
+        value = emit("memref.load", [values, at], element)
+        require(
+            arith.cmpf(arith.CmpFPredicate.OEQ, value, expected)
+            if isinstance(element, ir.FloatType)
+            else compare(value, "eq", expected),
+            "a stored value is not the encoding's explicitVal",
+        )
 
 
 def _check_blocks(op: Any) -> None:

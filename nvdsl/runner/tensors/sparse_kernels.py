@@ -36,6 +36,7 @@ _ON_THE_DEVICE = (
     "complex.",
     "scf.",
     "affine.apply",
+    "cf.assert",
     "memref.load",
     "memref.store",
 )
