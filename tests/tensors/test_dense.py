@@ -356,6 +356,11 @@ MISFITS = {
     "tensor.concat dim(0) %a, %b : (!m, !m) -> !m": "differ in size on axis 1",
     "tensor.expand_shape %x [[0, 1]] output_shape [%c3, 2] : !v into tensor<?x2xf64>": "number of",
     "tensor.insert_slice %x into %x[0] [%c2] [1] : !v into !v": "source and the slice differ",
+    "vector.transfer_write %four, %x[%c1] {in_bounds = [true]} : vector<4xf64>, !v": "bounds",
+    "bufferization.materialize_in_destination %a in %b : (!m, !m) -> !m": "differ in size",
+    "linalg.generic {indexing_maps = [affine_map<(i) -> (4 - i)>, affine_map<(i) -> (i)>], "
+    'iterator_types = ["parallel"]} ins(%x : !v) outs(%x : !v) '
+    "{ ^bb0(%p: f64, %q: f64): linalg.yield %p : f64 } -> !v": "axis 0 of operand 0 is too short",
     "tensor.concat dim(0) %x, %x : (!v, !v) -> tensor<9xf64>": "axis 0 must have size 9",
     f"tensor.pad %x low[%c2] high[-1] {PADDING} : !v to !v": "padding of axis 0 is negative",
     f"tensor.pad %x low[1] high[%c2] {PADDING} : !v to tensor<6xf64>": "axis 0 must have size 6",
@@ -367,11 +372,34 @@ MISFITS = {
 @pytest.mark.parametrize("op", all_but_first(MISFITS))
 def test_a_size_that_does_not_fit(op):
     kind = op.split()[-1]
-    shape = "%shape = tensor.from_elements %c2, %c3 : tensor<2xindex>"
+    shape = """%shape = tensor.from_elements %c2, %c3 : tensor<2xindex>
+        %four = arith.constant dense<1.0> : vector<4xf64>"""
     text = dense_function("%x: !v, %a: !m, %b: !m", kind, f"{shape}\n%r = {op}\nreturn %r : {kind}")
     with pytest.raises(nv.KernelError, match=MISFITS[op]) as caught:
         compiled(text)(numbers(4), A, A.T)
     assert caught.value.place.line == line_of(text, op)
+
+
+def test_the_sizes_of_memrefs_are_checked():
+    body = "linalg.add ins(%x, %x : !b, !b) outs(%y : !b)"
+    text, y = function("%x: !b, %y: !b", "", body, b="memref<?xf64>"), np.zeros(6)
+    run(text, A[0], y)
+    assert_array_equal(y, 2 * A[0])
+    with pytest.raises(nv.KernelError, match="differ in size"):
+        run(text, A[0], np.zeros(2))
+
+
+def test_a_store_to_a_global_leaves_an_earlier_load():
+    weights = """ml_program.global private @scale(dense<3.0> : !f) : !f
+        ml_program.global private mutable @state(dense<2.0> : !f) : !f"""
+    body = """%scale = ml_program.global_load_const @scale : !f
+        %old = ml_program.global_load @state : !f
+        %scaled = arith.mulf %a, %scale : !f
+        ml_program.global_store @state = %scaled : !f
+        %new = ml_program.global_load @state : !f
+        %r = arith.subf %new, %old : !f
+        return %r : !f"""
+    assert_array_equal(compiled(dense_function("%a: !f", "!f", body, weights))(A), 3 * A - 2)
 
 
 def test_an_index_in_a_body_is_checked():

@@ -467,6 +467,18 @@ def test_an_index_follows_its_loop(form, indices, launches):
     assert launches or form in ("COO", "SOA")
 
 
+def test_a_sampled_product_with_a_dense_result(launches):
+    body = """%zero = arith.constant dense<0.0> : !f
+        %product = linalg.matmul ins(%a, %a : !f, !f) outs(%zero : !f) -> !f
+        %out = tensor.empty() : !f
+        %r = linalg.mul ins(%product, %s : !f, !s) outs(%out : !f) -> !f
+        return %r : !f"""
+    text = function("%s: !s, %a: !f", "!f", body, f="tensor<6x6xf64>", s="tensor<6x6xf64, #CSR>")
+    s, a = matrices(6, 6)[0], numbers(6, 6)
+    assert_array_equal(compiled(text)(s, a), s * (a @ a))
+    assert len(launches) == 1
+
+
 def test_spgemm_in_a_loop():
     body = """%r = scf.for %i = %c0 to %c2 step %c1 iter_args(%p = %a) -> !s {
           %out = tensor.empty() : tensor<4x4xf64, #CSR>

@@ -6,14 +6,46 @@ from typing import Any
 
 from nvdsl.host_program.lowering.temporaries import TEMPORARY
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import before
+from nvdsl.ir.builder import before, create, emit, memref
 from nvdsl.ir.diagnostics import error_at
-from nvdsl.ir.rewriting import all_ops, find_ops
+from nvdsl.ir.rewriting import all_ops, attribute, find_ops, replace
 from nvdsl.runner.expansions import after, is_in_kernel, substitute
-from nvdsl.runner.tensors.types import copied, is_tensor, types_of
+from nvdsl.runner.tensors.types import copied, is_sparse, is_tensor, types_of
 
 _USERS_OWN = "bufferization.manual_deallocation"
 _TO_BUFFER, _TO_TENSOR = "bufferization.to_buffer", "bufferization.to_tensor"
+
+
+def lower_globals(module: Any) -> None:
+    """`ml_program`'s become memrefs. The stock bufferisation stores an uninitialised buffer."""
+
+    def buffer(op: Any, tensor: Any) -> Any:
+        kind = ir.MemRefType.get(tensor.shape, tensor.element_type)
+        return memref.get_global(kind, op.attributes["global"].value)
+
+    for op in find_ops(module, "ml_program.global"):
+        kind, value = op.attributes["type"].value, attribute(op, "value")
+        is_static = isinstance(kind, ir.RankedTensorType) and kind.has_static_shape
+        if not is_static or is_sparse(kind) or value is None:
+            raise error_at(op, f"'{op.name}' needs a dense tensor of a static shape as its value")
+        with before(op):
+            own = ir.TypeAttr.get(ir.MemRefType.get(kind.shape, kind.element_type))
+            create(
+                "memref.global",
+                [],
+                sym_name=op.attributes["sym_name"],
+                type=own,
+                initial_value=value,
+            )
+        op.erase()
+    for op in find_ops(module, "ml_program.global_load", "ml_program.global_load_const"):
+        with before(op):
+            replace(op, emit(_TO_TENSOR, [buffer(op, op.result.type)], op.result.type))
+    for op in find_ops(module, "ml_program.global_store"):
+        with before(op):
+            operands = [op.operands[0], buffer(op, op.operands[0].type)]
+            create("bufferization.materialize_in_destination", operands, writable=ir.UnitAttr.get())
+        op.erase()
 
 
 def separate_memrefs(module: Any) -> None:

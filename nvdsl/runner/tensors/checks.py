@@ -6,6 +6,7 @@ The verifier sees only static sizes.
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -40,9 +41,10 @@ def require_equal(left: Any, right: Any, message: str) -> None:
 
 def check_sizes(module: Any) -> None:
     for op in all_ops(module):
-        has_rule = op.name.startswith("linalg.") or op.name in _RULES
-        tensors = list(filter(is_tensor, types_of(op))) if has_rule else []
-        if not (tensors and all(kind.has_rank for kind in tensors)) or is_in_kernel(op):
+        has_rule = op.name.startswith("linalg.") or (
+            op.name in _RULES and any(map(is_tensor, types_of(op)))
+        )
+        if not has_rule or is_in_kernel(op) or not all(kind.has_rank for kind in _shapes(op)):
             continue
         if any(outer.name.startswith("linalg.") for outer in ancestors(op)):
             op.attributes[_UNCHECKED] = ir.UnitAttr.get()
@@ -64,8 +66,12 @@ def _check(op: Any) -> None:
         _RULES.get(op.name, _check_loops)(op)
 
 
+def _shapes(op: Any) -> list[Any]:
+    return [kind for kind in types_of(op) if isinstance(kind, ir.ShapedType)]
+
+
 def _is_static(op: Any) -> bool:
-    return all(kind.has_static_shape for kind in filter(is_tensor, types_of(op)))
+    return all(kind.has_static_shape for kind in _shapes(op))
 
 
 def _check_loops(op: Any) -> None:
@@ -87,8 +93,11 @@ def _check_loops(op: Any) -> None:
         last = [arith.subi(loops[f"d{n}"][0], index(1)) for n in range(len(loops))]
         with only_if(compare(functools.reduce(arith.minsi, last), "sge", index(0))):
             for indexing, size, name in windows:
-                end = emit("affine.apply", last, size.type, map=ir.AffineMapAttr.get(indexing))
-                require(compare(end, "ult", size), f"in {op.name}, {name} is too short")
+                used = re.findall(r"d(\d+)", str(indexing.results[0]))
+                ends = ([index(0)] * (str(n) in used) + [end] for n, end in enumerate(last))
+                for corner in itertools.product(*ends):
+                    at = emit("affine.apply", corner, size.type, map=ir.AffineMapAttr.get(indexing))
+                    require(compare(at, "ult", size), f"in {op.name}, {name} is too short")
 
 
 def _require_inside(op: Any, tensor: Any, axis: int, position: Any) -> None:
@@ -100,6 +109,36 @@ def _check_indices(op: Any) -> None:
     tensor, *indices = list(op.operands)[op.name == "tensor.insert" :]
     for axis, position in enumerate(indices):
         _require_inside(op, tensor, axis, position)
+
+
+def _check_transfer(op: Any) -> None:
+    """An axis is read or written unmasked if it is `in_bounds`, or if the vector lacks it."""
+    *_, (tensor,), indices = (groups := operand_groups(op))[: 2 + op.name.endswith("write")]
+    if (
+        groups[-1]
+        or op.parent.name == "vector.mask"
+        or isinstance(tensor.type.element_type, ir.VectorType)
+    ):
+        return
+    vector = next(kind for kind in types_of(op) if isinstance(kind, ir.VectorType))
+    axes = map(str, op.attributes["permutation_map"].value.results)
+    lengths = {
+        axis: length * is_inside.value
+        for axis, length, is_inside in zip(
+            axes, vector.shape, op.attributes["in_bounds"], strict=True
+        )
+    }
+    for axis, start in enumerate(indices):
+        if length := lengths.get(f"d{axis}", 1):
+            _require_inside(op, tensor, axis, start)
+            _require_inside(op, tensor, axis, arith.addi(start, index(length - 1)))
+
+
+def _check_copy(op: Any) -> None:
+    source, target = op.operands
+    for axis in () if _is_static(op) else range(source.type.rank):
+        message = f"the operands of {op.name} differ in size on axis {axis}"
+        require_equal(size_of(source, axis), size_of(target, axis), message)
 
 
 def _mixed(op: Any, name: str, dynamic: list[Any]) -> list[Any]:
@@ -176,6 +215,7 @@ def _check_count(op: Any) -> None:
 
 
 _RULES: dict[str, Callable[[Any], None]] = {
+    "bufferization.materialize_in_destination": _check_copy,
     "sparse_tensor.concatenate": _check_concat,
     "tensor.cast": _check_cast,
     "tensor.concat": _check_concat,
@@ -187,4 +227,6 @@ _RULES: dict[str, Callable[[Any], None]] = {
     "tensor.pad": _check_pad,
     "tensor.parallel_insert_slice": _check_slice,
     "tensor.reshape": _check_count,
+    "vector.transfer_read": _check_transfer,
+    "vector.transfer_write": _check_transfer,
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 from nvdsl.compiler.pipeline import Step, run_steps
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import before, create
+from nvdsl.ir.builder import before
 from nvdsl.ir.diagnostics import error_at
 from nvdsl.ir.rewriting import (
     all_ops,
@@ -112,20 +112,6 @@ def _convert_elements_apart(op: Any) -> None:
         between = ir.RankedTensorType.get(source.shape, element.element_type, stored.encoding)
         with before(op):
             op.operands[0] = converted(op.operands[0], between)
-
-
-def fuse(module: Any) -> None:
-    """Runs `pre-sparsification-rewrite`, but keeps a conversion out of the op that feeds it.
-
-    That op would get a sparse output unchecked, or a shape that its `tensor.empty` lacks.
-    """
-    for op in filter(has_sparse, find_ops(module, "sparse_tensor.convert", "tensor.cast")):
-        with before(op):
-            # Only a result with one use is fused.
-            create("bufferization.dealloc_tensor", [op.operands[0]])
-    run_steps(module, [Step("pre-sparsification-rewrite")])
-    for op in find_ops(module, "bufferization.dealloc_tensor"):
-        op.erase()
 
 
 def densify_the_rest(module: Any) -> None:
