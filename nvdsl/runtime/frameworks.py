@@ -52,7 +52,8 @@ def foreign_view(value: Any, name: str) -> ArrayView | None:
     # Of the two protocols, only this one tells which stream the array's library is working on.
     elif hasattr(value, "__cuda_array_interface__"):
         read = _interface_view
-    elif hasattr(value, "__dlpack__"):
+    # From NumPy 2.6, a scalar has `__dlpack__` too.
+    elif hasattr(value, "__dlpack__") and not isinstance(value, np.generic):
         read = _dlpack_view
     else:
         return None

@@ -93,7 +93,8 @@ def outcome(kernel, args, kwargs):
         seen.append((function, shape, list(map(ctypes.string_at, pointers, sizes))))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(simulator, "launch", launch)
+        # Undoing setattr would leave a bound method on the instance, hiding later patches.
+        patch.setitem(vars(simulator), "launch", launch)
         try:
             kernel(*args, **kwargs)
         except nv.ArgumentError as error:

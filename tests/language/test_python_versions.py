@@ -280,6 +280,20 @@ def test_a_change_behind_a_slice_or_a_fused_store_is_seen():
     assert seen == [6, 33]
 
 
+def test_numpys_scalars_are_numbers():
+    """From NumPy 2.6 they offer DLPack, as arrays do."""
+    half = np.float32(0.5)
+
+    @nv.kernel
+    def add(x, step):
+        x[0] += half * step
+
+    x = nv.zeros(1, nv.f32)
+    for step in np.float32([2, 4, 8]):
+        add[1, 1](x, step)
+    assert x.numpy()[0] == 7
+
+
 def test_each_tensor_of_one_assignment_has_its_name():
     def kernel(x, which: nv.Const[int]):
         a, b = nv.shared(1, nv.i64), nv.shared(max(1, 1), nv.i64)

@@ -68,7 +68,8 @@ def kind_of(value: Any) -> ArrayKind | None:
         return _by_view("{x}")
     if type(value) is DeviceArray:
         return _by_view("{x}._view")._replace(is_differentiated="", note_write="")
-    if hasattr(type(value), "__cuda_array_interface__") or hasattr(type(value), "__dlpack__"):
+    exports = hasattr(type(value), "__dlpack__") and not isinstance(value, np.generic)
+    if exports or hasattr(type(value), "__cuda_array_interface__"):
         return _by_view("require_view({x})")
     return None
 

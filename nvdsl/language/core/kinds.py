@@ -111,7 +111,9 @@ def _name(kind: type) -> str:
 
 
 def is_array(value: Any) -> bool:
-    return hasattr(type(value), "__dlpack__") or hasattr(type(value), "copy_from")
+    # From NumPy 2.6, a scalar has `__dlpack__` too.
+    exports = hasattr(type(value), "__dlpack__") and not isinstance(value, np.generic)
+    return exports or hasattr(type(value), "copy_from")
 
 
 def is_constant(value: Any) -> bool:
