@@ -81,6 +81,7 @@ KERNEL_STEPS = (
     Step("nvdsl-expand-reductions", reductions.expand_reductions, reductions.OPS),
     Step("nvdsl-expand-shuffles", shuffles.expand_shuffles, tuple(shuffles.RULES)),
     Step("nvdsl-lower-wmma-fragments", wmma.lower_fragment_ops, wmma.OPS),
+    Step("nvdsl-carry-wmma-registers", nvgpu_types.carry_wmma_registers, wmma.OPS),
     Step("nvdsl-expand-nvgpu-selects", nvgpu_types.selects_to_branches, ("nvgpu.",)),
     Step("convert-nvgpu-to-nvvm", only_for=("nvgpu.",)),
     Step("convert-vector-to-scf{full-unroll}", only_for=("vector.transfer_",)),

@@ -198,3 +198,40 @@ def test_tma_mbarriers_and_warpgroup_mma(rng):
 def test_a_newer_architecture_than_the_simulators_is_refused():
     with pytest.raises(nv.DeviceError, match=r"t.mlir needs sm_120, and the simulated H100 SXM is"):
         run(main(launch("")), arch="sm_120")
+
+
+def test_a_loop_carries_a_wmma_sum_beside_async_copies(rng):
+    kinds = "!tile = memref<16x16xf16, 3> " + " ".join(
+        f'!{role} = !gpu.mma_matrix<16x16x{element}, "{role}Op">'
+        for role, element in (("A", "f16"), ("B", "f16"), ("C", "f32"))
+    )
+    body = """%tile = memref.alloc() : !tile
+        %row = arith.divui %tx, %c2 : index
+        %half = arith.remui %tx, %c2 : index
+        %column = arith.muli %half, %c8 : index
+        %zero = arith.constant 0.0 : f32
+        %start = gpu.subgroup_mma_constant_matrix %zero : !C
+        %sum = scf.for %k = %c0 to %c3 step %c1 iter_args(%so_far = %start) -> !C {
+          %copy = nvgpu.device_async_copy %x[%k, %row, %column], %tile[%row, %column], 8
+              : !x to !tile
+          %group = nvgpu.device_async_create_group %copy
+          nvgpu.device_async_wait %group
+          gpu.barrier
+          %a = gpu.subgroup_mma_load_matrix %tile[%c0, %c0] {leadDimension = 16 : index}
+              : !tile -> !A
+          %b = gpu.subgroup_mma_load_matrix %tile[%c0, %c0] {leadDimension = 16 : index}
+              : !tile -> !B
+          %is_used = arith.cmpi ne, %k, %c1 : index
+          %next = scf.if %is_used -> !C {
+            %more = gpu.subgroup_mma_compute %a, %b, %so_far : !A, !B -> !C
+            scf.yield %more : !C
+          } else {
+            scf.yield %so_far : !C
+          }
+          gpu.barrier
+          scf.yield %next : !C
+        }
+        gpu.subgroup_mma_store_matrix %sum, %y[%c0, %c0] {leadDimension = 16 : index} : !C, !y"""
+    x, y = rng.integers(-4, 5, (3, 16, 16)).astype(np.float16), np.zeros((16, 16), np.float32)
+    run_main(launch(body, [32]), kinds, x=x, y=y)
+    np.testing.assert_array_equal(y, x[0] @ x[0] + x[2] @ x[2])

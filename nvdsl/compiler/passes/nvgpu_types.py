@@ -1,15 +1,18 @@
-"""Keeps `nvgpu`'s types out of calls and selects: its conversion follows them only in `scf`."""
+"""Prepares for `nvgpu`'s conversion, which follows types only through `scf`, and not wmma's."""
 
 from __future__ import annotations
 
 import functools
 from typing import Any
 
-from nvdsl.ir.builder import before, either, inlined
+from nvdsl.compiler.passes.wmma import Fragment
+from nvdsl.ir.bindings import ir
+from nvdsl.ir.builder import at, before, cast, either, inlined
 from nvdsl.ir.diagnostics import error_at
-from nvdsl.ir.rewriting import children, find_ops, replace, symbol_name
+from nvdsl.ir.rewriting import children, defined_values, find_ops, replace, symbol_name
 
 _PREFIX = "!nvgpu."
+_CARRIERS = ("for", "while", "if", "index_switch", "execute_region", "yield", "condition")
 
 
 def inline_helpers(module: Any) -> None:
@@ -38,6 +41,25 @@ def _inline_calls(root: Any, helpers: dict[str, Any], callers: tuple[str, ...]) 
                 body = inlined(helpers[name], call.operands, call.results.types, "func.return")
             replace(call, *body.results)
             _inline_calls(body, helpers, (*callers, name))
+
+
+def carry_wmma_registers(module: Any) -> None:
+    for op in find_ops(module, *(f"scf.{name}" for name in _CARRIERS)):
+        for position, operand in enumerate(op.operands):
+            if fragment := Fragment.of(operand.type):
+                with before(op):
+                    op.operands[position] = cast(operand, fragment.lowered)
+        for value in defined_values(op):
+            if fragment := Fragment.of(kind := value.type):
+                value.set_type(fragment.lowered)
+                is_argument = isinstance(value.owner, ir.Block)
+                point = ir.InsertionPoint
+                with at(
+                    point.at_block_begin(value.owner) if is_argument else point.after(op),
+                    op.location,
+                ):
+                    matrix = cast(value, kind)
+                value.replace_all_uses_except(matrix, matrix.owner.operation)
 
 
 def selects_to_branches(module: Any) -> None:

@@ -11,6 +11,8 @@ from nvdsl.ir.memrefs import SHARED, address_space
 from nvdsl.ir.rewriting import attribute, children, find_ops, replace
 
 ALLOCATIONS = ("memref.alloc", "memref.alloca")
+# What wmma needs, which covers every vector too.
+_ALIGNMENT = 32
 
 
 def share_allocations(module: Any) -> None:
@@ -42,7 +44,7 @@ def _make_global(op: Any, unit: Any) -> None:
             sym_visibility=ir.StringAttr.get("private"),
             type=ir.TypeAttr.get(kind),
             initial_value=ir.UnitAttr.get(),
-            alignment=attribute(op, "alignment") or integer_attribute(16),
+            alignment=attribute(op, "alignment") or integer_attribute(_ALIGNMENT),
         )
     name = ir.FlatSymbolRefAttr.get(symbols.insert(array).value)
     with before(op):

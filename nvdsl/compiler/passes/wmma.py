@@ -82,12 +82,18 @@ class Fragment(NamedTuple):
         """An f16 input has eight registers, and repeats itself to fill them."""
         return 16 // self.length if self.element == "f16" and self.role != "C" else 1
 
+    @property
+    def lowered(self) -> Any:
+        count = self.length // self._per_register * self._copies
+        is_bare = self.element == "f64" and count == 1
+        return self.scalar if is_bare else struct_type([self._register] * count)
+
     def unpack(self, matrix: Any) -> Any:
         """The thread's elements, as a vector."""
         distinct = self.length // self._per_register
         if self.element == "f64" and distinct == 1:
             return from_elements([cast(matrix, self.scalar)])
-        struct = cast(matrix, struct_type([self._register] * distinct * self._copies))
+        struct = cast(matrix, self.lowered)
         packed = ir.VectorType.get([self._per_register], self.scalar)
         registers = unpack_struct(struct, [self._register] * distinct)
         return from_elements(
