@@ -58,7 +58,7 @@ def errors_collected(context: Any) -> Iterator[None]:
         except ir.MLIRError as failure:
             failure.error_diagnostics = errors
             raise
-        except (RuntimeError, ValueError):
+        except RuntimeError:
             # What a translation to LLVM IR raises, with no word of the cause.
             if not errors:
                 raise

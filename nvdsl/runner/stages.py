@@ -18,10 +18,10 @@ from nvdsl.compiler.serialize import serialize
 from nvdsl.errors import ArgumentError
 from nvdsl.host_program.lowering.gpu_ops import BY_VALUE
 from nvdsl.host_program.lowering.pipeline import HOST_STEPS, lower_host
-from nvdsl.ir.bindings import ir, llvm
+from nvdsl.ir.bindings import execution_engine, ir, llvm
 from nvdsl.ir.builder import before, emit
 from nvdsl.ir.diagnostics import errors_collected
-from nvdsl.ir.rewriting import children, find_ops, module_of, symbol_name
+from nvdsl.ir.rewriting import attribute, children, find_ops, module_of, symbol_name
 from nvdsl.runner.faults import drop_wrong_launch_bounds, launched_kernel
 from nvdsl.runner.reading import FILE_STEPS, Source, Target, read_program
 
@@ -123,8 +123,12 @@ def _chosen_units(file: str, module: Any, name: str | None, stage: str) -> list[
 
 
 def host_llvm(host: Any) -> str:
-    with errors_collected(host.context):
-        return str(llvm.translate_module_to_llvmir(host.operation))
+    values = (attribute(op, "value") for op in children(host, "llvm.mlir.global"))
+    if any(str(value).startswith("dense_resource<") for value in values):
+        # The translation below crashes on a resource that is elided or short. This one reports it.
+        with errors_collected(host.context):
+            execution_engine.ExecutionEngine(host, 0, enable_object_dump=False)
+    return str(llvm.translate_module_to_llvmir(host.operation))
 
 
 def _kernel_llvm(unit: Any, options: Options) -> str:

@@ -105,3 +105,10 @@ def test_an_executable_cannot_return_a_tensor(nvdsl, no_child):
     text = function("", "!t", "%a = arith.constant dense<1> : !t return %a : !t", t="tensor<2xi8>")
     Path("t.mlir").write_text(text)
     assert "@main returns a tensor, so it cannot be" in nvdsl("export", "t.mlir", "-o", "t").err
+
+
+def test_export_names_a_constant_without_its_data(nvdsl):
+    body = "%a = arith.constant dense_resource<__elided__> : !t\nreturn %a : !t"
+    Path("t.mlir").write_text(text := function("", "!t", body, t="tensor<2xi8>"))
+    error = nvdsl("export", "t.mlir", "-o", "t.so").err
+    assert f"t.mlir:{line_of(text, 'elided')}: error: resource does not exist" in error
