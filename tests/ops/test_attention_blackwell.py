@@ -5,10 +5,15 @@ import pytest
 
 import nvdsl as nv
 from nvdsl.ops.fmha.backward import sm100
-from tests.ops import test_attention_backward as backward
 from tests.ops.attention_support import check, normal
 from tests.ops.support import opcodes
 from tests.sweeps import sweep
+
+
+@pytest.fixture
+def backward():
+    pytest.importorskip("torch")
+    return pytest.importorskip("tests.ops.test_attention_backward")
 
 
 @pytest.fixture
@@ -33,7 +38,7 @@ def falling(rng, queries, fall, dtype):
 @pytest.mark.nvdsl_on("b200")
 @pytest.mark.parametrize(("dim", "heads"), [(64, 1), sweep(128, 2)])
 def test_backward_blocks_take_several_tiles_and_no_query_sees_some(
-    two_blocks, launched, dim, heads
+    backward, two_blocks, launched, dim, heads
 ):
     backward.check(*backward.inputs(140, 520, dim, heads=(heads, heads)), causal=True)
     (main_loop,) = (each for each in launched if "flash_attention_backward" in each.log)
@@ -42,7 +47,7 @@ def test_backward_blocks_take_several_tiles_and_no_query_sees_some(
 
 @pytest.mark.sweep
 @pytest.mark.nvdsl_on("b200")
-def test_gradients_where_the_row_max_in_use_is_below_the_true_one(rng):
+def test_gradients_where_the_row_max_in_use_is_below_the_true_one(backward, rng):
     q, k, v = falling(rng, 384, 3, nv.bf16)
     backward.check(q, k, v, normal(rng, *q.shape, dtype=nv.bf16), causal=True, scale=np.log(2))
 
