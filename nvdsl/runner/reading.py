@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import linecache
-import math
 import os
 import re
 from collections.abc import Sequence
@@ -12,23 +11,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nvdsl.compiler.checks.forms import check_ops
-from nvdsl.compiler.passes.kernel_passes import DYNAMIC_SHARED_ALIGNMENT
 from nvdsl.compiler.passes.launches import prepare_launches
 from nvdsl.compiler.passes.nvgpu_types import inline_helpers
 from nvdsl.compiler.passes.shared_allocations import ALLOCATIONS, share_allocations
 from nvdsl.compiler.passes.sizes import correct_sizes
 from nvdsl.compiler.pipeline import Step, before_pass, needed, run_steps, verify
 from nvdsl.errors import ArgumentError, CompileError, Place
-from nvdsl.host_program.lowering.types import byte_size
 from nvdsl.ir.bindings import ir, new_context
 from nvdsl.ir.diagnostics import as_compile_errors, place_of
 from nvdsl.ir.rewriting import (
     all_ops,
-    attribute,
     children,
-    find_ops,
     op_names,
 )
+from nvdsl.runner.alignment import TILE_OPS, align_host_buffers, align_tiles
 from nvdsl.runner.crashes import dry_parse
 from nvdsl.runner.expansions import (
     ACCESSES,
@@ -47,9 +43,6 @@ from nvdsl.runner.tensors.types import tensors_in
 _NO_FILE = "-"
 # Spares other files a look at every type. Bytecode does not spell its types.
 _MAY_HAVE_TENSORS = re.compile(rb"tensor\s*<|sparse_tensor|^ML\xefR")
-_SHARED_SPACES = ("3 : i64", "3 : i32", "#gpu.address_space<workgroup>")
-# As the driver aligns. Tensor cores and TMA need more than the 16 bytes that malloc gives.
-_HOST_ALIGNMENT = 256
 
 
 class Source(NamedTuple):
@@ -136,27 +129,6 @@ def _unwrap(module: Any) -> None:
         inner[0].erase()
 
 
-def _align_tiles(module: Any) -> None:
-    """TMA needs 128-byte alignment, and a swizzle up to 1024. Many programs state none."""
-    for array in find_ops(module, "memref.global"):
-        kind = array.attributes["type"].value
-        if str(kind.memory_space) in _SHARED_SPACES:
-            nbytes = math.prod(kind.shape) * byte_size(kind.element_type)
-            given = attribute(array, "alignment")
-            alignment = max(math.gcd(nbytes, DYNAMIC_SHARED_ALIGNMENT), 128 if nbytes > 128 else 1)
-            alignment = alignment if given is None else max(alignment, given.value)
-            i64 = ir.IntegerType.get_signless(64)
-            array.attributes["alignment"] = ir.IntegerAttr.get(i64, alignment)
-
-
-def _align_host_buffers(module: Any) -> None:
-    alignment = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), _HOST_ALIGNMENT)
-    for function in children(module, "func.func"):
-        for op in find_ops(function, "memref.alloc"):
-            if "alignment" not in op.attributes:
-                op.attributes["alignment"] = alignment
-
-
 #: docs/pipeline.md gives the reason for each step.
 FILE_STEPS = (
     Step("transform-interpreter", only_for=("transform.named_sequence",)),
@@ -178,8 +150,8 @@ FILE_STEPS = (
     Step("nvdsl-share-allocations", share_allocations, ALLOCATIONS),
     Step("nvdsl-check-ops", check_ops),
     Step("nvdsl-correct-sizes", correct_sizes),
-    Step("nvdsl-align-tiles", _align_tiles, ("nvgpu.tma.", "nvvm.cp.async.bulk")),
-    Step("nvdsl-align-host-buffers", _align_host_buffers, ("memref.alloc",)),
+    Step("nvdsl-align-tiles", align_tiles, TILE_OPS),
+    Step("nvdsl-align-host-buffers", align_host_buffers, ("memref.alloc",)),
 )
 
 

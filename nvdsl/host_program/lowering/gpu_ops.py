@@ -191,11 +191,11 @@ class _Lowering(HostCode):
         return [stream] * len(op.results)
 
     def host_register(self, op: Any) -> list[Any]:
-        self.call("register_host", *self.extent(_known_rank(op.operands[0])))
+        self.call("register_host", *self.extent(_known_rank(op, op.operands[0])))
         return []
 
     def host_unregister(self, op: Any) -> list[Any]:
-        self.call("unregister_host", self.extent(_known_rank(op.operands[0]))[0])
+        self.call("unregister_host", self.extent(_known_rank(op, op.operands[0]))[0])
         return []
 
     def set_default_device(self, op: Any) -> list[Any]:
@@ -275,7 +275,7 @@ class _Lowering(HostCode):
 
     def copy_on_host(self, op: Any) -> list[Any]:
         """MLIR would call a library function for memrefs that are not contiguous."""
-        source, destination = map(_known_rank, op.operands)
+        source, destination = (_known_rank(op, memref) for memref in op.operands)
         with self._runs(destination, source) as (addresses, count):
             pointers = [emit("llvm.inttoptr", [self.as_i64(a)], self.pointer) for a in addresses]
             nbytes = self.as_i64(self.fold("muli", count, byte_size(source.type.element_type)))
@@ -315,10 +315,10 @@ def _ranked_source(memref: Any) -> Any:
     return _ranked_source(op.operands[0]) if is_cast else None
 
 
-def _known_rank(memref: Any) -> Any:
+def _known_rank(op: Any, memref: Any) -> Any:
     if (source := _ranked_source(memref)) is None:
         raise CompileError(
-            "the rank of this memref is not known here",
+            f"'{op.name}' needs the rank of its {memref.type}, which is not known here",
             "Give it the result of a memref.cast in the same function.",
         )
     return source

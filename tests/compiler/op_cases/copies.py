@@ -106,3 +106,42 @@ def tma(rng):
     text = maps + launch(body, blocks=2).replace("blocks(", clusters)
     box = np.pad(x[4:], [(0, 2), (0, 0)])
     return program(text, {"y": np.tile(box, (2, 1))}, aliases, x=x, y=np.ones((8, 8), np.float32))
+
+
+@case(
+    ("attribution", "cp.async"),
+    ("attribution", "tma"),
+    ("global", "tma"),
+    sweeps=[("global", "cp.async")],
+)
+def a_tile_after_an_odd_array(rng, home, copy):
+    """Neither states an alignment. The tile's 48 bytes are no multiple of what TMA needs."""
+    x = rng.random((3, 4), np.float32)
+    aliases = f"""!odd = memref<3xf32, {SHARED}> !tile = memref<3x4xf32, {SHARED}>
+        !group = {BARRIERS} !map = {tensor_map("!tile")}\n"""
+    host = body = extra = ""
+    if home == "global":
+        for name in "odd", "tile":
+            aliases += f'memref.global "private" @{name} : !{name}\n'
+            body += f"%{name} = memref.get_global @{name} : !{name}\n"
+    else:
+        extra = "workgroup(%odd: !odd, %tile: !tile)"
+    if copy == "tma":
+        host = """%any = memref.cast %x : !x to memref<*xf32>
+            %map = nvgpu.tma.create.descriptor %any box[%c3, %c4] : memref<*xf32> -> !map\n"""
+        body += """%full = nvgpu.mbarrier.create -> !group
+            %even = arith.constant false
+            nvgpu.mbarrier.init %full[%c0], %c1 : !group
+            nvgpu.mbarrier.arrive.expect_tx %full[%c0], %c48 : !group
+            nvgpu.tma.async.load %map[%c0, %c0], %full[%c0] to %tile : !map, !group -> !tile
+            nvgpu.mbarrier.try_wait.parity %full[%c0], %even, %c1000 : !group\n"""
+    else:
+        body += """scf.for %i = %c0 to %c3 step %c1 {
+              %copy = nvgpu.device_async_copy %x[%i, %c0], %tile[%i, %c0], 4 : !x to !tile
+            }
+            %group = nvgpu.device_async_create_group
+            nvgpu.device_async_wait %group\n"""
+    body += """linalg.copy ins(%z : !z) outs(%odd : !odd)
+        linalg.copy ins(%tile : !tile) outs(%y : !y)"""
+    text = host + launch(body, extra=extra)
+    return program(text, {"y": x}, aliases, x=x, z=np.ones(3, np.float32))

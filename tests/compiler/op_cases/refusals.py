@@ -175,6 +175,7 @@ FORMS = [
     on_host(
         "gpu.memset %{memref<4xi128>}, %{i128} : memref<4xi128>, i128", "fills with up to 8 bytes"
     ),
+    on_host("gpu.host_register %{memref<*xf32>} : memref<*xf32>", "needs the rank"),
     on_host("%one = arith.constant 1 : i32 gpu.set_default_device %one", "only device 0"),
     _launch_of_ptx("absent", "%c1 : index", "does not have.*store"),
     _launch_of_ptx("store", "%c1 : index", r"\[8\] bytes, and store takes \[8, 4\]"),

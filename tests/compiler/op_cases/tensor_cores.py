@@ -256,3 +256,24 @@ def warpgroup_mma(rng, element, m, n, k, transposes, warpgroup):
         for name, tile in stored.items()
     }
     return program(text, {"d": 2 * (a @ b).astype(np.float32)}, aliases, **inputs)
+
+
+@case()
+def wmma_from_registered_host_arrays(rng):
+    """Neither a global nor the stack states an alignment, and bytes lie between the matrices."""
+    x, kind = small_integers(rng, (16, 16), np.float32), matrix((16, 16), "f32", "C")
+    aliases = """memref.global "private" @byte : memref<1xi8> = uninitialized
+        memref.global "private" @m : !x = uninitialized"""
+    body = "%byte = memref.get_global @byte : memref<1xi8> %from = memref.get_global @m : !x\n"
+    body += "%other = memref.alloca() : memref<1xi8> %to = memref.alloca() : !x\n"
+    for name in "byte", "from", "other", "to":
+        ranked, element = ("!x", "f32") if name in ("from", "to") else ("memref<1xi8>", "i8")
+        body += f"""%any_{name} = memref.cast %{name} : {ranked} to memref<*x{element}>
+            gpu.host_register %any_{name} : memref<*x{element}>\n"""
+    access = "[%c0, %c0] {leadDimension = 16 : index}"
+    kernel = f"""%m = gpu.subgroup_mma_load_matrix %from{access} : !x -> {kind}
+        gpu.subgroup_mma_store_matrix %m, %to{access} : {kind}, !x"""
+    body += f"""memref.copy %x, %from : !x to !x
+        {launch(kernel, [32])}
+        memref.copy %to, %y : !x to !y"""
+    return program(body, {"y": x}, aliases, x=x)
