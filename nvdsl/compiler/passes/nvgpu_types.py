@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 from nvdsl.compiler.passes.wmma import Fragment
+from nvdsl.compiler.pipeline import Step, run_passes
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import at, before, cast, either, inlined
 from nvdsl.ir.diagnostics import error_at
@@ -62,12 +63,22 @@ def carry_wmma_registers(module: Any) -> None:
                 value.replace_all_uses_except(matrix, matrix.owner.operation)
 
 
-def selects_to_branches(module: Any) -> None:
+def carry_through_scf(module: Any) -> None:
     is_nvgpu = functools.cache(lambda kind: str(kind).startswith(_PREFIX))
-    for op in find_ops(module, "arith.select"):
-        if is_nvgpu(op.result.type):
-            with before(op):
-                replace(op, *_branch(*op.operands))
+
+    def carriers(*names: str) -> list[Any]:
+        return [op for op in find_ops(module, *names) if any(is_nvgpu(v.type) for v in op.operands)]
+
+    for op in carriers("cf.br", "cf.cond_br", "cf.switch"):
+        kind = next(value.type for value in op.operands if is_nvgpu(value.type))
+        raise error_at(
+            op, f"'{op.name}' cannot pass on {kind}", "Use scf.if, scf.for or scf.while."
+        )
+    if carriers("affine.yield"):
+        run_passes(module, [Step("lower-affine")])
+    for op in carriers("arith.select"):
+        with before(op):
+            replace(op, *_branch(*op.operands))
 
 
 def _branch(condition: Any, if_true: Any, if_false: Any) -> list[Any]:

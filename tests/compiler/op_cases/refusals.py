@@ -177,6 +177,19 @@ FORMS = [
     ),
     on_host("gpu.host_register %{memref<*xf32>} : memref<*xf32>", "needs the rank"),
     on_host("%one = arith.constant 1 : i32 gpu.set_default_device %one", "only device 0"),
+    Refusal(
+        "cf.cond_br",
+        ALIASES
+        + main(
+            launch("""%one = nvgpu.mbarrier.create -> !group
+            %other = nvgpu.mbarrier.create -> !group
+            %leads = arith.cmpi eq, %bx, %c0 : index
+            cf.cond_br %leads, ^wait, ^join(%one : !group) // here
+            ^wait: gpu.barrier cf.br ^join(%other : !group)
+            ^join(%group: !group): nvgpu.mbarrier.init %group[%c0], %c1 : !group""")
+        ),
+        "cannot pass on !nvgpu.mbarrier.group",
+    ),
     _launch_of_ptx("absent", "%c1 : index", "does not have.*store"),
     _launch_of_ptx("store", "%c1 : index", r"\[8\] bytes, and store takes \[8, 4\]"),
     _launch_of_ptx("store", "%c1 : index, %c1 : index", r"\[8, 8\] bytes"),

@@ -189,6 +189,7 @@ def mma_sp_sync(rng, element, sums, k, selector):
 
 @case(
     ("f16", 128, 16, 128, "", 1),
+    ("bf16", 64, 8, 16, "", 0, "affine"),
     sweeps=[
         ("f16", 128, 128, 64, "transposeB", 0),
         ("bf16", 64, 192, 32, "transposeB", 0),
@@ -198,7 +199,7 @@ def mma_sp_sync(rng, element, sums, k, selector):
         ("tf32", 64, 8, 64, "", 0),
     ],
 )
-def warpgroup_mma(rng, element, m, n, k, transposes, warpgroup):
+def warpgroup_mma(rng, element, m, n, k, transposes, warpgroup, dialect="scf"):
     """Adds the product twice, in a loop. The block has two axes, and no wait precedes the store."""
     a, b = operands(rng, element, (m, k), (k, n))
     stored = {"a": a.T if "A" in transposes else a, "b": b if "B" in transposes else b.T}
@@ -224,6 +225,7 @@ def warpgroup_mma(rng, element, m, n, k, transposes, warpgroup):
                 nvgpu.tma.async.load %map_{name}[%c{column}, %c0], %full[%c0] to %at{offset}
                     : !map_{name}, !group -> !box_{name}\n"""
             offset += rows * 128
+    turns = "0 to %ny" if dialect == "affine" else f"%c0 to %ny step %c{warpgroup + 1}"
     body = f"""%bytes = gpu.dynamic_shared_memory : !bytes
         %full = nvgpu.mbarrier.create -> !group
         %number = arith.addi %tx, %ty : index
@@ -240,11 +242,10 @@ def warpgroup_mma(rng, element, m, n, k, transposes, warpgroup):
         scf.if %multiplies {{
           {views}
           %zeros = nvgpu.warpgroup.mma.init.accumulator -> !sums
-          %total = scf.for %turn = %c0 to %ny step %c{warpgroup + 1} iter_args(%sum = %zeros)
-              -> !sums {{
+          %total = {dialect}.for %turn = {turns} iter_args(%sum = %zeros) -> !sums {{
             %next = nvgpu.warpgroup.mma %in_a, %in_b, %sum {{{transposes}}}
                 : !in_a, !in_b, !sums -> !sums
-            scf.yield %next : !sums
+            {dialect}.yield %next : !sums
           }}
           nvgpu.warpgroup.mma.store %total, %d : !sums to !d
         }}"""
