@@ -294,6 +294,7 @@ def test_numpys_scalars_are_numbers():
     assert x.numpy()[0] == 7
 
 
+@pytest.mark.nvdsl_sim
 def test_each_tensor_of_one_assignment_has_its_name():
     def kernel(x, which: nv.Const[int]):
         a, b = nv.shared(1, nv.i64), nv.shared(max(1, 1), nv.i64)

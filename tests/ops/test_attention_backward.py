@@ -178,6 +178,7 @@ def test_the_bits_do_not_depend_on_the_order_of_blocks(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("ends", all_but_first([[20, 10], [-1, 10], [10, 31]]), ids=str)
+@pytest.mark.nvdsl_sim
 def test_bad_ends_are_an_error(ends):
     q, k, v, grad = narrow_f16(30, 30)
     statistics = np.zeros((2, *q.shape[:3]), np.float32)

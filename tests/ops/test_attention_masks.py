@@ -256,6 +256,7 @@ def test_what_the_host_can_know_is_named(options, words):
 
 @pytest.mark.parametrize("name", ["ends", "kv_ends"])
 @pytest.mark.parametrize("bad", [[5, 3], [-1, 4], [4, 10], [4, 2**32 + 5]], ids=str)
+@pytest.mark.nvdsl_sim
 def test_bad_ends_are_named_and_nothing_is_written(rng, name, bad):
     q, k, v, out = normal(rng, 4, 1, 1, 9, 64, dtype=nv.bf16)
     before, good = out.copy(), np.array([4, 9])

@@ -51,6 +51,7 @@ def test_the_table_has_every_tile_once(sizes, spare_rows, tile_rows):
 
 
 @pytest.mark.parametrize("bad", [[5, 4, 9], [-1, 4, 9], [1, 4, 11], [1, 2**32 + 2, 9]])
+@pytest.mark.nvdsl_sim
 def test_bad_ends_are_named(bad):
     good = np.array([1, 2, 3], np.int32)
     with pytest.raises(nv.KernelError, match="kv_ends decreases, is negative, or passes"):

@@ -184,6 +184,7 @@ def test_a_graph_follows_the_ends_that_it_finds(driver):
 
 
 @pytest.mark.parametrize("ends", [[4, 2], [-1, 3], [2, 7]])
+@pytest.mark.nvdsl_sim
 def test_bad_ends_leave_the_result_alone(as_large_experts, ends):
     a, b, ends = np.ones((6, 16), nv.bf16), np.ones((2, 16, 16), nv.bf16), np.int32(ends)
     out = poisoned(a.shape, nv.bf16)
