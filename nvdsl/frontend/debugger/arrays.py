@@ -34,34 +34,6 @@ class Unavailable(NamedTuple):
         return f"<{self.reason}>"
 
 
-class Masked(np.ma.MaskedArray):  # type: ignore[type-arg, unused-ignore]
-    """NumPy's own text repeats the mask in full, and widens each float to 17 digits."""
-
-    def __str__(self) -> str:
-        return self._text(" ", "")
-
-    def __repr__(self) -> str:
-        return f"masked({self._text(', ', 'masked(')}, dtype={self.dtype})"
-
-    def _text(self, separator: str, prefix: str) -> str:
-        data, mask = np.ma.getdata(self).ravel(), np.ma.getmaskarray(self).ravel().view(np.bool_)
-        texts: list[str] = []
-
-        def laid_out(width: int) -> str:
-            def element(at: Any) -> str:
-                texts.append("--" if mask[at] else str(data[at]))
-                return texts[-1].rjust(width)
-
-            positions = np.arange(self.size).reshape(self.shape)
-            return np.array2string(
-                positions, separator=separator, prefix=prefix, formatter={"int": element}
-            )
-
-        # A matrix's columns line up, by the widest of the elements that NumPy shows.
-        text = laid_out(0)
-        return laid_out(max(map(len, texts), default=0)) if self.ndim > 1 else text
-
-
 class Registers(NamedTuple):
     """What one note holds for each thread."""
 
@@ -85,6 +57,8 @@ def shown(data: Array, mask: Array) -> Array:
     data.flags.writeable = False
     if not mask.any():
         return data
+    from nvdsl.frontend.debugger.masked import Masked  # numpy.ma is slow to import.
+
     # Packed fp4 is a record, and so is its mask. NumPy has no default fill for ml_dtypes.
     mask = np.array(mask).view(np.ma.make_mask_descr(data.dtype))
     return Masked(data, mask, fill_value=np.zeros(1, data.dtype)[0])
