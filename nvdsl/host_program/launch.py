@@ -8,9 +8,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nvdsl.host_program.memory import Buffer, queue, segments
+from nvdsl.host_program.memory import Buffer, queue
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import emit, integer_attribute, memref, named_type, only_if
+from nvdsl.ir.builder import emit, integer_attribute, memref, named_type, only_if, segments
 from nvdsl.ir.trace import current
 from nvdsl.language.copy.descriptors import descriptor_type
 from nvdsl.language.core import types

@@ -10,7 +10,7 @@ from typing_extensions import Self
 
 from nvdsl.errors import CompileError
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import create, emit, memref, named_type
+from nvdsl.ir.builder import create, emit, memref, named_type, segments
 from nvdsl.ir.rewriting import find_ops
 from nvdsl.ir.trace import Scope, assigned_name, current, tracing
 from nvdsl.language.core import types, values
@@ -26,10 +26,6 @@ from nvdsl.runtime.views import row_major_strides
 
 def bytes_type() -> Any:
     return named_type("memref<?xi8>")
-
-
-def segments(*sizes: int) -> dict[str, Any]:
-    return {"operandSegmentSizes": ir.DenseI32ArrayAttr.get(list(sizes))}
 
 
 class Queue:

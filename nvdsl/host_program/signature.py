@@ -11,7 +11,7 @@ from typing import Any
 from nvdsl.host_program.lowering.host_code import HostCode
 from nvdsl.host_program.trace import RESULT_BYTES, Returned, SpanSpec, TracedProgram
 from nvdsl.ir.bindings import ir, passmanager
-from nvdsl.ir.builder import at, create, emit
+from nvdsl.ir.builder import at, create, emit, segments
 from nvdsl.ir.rewriting import children, module_of
 from nvdsl.language.core import types
 from nvdsl.runtime import abi
@@ -149,9 +149,8 @@ class _Interface(HostCode):
         returned = self._traced.returned
         if returned:
             kind = ir.Type.parse(f"memref<{len(returned) * RESULT_BYTES}xi8>")
-            sizes = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, 0])}
             alignment = ir.IntegerAttr.get(self.i64, RESULT_BYTES)
-            stored = emit("memref.alloca", [], kind, alignment=alignment, **sizes)
+            stored = emit("memref.alloca", [], kind, alignment=alignment, **segments(0, 0))
             operands.append(emit("memref.cast", [stored], self._bytes))
         create("func.call", operands, callee=ir.FlatSymbolRefAttr.get(self._traced.entry))
         return [self._read(operands[-1], number) for number in returned]

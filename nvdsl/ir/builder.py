@@ -110,6 +110,11 @@ def emit(name: str, operands: Sequence[Any], result: Any, **attributes: Any) -> 
     return create(name, operands, [result], **attributes).results[0]
 
 
+def segments(*sizes: int) -> dict[str, Any]:
+    """For `create`: how many operands each of an op's groups has."""
+    return {"operandSegmentSizes": ir.DenseI32ArrayAttr.get(sizes)}
+
+
 def named_type(spelling: str) -> Any:
     return ir.Type.parse(spelling)
 

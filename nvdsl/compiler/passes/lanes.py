@@ -17,8 +17,8 @@ from nvdsl.ir.builder import (
     nvvm,
 )
 from nvdsl.ir.rewriting import attribute, constant_of, find_ops, replace
+from nvdsl.ir.trace import WARP
 
-WARP = 32
 _COUNT = "nvdsl.active_masks"
 
 

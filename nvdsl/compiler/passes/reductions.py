@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from nvdsl.compiler.passes.lanes import WARP, active_lanes, block_size, thread_index
+from nvdsl.compiler.passes.lanes import active_lanes, block_size, thread_index
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import at, before, emit, inlined
 from nvdsl.ir.diagnostics import error_at
@@ -20,6 +20,7 @@ from nvdsl.ir.rewriting import (
     parse_at,
     replace,
 )
+from nvdsl.ir.trace import WARP
 
 # Reduces each cluster of lanes that are `stride` apart. A full warp uses butterfly shuffles. Those
 # would lose the partial results of inactive lanes, so otherwise each lane reads every active lane

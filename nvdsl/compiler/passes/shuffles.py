@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvdsl.compiler.passes.lanes import (
-    WARP,
     active_lanes,
     ballot,
     first_lane,
@@ -35,6 +34,7 @@ from nvdsl.ir.builder import (
 from nvdsl.ir.diagnostics import error_at
 from nvdsl.ir.rewriting import children, constant_of, defining_op, enum_name, find_ops, replace
 from nvdsl.ir.tensor_cores import elements, from_elements
+from nvdsl.ir.trace import WARP
 
 _CAST = "builtin.unrealized_conversion_cast"
 _NUMBER = re.compile(r"(?:i|f|bf)(\d+)")

@@ -10,7 +10,6 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nvdsl.compiler.passes.lanes import WARP
 from nvdsl.ir.bindings import ir
 from nvdsl.ir.builder import (
     arith,
@@ -26,6 +25,7 @@ from nvdsl.ir.builder import (
 from nvdsl.ir.diagnostics import error_at
 from nvdsl.ir.rewriting import constant_of, enum_name, find_ops, replace
 from nvdsl.ir.tensor_cores import elements, from_elements
+from nvdsl.ir.trace import WARP
 
 PREFIX = "gpu.subgroup_mma_"
 _TYPE = re.compile(r'!gpu\.mma_matrix<(\d+)x(\d+)x(\w+), "([ABC])Op">')

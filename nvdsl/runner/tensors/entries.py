@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nvdsl.host_program.lowering.types import NUMPY_TYPES
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import at, before, create, emit, integer_attribute
+from nvdsl.ir.builder import at, before, create, emit, integer_attribute, segments
 from nvdsl.ir.diagnostics import error_at
 from nvdsl.ir.rewriting import attribute, children, symbol_name
 from nvdsl.runner.signature import (
@@ -22,7 +22,7 @@ from nvdsl.runner.signature import (
     public_functions,
 )
 from nvdsl.runner.tensors.checks import require_equal
-from nvdsl.runner.tensors.types import converted, dense, dynamic_sizes, is_tensor, segments, size_of
+from nvdsl.runner.tensors.types import converted, dense, dynamic_sizes, is_tensor, size_of
 
 _TENSOR = "nvdsl.tensor"
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import before, create, emit
+from nvdsl.ir.builder import before, create, emit, segments
 from nvdsl.ir.diagnostics import error_at
 from nvdsl.ir.rewriting import all_ops, defined_values, defining_op, find_ops
 from nvdsl.runner.expansions import after
 from nvdsl.runner.faults import VIEWS
-from nvdsl.runner.tensors.types import dynamic_sizes, is_sparse, is_tensor, segments
+from nvdsl.runner.tensors.types import dynamic_sizes, is_sparse, is_tensor
 
 
 def to_device(buffer: Any, launch: Any, is_written: bool) -> Any:

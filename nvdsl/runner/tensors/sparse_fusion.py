@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from nvdsl.compiler.pipeline import Step, run_steps
-from nvdsl.ir.builder import before, create, emit
+from nvdsl.ir.builder import before, create, emit, segments
 from nvdsl.ir.rewriting import defining_op, find_ops, operand_groups
 from nvdsl.runner.tensors.sparse_outputs import is_empty
-from nvdsl.runner.tensors.types import copied, has_sparse, is_sparse, segments
+from nvdsl.runner.tensors.types import copied, has_sparse, is_sparse
 
 #: Only a result with one use is fused. The file's own ops of this name are gone by now.
 _SECOND_USE = "bufferization.dealloc_tensor"

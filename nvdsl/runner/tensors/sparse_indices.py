@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import before, create, inside
+from nvdsl.ir.builder import before, create, inside, segments
 from nvdsl.ir.rewriting import find_ops, operand_groups, replace
-from nvdsl.runner.tensors.types import indices_of, segments, size_of
+from nvdsl.runner.tensors.types import indices_of, size_of
 
 
 def indices_as_inputs(generic: Any) -> Any:

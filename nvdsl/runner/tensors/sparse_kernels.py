@@ -11,7 +11,7 @@ from typing import Any
 
 from nvdsl.compiler.pipeline import Step, run_steps
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import arith, at, before, create
+from nvdsl.ir.builder import arith, at, before, create, segments
 from nvdsl.ir.rewriting import all_ops, children, defining_op, find_ops, operand_groups
 from nvdsl.runner.expansions import ancestors
 from nvdsl.runner.faults import launched_kernel
@@ -23,7 +23,6 @@ from nvdsl.runner.tensors.types import (
     indices_of,
     is_sparse,
     levels,
-    segments,
 )
 
 THREADS = 128

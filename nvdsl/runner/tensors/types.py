@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from nvdsl.ir.bindings import ir
-from nvdsl.ir.builder import arith, emit
+from nvdsl.ir.builder import arith, emit, segments
 from nvdsl.ir.rewriting import all_ops, defined_values
 
 #: A step's `only_for` may name these beside ops, since any dialect's op can take a tensor.
@@ -78,10 +78,6 @@ def read_index(tensor: Any, *at: Any) -> Any:
 def dynamic_sizes(value: Any) -> list[Any]:
     kind = value.type
     return [size_of(value, axis) for axis in range(kind.rank) if kind.is_dynamic_dim(axis)]
-
-
-def segments(*sizes: int) -> dict[str, Any]:
-    return {"operandSegmentSizes": ir.DenseI32ArrayAttr.get(sizes)}
 
 
 def converted(tensor: Any, kind: Any) -> Any:
